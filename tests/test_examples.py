@@ -1,11 +1,13 @@
-"""The ODE fit and the sampler find the parameters that made their data."""
+"""The ODE fit and the sampler find the parameters that made their data, and every example checks its options."""
 
 import re
+import sys
 
 import numpy as np
+import pytest
 
 import fad
-from fad.examples import fit_ode, hmc
+from fad.examples import cifar10, digits, fit_ode, hmc
 
 
 def test_fit_ode(tmp_path, capsys):
@@ -28,3 +30,28 @@ def test_hmc_samples_a_known_gaussian():
     )
     draws, _ = hmc.sample(density, np.zeros(2), 20_000, 0.3, 10, np.random.default_rng(0))
     np.testing.assert_allclose([draws.mean(0), draws.std(0)], [[1, 1], [0.5, 2]], atol=0.06)
+
+
+@pytest.mark.parametrize(
+    ("example", "arguments", "words"),
+    [
+        (hmc, "--seed -1", "--seed: must be from 0"),
+        (hmc, "--draws 9", "--draws: must be from 10"),
+        (digits, "--epochs 0", "--epochs: must be from 1"),
+        (digits, "--epochs many", "invalid integer value"),
+        (fit_ode, "--seed -1", "--seed: must be from 0"),
+        (fit_ode, "--plot missing/fit.png", "a folder that exists"),
+        (fit_ode, "--plot fit", "a .png, .svg or .pdf file"),
+        (fit_ode, "--plot fit.png", "pip install matplotlib"),
+        (cifar10, "data --checkpoint .", "must be a file"),
+        (cifar10, f"data --seed {2**63}", "--seed: must be from 0"),
+        (cifar10, f"data --batch-size {2**32} --accumulate {2**32}", "too large"),
+    ],
+)
+def test_a_bad_option_is_refused_before_any_work(example, arguments, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(SystemExit, match="2"):
+        example.main(arguments.split())
+    printed = capsys.readouterr()
+    assert words in printed.err and not printed.out

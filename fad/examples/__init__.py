@@ -1,1 +1,1 @@
-"""Programs that train on real data. Run each with `python -m fad.examples.NAME`."""
+"""Whole programs: digits, cifar10, fit_ode and hmc. Run each with `python -m fad.examples.NAME`."""

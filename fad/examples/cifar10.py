@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import itertools
 import math
 import os
@@ -20,6 +19,7 @@ import numpy as np
 import fad
 from fad import distributed, nn
 from fad.examples.cifar10_data import CLASSES, DataError, Images, read
+from fad.examples.options import at_least, output_file, plot_file
 
 Params = dict[str, dict[str, Any]]
 
@@ -186,27 +186,16 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m fad.examples.cifar10", description=__doc__)
     add = parser.add_argument
     add("folder", type=Path, help="holds CIFAR-10's binary files")
-    add("--epochs", type=int, default=4, help="passes over the training images (default 4)")
-    add("--batch-size", type=int, default=4, help="images in a backward pass, over all ranks (default 4)")
-    add("--accumulate", type=int, default=1, help="batches in an optimiser step (default 1)")
-    add("--seed", type=int, default=0, help="for the weights and the order of the images (default 0)")
+    add("--epochs", type=at_least(1), default=4, help="passes over the training images (default 4)")
+    add("--batch-size", type=at_least(1), default=4, help="images in a batch, over all ranks (default 4)")
+    add("--accumulate", type=at_least(1), default=1, help="batches in an optimiser step (default 1)")
+    add("--seed", type=at_least(0), default=0, help="for the weights and the order (default 0)")
     add("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
-    add("--checkpoint", type=Path, metavar="FILE", help="saved at each report, and resumed from if it exists")
-    add("--plot", type=Path, metavar="FILE", help="draws the loss in a .png, .svg or .pdf file")
+    add("--checkpoint", type=output_file, metavar="FILE", help="saved as it goes, and resumed if it exists")
+    add("--plot", type=plot_file, metavar="FILE", help="draws the loss in a .png, .svg or .pdf file")
     options = parser.parse_args(arguments)
-    if min(options.epochs, options.batch_size, options.accumulate) < 1 or not 0 <= options.seed < 2**63:
-        parser.error(
-            "--epochs, --batch-size and --accumulate must be 1 or more, and --seed from 0 to 2**63 - 1"
-        )
     if options.batch_size * options.accumulate >= 2**63:
         parser.error("--batch-size times --accumulate is too large")
-    for path in filter(None, (options.checkpoint, options.plot)):
-        if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
-            parser.error(f"{path} must be a file in a folder that exists and can be written to")
-    if options.plot and options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        parser.error("--plot must name a .png, .svg or .pdf file")
-    if options.plot and not importlib.util.find_spec("matplotlib"):
-        parser.error("--plot needs matplotlib: pip install matplotlib")
     return options
 
 

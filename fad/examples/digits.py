@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import fad
+from fad.examples.options import at_least
 
 Params = dict[str, Any]
 
@@ -80,14 +81,11 @@ def train(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m fad.examples.digits", description=__doc__)
-    parser.add_argument("--epochs", type=int, default=30, help="passes over the training images (default 30)")
-    parser.add_argument(
-        "--seed", type=int, default=0, help="for the split, the weights and the order (default 0)"
-    )
-    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
+    add = parser.add_argument
+    add("--epochs", type=at_least(1), default=30, help="passes over the training images (default 30)")
+    add("--seed", type=at_least(0), default=0, help="for the split, the weights and the order (default 0)")
+    add("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     options = parser.parse_args(arguments)
-    if options.epochs < 1 or options.seed < 0:
-        parser.error("--epochs must be 1 or more, and --seed 0 or more")
 
     images, labels = load_digits()
     rng = np.random.default_rng(options.seed)

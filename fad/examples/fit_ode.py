@@ -1,4 +1,4 @@
-"""Fits a predator-prey model to noisy counts: `python -m fad.examples.fit_ode [--plot FILE]`.
+"""Fits a predator-prey model to noisy counts.
 
 The solver is a `fad.scan`, so SciPy's optimiser gets exact gradients from one native loop.
 """
@@ -6,14 +6,15 @@ The solver is a `fad.scan`, so SciPy's optimiser gets exact gradients from one n
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
 
 import fad
+from fad.examples.options import at_least, plot_file
 
 STEP, STEPS, EVERY = 0.02, 1000, 25  # one observation in 25 steps
 NAMES = "prey births", "predation", "predator births", "predator deaths"
@@ -45,7 +46,7 @@ def misfit(log_rates: Any, counts: Any) -> Any:
     return np.mean((np.log(predicted) - np.log(counts)) ** 2)
 
 
-def plot(path: str, counts: np.ndarray, rates: np.ndarray) -> None:
+def plot(path: Path, counts: np.ndarray, rates: np.ndarray) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 3.5), layout="constrained")
@@ -54,20 +55,18 @@ def plot(path: str, counts: np.ndarray, rates: np.ndarray) -> None:
         axes.plot(times, fitted, color=f"C{k}", label=f"{label}, fitted")
         axes.plot(times[EVERY - 1 :: EVERY], counts[:, k], ".", color=f"C{k}", label=f"{label}, counted")
     axes.set(xlabel="time", ylabel="population")
-    axes.legend()
+    figure.legend(loc="outside upper center", ncols=4)
     figure.savefig(path)
+    print(f"Plotted the fit in {path}.")
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m fad.examples.fit_ode", description=__doc__)
-    parser.add_argument(
-        "--plot", metavar="FILE", help="draw the counts and the fit, for example into fit.png"
-    )
-    parser.add_argument("--seed", type=int, default=0, help="of the noise")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where the gradient runs")
+    add = parser.add_argument
+    add("--plot", type=plot_file, metavar="FILE", help="draws the fit in a .png, .svg or .pdf file")
+    add("--seed", type=at_least(0), default=0, help="for the noise (default 0)")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="where the gradient runs (default cpu)")
     options = parser.parse_args(argv)
-    if options.plot and not importlib.util.find_spec("matplotlib"):
-        parser.error("--plot needs matplotlib, which fad's `examples` extra installs")
 
     exact = solve(TRUE_RATES)[EVERY - 1 :: EVERY]
     counts = exact * np.exp(np.random.default_rng(options.seed).normal(0, 0.1, exact.shape))
@@ -87,8 +86,8 @@ def main(argv: list[str] | None = None) -> None:
     if options.plot:
         try:
             plot(options.plot, counts, np.exp(log_rates))
-        except (OSError, ValueError) as error:
-            parser.error(f"cannot write {options.plot}: {error}")
+        except OSError as error:
+            parser.exit(1, f"cannot write {options.plot}: {error.strerror}\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Hamiltonian Monte Carlo for a Bayesian logistic regression: `python -m fad.examples.hmc`.
+"""Hamiltonian Monte Carlo for a Bayesian logistic regression.
 
 The sampler is ordinary `@njit` code. It calls fad's gradient with no Python in between.
 """
@@ -13,6 +13,7 @@ import numba
 import numpy as np
 
 import fad
+from fad.examples.options import at_least
 
 TRUE_WEIGHTS = np.array([1.0, -2.0, 0.5])
 
@@ -47,17 +48,17 @@ def sample(density: Any, start: Any, count: int, step: float, leaps: int, random
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m fad.examples.hmc", description=__doc__)
-    parser.add_argument("--draws", type=int, default=5000)
-    parser.add_argument("--seed", type=int, default=0)
+    add = parser.add_argument
+    add("--draws", type=at_least(10), default=5000, help="kept after the warm-up (default 5000)")
+    add("--seed", type=at_least(0), default=0, help="for the data and the sampler (default 0)")
     options = parser.parse_args(argv)
-    if options.draws < 10:
-        parser.error("--draws must be 10 or more")
 
     random = np.random.default_rng(options.seed)
     features = random.normal(size=(500, 3))
     labels = random.random(500) < 1 / (1 + np.exp(-features @ TRUE_WEIGHTS))
     density = fad.value_and_grad(lambda w: log_posterior(w, features, labels)).as_numba(np.zeros(3))
 
+    print("Compiling the sampler with numba, and warming it up.", flush=True)
     warm_up, _ = sample(density, np.zeros(3), 500, 0.05, 10, random)
     started = time.perf_counter()
     draws, acceptance = sample(density, warm_up[-1].copy(), options.draws, 0.05, 10, random)
