@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from programs.checks import low_thresholds
 
 import fad
 from fad.capture.rewrite import hooked
@@ -59,6 +60,17 @@ def test_a_lane_that_has_ended_writes_into_no_other_lane(width, backend):
     for f in (fill_from, set_if_inside):
         expected = [f(i, row) for i, row in zip(starts, rows, strict=True)]
         np.testing.assert_allclose(fad.vmap(f, backend=backend)(starts, rows), expected)
+
+
+def test_a_sum_is_read_in_a_threaded_chunk_of_one_iteration():
+    def f(x, y):
+        slope = fad.grad(lambda x: np.sum(np.sin(x[0]) * y) + x[1, 2, 0])(x)
+        return np.sin(slope) * np.cos(slope) + np.tanh(slope)
+
+    x, y, slope = numbers(3, 12, 3), numbers(12, 3), np.zeros((3, 12, 3))
+    slope[0], slope[1, 2, 0] = np.cos(x[0]) * y, 1
+    with low_thresholds(), fad.options(disk_cache=False):
+        np.testing.assert_allclose(fad.jit(f)(x, y), np.sin(slope) * np.cos(slope) + np.tanh(slope))
 
 
 def test_a_count_of_steps_whose_storage_overflows():

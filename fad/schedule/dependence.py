@@ -93,5 +93,12 @@ def shared_sums(loop: Loop, outer: Collection[Axis]) -> dict[Buffer, str] | None
 
 
 def suits_lanes(loop: Loop) -> bool:
-    """Whether an innermost loop may run in vector lanes, where two lanes cannot add to one element."""
-    return all(loop.stride(a.index) is not None for a in loop.accesses if a.combine and a.index)
+    """Whether an innermost loop may run in vector lanes.
+
+    Two lanes cannot add to one element, unless all do. That sum stays in registers until the loop
+    ends, so nothing else in the loop may touch its buffer. In a loop of one iteration, something may.
+    """
+    strides = {a: loop.stride(a.index) for a in loop.accesses if a.combine and a.index}
+    sums = {a.buffer for a, stride in strides.items() if stride == 0 and a.buffer not in loop.private}
+    groups = by_buffer(a for a in loop.accesses if a.buffer in sums).values()
+    return None not in strides.values() and all(map(common_accumulation, groups))
