@@ -8,16 +8,14 @@ import traceback
 
 import numpy as np
 
-import fad
 from programs.cases import generate
 from programs.checks import check
+from programs.rounding import VERDICTS
 
 
 def failure(case, backend):
     try:
         check(case, backend)
-    except fad.UnsupportedError as error:
-        return None if "layout in memory" in error.what else error  # a documented refusal
     except Exception as error:
         return error
     return None
@@ -69,6 +67,7 @@ def main():
                 f"FAILED {case}", "".join(traceback.format_exception(error, limit=-3)), sep="\n", flush=True
             )
     print(f"{options.count} programs, {failures} failed")
+    print("Of the comparisons,", ", ".join(f"{count} {verdict}" for verdict, count in VERDICTS.most_common()))
     return bool(failures)
 
 

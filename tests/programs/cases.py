@@ -2,18 +2,22 @@
 
 import dataclasses
 import functools
+import itertools
 import random
+import re
 
 import numpy as np
 
 import fad
-from programs.scope import PLAIN, Scope
-from programs.statements import fill, skewed_weights
+from programs import libraries, nesting, statements
+from programs.scope import MODULES, PLAIN, Scope
 
 # Either side of the lengths that are unrolled, of vector widths, and of tiles and blocks.
 EXTENTS = [1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 7, 8, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 37, 64, 65]
 LONG_EXTENTS = [0, 130, 257, 1031, 2100, 4099]
 LAYOUTS = ["C"] * 6 + ["F", "strided", "reversed"]
+FLAT = statements.WEIGHTS | libraries.WEIGHTS
+KINDS = [*FLAT, *nesting.WEIGHTS]
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 0.0, -0.0, 1.0]
 
 
@@ -23,7 +27,7 @@ class Case:
     statements: tuple[str, ...]
     results: tuple[str, ...]
     parameters: tuple[tuple[tuple[int, ...], str, str], ...]  # the shape, dtype and layout of each
-    mode: str  # jit, vmap, vjp or jvp
+    mode: str  # jit, vmap, jvp, vjp or backward
     donated: tuple[int, ...]
     has_special_values: bool
     has_low_thresholds: bool
@@ -39,7 +43,7 @@ class Case:
         return compile(self.source, f"program{self.seed}.py", "exec")
 
     def function(self, plain=False):
-        names = {"np": np, "fad": PLAIN if plain else fad}
+        names = {**MODULES, "fad": PLAIN if plain else fad}
         exec(self.code, names)
         return names["program"]
 
@@ -64,6 +68,15 @@ def _array(numbers, shape, dtype, layout, has_special_values):
     return np.asfortranarray(x) if layout == "F" else x[::-1].copy()[::-1]
 
 
+def _skewed_weights(choose):
+    """Each program favours a few kinds, which then meet each other far more often than in an even mix."""
+    flat = {kind: weight * choose.choice([0.05, 0.05, 1, 1, 4]) for kind, weight in FLAT.items()}
+    share = sum(flat.values()) / sum(FLAT.values())  # of nesting, which must not explode
+    return flat | {
+        kind: share * weight * choose.choice([0, 0, 1, 3]) for kind, weight in nesting.WEIGHTS.items()
+    }
+
+
 def generate(seed):
     choose = random.Random(seed)
     extents = [choose.choice(EXTENTS) for _ in range(choose.choice([1, 2, 2, 3]))]
@@ -84,18 +97,41 @@ def generate(seed):
         (),
         (),
         tuple(parameters),
-        mode=choose.choice(["jit"] * 4 + ["vjp"] * 4 + ["jvp", "vmap"]),
+        mode=choose.choice(["jit"] * 4 + ["vjp"] * 3 + ["backward", "jvp", "vmap"]),
         donated=tuple(i for i in range(len(parameters)) if choose.random() < 0.4),
         has_special_values=choose.random() < 0.15,
         has_low_thresholds=choose.random() < 0.5,
     )
-    scope = Scope(
-        choose, extents, skewed_weights(choose), {f"a{i}": x for i, x in enumerate(case.arguments())}
-    )
+    skewed = _skewed_weights(choose)
+    if case.mode == "vmap":  # lanes cannot take different paths through Python
+        skewed[nesting.decision] = 0
+
+    def weights(depth):
+        return skewed if depth < 3 else {kind: skewed[kind] for kind in FLAT}
+
+    scope = Scope(choose, extents, weights, {f"a{i}": x for i, x in enumerate(case.arguments())})
     with np.errstate(all="ignore"):
-        fill(scope, choose.randint(3, 12))
+        scope.fill(choose.randint(3, 12))
     made = scope.own[len(parameters) :]
     used = lambda name: sum(name in statement for statement in scope.lines) > 1
     results = [name for name in made if choose.random() < (0.15 if used(name) else 0.9)]
     results += [name for name in scope.own[: len(parameters)] if choose.random() < 0.3]
     return dataclasses.replace(case, statements=tuple(scope.lines), results=(*results, scope.own[-1]))
+
+
+def sample(kind, draws):
+    """A case with one statement for each set of functions and operators that so many draws of a kind give."""
+    parameters = ((6, 6), "float64", "C"), ((6,), "int64", "C")
+    case = Case(0, (), (), parameters, "vjp", (), has_special_values=False, has_low_thresholds=False)
+    arguments = {f"a{i}": x for i, x in enumerate(case.arguments())}
+    weights = lambda depth: {statements.unary if depth else kind: 1}
+    choose, names, found = random.Random(0), itertools.count(), {}
+    for _ in range(draws):
+        scope = Scope(choose, [2, 6], weights, arguments)
+        scope.names = names
+        scope.fill(1)
+        for line in scope.lines:
+            found.setdefault(frozenset(re.findall(r"\w+(?=\()|[*/%<>=!&|^~]+", line)), scope)
+    lines = tuple(scope.lines[0] for scope in found.values())
+    results = tuple(scope.own[-1] for scope in found.values())
+    return dataclasses.replace(case, statements=lines, results=results)

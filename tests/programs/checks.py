@@ -10,7 +10,9 @@ import numpy as np
 import fad
 import fad.schedule.gpu  # so that its threshold is found
 from fad.tape.checker import check as check_tape
-from programs.rounding import assert_agree
+from programs.rounding import VERDICTS, assert_agree
+
+_REFUSALS = "layout in memory", "which the CUDA back end does not have"  # both are documented
 
 # With these, small arrays are threaded, tiled, cut into sections and kept off the stack.
 LOW_THRESHOLDS = {
@@ -77,15 +79,32 @@ def _forward(case):
     return forward
 
 
-def _backward(case, results):
+def _loss(case, results):
     cotangents, program = _directions(filter(_is_float, results), 2), case.function()
 
     def loss(floats, integers):
-        return sum(
-            (np.sum(y * c) for y, c in zip(_pure(program, integers)(*floats), cotangents, strict=True)), 0.0
-        )
+        pairs = zip(_pure(program, integers)(*floats), cotangents, strict=True)
+        return sum((np.sum(y * c) for y, c in pairs), 0.0)
 
+    return loss
+
+
+def _gradient(loss):
     return lambda *arguments: fad.grad(loss)(list(arguments[:-1]), arguments[-1])
+
+
+def _accumulated(loss):
+    """The gradient added into a buffer that holds the arguments, and the same sum made without a buffer."""
+
+    def in_buffer(*arguments):
+        *floats, integers = arguments
+        return fad.backward(loss)(fad.GradBuffer.like(floats).accumulate(floats), floats, integers)[1].grads
+
+    def by_hand(*arguments):
+        slopes = fad.jit(_gradient(loss), backend="numpy")(*arguments)
+        return [x + slope for x, slope in zip(arguments, slopes, strict=False)]
+
+    return in_buffer, by_hand
 
 
 def _inner_product(xs, ys):
@@ -93,12 +112,12 @@ def _inner_product(xs, ys):
     return sum(term.sum() for term in terms), sum(abs(term).sum() for term in terms)
 
 
-def _check_derivatives(case, results):
+def _check_derivatives(case):
     """The two modes against each other and, in float64 and away from kinks, against differences."""
-    *floats, integers = case.arguments()
+    (*floats, integers), results = case.arguments(), case.function(plain=True)(*case.arguments())
     tangents, cotangents = _directions(floats, 1), _directions(filter(_is_float, results), 2)
     slopes = fad.jit(_forward(case), backend="numpy")(*floats, integers)
-    gradients = fad.jit(_backward(case, results), backend="numpy")(*floats, integers)
+    gradients = fad.jit(_gradient(_loss(case, results)), backend="numpy")(*floats, integers)
     (forward, size), (backward, other_size) = (
         _inner_product(slopes, cotangents),
         _inner_product(gradients, tangents),
@@ -123,7 +142,7 @@ def _check_derivatives(case, results):
         assert abs(forward - differences[0]) <= 1e-4 * size, f"jvp {forward}, differences {differences}"
 
 
-def _subject(case):
+def subject(case):
     """The function to compile, a maker of its arguments, and its plain counterpart if it has one."""
     plain = case.function(plain=True)
     if case.mode == "jit":
@@ -141,14 +160,27 @@ def _subject(case):
             return [np.stack(column) for column in zip(*rows, strict=True)]
 
         return fad.vmap(case.function()), arguments, each_lane
-    results = plain(*case.arguments())
-    _check_derivatives(case, results)
-    return _forward(case) if case.mode == "jvp" else _backward(case, results), case.arguments, None
+    if case.mode == "jvp":
+        return _forward(case), case.arguments, None
+    loss = _loss(case, plain(*case.arguments()))
+    function, counterpart = _accumulated(loss) if case.mode == "backward" else (_gradient(loss), None)
+    return function, case.arguments, counterpart
 
 
 def check(case, backend="cpu"):
+    try:
+        _check(case, backend)
+    except fad.UnsupportedError as error:
+        if not any(words in error.what for words in _REFUSALS):
+            raise
+        VERDICTS["were refused"] += 1
+
+
+def _check(case, backend):
     with np.errstate(all="ignore"), fad.options(disk_cache=False):
-        function, arguments, plain = _subject(case)
+        if case.mode not in ("jit", "vmap"):
+            _check_derivatives(case)
+        function, arguments, plain = subject(case)
         interpreter = fad.jit(function, donate_argnums=case.donated, backend="numpy")
         compiled = fad.jit(function, donate_argnums=case.donated, backend=backend)
         for draw in (0, 1):  # the second meets a program that was traced for other values

@@ -1,47 +1,91 @@
 """Compares results up to rounding, whose effect on a random program only an experiment can tell.
 
-Where two results differ, the interpreter runs again with random rounding errors of its own. The
-difference is excused at those elements that such errors move about as far.
+Where two results differ, the interpreter runs again with rounding errors of its own, each of the size
+that a correct implementation of that operation may make. The difference is excused only at those
+elements that such errors move about as far. `VERDICTS` counts how much had to be excused.
 """
 
+import collections
 import contextlib
 from unittest import mock
 
 import numpy as np
 
+from fad.ops.linalg.matrices import Stacked
 from fad.tape.interpreter import Values
 
+VERDICTS = collections.Counter()
 _ULPS = 4
-_TRIALS = 12
-_SUMS = {"reduce", "cumulate", "contract", "recurrence", "scatter"}  # the order of their terms is not fixed
+_TRIALS = 16
+_MARGIN = 16  # times the furthest that a trial has moved an element
+_SUMS = {"reduce", "cumulate", "contract", "recurrence", "scatter", "correlate", "convolution"}
+_SUMS |= {"poolsum", "poolspread"}  # the order of their terms is not fixed
 _EITHER_ZERO = _SUMS | {"maximum", "minimum", "strong_multiply", "gather", "update"}
 _ROUNDS = {"add", "subtract", "multiply", "divide", "strong_multiply"}
 
 
-def _rounds_inside(op):
-    """A maximum or a plain write is exact, and derivative rules rely on that to find the winner."""
-    return op.name in _SUMS and getattr(op, "kind", getattr(op, "combine", "add")) in ("add", "multiply")
+def _terms(op, inputs):
+    """The most terms that one element adds or multiplies, or 0.
+
+    A maximum or a plain write is exact, and derivative rules rely on that to find the winner.
+    """
+    if op.name not in _SUMS or getattr(op, "kind", getattr(op, "combine", "add")) not in ("add", "multiply"):
+        return 0
+    match op.name:
+        case "reduce":
+            return np.prod([inputs[0].shape[d] for d in op.axes])
+        case "cumulate" | "recurrence":
+            return inputs[0].shape[op.axis]
+        case "contract" | "correlate":
+            return inputs[0].shape[-1]
+        case "scatter":
+            return inputs[2].size
+    return 1
+
+
+class _Errors:
+    """Random relative errors. If `are_shared`, equal numbers get equal ones, which then pile up as real ones do."""
+
+    def __init__(self, seed, are_shared):
+        self.numbers, self.are_shared = np.random.default_rng(seed), are_shared
+
+    def _draw(self, x):
+        if not self.are_shared:
+            return self.numbers.uniform(-1, 1, x.shape)
+        distinct, places = np.unique(x, return_inverse=True)
+        return self.numbers.uniform(-1, 1, distinct.shape)[places].reshape(x.shape)
+
+    def shaken(self, x, ulps=_ULPS):
+        if x.dtype.kind != "f":
+            return x
+        return np.asarray(x * (1 + ulps * np.finfo(x.dtype).eps * self._draw(x)), x.dtype)
+
+    def step(self, values, equation):
+        op, inputs = equation.op, [np.asarray(values[atom]) for atom in equation.inputs]
+        terms = _terms(op, inputs)
+        results = op.evaluate(*(map(self.shaken, inputs) if terms else inputs))
+        for var, result in zip(equation.outputs, results, strict=True):
+            x = np.asarray(result, var.dtype)
+            values[var] = self._rounded(op, inputs, x, terms) if var.is_float else x
+
+    def _rounded(self, op, inputs, x, terms):
+        narrows = op.name == "cast" and inputs[0].dtype.kind == "f" and x.itemsize < inputs[0].itemsize
+        if terms:  # with the margin, the bound for a sum of like terms, one after the other
+            x = self.shaken(x, terms / 2 / _MARGIN)
+        elif narrows or op.name in _ROUNDS or getattr(op, "weight", 0) > 4:
+            x = self.shaken(x)
+        elif isinstance(op, Stacked):  # LAPACK's errors are small only beside a whole matrix
+            largest = np.max(abs(x), initial=0, where=np.isfinite(x))
+            x = x + _ULPS * np.finfo(x.dtype).eps * largest * self._draw(x)
+        if op.name in _EITHER_ZERO:
+            x = np.where((x == 0) & (self.numbers.random(x.shape) < 0.5), -x, x)
+        return x
 
 
 @contextlib.contextmanager
-def _noisy_interpreter(numbers):
-    def shaken(x):
-        if x.dtype.kind != "f":
-            return x
-        return np.asarray(x * (1 + _ULPS * np.finfo(x.dtype).eps * numbers.uniform(-1, 1, x.shape)), x.dtype)
-
-    def step(values, equation):
-        op, inputs = equation.op, [np.asarray(values[atom]) for atom in equation.inputs]
-        results = op.evaluate(*(map(shaken, inputs) if _rounds_inside(op) else inputs))
-        for var, result in zip(equation.outputs, results, strict=True):
-            x = np.asarray(result, var.dtype)
-            if op.name in _ROUNDS or getattr(op, "weight", 0) > 4:
-                x = shaken(x)
-            if op.name in _EITHER_ZERO and var.is_float:
-                x = np.where((x == 0) & (numbers.random(x.shape) < 0.5), -x, x)
-            values[var] = x
-
-    with mock.patch.object(Values, "step", step):
+def _noisy_interpreter(trial):
+    errors = _Errors(trial, are_shared=trial % 2 == 1)
+    with mock.patch.object(Values, "step", lambda values, equation: errors.step(values, equation)):
         yield
 
 
@@ -62,13 +106,19 @@ def assert_agree(what, actual, expected, interpret):
         allowed = 64 * info.eps * np.nan_to_num(abs(b), posinf=0) + info.tiny if info else 0
         excess.append(_distance(a, b) - allowed)
     if not any((x > 0).any() for x in excess):
+        VERDICTS["agreed"] += 1
         return
-    exact, numbers = interpret(), np.random.default_rng(0)
-    for _ in range(_TRIALS):
-        with _noisy_interpreter(numbers):
+    exact = interpret()
+    is_small = all(
+        np.max(x, initial=0) <= 1e-3 * np.max(abs(b), initial=0, where=np.isfinite(b))
+        for x, b in zip(excess, (np.asarray(b, float) for b in expected), strict=True)
+    )
+    for trial in range(_TRIALS):
+        with _noisy_interpreter(trial):
             moved = [_distance(a, b) for a, b in zip(interpret(), exact, strict=True)]
-        excess = [np.where(m == np.inf, 0, x - 8 * m) for x, m in zip(excess, moved, strict=True)]
+        excess = [np.where(x <= _MARGIN * m, 0, x) for x, m in zip(excess, moved, strict=True)]
         if not any((x > 0).any() for x in excess):
+            VERDICTS["differed by rounding" if is_small else "were too ill-conditioned to tell"] += 1
             return
     k = next(k for k, x in enumerate(excess) if (x > 0).any())
     wrong = excess[k] > 0

@@ -1,9 +1,13 @@
 """A function body under construction. Each statement is run as it is added, so shapes and dtypes are known."""
 
+import contextlib
+import itertools
 import math
 import types
 
 import numpy as np
+import scipy.linalg
+import scipy.special
 
 import fad
 
@@ -24,7 +28,12 @@ PLAIN = types.SimpleNamespace(
     checkpoint=lambda f: f,
     grad=lambda f: fad.grad(f, backend="numpy"),
     jvp=lambda *arguments: fad.jvp(*arguments, backend="numpy"),
+    vjp=lambda *arguments: fad.vjp(*arguments, backend="numpy"),
+    custom_jvp=fad.custom_jvp,
+    custom_vjp=fad.custom_vjp,
+    stop_gradient=fad.stop_gradient,
 )
+MODULES = {"np": np, "linalg": scipy.linalg, "special": scipy.special, "nn": fad.nn, "random": fad.random}
 
 
 class Unfit(Exception):
@@ -39,18 +48,26 @@ def read_only(value):
 
 
 class Scope:
-    def __init__(self, random, extents, weights, values, outer=None, repeats=1):
-        """`weights` say how often each kind of statement is drawn, and `extents` are the lengths of new axes."""
+    def __init__(self, random, extents, weights, values):
+        """`weights(depth)` says how often each kind of statement is drawn. `extents` are the lengths of new axes."""
         self.random, self.extents, self.weights, self.lines = random, extents, weights, []
-        self.values = {name: read_only(x) for name, x in outer.values.items()} if outer else {}
-        self.values.update(values)
-        self.own = list(values)
-        self.depth = outer.depth + 1 if outer else 0
-        self.repeats = outer.repeats * repeats if outer else 1  # how often the body runs
-        self.names = outer.names if outer else iter(range(10**6))
+        self.values, self.own, self.names = dict(values), list(values), itertools.count()
+        self.depth, self.repeats = 0, 1  # how often the body runs
 
-    def inner(self, values, repeats=1):
-        return Scope(self.random, self.extents, self.weights, values, self, repeats)
+    def inner(self, values, repeats=1, is_closed=False):
+        """The body of a function. It may read this scope's variables, unless it `is_closed`."""
+        body = Scope(self.random, self.extents, self.weights, values)
+        body.values = {name: read_only(x) for name, x in self.values.items() if not is_closed} | values
+        body.names, body.depth, body.repeats = self.names, self.depth + 1, self.repeats * repeats
+        return body
+
+    def fill(self, count):
+        """Adds about `count` random statements."""
+        wanted, weights = len(self.lines) + count, self.weights(self.depth)
+        for _ in range(6 * count):
+            if len(self.lines) < wanted:
+                with contextlib.suppress(Unfit):
+                    self.random.choices(list(weights), list(weights.values()))[0](self)
 
     def name(self, letter="v"):
         return f"{letter}{next(self.names)}"
@@ -59,11 +76,11 @@ class Scope:
         return self.random.random() < probability
 
     def evaluate(self, expression):
-        return eval(expression, {"np": np, "fad": PLAIN, **self.values})
+        return eval(expression, {**MODULES, "fad": PLAIN, **self.values})
 
     def add(self, statement):
         """Keeps a statement if NumPy accepts it and its results are of a size and dtype worth testing."""
-        names = {"np": np, "fad": PLAIN, **self.values}
+        names = {**MODULES, "fad": PLAIN, **self.values}
         try:
             exec(statement, names)
         except (ValueError, TypeError, IndexError, OverflowError, ZeroDivisionError) as error:
@@ -76,7 +93,9 @@ class Scope:
         self.lines.append(statement)
 
     def define(self, expression):
-        self.add(f"{self.name()} = {expression}")
+        name = self.name()
+        self.add(f"{name} = {expression}")
+        return name
 
     def function(self, name, parameters, result):
         lines = [line for statement in self.lines for line in statement.split("\n")]
@@ -153,6 +172,15 @@ class Scope:
         value = self.evaluate(text)
         text = text if value.shape == model.shape else f"np.broadcast_to({text}, {model.shape}).copy()"
         return text if value.dtype == model.dtype else f"{text}.astype('{model.dtype}')"
+
+    def filled(self, shape, dtype):
+        """An expression of this shape and dtype whose elements differ, even where no variable is as large."""
+        if math.prod(shape) > MOST_ELEMENTS:
+            raise Unfit
+        text = self.exactly(np.empty(shape, dtype))
+        if "broadcast_to" not in text:
+            return text
+        return f"np.sin({text} + np.arange({math.prod(shape)}, dtype='{dtype}').reshape({shape}))"
 
     def position(self, extent, shape=()):
         """An expression for indices into an axis, which may repeat and be negative."""
