@@ -4,6 +4,8 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["cuda_support"]  # for its fixtures
+
 settings.register_profile(
     "quick",
     derandomize=True,

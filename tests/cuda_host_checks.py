@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from cuda_fake_driver import CAPTURE_INVALIDATED, CAPTURE_UNSUPPORTED, LEGACY, OUT_OF_MEMORY, Driver
 from cuda_support import assert_same, normal
-from cuda_support import whole_grid as whole_grid
 
 import fad
 from fad.backends.cuda import blas, dlpack, toolkit

@@ -48,12 +48,17 @@ def simulator(monkeypatch):
 
 
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    if request.param == "emulator":
-        request.getfixturevalue("interleaved")
+def plain_device(request, monkeypatch):
     if request.param == "gpu" and why_no_gpu():
         pytest.skip(why_no_gpu())
     monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "1" if request.param == "emulator" else "0")
+    return request.param
+
+
+@pytest.fixture
+def device(request, plain_device):
+    if plain_device == "emulator":
+        request.getfixturevalue("interleaved")
 
 
 @pytest.fixture

@@ -12,10 +12,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cuda_support import assert_same, needs_extra, normal, why_no_gpu
-from cuda_support import device as device
-from cuda_support import interleaved as interleaved
-from cuda_support import simulator as simulator
-from cuda_support import whole_grid as whole_grid
 
 import fad
 from fad.backends.cuda import blas, toolkit

@@ -6,9 +6,6 @@ import re
 import numpy as np
 import pytest
 from cuda_support import assert_agrees, assert_same, case, needs_extra, program_of
-from cuda_support import device as device
-from cuda_support import interleaved as interleaved
-from cuda_support import whole_grid as whole_grid
 from operators import ROWS
 from scipy import special
 
