@@ -12,7 +12,7 @@ from fad import ops
 from fad.errors import ArgumentError, DTypeError, FadError
 from fad.numpy.core import has_tracer, is_weak, lift, wrap
 from fad.tape import FLOAT, Shape
-from fad.trace.inputs import as_host
+from fad.trace.leaves import as_host
 from fad.trace.trace import require
 from fad.trace.tracer import Tracer
 

@@ -22,7 +22,7 @@ from fad.ops.movement import Mark, or_zeros
 from fad.runtime.nans import Watch
 from fad.tape import FLOAT, Atom, Maybe, Tape, Var, current, emit
 from fad.tape.builder import close
-from fad.trace.inputs import as_host
+from fad.trace.leaves import as_host
 from fad.trace.tracer import Kind, Tracer
 from fad.trace.views import Cell
 from fad.transforms import vjp

@@ -29,7 +29,7 @@ from fad.errors import ArgumentError, DTypeError, EmptyGradientError, user_sourc
 from fad.runtime.device import placed_like, to_device, to_host
 from fad.runtime.spendable import Mark, Spendable, Spent
 from fad.tape import FLOAT, Type
-from fad.trace.inputs import checked_dtype, is_on_gpu
+from fad.trace.leaves import checked_dtype, is_on_gpu
 from fad.trace.trace import active
 from fad.trace.tracer import Tracer
 

@@ -15,7 +15,7 @@ from fad.errors import ArgumentError, ShapeError
 from fad.numpy.core import lift, wrap
 from fad.runtime.compiled import Compiled
 from fad.tape import FLOAT, Type, full
-from fad.trace.inputs import as_host, is_on_gpu
+from fad.trace.leaves import as_host, is_on_gpu
 from fad.trace.trace import active
 from fad.trace.tracer import Kind, Tracer
 

@@ -19,7 +19,8 @@ from fad.capture.rewrite import Site, is_hooked
 from fad.capture.script import Script
 from fad.errors import UnsupportedError
 from fad.tape.builder import state
-from fad.trace.inputs import Inputs, is_on_gpu
+from fad.trace.inputs import Inputs
+from fad.trace.leaves import is_on_gpu
 from fad.trace.tracer import Tracer
 
 _BY_VALUE = (int, str, bytes, range, frozenset)

@@ -24,7 +24,7 @@ from fad.errors import (
 )
 from fad.loops.index import row_major
 from fad.tape import FLOAT, Atom, Shape, constant
-from fad.trace.inputs import as_host, checked_dtype, kind_of
+from fad.trace.leaves import as_host, checked_dtype, kind_of
 from fad.trace.trace import assume, require
 from fad.trace.tracer import ATTRIBUTES, FUNCTIONS, REWRITE, Kind, Tracer, name_of
 from fad.trace.views import Cell

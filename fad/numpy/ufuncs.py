@@ -28,7 +28,7 @@ from fad.ops import table
 from fad.ops.elementwise import ROWS
 from fad.ops.movement import StopGradient
 from fad.tape import BOOL, FLOAT, INDEX, Atom, constant, full
-from fad.trace.inputs import checked_dtype
+from fad.trace.leaves import checked_dtype
 from fad.trace.trace import require
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer, name_of
 

@@ -14,11 +14,10 @@ from fad.backends.cuda.array import DeviceArray
 from fad.backends.cuda.device import Device
 from fad.errors import ArgumentError, DeviceError, UnsupportedError
 from fad.runtime.spendable import Spendable
-from fad.trace import inputs
-from fad.trace.inputs import as_host, is_on_gpu
+from fad.trace.leaves import as_host, is_on_gpu, readers
 from fad.trace.trace import active
 
-inputs.readers["cuda"] = lambda leaf, what: views.downloaded(views.view_of(leaf, what))
+readers["cuda"] = lambda leaf, what: views.downloaded(views.view_of(leaf, what))
 
 
 def _named(device: str | Device) -> Device | None:

@@ -17,7 +17,8 @@ from fad.errors import DeviceError, FadError, OutOfMemoryError, UnsupportedError
 from fad.runtime.variant import Expected, Runner, Variant
 from fad.schedule.gpu import gpu_program
 from fad.schedule.job import Job
-from fad.trace.inputs import as_host, is_on_gpu, kind_of, overlaps, type_of
+from fad.trace.inputs import overlaps
+from fad.trace.leaves import as_host, is_on_gpu, kind_of, type_of
 from fad.trace.tracer import Kind
 
 

@@ -17,7 +17,8 @@ from fad.runtime.spendable import donation
 from fad.schedule.job import Job, match_donations
 from fad.tape import Type
 from fad.trace.guards import Failed
-from fad.trace.inputs import Inputs, as_host, is_on_gpu, kind_of, overlaps, type_of
+from fad.trace.inputs import Inputs, overlaps
+from fad.trace.leaves import as_host, is_on_gpu, kind_of, type_of
 from fad.trace.trace import Trace
 from fad.trace.tracer import Kind
 from fad.transforms.simplify import simplify

@@ -22,7 +22,7 @@ from fad.optim import State
 from fad.storage.encoding import SEEN, container_kind, dotted, fields_of, static
 from fad.storage.files import File
 from fad.tape import Type
-from fad.trace.inputs import as_host
+from fad.trace.leaves import as_host
 from fad.tree import Path
 
 MAX_FIELDS = 10_000  # over all the classes that are made to stand in for the user's

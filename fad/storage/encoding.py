@@ -18,7 +18,7 @@ from fad.buffer.layout import Mode
 from fad.buffer.ledger import NOTHING, SKIPPED, TAKEN
 from fad.errors import DTypeError
 from fad.optim import State
-from fad.trace.inputs import as_host
+from fad.trace.leaves import as_host
 from fad.tree import Path
 
 SEEN = {NOTHING: "nothing", SKIPPED: "skipped", TAKEN: "taken"}

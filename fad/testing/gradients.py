@@ -12,7 +12,7 @@ from fad.api.gradients import jit
 from fad.api.products import jvp, vjp
 from fad.api.recording import Argnums, positions
 from fad.errors import ArgumentError
-from fad.trace.inputs import as_host
+from fad.trace.leaves import as_host
 from fad.trace.trace import active
 
 Vector = list[Any]

@@ -8,7 +8,7 @@ import numpy as np
 
 from fad import tree
 from fad.buffer.gradbuffer import GradBuffer
-from fad.trace.inputs import as_host
+from fad.trace.leaves import as_host
 
 
 def _hypothesis() -> tuple[Any, Any]:

@@ -2,111 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fad.errors import DTypeError, RangeError, UnsupportedDTypeError, UnsupportedError
+from fad.errors import UnsupportedError
 from fad.loops.index import row_major
-from fad.tape import FLOAT, INDEX, Atom, Type, building, constant
+from fad.tape import Atom, building, constant
+from fad.trace.leaves import as_host, is_on_gpu, kind_of, type_of
 from fad.trace.trace import Trace
 from fad.trace.tracer import Kind, Tracer
 from fad.trace.views import Cell
-
-
-def checked_dtype(dtype: Any, what: str = "an array") -> np.dtype:
-    """The native form of a dtype that fad computes in."""
-    dtype = np.dtype(dtype)
-    if dtype.kind in "biu" or (dtype.kind == "f" and dtype.itemsize in (4, 8)):
-        return np.dtype(f"{dtype.kind}{dtype.itemsize}")
-    raise UnsupportedDTypeError(
-        f"{what} has dtype {dtype.name}, which fad does not support.",
-        "fad computes in float64, float32, the integer types and bool.",
-    )
-
-
-def _has_own_arithmetic(kind: type) -> bool:
-    if kind is np.ndarray or not issubclass(kind, np.ndarray):
-        return False
-    names = (
-        "array_ufunc",
-        "array_function",
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "pow",
-        "matmul",
-        "neg",
-        "eq",
-        "lt",
-    )
-    return any(getattr(kind, f"__{name}__") is not getattr(np.ndarray, f"__{name}__") for name in names)
-
-
-readers: dict[str, Callable[[Any, str], Any]] = {}  # the runtime adds how to copy a GPU's array to the host
-
-
-def is_on_gpu(leaf: Any) -> bool:
-    kind = type(leaf)
-    if kind is np.ndarray or kind is float or kind is Tracer:
-        return False
-    if hasattr(kind, "_is_on_gpu") or hasattr(kind, "__cuda_ndarray__"):  # fad's own, and numba's
-        return True
-    if hasattr(kind, "__dlpack_device__"):
-        with contextlib.suppress(BufferError, RuntimeError, ValueError):  # `as_host` says what is wrong
-            return leaf.__dlpack_device__()[0] in (2, 13)  # CUDA's memory, plain and managed
-        return False
-    return hasattr(kind, "__cuda_array_interface__")
-
-
-def as_host(leaf: Any, what: str = "an argument") -> Any:
-    """A numeric leaf as a Python number, a NumPy scalar or a plain ndarray: a view, or a copy from a GPU."""
-    kind = type(leaf)
-    if kind is float:
-        return leaf
-    if kind is int:
-        if not -(2**63) <= leaf < 2**63:
-            raise RangeError(f"{what} is {leaf}, which does not fit an int64.", "Pass it as a float.")
-        return leaf
-    if is_on_gpu(leaf):
-        return readers["cuda"](leaf, what)
-    if _has_own_arithmetic(kind) or hasattr(leaf, "_mask") or hasattr(leaf, "unit"):
-        raise DTypeError(
-            f"{what} is a {kind.__name__}, whose arithmetic is not that of a plain array.",
-            "Pass np.asarray of it, and any mask as an array of its own.",
-        )
-    if not isinstance(leaf, np.ndarray | np.generic | complex):
-        if hasattr(leaf, "resolve_neg"):  # torch's DLPack export ignores a pending change of sign
-            leaf = leaf.resolve_neg()
-        try:
-            leaf = np.from_dlpack(leaf.detach() if hasattr(leaf, "detach") else leaf)
-        except (BufferError, RuntimeError, TypeError) as error:
-            shown = f"a {kind.__name__} of {getattr(leaf, 'dtype', 'unknown dtype')}"
-            raise DTypeError(f"{what} is {shown} that NumPy cannot read: {error}") from None
-    checked_dtype(np.asarray(leaf).dtype, what)
-    return leaf if isinstance(leaf, np.generic) else np.asarray(leaf)
-
-
-def kind_of(value: Any) -> Kind:
-    return (
-        Kind.ARRAY
-        if isinstance(value, np.ndarray)
-        else Kind.SCALAR
-        if isinstance(value, np.generic)
-        else Kind.NUMBER
-    )
-
-
-def type_of(value: Any) -> Type:
-    """For what `as_host` returns."""
-    if type(value) in (int, float):
-        return Type((), INDEX if type(value) is int else FLOAT)
-    return Type(value.shape, checked_dtype(value.dtype))
 
 
 def _address(array: np.ndarray) -> int:

@@ -160,22 +160,6 @@ def suspended() -> Iterator[None]:
         errors.refusals.log = outer
 
 
-@contextlib.contextmanager
-def attempt() -> Iterator[None]:
-    """For code that catches `UnsupportedError` on purpose, and then does the work another way."""
-    outer, errors.refusals.log = errors.refusals.log, []
-    inner = errors.refusals.log
-    try:
-        yield
-    except UnsupportedError:
-        inner.clear()
-        raise
-    finally:
-        errors.refusals.log = outer
-        if outer is not None:
-            outer += inner
-
-
 def require(holds: Atom, fault: Fault, detail: Atom | None = None) -> None:
     this_trace().require(holds, fault, detail)
 
