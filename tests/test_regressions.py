@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from programs.checks import low_thresholds
+from programs.thresholds import low_thresholds
 
 import fad
 from fad.capture.rewrite import hooked

@@ -8,7 +8,7 @@ import traceback
 
 import numpy as np
 
-from programs.cases import generate
+from programs.cases import KINDS, generate
 from programs.checks import check
 from programs.rounding import VERDICTS
 
@@ -53,13 +53,17 @@ def main():
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("count", type=int, nargs="?", default=1)
     parser.add_argument("--backend", default="cpu")
+    kinds = [kind.__name__ for kind in KINDS]
+    parser.add_argument(
+        "--favour", nargs="+", default=(), choices=kinds, metavar="KIND", help=", ".join(kinds)
+    )
     parser.add_argument("--no-shrink", action="store_true")
     options = parser.parse_args()
     faulthandler.enable()
     failures = 0
     for seed in range(options.first, options.first + options.count):
         print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # it stays on the screen after a crash
-        case = generate(seed)
+        case = generate(seed, options.favour)
         if error := failure(case, options.backend):
             failures += 1
             case, error = (case, error) if options.no_shrink else shrunk(case, error, options.backend)

@@ -16,6 +16,7 @@ from programs.scope import MODULES, PLAIN, Scope
 EXTENTS = [1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 7, 8, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 37, 64, 65]
 LONG_EXTENTS = [0, 130, 257, 1031, 2100, 4099]
 LAYOUTS = ["C"] * 6 + ["F", "strided", "reversed"]
+MODES = ["jit"] * 5 + ["vjp"] * 3 + ["jvp", "vmap", "backward", "vmap of vjp", "second order"]
 FLAT = statements.WEIGHTS | libraries.WEIGHTS
 KINDS = [*FLAT, *nesting.WEIGHTS]
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 0.0, -0.0, 1.0]
@@ -27,7 +28,7 @@ class Case:
     statements: tuple[str, ...]
     results: tuple[str, ...]
     parameters: tuple[tuple[tuple[int, ...], str, str], ...]  # the shape, dtype and layout of each
-    mode: str  # jit, vmap, jvp, vjp or backward
+    mode: str  # one of MODES
     donated: tuple[int, ...]
     has_special_values: bool
     has_low_thresholds: bool
@@ -77,7 +78,8 @@ def _skewed_weights(choose):
     }
 
 
-def generate(seed):
+def generate(seed, favoured=()):
+    """The kinds of statement whose names are `favoured` make up most of the program."""
     choose = random.Random(seed)
     extents = [choose.choice(EXTENTS) for _ in range(choose.choice([1, 2, 2, 3]))]
     if choose.random() < 0.15:
@@ -97,13 +99,15 @@ def generate(seed):
         (),
         (),
         tuple(parameters),
-        mode=choose.choice(["jit"] * 4 + ["vjp"] * 3 + ["backward", "jvp", "vmap"]),
+        mode=choose.choice(MODES),
         donated=tuple(i for i in range(len(parameters)) if choose.random() < 0.4),
         has_special_values=choose.random() < 0.15,
         has_low_thresholds=choose.random() < 0.5,
     )
     skewed = _skewed_weights(choose)
-    if case.mode == "vmap":  # lanes cannot take different paths through Python
+    share = 2 * sum(skewed.values()) / max(len(favoured), 1)
+    skewed |= {kind: share for kind in KINDS if kind.__name__ in favoured}
+    if "vmap" in case.mode:  # lanes cannot take different paths through Python
         skewed[nesting.decision] = 0
 
     def weights(depth):

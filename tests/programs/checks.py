@@ -2,51 +2,15 @@
 
 import contextlib
 import functools
-import sys
-from unittest import mock
 
 import numpy as np
 
 import fad
-import fad.schedule.gpu  # so that its threshold is found
 from fad.tape.checker import check as check_tape
 from programs.rounding import VERDICTS, assert_agree
+from programs.thresholds import low_thresholds
 
 _REFUSALS = "layout in memory", "which the CUDA back end does not have"  # both are documented
-
-# With these, small arrays are threaded, tiled, cut into sections and kept off the stack.
-LOW_THRESHOLDS = {
-    "THREADED_WORK": 120,
-    "_CHUNK_WORK": 30,
-    "_WORK_PER_COPIED": 1,
-    "_PRODUCT_CHUNK_WORK": 200,
-    "_PRODUCT_CHUNK_SIDE": 8,
-    "STACK_BYTES": 512,
-    "_SECTION_LENGTH": 2,
-    "_CACHE_BYTES": 256,
-    "REUSE": 2,
-    "_TILE": 6,
-    "_WIDE_TILE": 16,
-    "_SUM_BLOCK": 1,
-    "_NARROW_SUM": 20,
-    "_LEAST_ELEMENTS": 5,
-    "_LEAST_TOTAL_WORK": 0,
-    "ONE_BLOCK_WORK": 0,
-}
-
-
-@contextlib.contextmanager
-def low_thresholds():
-    modules = [
-        module for name, module in sys.modules.items() if name.startswith("fad.") and ".cuda" not in name
-    ]
-    with contextlib.ExitStack() as stack:
-        for name, value in LOW_THRESHOLDS.items():
-            homes = [module for module in modules if name in vars(module)]
-            assert homes, f"no module has the threshold {name}"
-            for module in homes:
-                stack.enter_context(mock.patch.object(module, name, value))
-        yield
 
 
 def _is_float(x):
@@ -142,28 +106,50 @@ def _check_derivatives(case):
         assert abs(forward - differences[0]) <= 1e-4 * size, f"jvp {forward}, differences {differences}"
 
 
+def _second_order(case, loss):
+    """A Hessian's product with a vector by two reverse sweeps, and by a forward sweep over a reverse one."""
+    vector = _directions(case.arguments()[:-1], 3)
+
+    def along(floats, integers):
+        return sum(np.sum(g * v) for g, v in zip(fad.grad(loss)(floats, integers), vector, strict=True))
+
+    def forward_over_reverse(*arguments):
+        *floats, integers = arguments
+        return fad.jvp(lambda floats: fad.grad(loss)(floats, integers), (floats,), (vector,))[1]
+
+    # Which of their elements an infinity spoils depends on the order of the products.
+    is_comparable = not case.has_special_values
+    return _gradient(along), fad.jit(forward_over_reverse, backend="numpy") if is_comparable else None
+
+
+def _in_lanes(case, function, counterpart):
+    lanes = 2 + case.seed % 4
+
+    def arguments(draw=0):
+        return [np.stack(xs) for xs in zip(*(case.arguments(draw + k) for k in range(lanes)), strict=True)]
+
+    def each_lane(*stacks):
+        rows = [[np.copy(y) for y in counterpart(*(x[k, ...] for x in stacks))] for k in range(lanes)]
+        return [np.stack(column) for column in zip(*rows, strict=True)]
+
+    return fad.vmap(function), arguments, each_lane
+
+
 def subject(case):
-    """The function to compile, a maker of its arguments, and its plain counterpart if it has one."""
+    """The function to compile, a maker of its arguments, and another way to its results if there is one."""
     plain = case.function(plain=True)
     if case.mode == "jit":
         return case.function(), case.arguments, plain
     if case.mode == "vmap":
-        lanes = 2 + case.seed % 4
-
-        def arguments(draw=0):
-            return [
-                np.stack(xs) for xs in zip(*(case.arguments(draw + k) for k in range(lanes)), strict=True)
-            ]
-
-        def each_lane(*stacks):
-            rows = [[np.copy(y) for y in plain(*(x[k, ...] for x in stacks))] for k in range(lanes)]
-            return [np.stack(column) for column in zip(*rows, strict=True)]
-
-        return fad.vmap(case.function()), arguments, each_lane
+        return _in_lanes(case, case.function(), plain)
     if case.mode == "jvp":
         return _forward(case), case.arguments, None
     loss = _loss(case, plain(*case.arguments()))
-    function, counterpart = _accumulated(loss) if case.mode == "backward" else (_gradient(loss), None)
+    if case.mode == "vjp":
+        return _gradient(loss), case.arguments, None
+    if case.mode == "vmap of vjp":
+        return _in_lanes(case, _gradient(loss), fad.jit(_gradient(loss), backend="numpy"))
+    function, counterpart = _accumulated(loss) if case.mode == "backward" else _second_order(case, loss)
     return function, case.arguments, counterpart
 
 
@@ -178,9 +164,9 @@ def check(case, backend="cpu"):
 
 def _check(case, backend):
     with np.errstate(all="ignore"), fad.options(disk_cache=False):
-        if case.mode not in ("jit", "vmap"):
+        if case.mode in ("jvp", "vjp"):
             _check_derivatives(case)
-        function, arguments, plain = subject(case)
+        function, arguments, counterpart = subject(case)
         interpreter = fad.jit(function, donate_argnums=case.donated, backend="numpy")
         compiled = fad.jit(function, donate_argnums=case.donated, backend=backend)
         for draw in (0, 1):  # the second meets a program that was traced for other values
@@ -188,8 +174,8 @@ def _check(case, backend):
             interpret = functools.partial(run, interpreter)
             expected = interpret()
             check_tape(interpreter._variants[0].job.tape)
-            if plain is not None:
-                assert_agree("the interpreter against NumPy", expected, run(plain), interpret)
-            with low_thresholds() if case.has_low_thresholds else contextlib.nullcontext():
+            if counterpart is not None:
+                assert_agree("the interpreter against the plain way", expected, run(counterpart), interpret)
+            with low_thresholds(case.seed) if case.has_low_thresholds else contextlib.nullcontext():
                 actual = run(compiled)
             assert_agree(f"{backend} against the interpreter", actual, expected, interpret)

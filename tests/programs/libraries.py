@@ -38,7 +38,7 @@ ON_DOMINANT = [
 ON_RECTANGULAR = [
     "np.linalg.qr({a})[0] ** 2", "np.linalg.qr({a})[1] ** 2", "np.linalg.svd({a}, compute_uv=False)",
     "np.linalg.svd({a}, full_matrices=False)[0] ** 2", "np.linalg.svd({a}, full_matrices=False)[2] ** 2",
-    "np.linalg.pinv({a})",
+    "np.linalg.pinv({a}.astype(float))",  # NumPy rounds the factors of a float32 matrix before it multiplies them
 ]
 ON_NEARLY_SQUARE = ["np.linalg.qr({a}, 'complete')[0] ** 2", "np.linalg.svd({a})[0] ** 2", "np.linalg.svd({a})[2] ** 2"]
 # fmt: on

@@ -34,7 +34,7 @@ ON_INTEGERS = [
     "{} + {}", "{} * {}", "{} - {}", "{} // {}", "{} % {}", "{} & {}", "{} | {}", "{} ^ {}", "{} << ({} & 7)",
     "{} >> ({} & 7)", "{} == {}", "{} < {}", "np.maximum({}, {})", "~{} + {}", "np.fmod({}, {})", "{} ** ({} & 3)",
 ]
-DTYPES = ["float64", "float32", "int64", "int32", "int16", "int8", "uint8", "uint32", "bool"]
+DTYPES = ["float64", "float32", "int64", "int32", "int16", "int8", "uint8", "uint16", "uint32", "uint64", "bool"]
 # fmt: on
 
 
@@ -140,7 +140,7 @@ def along_axis(s):
 
 
 def product(s):
-    name, x = s.array("f", 1)
+    name, x = s.array("f" if s.chance(0.9) else "iub", 1)
     columns = s.random.choice([(), (s.random.choice(s.extents),)])
     other = s.exactly(np.empty((x.shape[-1], *columns), x.dtype))
     forms = [f"{name} @ {other}"] * 2 + [f"{name} @ np.swapaxes({name}, -1, -2)"] * (x.ndim > 1)
