@@ -217,6 +217,10 @@ def walk(block: Iterable[Statement]) -> Iterator[Statement]:
             yield from walk(inner)
 
 
+def private_buffers(block: Iterable[Statement]) -> list[Buffer]:
+    return [buffer for loop in walk(block) if isinstance(loop, Loop) for buffer in loop.private]
+
+
 def with_blocks(statement: Statement, blocks: Sequence[Sequence[Statement]]) -> Statement:
     match statement:
         case Loop():

@@ -15,7 +15,7 @@ from fad.ops.reduce import Reduce
 from fad.tape import Atom, Maybe, Primitive, Type, full
 
 
-def _swap(x: Atom) -> Atom:
+def swap(x: Atom) -> Atom:
     return move_axis(x, -1, -2)
 
 
@@ -52,8 +52,8 @@ class Contract(Primitive):
     def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         a, b, *_ = inputs
         if i == 0:
-            return contract(cotangent, _swap(b), total)
-        return contract(_swap(a), cotangent, total) if i == 1 else plus(total, cotangent)
+            return contract(cotangent, swap(b), total)
+        return contract(swap(a), cotangent, total) if i == 1 else plus(total, cotangent)
 
     def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
         a, b, *total = inputs
@@ -64,7 +64,7 @@ class Contract(Primitive):
         if all(mapped):
             return self(a, b)
         if mapped[1]:
-            return _swap(self.batched(size, [True, False], _swap(b), _swap(a)))
+            return swap(self.batched(size, [True, False], swap(b), swap(a)))
         # The lanes share b, so together they are one taller matrix.
         *front, m, k = a.shape[1:]
         product = self(reshape(move_axis(a, 0, -3), (*front, size * m, k)), b)

@@ -10,17 +10,17 @@ import numpy as np
 
 from fad.loops.arrays import Array, Lowering, Point
 from fad.loops.exprs import Expr, apply, inside, literal
-from fad.ops.movement import plus, with_batch
+from fad.ops.movement import Rowwise, plus
 from fad.ops.reduce import Reduce, flip
 from fad.ops.window import along, concatenate, window
-from fad.tape import Atom, Maybe, Primitive, Type
+from fad.tape import Atom, Maybe, Type
 
 # Below this length, separate loops for the two ends cost more than they save.
 _LONG = 256
 
 
 @dataclass(frozen=True)
-class Correlate(Primitive):
+class Correlate(Rowwise):
     """y[..., i] = the sum over j of x[..., start + i + j] * v[..., j], without the terms outside x."""
 
     start: int
@@ -57,9 +57,6 @@ class Correlate(Primitive):
             return plus(total, Correlate(self.start, v.shape[-1])(x, cotangent))
         backwards = Correlate(1 - v.shape[-1] - self.start, x.shape[-1])
         return plus(total, backwards(cotangent, flip(v, v.ndim - 1)))
-
-    def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
-        return self(*with_batch(size, mapped, inputs))
 
     def expand(self, *inputs: Atom) -> Sequence[Atom] | None:
         """Cuts the longer of i and j in three, so that most terms need no test of their position."""

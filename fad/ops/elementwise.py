@@ -12,19 +12,16 @@ import numpy as np
 from fad import config
 from fad.loops.arrays import Array, Lowering
 from fad.loops.exprs import apply
-from fad.ops.movement import Broadcast, broadcast, with_batch
+from fad.ops.movement import Broadcast, Rowwise, broadcast
 from fad.ops.movement import plus as plus
-from fad.tape import BOOL, Atom, Const, Maybe, Primitive, Type, emit, full
+from fad.tape import BOOL, Atom, Const, Maybe, Type, emit, full
 
 Operand = Atom | float
 Partial = Callable[..., Operand]
 
 
-class Pointwise(Primitive):
+class Pointwise(Rowwise):
     """Each element of the result depends on the same element of each input, and all have one shape."""
-
-    def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
-        return self(*with_batch(size, mapped, inputs))
 
     def simplify(self, *inputs: Atom) -> Atom | None:
         """Computes before broadcasting rather than after."""
@@ -79,9 +76,8 @@ class Elementwise(Pointwise):
         if any(x.shape != shape for x in atoms):
             shape = np.broadcast_shapes(*(x.shape for x in atoms))
         like = Type(shape, atoms[-1].dtype)
-        return emit(self, *[broadcast(x, shape) if isinstance(x, Atom) else full(like, x) for x in operands])[
-            0
-        ]
+        inputs = [broadcast(x, shape) if isinstance(x, Atom) else full(like, x) for x in operands]
+        return emit(self, *inputs)[0]
 
     def result(self, *inputs: Type) -> Type:
         last = inputs[-1]

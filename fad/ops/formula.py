@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from fad.ops.elementwise import cast
-from fad.tape import FLOAT, Atom, Primitive, Tape, Type, building, interpreter, subtape
+from fad.ops.movement import Rowwise
+from fad.tape import FLOAT, Atom, Tape, Type, building, interpreter, subtape
 
 
 @functools.lru_cache(maxsize=64)
@@ -36,7 +37,7 @@ def polynomial(x: Atom, coefficients: Sequence[float]) -> Atom:
     return total
 
 
-class Formula(Primitive):
+class Formula(Rowwise):
     """Stays whole while tapes are differentiated, and is then replaced by its `formula`."""
 
     def formula(self, *inputs: Atom) -> Atom:

@@ -12,7 +12,7 @@ import numpy as np
 from fad.loops.arrays import SHORT, Array, Lowering
 from fad.loops.exprs import position
 from fad.loops.index import ZERO, ravel, row_major, unravel
-from fad.tape import INDEX, Atom, Const, Maybe, Primitive, Shape, Type, full
+from fad.tape import INDEX, Atom, Const, Maybe, Primitive, Shape, Type, emit, full
 
 
 def plus(total: Maybe, term: Maybe) -> Maybe:
@@ -32,6 +32,16 @@ class Linear(Primitive):
     def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         assert tangents[0] is not None
         return self(tangents[0], *inputs[1:])
+
+
+class Rowwise(Primitive):
+    """Treats every position along its leading axes alike, so a batch axis is only one more of them."""
+
+    def batch(
+        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
+    ) -> tuple[Sequence[Atom], Sequence[bool]]:
+        outputs = emit(self, *with_batch(size, mapped, inputs))
+        return outputs, [True] * len(outputs)
 
 
 @dataclass(frozen=True)

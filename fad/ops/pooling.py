@@ -21,8 +21,8 @@ import numpy as np
 from fad.loops.arrays import Array, Lowering
 from fad.ops.convolution import Slide, contiguous, padded_part
 from fad.ops.elementwise import cast, row, where
-from fad.ops.movement import Linear, plus, with_batch
-from fad.tape import Atom, Maybe, Primitive, Sweep, Type, emit
+from fad.ops.movement import Linear, Rowwise, plus
+from fad.tape import Atom, Maybe, Sweep, Type, emit
 
 WINNER = np.dtype(np.int32)
 
@@ -37,7 +37,7 @@ relu = row(
 
 
 @dataclass(frozen=True)
-class Pool(Primitive):
+class Pool(Rowwise):
     rows: Slide
     columns: Slide
 
@@ -50,12 +50,6 @@ class Pool(Primitive):
 
     def _met(self, x: np.ndarray, i: int, j: int) -> np.ndarray:
         return padded_part(x, self.rows.elements(i), self.columns.elements(j))
-
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
-        results = emit(self, *with_batch(size, mapped, inputs))
-        return results, [True] * len(results)
 
     def reads_memory(self, *inputs: Type) -> Sequence[int]:
         return range(len(inputs))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fad.loops.arrays import Array, Lowering
-from fad.tape import INDEX, Atom, Primitive, Type, full
+from fad.ops.movement import Rowwise
+from fad.tape import INDEX, Atom, Type, full
 
 
 @dataclass(frozen=True)
-class Argsort(Primitive):
+class Argsort(Rowwise):
     """The positions that sort the last axis. Equal elements keep their order, and NaNs come last."""
 
     def result(self, *inputs: Type) -> Type:
@@ -24,9 +24,6 @@ class Argsort(Primitive):
 
     def simplify(self, *inputs: Atom) -> Atom | None:
         return full(self.result(inputs[0].type), 0) if inputs[0].shape[-1] == 1 else None
-
-    def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
-        return self(*inputs)
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:
         x = lowering.store(inputs[0], "to be sorted")

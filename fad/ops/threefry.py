@@ -10,8 +10,8 @@ import numpy as np
 
 from fad.loops.arrays import Array, Lowering
 from fad.loops.exprs import apply, literal
-from fad.ops.movement import with_batch
-from fad.tape import Atom, Primitive, Type, emit
+from fad.ops.movement import Rowwise
+from fad.tape import Type
 
 WORD = np.dtype(np.uint32)
 
@@ -39,7 +39,7 @@ def _encrypted(
 
 
 @dataclass(frozen=True)
-class Threefry(Primitive):
+class Threefry(Rowwise):
     """Two key words and two counter words give two random words, element by element.
 
     It is one primitive so that its hundred operations reach a kernel as one expression.
@@ -51,11 +51,6 @@ class Threefry(Primitive):
 
     def evaluate(self, *inputs: Any) -> Sequence[Any]:
         return _encrypted(lambda name, a, b: getattr(np, name)(a, b), WORD.type, *inputs)
-
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
-        return emit(self, *with_batch(size, mapped, inputs)), (True, True)
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Sequence[Array]:
         do = lambda name, a, b: apply(name, WORD, a, b)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 
 from fad.loops.exprs import Buffer
 from fad.loops.index import Axis, Computed, Index, term_axes
-from fad.loops.statements import Access, Loop, Statement, walk
+from fad.loops.statements import Access, Loop, Statement, private_buffers
 
 _MOST_INDICES = 24  # beyond this many ways into one buffer, the pairs are not worth examining
 
@@ -81,7 +81,7 @@ def may_fuse(first: Loop, second: Loop, fused: Loop, outer: Collection[Axis]) ->
 
 def shared_sums(loop: Loop, outer: Collection[Axis]) -> dict[Buffer, str] | None:
     """The buffers that several iterations accumulate into, or None if iterations clash in any other way."""
-    private = {buffer for inner in walk([loop]) if isinstance(inner, Loop) for buffer in inner.private}
+    private = set(private_buffers([loop]))
     sums = {}
     for buffer, group in by_buffer(loop.accesses).items():
         if buffer in loop.written and buffer not in private and not is_partitioned(group, loop, outer):

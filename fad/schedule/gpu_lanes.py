@@ -23,8 +23,8 @@ from fad.loops.exprs import (
 from fad.loops.index import Axis, Index
 from fad.loops.statements import Block, Loop, Order, Statement, Store, rewrite, walk, with_blocks
 from fad.schedule.dependence import by_buffer, common_accumulation, is_partitioned
-from fad.schedule.fusion import shrink_loop
 from fad.schedule.gpu_nests import is_free, privates, stores
+from fad.schedule.shrinking import shrink_loop
 from fad.tape import BOOL
 
 LEAST_LANES = 8

@@ -11,7 +11,7 @@ from collections.abc import Collection
 
 from fad.loops.exprs import Buffer, Role
 from fad.loops.index import Axis
-from fad.loops.statements import Block, Loop, Order, Program, Statement, walk, with_blocks
+from fad.loops.statements import Block, Loop, Order, Program, Statement, private_buffers, with_blocks
 
 STACK_BYTES = 16 * 1024  # the largest buffer that one iteration of a kernel keeps on the stack
 _REGISTER_BYTES = 256  # smaller buffers are left to the compiler, which holds them in registers if it can
@@ -46,7 +46,7 @@ def _assign_stack(section: Loop) -> Loop:
                 own[home][access.buffer] = None
 
     survey(section.body, section)
-    taken = {buffer for loop in walk([section]) if isinstance(loop, Loop) for buffer in loop.private}
+    taken = set(private_buffers([section]))
 
     def assign(statement: Statement) -> Statement:
         result = with_blocks(statement, [[assign(s) for s in block] for block in statement.blocks])
@@ -97,7 +97,7 @@ def _lifetimes(block: Block) -> dict[Buffer, list[int]]:
 
 def plan(program: Program) -> Program:
     body = (_assign_stack(Loop(Axis.fresh(1), _in_sections(program.body), Order.SECTION)),)
-    private = {buffer for loop in walk(body) if isinstance(loop, Loop) for buffer in loop.private}
+    private = set(private_buffers(body))
     return placed(Program(program.arguments, body), private)
 
 

@@ -9,11 +9,12 @@ from fad.loops.exprs import Buffer, Role
 from fad.loops.index import Axis
 from fad.loops.statements import Block, Call, Loop, Order, Program, Statement, with_blocks, work
 from fad.schedule import memory, sliding, vectors
-from fad.schedule.fusion import fuse, shrink, with_shared_batch_axes
+from fad.schedule.fusion import fuse, with_shared_batch_axes
 from fad.schedule.jam import jammed
 from fad.schedule.job import Job
 from fad.schedule.libraries import WORTH_A_STALL, product_beside_library, wakes_library
 from fad.schedule.lowerer import Lowerer
+from fad.schedule.shrinking import shrink
 from fad.schedule.threads import threaded, threaded_product
 from fad.schedule.tiles import tiled
 from fad.tape import Atom, Equation, Tape

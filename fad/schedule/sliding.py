@@ -21,6 +21,7 @@ from fad.loops.statements import Call, Region
 from fad.ops.convolution import Convolution, Slide
 from fad.ops.pooling import Pool
 from fad.schedule.libraries import WORTH_A_STALL
+from fad.schedule.sizes import ceil_div, even_block, power_of_two_below
 from fad.schedule.threads import THREADED_WORK
 
 ROUTINES = ("convolution", "max_pool", "pool_sum", "pool_spread")
@@ -35,15 +36,6 @@ _PACKED_BYTES = 384 * 1024  # of all channels, for the second-level cache
 _PARTIAL_BYTES = 512 * 1024  # of a weight gradient's partial sums, unless its operands are far larger
 _PART_CHANNELS = 16
 _SUMMED_VECTORS = 24  # fewer do not pay for adding up a weight gradient's lanes
-
-
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
-
-
-def _even(size: int, largest: int) -> int:
-    """The smallest block that cuts `size` into as few blocks as `largest` does."""
-    return ceil_div(size, ceil_div(size, max(largest, 1)))
 
 
 def per_vector(lanes: int, stride: int) -> int:
@@ -198,7 +190,7 @@ class Plan:
 
 
 def _power_of_two_chunks(wanted: float) -> int:
-    return 1 << max(int(min(wanted, _MOST_CHUNKS)), 1).bit_length() - 1
+    return power_of_two_below(int(min(wanted, _MOST_CHUNKS)))
 
 
 def _in_pieces(whole: Plan, unfolded: bool, shares: int) -> Plan:
@@ -208,12 +200,12 @@ def _in_pieces(whole: Plan, unfolded: bool, shares: int) -> Plan:
     shortest = (_SUMMED_VECTORS if op.gives == "weight" else WIDEST_TILE) * whole.lanes
     places = max(min(_RUN_BYTES, _PACKED_BYTES // channels) // itemsize, shortest)
     band = min(places // pitch, max(ceil_div(rows.count * whole.batch, shares), 2 * shortest // pitch))
-    band = _even(rows.count, max(band, 2 * (rows.extent - rows.count)))
+    band = even_block(rows.count, max(band, 2 * (rows.extent - rows.count)))
     if band < rows.count:
         banded = _packing(op.rows, op.gives == "x", unfolded, band)
         return dataclasses.replace(whole, rows=banded, bands=ceil_div(rows.count, band))
     places = min(places, max(whole.batch // shares * whole.image_pitch, shortest))
-    most = _even(whole.batch, ceil_div(places, whole.image_pitch))
+    most = even_block(whole.batch, ceil_div(places, whole.image_pitch))
     images = next((n for n in range(most, most // 2, -1) if whole.batch % n == 0), most)
     return dataclasses.replace(whole, images=images)
 

@@ -11,26 +11,32 @@ from collections.abc import Callable, Collection
 
 from fad.loops.exprs import Buffer, Rewriter, inside, literal, load, neutral
 from fad.loops.index import Axis, Index
-from fad.loops.statements import Block, Call, If, Loop, Order, Region, Store, rewrite, walk, work
+from fad.loops.statements import (
+    Block,
+    Call,
+    If,
+    Loop,
+    Order,
+    Region,
+    Store,
+    private_buffers,
+    rewrite,
+    work,
+)
 from fad.schedule.dependence import shared_sums
 from fad.schedule.memory import STACK_BYTES
+from fad.schedule.sizes import ceil_div, power_of_two_below
 
 THREADED_WORK = 600_000  # scalar operations, some 20 microseconds: well above the cost of waking threads
 _CHUNK_WORK = THREADED_WORK // 4
 _MOST_CHUNKS = 64
 _MOST_COPIES = 16  # of an array that all chunks accumulate into
-_MOST_LARGE_COPIES = (
-    8  # of working memory too large for the stack, which each chunk has to bring into its cache
-)
+_MOST_LARGE_COPIES = 8  # of working memory too large for the stack, which each chunk brings into its cache
 _WORK_PER_COPIED = 64  # operations for each element of such copies
 
 _PRODUCT_CHUNK_WORK = 1_500_000
 _PRODUCT_CHUNK_SIDE = 64  # thinner blocks spend too long packing the other operand
 LIBRARY_PRODUCT_WORK = 2 * 1024**3  # from here BLAS is as fast, and brings its own threads
-
-
-def _power_of_two_below(limit: int) -> int:
-    return 1 << max(limit, 1).bit_length() - 1
 
 
 def _chunk_count(loop: Loop, sums: Collection[Buffer]) -> int:
@@ -39,9 +45,9 @@ def _chunk_count(loop: Loop, sums: Collection[Buffer]) -> int:
     copied = sum(buffer.size for buffer in sums)
     if copied > _MOST_CHUNKS:
         count = min(count, _MOST_COPIES, total // (_WORK_PER_COPIED * copied))
-    if any(buffer.nbytes > STACK_BYTES for s in walk([loop]) if isinstance(s, Loop) for buffer in s.private):
+    if any(buffer.nbytes > STACK_BYTES for buffer in private_buffers([loop])):
         count = min(count, _MOST_LARGE_COPIES)
-    return loop.axis.extent if count >= loop.axis.extent else _power_of_two_below(count)
+    return loop.axis.extent if count >= loop.axis.extent else power_of_two_below(count)
 
 
 def may_thread(loop: Loop, outer: Collection[Axis]) -> bool:
@@ -53,25 +59,20 @@ def threaded(loop: Loop, outer: Collection[Axis]) -> tuple[Loop, ...]:
     """A kernel, cut along its outermost axis if it is large enough."""
     if work([loop]) < THREADED_WORK:
         return (loop,)
-    if (
-        len(loop.body) == 1 and isinstance(loop.body[0], Call) and not loop.private
-    ):  # each call of a batch has outputs of its own
-        return (
-            loop
-            if loop.body[0].work >= LIBRARY_PRODUCT_WORK
-            else dataclasses.replace(loop, order=Order.THREADS),
-        )
+    match loop:
+        case Loop(body=(Call() as call,), private=()):  # each call of a batch has outputs of its own
+            has_own_threads = call.work >= LIBRARY_PRODUCT_WORK
+            return (loop if has_own_threads else dataclasses.replace(loop, order=Order.THREADS),)
     if not may_thread(loop, outer):
         return (loop,)
     sums = shared_sums(loop, outer) or {}
     extent = loop.axis.extent
-    length = -(-extent // _chunk_count(loop, sums))
+    length = ceil_div(extent, _chunk_count(loop, sums))
     length += -length % (128 if length > 1024 else 32) if length > 128 else 0  # whole vectors and cache lines
-    chunk, step = Axis.fresh(-(-extent // length)), Axis.fresh(length)
+    chunk, step = Axis.fresh(ceil_div(extent, length)), Axis.fresh(length)
     first = Index.of(chunk) * length
 
-    nests = [s for s in walk([loop]) if isinstance(s, Loop)]
-    too_large = [buffer for nest in nests for buffer in nest.private if buffer.nbytes > STACK_BYTES]
+    too_large = [buffer for buffer in private_buffers([loop]) if buffer.nbytes > STACK_BYTES]
     # Each copy is padded to whole cache lines, so that threads never write to the same one.
     pitches = {b: b.size + -b.size % (64 // b.dtype.itemsize) for b in (*sums, *too_large)}
     copies = {
@@ -111,14 +112,14 @@ def threaded_product(call: Call) -> Block:
         return _product_by_depth(call)
     side = int(c.shape[1] > c.shape[0])
     extent = c.shape[side]
-    count = _power_of_two_below(
+    count = power_of_two_below(
         min(call.work // _PRODUCT_CHUNK_WORK, extent // _PRODUCT_CHUNK_SIDE, _MOST_COPIES)
     )
     if count == 1 or call.work >= LIBRARY_PRODUCT_WORK:
         return (call,)
-    length = -(-extent // count)
+    length = ceil_div(extent, count)
     length += -length % 16
-    chunk = Axis.fresh(-(-extent // length))
+    chunk = Axis.fresh(ceil_div(extent, length))
 
     def block(size: int) -> Block:
         def cut(region: Region) -> Region:
@@ -137,11 +138,11 @@ def _product_by_depth(call: Call) -> Block:
     """A small result of a long sum: each chunk multiplies a part of the shared axis, and the parts are added."""
     (a, b), (c,) = call.inputs, call.outputs
     (m, n), depth = c.shape, a.shape[1]
-    count = _power_of_two_below(min(call.work // _PRODUCT_CHUNK_WORK, _MOST_COPIES))
+    count = power_of_two_below(min(call.work // _PRODUCT_CHUNK_WORK, _MOST_COPIES))
     if count == 1:
         return (call,)
-    length = -(-depth // count)
-    chunk, pitch = Axis.fresh(-(-depth // length)), m * n + -(m * n) % 16
+    length = ceil_div(depth, count)
+    chunk, pitch = Axis.fresh(ceil_div(depth, length)), m * n + -(m * n) % 16
     parts = Buffer(
         chunk.extent * pitch, c.buffer.dtype, "one product for each chunk of a long sum", call.source
     )

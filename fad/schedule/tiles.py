@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping
 from fad.loops.arrays import SHORT
 from fad.loops.exprs import Apply, Buffer, Rewriter, load
 from fad.loops.index import Axis, Index
-from fad.loops.statements import Block, Loop, Statement, Store, rewrite, walk, work
+from fad.loops.statements import Block, Loop, Statement, Store, private_buffers, rewrite, walk, work
 from fad.schedule.dependence import by_buffer
 from fad.schedule.memory import STACK_BYTES
+from fad.schedule.sizes import ceil_div
 from fad.schedule.vectors import is_free
 
 _TILE = 32  # rows, where only the scalar work runs across them
@@ -61,21 +62,19 @@ def _cost_along_rows(block: Block, lanes: int) -> float:
             )
             total += _STRIDED_ELEMENT * strided * inner.axis.extent
             total += (
-                -(-inner.axis.extent // lanes) * _instructions(inner.body) + _INNER_LOOP + _LANE_SUM * sums
+                ceil_div(inner.axis.extent, lanes) * _instructions(inner.body)
+                + _INNER_LOOP
+                + _LANE_SUM * sums
             )
         else:
             total += inner.axis.extent * _cost_along_rows(inner.body, lanes)
     return total
 
 
-def _privates(loop: Loop) -> list[Buffer]:
-    return [buffer for inner in walk([loop]) if isinstance(inner, Loop) for buffer in inner.private]
-
-
 def _strided_visits(loop: Loop) -> dict[Buffer, int]:
     """How many elements of each shared buffer a row touches that are not next to the next row's."""
     visits: dict[Buffer, int] = {}
-    private = _privates(loop)
+    private = private_buffers([loop])
     for group, repeats in _store_groups(loop.body):
         for buffer, index in dict.fromkeys((a.buffer, a.index) for store in group for a in store.accesses):
             if index and buffer not in private and loop.stride(index) not in (0, 1, -1):
@@ -117,7 +116,7 @@ class _Tiling:
         if loop.limit:  # a row loop has one limit only, so the tiles must divide the extent
             rows = max((n for n in range(1, rows + 1) if loop.axis.extent % n == 0), default=0)
         return (
-            _Tiling(loop, Axis.fresh(-(-loop.axis.extent // rows)), Axis.fresh(rows))
+            _Tiling(loop, Axis.fresh(ceil_div(loop.axis.extent, rows)), Axis.fresh(rows))
             if rows > SHORT
             else None
         )
@@ -162,7 +161,7 @@ def _across_rows(loop: Loop) -> Loop | None:
         for s in g
         if isinstance(s, Store)
         and s.combine
-        and s.buffer not in _privates(loop)
+        and s.buffer not in private_buffers([loop])
         and loop.stride(s.index) == 0
     )
     cost = sum(n * _instructions(group) for group, n in groups) / lanes + _STRIDED_ELEMENT * moved
@@ -172,7 +171,10 @@ def _across_rows(loop: Loop) -> Loop | None:
         return None
 
     # A private buffer stays a register if one run of stores has it to itself.
-    users = {b: [group for group, _ in groups if any(b in s.touched for s in group)] for b in _privates(loop)}
+    users = {
+        b: [group for group, _ in groups if any(b in s.touched for s in group)]
+        for b in private_buffers([loop])
+    }
     is_fixed = lambda b: all(
         a.index and not a.index.terms for s in users[b][0] for a in s.accesses if a.buffer is b
     )

@@ -9,7 +9,18 @@ import math
 from fad.loops.arrays import SHORT, TINY
 from fad.loops.exprs import Buffer, Rewriter, load
 from fad.loops.index import Axis, Index, Quotient, Remainder
-from fad.loops.statements import Block, Call, Loop, Order, Statement, Store, rewrite, walk, with_blocks
+from fad.loops.statements import (
+    Block,
+    Call,
+    Loop,
+    Order,
+    Statement,
+    Store,
+    private_buffers,
+    rewrite,
+    walk,
+    with_blocks,
+)
 from fad.schedule.dependence import by_buffer, suits_lanes
 from fad.schedule.nests import REUSE
 
@@ -74,10 +85,8 @@ def with_unit_strides(loop: Loop) -> tuple[Loop, ...]:
             visits[buffer] = visits.get(buffer, 0) + repeats * nest.axis.extent * len(group) * bool(strides)
 
     survey(loop, 1)
-    private = {buffer for nest in walk([loop]) if isinstance(nest, Loop) for buffer in nest.private}
-    private.update(
-        buffer for s in walk([loop]) if isinstance(s, Call) for buffer in s.touched
-    )  # fixed strides
+    private = set(private_buffers([loop]))
+    called = {buffer for s in walk([loop]) if isinstance(s, Call) for buffer in s.touched}  # at fixed strides
     before: list[Loop] = []
     after: list[Loop] = []
     for buffer, found in pitches.items():
@@ -85,7 +94,7 @@ def with_unit_strides(loop: Loop) -> tuple[Loop, ...]:
         if (
             found != {pitch}
             or pitch == 1
-            or buffer in private
+            or buffer in private | called
             or buffer.size % pitch
             or visits[buffer] < REUSE * buffer.size
         ):

@@ -17,6 +17,7 @@ from fad.loops.exprs import apply, as_index, literal
 from fad.loops.index import ZERO, Axis, Index
 from fad.ops.movement import or_zeros
 from fad.tape import (
+    BOOL,
     DYNAMIC,
     INDEX,
     Atom,
@@ -119,6 +120,11 @@ class Loop(Nesting):
     def subtapes(self) -> tuple[Tape, ...]:
         return (self.body,)
 
+    @property
+    def _steps(self) -> int:
+        """The length of what it slices and stacks."""
+        return self.length if isinstance(self.length, int) else DYNAMIC
+
     def parts(self, inputs: Sequence[Any]) -> list[list[Any]]:
         return split(inputs, self.consts, self.carries)
 
@@ -126,8 +132,7 @@ class Loop(Nesting):
         return inputs[0] if self.length is Trips.COUNTED else self.length
 
     def infer(self, *inputs: Type) -> Sequence[Type]:
-        steps = self.length if isinstance(self.length, int) else DYNAMIC
-        stacked = lambda atoms: [Type((steps, *atom.shape), atom.dtype) for atom in atoms]
+        stacked = lambda atoms: [Type((self._steps, *atom.shape), atom.dtype) for atom in atoms]
         consts, carry, xs = self.parts(self.body.inputs)
         new_carry, ys = split(self.body.outputs, self.carries)
         assert list(inputs) == [var.type for var in consts + carry] + stacked(xs)
@@ -136,13 +141,7 @@ class Loop(Nesting):
 
     def evaluate(self, *inputs: Any) -> Sequence[Any]:
         consts, carry, xs = self.parts(inputs)
-        count = (
-            self.length
-            if isinstance(self.length, int)
-            else int(consts[0])
-            if self.length is Trips.COUNTED
-            else DYNAMIC
-        )
+        count = self._steps if self.length is not Trips.COUNTED else int(consts[0])
         rows = []
         for t in range(count)[:: -1 if self.reverse else 1]:
             if self.length is Trips.WHILE and not carry[0]:
@@ -248,9 +247,8 @@ class Loop(Nesting):
             carry, ys = self._until_all_end(step, consts, init, xs)
         else:
             carry, ys = loop(step, init, xs, self.length_of(inputs), self.reverse)
-        return carry + [
-            ops.move_axis(y, 1, 0) if m else y for y, m in zip(ys, in_ys, strict=True)
-        ], lanes + in_ys
+        ys = [ops.move_axis(y, 1, 0) if m else y for y, m in zip(ys, in_ys, strict=True)]
+        return carry + ys, lanes + in_ys
 
     def _ragged_body(self) -> Tape:
         """The body with a first input that says whether this lane is still running."""
@@ -261,7 +259,7 @@ class Loop(Nesting):
                 ops.where(active, new, old) for new, old in zip(carry, self.parts(inputs)[1], strict=True)
             ] + ys
 
-        return subtape(body, [Type((), np.dtype(bool)), *(var.type for var in self.body.inputs)])[0]
+        return subtape(body, [Type((), BOOL), *(var.type for var in self.body.inputs)])[0]
 
     def _until_all_end(
         self, step: Any, consts: list[Atom], init: list[Atom], xs: list[Atom]
@@ -331,9 +329,8 @@ class Loop(Nesting):
         inside = []
         for equation in replay(self.body):
             op = equation.op
-            is_safe = isinstance(self.length, int) or not (
-                op.has_effect or op.subtapes
-            )  # there may be no step
+            # A loop of unknown length may take no step, so what may fail or never end stays inside it.
+            is_safe = isinstance(self.length, int) or not (op.has_effect or op.subtapes)
             if (
                 is_safe
                 and all(a in names or not isinstance(a, Var) for a in equation.inputs)
@@ -377,7 +374,7 @@ class Loop(Nesting):
             for k in range(self.carries, len(types))
         ]
 
-        axis = Axis.fresh(self.length if isinstance(self.length, int) else DYNAMIC)
+        axis = Axis.fresh(self._steps)
         limit = as_index(consts[0].expr) if self.length is Trips.COUNTED else None
         t = (limit or Index(axis.extent)) - Index.of(axis) - 1 if self.reverse else Index.of(axis)
         row = lambda x: x.view(x.shape[1:], lambda at: (t, *at))

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib
 from collections.abc import Iterable
 
 from llvmlite import binding, ir
 
 from fad.backends.cpu import llvm
+from fad.backends.cpu.cpython import capsule_address
 from fad.backends.cpu.gemm import Product
+from fad.errors import ShapeError
 
 _MODULES = {"fad_blas_": "scipy.linalg.cython_blas", "fad_lapack_": "scipy.linalg.cython_lapack"}
 _LARGEST_INT = 2**31 - 1
-
-# Private prototypes: setting the types on `ctypes.pythonapi`'s own functions would affect other libraries.
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 def symbol(name: str) -> str:
@@ -35,7 +30,31 @@ def link(symbols: Iterable[str]) -> None:
         for prefix, module in _MODULES.items():
             if name.startswith(prefix):
                 capsule = importlib.import_module(module).__pyx_capi__[name.removeprefix(prefix)]
-                binding.add_symbol(name, _capsule_pointer(capsule, _capsule_name(capsule)))
+                binding.add_symbol(name, capsule_address(capsule))
+
+
+def call(b: ir.IRBuilder, name: str, *arguments: ir.Value | str | int | float) -> None:
+    """Calls a routine, which takes every argument by reference."""
+
+    def reference(argument: ir.Value | str | int | float) -> ir.Value:
+        match argument:
+            case str():
+                value = ir.Constant(llvm.I8, ord(argument))
+            case int() if argument > _LARGEST_INT:
+                raise ShapeError(f"this matrix is too large for LAPACK's {name}, which has 32-bit sizes.")
+            case int():
+                value = ir.Constant(llvm.I32, argument)
+            case float():
+                value = ir.Constant(llvm.F64, argument)
+            case ir.Constant():
+                value = argument
+            case _:
+                return argument
+        slot = llvm.stack_slot(b, value.type)
+        b.store(value, slot)
+        return slot
+
+    llvm.call(b, symbol(name), llvm.VOID, *map(reference, arguments))
 
 
 def _leading_dimension(rows: int, columns: int, strides: tuple[int, int]) -> int | None:
@@ -72,14 +91,7 @@ def emit(builder: ir.IRBuilder, product: Product, a: ir.Value, b: ir.Value, c: i
         product, a, b = product.transposed(), b, a
     (a_flag, a_leading), (b_flag, b_leading), (_, c_leading) = _operands(product)
     real = llvm.memory_type(product.dtype)
-
-    def reference(kind: ir.Type, number: float) -> ir.Value:
-        slot = llvm.stack_slot(builder, kind)
-        builder.store(ir.Constant(kind, number), slot)
-        return slot
-
-    arguments = [reference(llvm.I8, ord(flag)) for flag in (a_flag, b_flag)]
-    arguments += [reference(llvm.I32, size) for size in (product.m, product.n, product.k)]
-    arguments += [reference(real, 1.0), a, reference(llvm.I32, a_leading), b, reference(llvm.I32, b_leading)]
-    arguments += [reference(real, float(product.accumulate)), c, reference(llvm.I32, c_leading)]
-    llvm.call(builder, symbol("sgemm" if real == llvm.F32 else "dgemm"), llvm.VOID, *arguments)
+    one, beta = ir.Constant(real, 1.0), ir.Constant(real, float(product.accumulate))
+    sizes, factors = (product.m, product.n, product.k), (a, a_leading, b, b_leading)
+    name = "sgemm" if real == llvm.F32 else "dgemm"
+    call(builder, name, a_flag, b_flag, *sizes, one, *factors, beta, c, c_leading)

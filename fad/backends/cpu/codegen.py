@@ -28,7 +28,7 @@ from fad.loops.statements import (
     Reserve,
     Statement,
     Store,
-    walk,
+    private_buffers,
     work,
 )
 
@@ -174,7 +174,7 @@ class _Section(_Function):
         return self.b.call(b.function, [self.arguments, self.scratch, self.detail, *axes.values()])
 
     def _call_kernel(self, loop: Loop, axes: Axes) -> None:
-        private = {buffer for inner in walk([loop]) if isinstance(inner, Loop) for buffer in inner.private}
+        private = set(private_buffers([loop]))
         buffers = [b for b in dict.fromkeys(access.buffer for access in loop.accesses) if b not in private]
         values = [*map(self.address, buffers), *axes.values()]
         if loop.order is not Order.THREADS:

@@ -20,9 +20,8 @@ from numba.core import config
 from numba.core.codegen import JITCodeLibrary, JITCPUCodegen, get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
 
-if hasattr(
-    os, "register_at_fork"
-):  # a child must not inherit LLVM from the middle of another thread's compile
+# A child must not inherit LLVM from the middle of another thread's compile.
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=global_compiler_lock.acquire,
         after_in_parent=global_compiler_lock.release,
@@ -103,11 +102,6 @@ class Code:
     def address(self, name: str) -> int:
         with global_compiler_lock:
             return int(self._library.get_pointer_to_function(name))
-
-    def assembly(self) -> str:
-        """Only for code compiled in this process."""
-        with global_compiler_lock:
-            return str(self._library.get_asm_str())
 
     def to_bytes(self) -> bytes:
         with global_compiler_lock:

@@ -11,33 +11,10 @@ from llvmlite import ir
 
 from fad.backends.cpu import blas, llvm
 from fad.backends.cpu.llvm import i64
-from fad.errors import ShapeError
 from fad.loops.statements import Call, Region
 from fad.schedule.libraries import columns_per_solve
 
 Pointers = Sequence[ir.Value]
-
-
-def _fortran(b: ir.IRBuilder, name: str, *arguments: ir.Value | str | int | float) -> None:
-    """Calls a routine, which takes every argument by reference."""
-
-    def reference(argument: ir.Value | str | int | float) -> ir.Value:
-        match argument:
-            case str():
-                value = ir.Constant(llvm.I8, ord(argument))
-            case int() if argument >= 2**31:
-                raise ShapeError(f"this matrix is too large for LAPACK's {name}, which has 32-bit sizes.")
-            case int():
-                value = ir.Constant(llvm.I32, argument)
-            case float():
-                value = ir.Constant(llvm.F64, argument)
-            case _:
-                return argument
-        slot = llvm.stack_slot(b, value.type)
-        b.store(value, slot)
-        return slot
-
-    llvm.call(b, blas.symbol(name), llvm.VOID, *map(reference, arguments))
 
 
 _IGNORED = 0  # in the place of an integer result that says nothing new
@@ -63,7 +40,7 @@ def _trsm(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     triangle, diagonal = "L" if is_lower == is_plain else "U", "U" if unit else "N"
     matrix = pointers[0], _leading(a)
     if k == 1:
-        _fortran(b, "dtrsv", triangle, "N" if is_plain else "T", diagonal, n, *matrix, pointers[1], 1)
+        blas.call(b, "dtrsv", triangle, "N" if is_plain else "T", diagonal, n, *matrix, pointers[1], 1)
         return
     from_left = _is_column_major(x)
     flags = "L" if from_left else "R", triangle, "N" if is_plain == from_left else "T", diagonal
@@ -71,7 +48,7 @@ def _trsm(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     def solve(first: ir.Value, count: int) -> None:
         columns = b.gep(pointers[1], [b.mul(first, i64(x.strides[1]))])
         sizes = (n, count) if from_left else (count, n)
-        _fortran(b, "dtrsm", *flags, *sizes, 1.0, *matrix, columns, _leading(x))
+        blas.call(b, "dtrsm", *flags, *sizes, 1.0, *matrix, columns, _leading(x))
 
     width = columns_per_solve(n, k)
     with llvm.counted(b, i64(0), i64(k - k % width), width) as first:
@@ -83,12 +60,12 @@ def _trsm(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
 def _potrf(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     """The lower triangle of a row-major matrix."""
     n = call.outputs[0].shape[-1]
-    _fortran(b, "dpotrf", "U", n, pointers[0], n, pointers[1])
+    blas.call(b, "dpotrf", "U", n, pointers[0], n, pointers[1])
 
 
 def _getrf(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     (a, pivots), n = pointers, call.outputs[0].shape[-1]
-    _fortran(b, "dgetrf", n, n, a, n, pivots, _IGNORED)
+    blas.call(b, "dgetrf", n, n, a, n, pivots, _IGNORED)
     with llvm.counted(b, i64(0), i64(n)) as i:
         place = b.gep(pivots, [i])
         b.store(b.sub(b.load(place), ir.Constant(llvm.I32, 1)), place)
@@ -111,7 +88,7 @@ def _syevd(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     (a, w, work, iwork, info), (is_lower, vectors) = pointers, call.parameters
     n, room, whole_room = (region.shape[-1] for region in call.outputs[1:4])
     flags = "V" if vectors else "N", "L" if is_lower else "U"
-    _fortran(b, "dsyevd", *flags, n, a, n, w, work, room, iwork, whole_room, info)
+    blas.call(b, "dsyevd", *flags, n, a, n, w, work, room, iwork, whole_room, info)
 
 
 def _syevr(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
@@ -119,26 +96,26 @@ def _syevr(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     n, room, whole_room = (region.shape[-1] for region in call.outputs[1:4])
     flags = "V" if vectors else "N", "A", "L" if is_lower else "U"
     subset = 0.0, 0.0, 1, n, 0.0, _IGNORED  # bounds that "A" leaves unused, the tolerance, the count found
-    _fortran(b, "dsyevr", *flags, n, a, n, *subset, w, v, n, support, work, room, iwork, whole_room, info)
+    blas.call(b, "dsyevr", *flags, n, a, n, *subset, w, v, n, support, work, room, iwork, whole_room, info)
 
 
 def _gesdd(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     (a, s, u, vt, work, iwork, info), (m, n) = pointers, call.outputs[0].shape[-2:]
     vectors = u, call.outputs[2].shape[-2], vt, call.outputs[3].shape[-2]
-    _fortran(
+    blas.call(
         b, "dgesdd", call.parameters, m, n, a, m, s, *vectors, work, call.outputs[4].shape[-1], iwork, info
     )
 
 
 def _geqrf(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     (a, scales, work), (m, n) = pointers, call.outputs[0].shape[-2:]
-    _fortran(b, "dgeqrf", m, n, a, m, scales, work, call.outputs[2].shape[-1], _IGNORED)
+    blas.call(b, "dgeqrf", m, n, a, m, scales, work, call.outputs[2].shape[-1], _IGNORED)
 
 
 def _orgqr(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     (scales, q, work), (m, n) = pointers, call.outputs[0].shape[-2:]
     count = call.inputs[0].shape[-1]
-    _fortran(b, "dorgqr", m, n, count, q, m, scales, work, call.outputs[1].shape[-1], _IGNORED)
+    blas.call(b, "dorgqr", m, n, count, q, m, scales, work, call.outputs[1].shape[-1], _IGNORED)
 
 
 ROUTINES: dict[str, Callable[[ir.IRBuilder, Call, Pointers], None]] = {

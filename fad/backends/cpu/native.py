@@ -16,6 +16,7 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from fad.backends.cpu import blas, caller, codegen, interrupts, jit, pool
 from fad.backends.cpu.caller import DENSE, WRITEABLE, Field, Form, Head
+from fad.backends.cpu.cpython import capsule_address, python_function
 from fad.schedule.job import Job
 from fad.schedule.pipeline import cpu_program
 from fad.tape import Type
@@ -26,10 +27,8 @@ from fad.trace.tracer import Kind
 def _link_python() -> None:
     for name in caller.PYTHON_FUNCTIONS + interrupts.PYTHON_FUNCTIONS:
         binding.add_symbol(f"fad_{name}", ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
-    unwrap = pool.python_function(
-        "PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p
-    )
-    slots = unwrap(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
+    table = capsule_address(np._core._multiarray_umath._ARRAY_API)  # type: ignore[attr-defined]
+    slots = ctypes.cast(table, ctypes.POINTER(ctypes.c_size_t))
     for name, slot in caller.NUMPY_FUNCTIONS.items():
         binding.add_symbol(f"fad_{name}", slots[slot])
 
@@ -78,7 +77,7 @@ class _Scratch:
     """The free block that programs of about the same need share. It goes when the last of them does."""
 
     _by_size: ClassVar[weakref.WeakValueDictionary[int, _Scratch]] = weakref.WeakValueDictionary()
-    _free = pool.python_function("PyMem_RawFree", None, ctypes.c_void_p)
+    _free = python_function("PyMem_RawFree", None, ctypes.c_void_p)
 
     def __init__(self, size: int) -> None:
         self.size, self.block = size, ctypes.c_void_p()
@@ -151,7 +150,7 @@ def as_function(
         table += record(constant.type, Kind.ARRAY, data=constant.data.ctypes.data)
     for atom, kind, home in zip(job.tape.outputs, result_kinds, job.homes, strict=True):
         table += record(atom.type, Kind.ARRAY if kind is Kind.ARRAY else Kind.SCALAR, home)
-    new = pool.python_function(
+    new = python_function(
         "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object
     )
     # A builtin holds a reference to its `__module__`, which here keeps the table's targets alive.

@@ -18,6 +18,7 @@ import numba
 from llvmlite import binding, ir
 
 from fad.backends.cpu import jit, llvm
+from fad.backends.cpu.cpython import python_function
 from fad.backends.cpu.llvm import BYTES, I32, I64, VOID, i64
 
 RUN = "fad_pool_run"
@@ -25,9 +26,8 @@ _CHUNK = ir.FunctionType(VOID, [I64, BYTES])
 
 # The shared state is int64 words. Those that different threads write are a cache line or two apart.
 _TAKEN = 0  # a caller has the pool, so another runs its chunks itself
-_UNCLAIMED = (
-    16  # the first chunk, and above _HALF bits the end. The caller takes the first and workers the last
-)
+# The first unclaimed chunk, and above _HALF bits the end. The caller takes the first and workers the last.
+_UNCLAIMED = 16
 _FUNCTION, _CONTEXT, _HELPERS = 17, 18, 19  # set before _UNCLAIMED, and fixed until all chunks are done
 _DONE = 32
 _WORKERS = 48  # for each, whether it sleeps and the lock that it sleeps on
@@ -166,11 +166,6 @@ def _emit_run(module: ir.Module, address: int, workers: int) -> None:
     b.ret_void()
 
 
-def python_function(name: str, result: Any, *parameters: Any) -> Any:
-    """A function of Python's C API."""
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
-
-
 @functools.cache
 def link() -> None:
     """Starts the workers. They are threads of the operating system's, of which Python knows nothing."""
@@ -194,19 +189,13 @@ def link() -> None:
     _emit_run(module, ctypes.addressof(state), workers)
     code = jit.compile_module(module)
     _started.append((code, state))
-    ctypes.pythonapi.Py_IncRef(
-        ctypes.py_object(_started)
-    )  # so that they outlast the interpreter's shutdown too
-    start, entry = (
-        python_function("PyThread_start_new_thread", ctypes.c_ulong, pointer, pointer),
-        code.address("worker"),
-    )
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_started))  # to outlast the interpreter's shutdown too
+    start = python_function("PyThread_start_new_thread", ctypes.c_ulong, pointer, pointer)
+    new_lock, entry = python_function("PyThread_allocate_lock", pointer), code.address("worker")
     users_size = threading.stack_size(_STACK_BYTES)
     try:
         for number in range(workers):
-            lock = state[_WORKERS + number * _WORKER_WORDS + 1] = python_function(
-                "PyThread_allocate_lock", pointer
-            )()
+            lock = state[_WORKERS + number * _WORKER_WORDS + 1] = new_lock()
             acquire(lock, 0)
             start(entry, number)  # if a thread cannot be had, the others take its share
     finally:

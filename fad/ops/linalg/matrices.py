@@ -9,18 +9,15 @@ import numpy as np
 
 from fad.loops.arrays import SHORT, Array, Lowering
 from fad.ops.contract import contract
+from fad.ops.contract import swap as swap
 from fad.ops.elementwise import cast, where
-from fad.ops.movement import broadcast, iota, move_axis, reshape, with_batch
+from fad.ops.movement import Rowwise, broadcast, iota, move_axis, reshape
 from fad.ops.reduce import reduce
 from fad.ops.table import equal
 from fad.ops.window import along, concatenate, window
-from fad.tape import FLOAT, Atom, Primitive, Shape, Type, emit, full
+from fad.tape import FLOAT, Atom, Shape, Type, full
 
 INT = np.dtype(np.int32)  # LAPACK's integer
-
-
-def swap(x: Atom) -> Atom:
-    return move_axis(x, -1, -2)
 
 
 def product(*matrices: Atom) -> Atom:
@@ -100,14 +97,8 @@ def with_shared_matrix(solve: Callable[[Atom], Atom], b: Atom, axes: int = 1) ->
     return x
 
 
-class Stacked(Primitive):
+class Stacked(Rowwise):
     """Works on each matrix of a stack. All inputs and results share the stack's leading axes."""
-
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
-        outputs = emit(self, *with_batch(size, mapped, inputs))
-        return outputs, [True] * len(outputs)
 
     def evaluate(self, *inputs: Any) -> Sequence[Any]:
         results = [np.zeros(*type) for type in self.infer(*(Type(x.shape, x.dtype) for x in inputs))]

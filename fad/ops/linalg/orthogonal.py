@@ -37,7 +37,7 @@ from fad.ops.linalg.matrices import (
     upper_part,
 )
 from fad.ops.linalg.triangular import UPPER
-from fad.ops.movement import StopGradient, or_zeros, plus, with_batch
+from fad.ops.movement import StopGradient, or_zeros, plus
 from fad.ops.reduce import reduce
 from fad.ops.table import equal
 from fad.ops.window import concatenate
@@ -283,9 +283,6 @@ class Complement(Formula):
     def formula(self, *inputs: Atom) -> Atom:
         return inputs[1]
 
-    def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
-        return self(*with_batch(size, mapped, inputs))
-
     def _refuse(self) -> NoReturn:
         raise UnsupportedError(
             "the vectors that complete a basis have no derivative, since any rotation of them would do.",
@@ -328,9 +325,6 @@ class PseudoInverse(Formula):
 
     def formula(self, *inputs: Atom) -> Atom:
         return inputs[1]
-
-    def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
-        return self(*with_batch(size, mapped, inputs))
 
     @staticmethod
     def _along(a: Atom, p: Atom, direction: Atom) -> Atom:

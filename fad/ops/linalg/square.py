@@ -31,7 +31,7 @@ from fad.ops.linalg.matrices import (
     with_shared_matrix,
 )
 from fad.ops.linalg.triangular import UNIT_LOWER, UPPER
-from fad.ops.movement import StopGradient, broadcast, iota, or_zeros, plus, reshape, with_batch
+from fad.ops.movement import StopGradient, broadcast, iota, or_zeros, plus, reshape
 from fad.ops.reduce import reduce
 from fad.ops.table import absolute, equal, exp, log, sign
 from fad.ops.window import along, concatenate, window
@@ -135,16 +135,9 @@ def parity(pivots: Atom) -> Atom:
     return reduce("multiply", where(stays, 1, full(Type(pivots.shape, FLOAT), -1)), [pivots.ndim - 1])
 
 
-class _Factored(Formula):
-    """Its first inputs are a matrix and its `factors`."""
-
-    def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
-        return self(*with_batch(size, mapped, inputs))
-
-
 @dataclass(frozen=True)
-class Solve(_Factored):
-    """The x with a @ x = b, or a.T @ x = b; b is the last input."""
+class Solve(Formula):
+    """The x with a @ x = b, or a.T @ x = b, from a, its `factors` and b."""
 
     transposed: bool = False
 
@@ -167,14 +160,16 @@ class Solve(_Factored):
             return contract(out, swap(-to_b), total) if self.transposed else contract(-to_b, swap(out), total)
         return plus(total, to_b)
 
-    def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
+    def batch(
+        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
+    ) -> tuple[Sequence[Atom], Sequence[bool]]:
         if any(mapped[:3]) or inputs[0].shape[-1] <= SHORT:
-            return super().batched(size, mapped, *inputs)
-        return with_shared_matrix(lambda columns: self(*inputs[:3], columns), inputs[3])
+            return super().batch(size, mapped, inputs)
+        return (with_shared_matrix(lambda columns: self(*inputs[:3], columns), inputs[3]),), (True,)
 
 
-class _Scalar(_Factored):
-    """A number for each matrix."""
+class _Scalar(Formula):
+    """A number for each matrix, from the matrix and its `factors`."""
 
     def slope(self, *inputs: Atom) -> Atom:
         raise NotImplementedError(self)
@@ -251,8 +246,11 @@ def _triangular_adjugate(u: Atom) -> tuple[Atom, Atom]:
 
 
 @dataclass(frozen=True)
-class Cofactors(_Factored):
-    """The gradient of the determinant. Neither it nor its derivatives divide, so singular matrices are fine."""
+class Cofactors(Formula):
+    """The gradient of the determinant, from a matrix and its `factors`.
+
+    Neither it nor its derivatives divide, so singular matrices are fine.
+    """
 
     def result(self, *inputs: Type) -> Type:
         return inputs[0]

@@ -19,7 +19,8 @@ from fad.backends.cpu.gemm.matrix import (
     store_first,
 )
 from fad.backends.cpu.gemm.packing import pack, panel
-from fad.backends.cpu.gemm.plan import InnerPlan, OuterPlan, Product, ceil_div
+from fad.backends.cpu.gemm.plan import InnerPlan, OuterPlan, Product
+from fad.schedule.sizes import ceil_div
 
 Tile = list[list[ir.Value]]
 Factors = tuple[Sequence[ir.Value], Sequence[ir.Value]]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fad.backends.cpu import jit
+from fad.schedule.sizes import ceil_div, even_block
 
 _FIRST_CACHE_BYTES = 32 * 1024
 _PACKED_BYTES = 256 * 1024
@@ -69,16 +70,6 @@ class InnerPlan:
     depth: int
 
 
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
-
-
-def _even_block(size: int, largest: int, multiple: int) -> int:
-    """A block size that cuts `size` into as few blocks as `largest` does, but of nearly equal sizes."""
-    units = ceil_div(size, multiple)
-    return ceil_div(units, ceil_div(units, max(largest // multiple, 1))) * multiple
-
-
 def _lanes(size: int, dtype: np.dtype) -> int:
     """Of the narrowest register that holds `size` elements, or else of the widest."""
     wanted = dtype.itemsize << (size - 1).bit_length()
@@ -93,11 +84,11 @@ def _step_cycles(sums: int, loads: int) -> float:
 def _outer_plans(p: Product) -> Iterator[tuple[float, OuterPlan]]:
     target, lanes = jit.target(), _lanes(p.n, p.dtype)
     vectors = ceil_div(p.n, lanes)
-    depth = min(_even_block(p.k, _DEPTH, 4), p.k)
+    depth = min(even_block(p.k, _DEPTH, 4), p.k)
     spare = 1 if target.fused_multiply_add else 2
     for across in range(1, min(vectors, 8) + 1):
         columns = across * lanes
-        width = _even_block(p.n, _PACKED_BYTES // (depth * p.dtype.itemsize), columns)
+        width = even_block(p.n, _PACKED_BYTES // (depth * p.dtype.itemsize), columns)
         # More than 12 rows run out of address registers.
         for rows in range(1, min(p.m, 12, (target.vector_registers - across - spare) // across) + 1):
             tiles_down = ceil_div(p.m, rows)
@@ -117,7 +108,7 @@ def _inner_plans(p: Product) -> Iterator[tuple[float, InnerPlan]]:
     if p.a_strides[1] != 1 or p.b_strides[0] != 1 or not p.c_rows_are_dense:
         return
     lanes = _lanes(p.k, p.dtype)
-    depth = _even_block(p.k, _DEPTH * lanes, lanes)
+    depth = even_block(p.k, _DEPTH * lanes, lanes)
     for columns in (size for size in (1, 2, 4, 8) if size <= min(p.n, lanes)):
         for rows in range(1, min(p.m, 8) + 1):
             sums = rows * columns

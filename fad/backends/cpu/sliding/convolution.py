@@ -14,7 +14,8 @@ from fad.backends.cpu.gemm.matrix import load_first, store_first
 from fad.backends.cpu.sliding.packing import Piece, pack_sources, pack_targets, unpack
 from fad.backends.cpu.sliding.writer import Index, Writer, emit_chunks, unravel
 from fad.loops.statements import Call
-from fad.schedule.sliding import TALLEST_TILE, WIDEST_TILE, Plan, ceil_div
+from fad.schedule.sizes import ceil_div
+from fad.schedule.sliding import TALLEST_TILE, WIDEST_TILE, Plan
 
 _SUMS_IN_FLIGHT = 8  # two multiply-adds a cycle, each taking four cycles
 
