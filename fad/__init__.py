@@ -5,12 +5,14 @@ The names in `__all__`, here and in the modules that it lists, are public. Every
 
 from fad import distributed, nn, optim, random, testing, tree
 from fad.api.batching import vmap
-from fad.api.control import cond, fori_loop, scan, while_loop
+from fad.api.branches import cond
+from fad.api.custom import custom_jvp, custom_vjp
 from fad.api.explain import explain
 from fad.api.gradients import grad, jit, value_and_grad
 from fad.api.jacobians import hessian, jacfwd, jacobian, jacrev
+from fad.api.loops import fori_loop, scan, while_loop
 from fad.api.products import hvp, jvp, vjp
-from fad.api.rules import checkpoint, custom_jvp, custom_vjp, stop_gradient
+from fad.api.rules import checkpoint, stop_gradient
 from fad.backends.cuda.array import DeviceArray
 from fad.buffer.backward import backward
 from fad.buffer.gradbuffer import GradBuffer

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 
 
 class Source(NamedTuple):
@@ -31,22 +32,23 @@ class Source(NamedTuple):
 
 _FAD = os.path.dirname(__file__) + os.sep
 _NUMPY = os.path.dirname(np.__file__) + os.sep
-_LIBRARIES = (_FAD, _NUMPY, os.path.join(os.path.dirname(_NUMPY[:-1]), "scipy") + os.sep, "<fad")
+_SCIPY = os.path.join(os.path.dirname(_NUMPY[:-1]), "scipy") + os.sep
+_LIBRARIES = (_FAD, _NUMPY, _SCIPY, os.path.dirname(optree.__file__) + os.sep, "<fad")
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     if file.startswith(_FAD + "examples"):
         return False
     return file.startswith(_LIBRARIES) or file.endswith(os.sep + "contextlib.py")
 
 
 def user_source() -> Source | None:
-    """The innermost line on the call stack that is neither fad's, NumPy's nor SciPy's."""
+    """The innermost line on the call stack that belongs neither to fad nor to a library that it calls."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
-        if not _is_library(code.co_filename):
+        if not is_library(code.co_filename):
             return Source(code.co_filename, frame.f_lineno, code.co_name)
         frame = frame.f_back
     return None
@@ -58,6 +60,8 @@ def _message(what: str, advice: str, source: Source | None) -> str:
 
 class FadError(Exception):
     """The base of fad's errors. A message says what happened, on which line, and what to do."""
+
+    __module__ = "fad"
 
     def __init__(self, what: str, advice: str = "", source: Source | None = None) -> None:
         self.what, self.advice, self.source = what, advice, source or user_source()
@@ -83,6 +87,10 @@ class LossError(ShapeError, TypeError):
 
 class AxisError(ShapeError, np.exceptions.AxisError):
     """An axis that the array does not have."""
+
+    def __init__(self, what: str, advice: str = "", source: Source | None = None) -> None:
+        super().__init__(what, advice, source)
+        self.axis = self.ndim = None  # as in one of NumPy's that is made from a message
 
 
 class TreeError(FadError, ValueError, TypeError):
@@ -175,6 +183,8 @@ class EscapedTracerError(UnsupportedError, RuntimeError):
 
 class PerformanceWarning(UserWarning):
     """The result is right, but it is computed much more slowly than it could be."""
+
+    __module__ = "fad"
 
 
 def warn_slow(what: str, advice: str, source: Source | None) -> None:

@@ -8,13 +8,13 @@ from __future__ import annotations
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import numpy as np
 import optree
 
-from fad.errors import ShapeError, TreeError
+from fad.errors import DTypeError, ShapeError, TreeError
 
 __all__ = ["leaves", "map", "ravel"]
 
@@ -25,6 +25,32 @@ _NAMESPACE = "fad"
 _HOW: dict[str, Any] = {"none_is_leaf": True, "namespace": _NAMESPACE}
 _registered: set[type] = set()
 _registering = threading.Lock()
+
+
+class Sealed:
+    """A node whose children are only its storage, as a GradBuffer's are. To `map` it stands for another tree."""
+
+    __slots__ = ()
+
+    def _shown(self) -> Any:
+        raise NotImplementedError
+
+    def _showing(self, shown: Any) -> Self:
+        """One like this, which stands for `shown`."""
+        raise NotImplementedError
+
+
+def is_sealed(node: Any) -> bool:
+    return isinstance(node, Sealed)
+
+
+def refuse_sealed(tree: Any, attempt: str) -> None:
+    for node in flatten(tree, is_sealed)[0]:
+        if is_sealed(node):
+            raise DTypeError(
+                f"{attempt} a {type(node).__name__}, which holds weights and counts beside its gradients.",
+                "Use its .grads instead.",
+            )
 
 
 def register(kind: type, split: Callable[[Any], Any], join: Callable[[Any, Any], Any]) -> None:
@@ -85,12 +111,13 @@ def leaves(tree: Any) -> list[Any]:
     return [leaf for leaf in flatten(tree)[0] if leaf is not None]
 
 
-def paths(structure: Structure) -> list[Path]:
-    return structure.paths()
-
-
 def show_path(path: Path) -> str:
     return "".join(f"[{key!r}]" for key in path) or "the root"
+
+
+def show_argument(path: Path) -> str:
+    """For a path into the tuple of a call's arguments."""
+    return f"argument {path[0]}{show_path(path[1:]) if path[1:] else ''}"
 
 
 def describe(leaf: Any) -> str:
@@ -103,24 +130,27 @@ def describe(leaf: Any) -> str:
 def _show_node(node: Structure) -> str:
     if node.is_leaf():
         return "a leaf"
+    if node.type and issubclass(node.type, Sealed):
+        return f"a {node.type.__name__}"
     keyed = node.entries() != list(range(node.num_children))
     inside = f"with keys {node.entries()}" if keyed else f"of {node.num_children}"
     return f"a {getattr(node.type, '__name__', node.type)} {inside}"
 
 
-def difference(first: Structure, second: Structure, path: Path = ()) -> tuple[str, str, str]:
+def _difference(first: Structure, second: Structure, path: Path = ()) -> tuple[str, str, str]:
     """Where two unequal structures first differ, and what each has there."""
     if not first.is_leaf() and first.type is second.type and first.entries() == second.entries():
         for key, a, b in zip(first.entries(), first.children(), second.children(), strict=True):
             if a != b:
-                return difference(a, b, (*path, key))
+                return _difference(a, b, (*path, key))
     return show_path(path), _show_node(first), _show_node(second)
 
 
 def check_same(expected: Structure, actual: Structure, what: str, reference: str, advice: str = "") -> None:
     """`what` and `reference` name the actual and the expected tree in the error."""
     if actual != expected:
-        where, wanted, got = difference(expected, actual)
+        where, wanted, got = _difference(expected, actual)
+        wanted += " of another layout" * (wanted == got)
         raise TreeError(
             f"{what} and {reference} are different trees. At {where}:\n{got} in {what}, {wanted} in {reference}.",
             advice,
@@ -134,11 +164,18 @@ def leaves_like(structure: Structure, tree: Any, what: str, reference: str, advi
     return found
 
 
+def _outline(structure: Structure) -> str:
+    return str(structure).removeprefix("PyTreeSpec(").rpartition(", NoneIsLeaf")[0][:300]
+
+
 def spread(prefix: Any, structure: Structure, what: str) -> list[Any]:
     """A value for each leaf of `structure`, from a tree whose leaves may each stand for a subtree."""
     values, outer = flatten(prefix)
     if not outer.is_prefix(structure):
-        raise TreeError(f"{what} is not a prefix of the tree it applies to: {outer} against {structure}.")
+        raise TreeError(
+            f"{what} is not a prefix of the tree that it applies to:\n{_outline(outer)} against {_outline(structure)}.",
+            "Give one value, or the same containers and keys down to a value for each part.",
+        )
     subtrees = outer.flatten_up_to(structure.unflatten(range(structure.num_leaves)))
     result = [None] * structure.num_leaves
     for value, subtree in zip(values, subtrees, strict=True):
@@ -147,15 +184,24 @@ def spread(prefix: Any, structure: Structure, what: str) -> list[Any]:
     return result
 
 
+def _opened(tree: Any) -> Any:
+    nodes, structure = flatten(tree, is_sealed)
+    return structure.unflatten(node._shown() if is_sealed(node) else node for node in nodes)
+
+
 def map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
-    """The tree of `f(leaf, *matching leaves of rest)`. Where `tree` has `None`, so does the result."""
-    first, structure = flatten(tree)
-    others: Iterable[list[Any]] = (
-        leaves_like(structure, other, "a later tree", "the first") for other in rest
-    )
-    return structure.unflatten(
-        None if row[0] is None else f(*row) for row in zip(first, *others, strict=True)
-    )
+    """The tree of `f(leaf, *matching leaves of rest)`. Where `tree` has `None`, so does the result.
+
+    A GradBuffer stands for its `grads`. One in `tree` gives a buffer with the new gradients and the same weights.
+    """
+    if not callable(f):
+        raise DTypeError(f"fad.tree.map takes a function first, not {describe(f)}.")
+    nodes, outer = flatten(tree, is_sealed)
+    if any(is_sealed(node) for node in nodes):
+        parts = zip(nodes, outer.flatten_up_to(map(f, _opened(tree), *rest)), strict=True)
+        return outer.unflatten(node._showing(part) if is_sealed(node) else part for node, part in parts)
+    others = [leaves_like(outer, _opened(other), "a later tree", "the first") for other in rest]
+    return outer.unflatten([None if row[0] is None else f(*row) for row in zip(nodes, *others, strict=True)])
 
 
 def is_numeric(leaf: Any) -> bool:
@@ -171,6 +217,7 @@ def is_numeric(leaf: Any) -> bool:
 
 def ravel(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
     """All numbers of `tree` as one vector, and a traceable function from such a vector back to a tree."""
+    refuse_sealed(tree, "fad.tree.ravel cannot take")
     found, structure = flatten(tree)
     positions = [i for i, leaf in enumerate(found) if is_numeric(leaf)]
     pieces = [np.ravel(found[i]) for i in positions]

@@ -192,6 +192,23 @@ def test_keys_never_become_code(backend):
         assert compiled(dict.fromkeys(keys, 1.0), **named) == named
 
 
+def test_names_and_paths_never_become_code(backend, tmp_path, monkeypatch):
+    text = "it's \"odd\"\n'); raise SystemExit #"
+    monkeypatch.setenv("FAD_CACHE_DIR", str(tmp_path / text))
+    namespace = {}
+    exec(compile("def f(p, i): return p.w[i] * vars(p)[TEXT]", text, "exec"), {"TEXT": text}, namespace)
+    f = namespace["f"]
+    f.__name__ = f.__qualname__ = text
+    kind = dataclasses.make_dataclass("Params", ["w"])
+    kind.__name__, params = text, kind(np.arange(3.0))
+    setattr(params, text, 5.0)
+    backward = fad.backward(f, donate=True, backend=backend)
+    for _ in range(2):
+        assert vars(backward(fad.GradBuffer.like(params), params, 2)[1].grads)[text] == 2
+    with pytest.raises(IndexError, match="raise SystemExit"):
+        backward(fad.GradBuffer.like(params), params, 3)
+
+
 def test_keys_and_static_values_that_are_equal_but_differ(backend):
     first_key = fad.jit(lambda d: np.arange(3) * next(iter(d)), backend=backend)
     assert [first_key({key: 0.0}).dtype.kind for key in (1, 1.0, 1)] == ["i", "f", "i"]
@@ -210,6 +227,21 @@ def test_many_leaves_and_deep_trees(backend):
         chain = Link(float(k), [chain])
     assert fad.jit(lambda tree: tree, backend=backend)(chain) == chain
     assert fad.jit(lambda xs: xs[::-1], backend=backend)(list(range(300))) == list(range(300))[::-1]
+
+
+def test_indices_beyond_an_int32(tmp_path):
+    """The file is one large hole, of which only a few pages are touched."""
+    n = 2**31 + 1000
+    x = np.asarray(np.memmap(tmp_path / "sparse", np.int8, "w+", shape=n))
+    x[[5, n - 7]] = 1, 3
+
+    @fad.jit
+    def survey(x, at, i):
+        x[i - 1] = 2
+        return x[at], x[-20:].sum(), x.reshape(2, -1)[1, -7], x[993 :: 2**21].sum()
+
+    picked, tail, corner, strided = survey(x, np.array([5, n - 7, -7]), n - 7)
+    assert (picked.tolist(), tail, corner, strided, x[n - 8]) == ([1, 3, 3], 5, 3, 3, 2)
 
 
 @pytest.mark.skipif(not os.environ.get("FAD_TEST_HUGE"), reason="needs 5 GB; set FAD_TEST_HUGE=1")

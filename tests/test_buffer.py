@@ -176,6 +176,72 @@ def test_a_buffer_is_a_carry_and_can_be_pickled():
         assert "count=3" in repr(buf)
 
 
+either_way = pytest.mark.parametrize("wrap", [lambda f: f, fad.jit(backend="numpy")], ids=["plain", "traced"])
+
+
+@either_way
+@pytest.mark.parametrize(("reduction", "mapped", "later"), [("sum", 13, 15), ("mean", 1, 1.25)])
+def test_mapping_a_buffer_maps_its_gradients_and_keeps_its_weights(wrap, reduction, mapped, later):
+    params = {"a": 1.0, "frozen": 1.0, "absent": 1.0}
+    mode = {"a": Mode.ACCUMULATE, "frozen": Mode.FROZEN, "absent": Mode.ACCUMULATE}
+    buf = GradBuffer.like(params, reduction=reduction, mode=mode).zero(set_to_none=True)
+    buf = buf.accumulate({"a": 2.0, "frozen": 1.0, "absent": None}, weight=3)
+    buf = wrap(lambda b: fad.tree.map(lambda g, p: np.maximum(3 * g - 5 * p, 1), b, params))(buf)
+    assert buf.grads == {"a": mapped, "frozen": None, "absent": None} and (buf.count, buf.weight) == (1, 3)
+    buf = buf.accumulate({"a": 2.0, "frozen": None, "absent": 0.0})
+    assert (buf.grads["a"], buf.grads["absent"]) == (later, 0)
+
+
+def test_mapping_the_identity_changes_no_bit():
+    buf = (
+        GradBuffer.like(np.ones(99), reduction="mean")
+        .accumulate(np.arange(99) / 7, 0.3)
+        .accumulate(None, 0.4)
+    )
+    same = fad.tree.map(np.copy, {"in a tree": buf})["in a tree"]
+    np.testing.assert_equal(fad.tree.leaves(same), fad.tree.leaves(buf))
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        fad.tree.ravel,
+        GradBuffer.like,
+        fad.grad(lambda b: b.norm()),
+        fad.vmap(lambda b: b.grads),
+        lambda b: fad.vmap(b.scale)(np.ones(3)),
+        lambda b: fad.scan(lambda c, _: (c, c), b, length=2),
+    ],
+)
+def test_a_buffers_bookkeeping_is_never_taken_for_numbers(attempt):
+    with pytest.raises(fad.DTypeError, match=r"(?s)GradBuffer.*test_buffer.py.*\.grads"):
+        attempt(GradBuffer.like(np.ones(3)))
+
+
+@either_way
+@pytest.mark.parametrize("is_operand", [True, False])
+def test_a_loop_that_steps_every_other_time(wrap, is_operand):
+    opt, backward = fad.optim.sgd(0.01), fad.backward(cubic, donate=True, backend="numpy")
+
+    def body(i, carry):
+        p, state, buf = carry
+        _, buf = backward(buf, p)
+        if is_operand:
+            return fad.cond(i % 2 == 1, opt.step, lambda *same: same, p, state, buf)
+        return fad.cond(i % 2 == 1, lambda: opt.step(p, state, buf), lambda: (p, state, buf))
+
+    first = GradBuffer.like(1.0)
+    p, _, buf = wrap(lambda buf: fad.fori_loop(0, 5, body, (1.0, opt.init(1.0), buf)))(first)
+    assert (p, buf.grads, buf.count) == (pytest.approx(0.88**2), pytest.approx(6 * 0.88**2), 1)
+    assert first.accumulate(1.0).grads == 1
+
+
+def test_an_absent_leaf_holds_no_memory_after_a_loop():
+    emptied = lambda buf: fad.fori_loop(0, 2, lambda i, b: b.zero(set_to_none=True), buf)
+    for f in (emptied, fad.jit(emptied)):
+        assert fad.tree.leaves(f(GradBuffer.like(np.ones(9))))[0].strides == (0,)
+
+
 # ---- The two classic mistakes
 
 OPT = fad.optim.sgd(0.1)
@@ -213,6 +279,61 @@ def test_zeroing_too_early(step):
     step(full.copy())
     with pytest.raises(fad.EmptyGradientError, match=r"test_buffer\.py"):
         step(full.zero())
+
+
+def after_a_branch(buf):
+    fad.cond(buf.count > 0, lambda b: b.take()[1], lambda b: b, buf)
+    return buf.accumulate(1.0)
+
+
+@either_way
+@pytest.mark.parametrize(
+    "forget",
+    [
+        lambda buf: fad.scan(lambda b, _: (b, b.take()[0]), buf, length=2),
+        lambda buf: fad.scan(lambda c, _: (c, buf.take()[0]), 0, length=2),
+        lambda buf: (fad.stop_gradient(buf).take(), buf.accumulate(1.0)),
+        lambda buf: (fad.jit(lambda b: b.scale(2), donate_argnums=0)(buf), buf.grads),
+        after_a_branch,
+    ],
+    ids=["carry", "closure", "stop_gradient", "donated", "cond"],
+)
+def test_forgetting_to_zero_in_a_loop_or_a_branch(wrap, forget):
+    with pytest.raises(fad.FadError, match=r"(?s)buffer.*(spent|used up|donated).*test_buffer.py"):
+        wrap(forget)(GradBuffer.like(1.0).accumulate(1.0))
+
+
+def test_two_arguments_that_share_a_mark():
+    f = fad.jit(lambda a, b: (a.take(), b.accumulate(1.0))[1].grads, backend="numpy")
+    full = lambda: GradBuffer.like(1.0).accumulate(1.0)
+    for _ in range(2):
+        assert f(full(), full()) == 2
+        with pytest.raises(fad.StaleGradientError):
+            f(buf := full(), buf.clip(9.0))
+
+
+class Trainer:
+    @fad.backward(donate=True)
+    def backward(self, x):
+        return cubic(x)
+
+
+@pytest.mark.parametrize("donating", [fad.backward(cubic, donate=True), Trainer().backward])
+def test_a_donation_is_blamed_on_its_own_line(donating):
+    for _ in range(3):
+        first, second = GradBuffer.like(1.0), GradBuffer.like(1.0)
+        donating(first, 1.0)
+        donating(second, 1.0)
+        for buf, name in ((first, "first"), (second, "second")):
+            with pytest.raises(fad.StaleGradientError, match=rf"donating\({name}"):
+                buf.norm()
+
+
+def test_a_buffer_that_is_donated_inside_jit_is_gone_outside():
+    forgetful = fad.jit(lambda buf: fad.backward(cubic, donate=True)(buf, 1.0)[0], backend="numpy")
+    forgetful(buf := GradBuffer.like(1.0))
+    with pytest.raises(fad.StaleGradientError, match="donated to cubic"):
+        forgetful(buf)
 
 
 def test_keep_leaves_the_buffer_unspent():
@@ -259,6 +380,7 @@ def test_a_failed_step_loses_nothing():
         (lambda b: fad.backward(lambda p, weight: weight)(b, b.grads, weight=2.0), ValueError, "own keyword"),
         (lambda b: GradBuffer.like({"n": 3}), TypeError, r"\['n'\]"),
         (lambda b: GradBuffer.like(1.0, dtype=np.float32), TypeError, "wide"),
+        (lambda b: b.zero({"w": True}), ValueError, "only="),
         (lambda b: b.zero(only="w"), ValueError, "prefix tree"),
     ],
 )

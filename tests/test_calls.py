@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import inspect
 import subprocess
 import sys
 
@@ -65,6 +66,56 @@ def test_methods_do_not_count_self():
     a, b = Model(1.0), Model(5.0)
     assert (a.slope(3.0), b.slope(3.0), Model.slope(a, 1.0)) == (6, 30, 2)
     assert a.slope.cache_info().compiles == 1
+
+
+def test_stacked_transformations_do_not_count_self_either():
+    @dataclasses.dataclass
+    class Model:
+        k: float
+
+        @fad.vmap
+        @fad.grad
+        @fad.grad
+        def bend(self, x):
+            return self.k * x**3
+
+    model = Model(2.0)
+    assert model.bend(X).tolist() == (12 * X).tolist()
+    assert str(inspect.signature(model.bend)) == "(x)" and model.bend == model.bend != Model(2.0).bend
+    apply = fad.jit(lambda f, x: f(x), backend="numpy")
+    assert [apply(model.bend, X)[0] for _ in range(3)] == [6] * 3 and apply.cache_info().traces == 1
+    with pytest.raises(fad.ArgumentError, match="needs an instance"):
+        Model.bend()
+
+
+def test_only_what_python_would_bind_is_a_method():
+    class Holder:
+        add = fad.jit(np.add)
+        above = staticmethod(fad.grad(lambda x: x * x))
+        beneath = fad.grad(staticmethod(lambda x: x * x))
+
+    for owner in (Holder, Holder()):
+        assert (owner.add(1.0, 2.0), owner.above(3.0), owner.beneath(3.0)) == (3, 6, 6)
+
+
+@pytest.mark.parametrize(
+    "through",
+    [
+        fad.jit(lambda a: a),
+        fad.checkpoint(lambda a: a[:2]),
+        fad.custom_vjp(lambda a: a),
+        lambda x: fad.cond(x[0] > 0, lambda a: a, np.negative, x),
+        lambda x: fad.fori_loop(0, 1, lambda i, c: x, x),
+    ],
+    ids=["jit", "checkpoint", "custom_vjp", "cond", "fori_loop"],
+)
+def test_a_result_aliases_nothing_inside_a_trace_or_out(through):
+    def update_result(x):
+        through(x)[0] = 9
+
+    for f in (update_result, fad.jit(update_result, backend="numpy")):
+        f(x := X.copy())
+        assert x.tolist() == X.tolist()
 
 
 def test_python_numbers_are_weak_and_compile_once():
@@ -164,6 +215,10 @@ def swallowing(x):
         (lambda: fad.grad(np.sum)({"w": X, "n": np.arange(2)}), TypeError, r"\['n'\].*int64\[2\]"),
         (lambda: fad.grad(np.sum)(("name", None)), TypeError, "no float"),
         (lambda: fad.grad(np.sum, 1)(X), ValueError, "argnums"),
+        (lambda: fad.grad(np.sum, True), TypeError, "argnums must be an int"),
+        (lambda: fad.jit(np.sum, static_argnums="axis"), TypeError, "static_argnums must be an int"),
+        (lambda: fad.vmap(np.sum, (0, 0))(X), ValueError, r"\(\*, \*\) against \(\*,\)"),
+        (lambda: fad.jvp(X, (X,), (X,)), TypeError, "needs a function"),
         (lambda: fad.jit(lambda x: x + x[1:])(X), ValueError, r"\(3,\) and \(2,\)"),
         (lambda: fad.jit(lambda x: x @ x[1:])(X), ValueError, "matmul"),
         (lambda: fad.jit(lambda x: x.sum(axis=1))(X), np.exceptions.AxisError, "axis 1"),
@@ -198,5 +253,13 @@ def test_a_tracer_that_escapes():
         fad.scan(lambda c, t: (seen.append(c * t) or c, None), x[0], x)
         return seen[0] + 1
 
-    with pytest.raises(fad.EscapedTracerError, match=r"(?s)outside the function call.*test_calls.py:\d+"):
+    with pytest.raises(fad.UnsupportedError, match=r"(?s)`seen`.*compiled loop.*test_calls.py:\d+"):
         fad.jit(from_a_loop)(X)
+
+    def from_a_lane(x):
+        seen = []
+        fad.vmap(lambda t: seen.append(2 * t))(x)
+        return seen[0] + 1
+
+    with pytest.raises(fad.EscapedTracerError, match=r"(?s)outside the function call.*test_calls.py:\d+"):
+        fad.jit(from_a_lane)(X)

@@ -1,5 +1,8 @@
 """Loops and branches: values against plain Python, and derivatives in every mode."""
 
+import itertools
+import math
+
 import numpy as np
 import pytest
 
@@ -217,6 +220,108 @@ def test_python_numbers_in_a_carry_take_the_bodys_type(backend):
     xs = np.arange(4, dtype=np.float32)
     result = fad.jit(lambda xs: fad.scan(lambda c, x: (c + x, None), 0, xs)[0], backend=backend)(xs)
     assert result == 6 and result.dtype == np.float32
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_nested_loops_with_python_carries_are_not_traced_exponentially(dtype, capsys):
+    def level(depth, x):
+        if not depth:
+            print(end=".")  # once for each pass
+            return np.sin(x)
+        return fad.fori_loop(0, 2, lambda i, total: total + level(depth - 1, x + i), 0.0)
+
+    result = fad.jit(level, static_argnums=0, backend="numpy")(6, dtype(0.25))
+    assert len(capsys.readouterr().out) == 7
+    expected = sum(math.comb(6, k) * np.sin(0.25 + k) for k in range(7))
+    assert result.dtype == dtype and result == pytest.approx(expected, rel=1e-5)
+
+
+def test_python_may_branch_on_an_inner_loop_that_is_the_same_on_every_step():
+    def f(x):
+        def body(i, total):
+            twice = fad.fori_loop(0, 2, lambda j, s: s + x, 0.0)
+            return total + (twice if twice > 0 else -3 * twice)
+
+        return fad.fori_loop(0, 2, body, 0.0)
+
+    compiled = fad.jit(f, backend="numpy")
+    assert [compiled(np.float64(x)) for x in (1, -1)] == [4, 12]
+
+
+class Counter:
+    def __init__(self):
+        self.n = 0
+
+    def next(self):
+        self.n += 1
+        return self.n
+
+
+def with_nonlocal():
+    n = 0
+
+    def draw():
+        nonlocal n
+        n += 1
+        return n
+
+    return draw
+
+
+def counting():
+    n = 0
+    while True:
+        n += 1
+        yield n
+
+
+def drawing_from(iterator):
+    return lambda: next(iterator)
+
+
+SOURCES = {
+    "nonlocal": with_nonlocal,
+    "attribute": lambda: Counter().next,
+    "list": lambda: [3, 2, 1].pop,
+    "iterator": lambda: drawing_from(iter([1, 2, 3])),
+    "map": lambda: drawing_from(map(abs, range(1, 9))),
+    "count": lambda: drawing_from(itertools.count(1)),
+    "generator": lambda: drawing_from(counting()),
+}
+
+
+@pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
+def test_a_body_cannot_change_the_python_state_around_it(make):
+    def looping(x):
+        draw = make()
+        return fad.fori_loop(0, 3, lambda i, total: total + draw(), x)
+
+    def branching(x):
+        draw = make()
+        return fad.cond(x > 0, lambda: x * draw(), lambda: x + draw())
+
+    for f, expected in ((looping, 6), (branching, 1)):
+        assert f(0.0) == expected
+        with pytest.raises(fad.UnsupportedError, match=r"(?s)is changed inside.*test_control.py:\d+"):
+            fad.jit(f, backend="numpy")(0.0)
+
+
+def test_a_body_cannot_change_an_object_in_its_carry():
+    f = lambda x: fad.fori_loop(0, 3, lambda i, c: (c[0] + c[1].next(), c[1]), (x, Counter()))[0]
+    with pytest.raises(fad.UnsupportedError, match="an object is changed"):
+        fad.jit(f)(0.0)
+
+
+def test_a_branch_has_containers_of_its_own():
+    def double(state):
+        state["a"] = 2 * state["a"]
+        return state
+
+    def f(x):
+        state = {"a": x}
+        return fad.cond(x > 0, double, lambda same: same, state)["a"], state["a"]
+
+    assert f(1.0) == fad.jit(f, backend="numpy")(1.0) == (2, 1)
 
 
 def test_no_steps(backend):

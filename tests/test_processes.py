@@ -183,7 +183,7 @@ def test_pickling_keeps_options():
 def test_pools_of_processes(tmp_path):
     """The parent has run threaded kernels, and one of its threads is in the middle of a trace."""
     script = """
-        import multiprocessing, joblib
+        import gc, multiprocessing, joblib
 
         def energy(x):
             return np.sum(np.sin(x) ** 2)
@@ -207,6 +207,7 @@ def test_pools_of_processes(tmp_path):
                 with multiprocessing.get_context(method).Pool(1) as pool:
                     check(pool.map(slope, xs))
                     check(pool.map(fad.grad(energy), xs))
+                    assert pool.apply(gc.isenabled)  # which the tracing thread has paused
             done.set()
             print("right")
     """
@@ -330,6 +331,17 @@ def test_no_kind_of_call_leaks_objects():
     finally:
         tracemalloc.stop()
     assert after[0] - before[0] < 20_000 and after[1] == before[1] and abs(after[2] - before[2]) < 100
+
+
+def test_a_function_whose_captured_state_keeps_changing_warns_once(monkeypatch):
+    monkeypatch.setattr(compiled, "MAX_VARIANTS", 4)
+    label = ""
+    same = fad.jit(lambda x: x if label else -x, backend="numpy")
+    with pytest.warns(fad.PerformanceWarning, match="keeps changing") as caught:
+        for k in range(12):
+            label = str(k)
+            assert same(2.0) == 2
+    assert len(caught) == 1 and len(same._variants) == 4
 
 
 def test_a_function_that_keeps_compiling_warns_once_and_stays_small(monkeypatch):

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+import subprocesses
 
 import fad
 from fad import GradBuffer, Mode
@@ -308,6 +309,25 @@ def train(first, last, path=None):
             params, state, buf = opt.step(params, state, buf, set_to_none=True)
     return params, state, buf
 """
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and sparse files")
+def test_the_cifar_reader_refuses_an_oversized_file_under_a_memory_cap(tmp_path):
+    for name in ("data_batch_1.bin", "test_batch.bin"):
+        (tmp_path / name).touch()
+        os.truncate(tmp_path / name, 3073 * 10**6)
+    script = """
+        import pathlib, resource
+        from fad.examples.cifar10_data import DataError, read
+
+        size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (size + 2**26, resource.RLIM_INFINITY))
+        try:
+            read(pathlib.Path(__file__).parent)
+        except DataError as error:
+            print(error)
+    """
+    assert "too large" in subprocesses.run(tmp_path, script)
 
 
 def test_a_run_resumed_mid_window_in_a_new_process_is_the_same_bit_for_bit(path):

@@ -1,5 +1,7 @@
 """jvp, vjp, vmap, Jacobians, custom rules, and how they nest."""
 
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -156,6 +158,69 @@ def test_custom_rules_survive(square, around, backend):
     close(fad.hessian(lambda x: np.sum(f(x, 2)), backend=backend)(X), 20 * np.eye(3))
 
 
+def scaled_by_jvp(t):
+    """Multiplies by t, with a rule that says the slope is 10 * t * x."""
+    f = fad.custom_jvp(lambda x: x * t)
+    f.defjvp(lambda primals, tangents: (f(*primals), 10 * t * primals[0] * tangents[0]))
+    return f
+
+
+def scaled_by_vjp(t):
+    def fwd(x):
+        slope = 10 * t * x
+        return x * t, lambda cotangent: slope * cotangent
+
+    f = fad.custom_vjp(lambda x: x * t)
+    f.defvjp(fwd, lambda pull, cotangent: (pull(cotangent),))
+    return f
+
+
+@pytest.mark.parametrize("scaled", [scaled_by_jvp, scaled_by_vjp])
+@pytest.mark.parametrize(
+    "over",
+    [
+        lambda f, ts: fad.scan(lambda total, t: (total + f(t), None), 0.0, ts)[0],
+        lambda f, ts: np.sum(fad.vmap(f)(ts)),
+        lambda f, ts: fad.cond(ts[0] > 0, lambda: f(np.sum(ts)), lambda: 0.0),
+        lambda f, ts: np.sum(fad.vmap(lambda t: fad.fori_loop(0, 2, lambda i, c: c + f(t * i), 0.0))(ts)),
+    ],
+    ids=["scan", "vmap", "cond", "loop in vmap"],
+)
+def test_a_custom_rule_closes_over_the_values_of_a_step(scaled, over):
+    f = lambda x, ts: over(lambda t: scaled(t)(x), ts)
+    for mode in (fad.grad, fad.jacfwd):
+        close(mode(f, backend="numpy")(3.0, X), 30 * X.sum())
+    close(fad.hessian(f)(3.0, X), 10 * X.sum())
+
+
+def test_a_custom_rule_sees_what_it_closes_over_as_it_was_at_the_call():
+    def f(x, t):
+        t = t.copy()
+        for k in (2.0, 3.0):
+            scale = fad.custom_jvp(lambda a: a * k * t[0])  # noqa: B023
+            scale.defjvp(lambda primals, tangents: (primals[0] * k * t[0], tangents[0] * k * t[0]))  # noqa: B023
+            x = scale(x)
+            t[0] += 1
+        return x
+
+    assert fad.grad(f, backend="numpy")(1.0, X) == 2 * 0.5 * 3 * 1.5
+
+
+def test_a_rule_that_is_replaced_takes_effect():
+    f = fad.custom_jvp(lambda x: x)
+    slope = fad.grad(lambda x: f(x), backend="numpy")
+    for k in (2.0, 3.0):
+        f.defjvps(lambda t, out, x, k=k: k * t)
+        assert slope(1.0) == k
+
+
+def test_the_arguments_of_a_custom_function():
+    f = fad.custom_vjp(lambda x, k, *, unused=None: x * k, nondiff_argnums=-1)
+    f.defvjp(lambda x, k: (x * k, None), lambda k, _, cotangent: (7 * k * cotangent,))
+    assert fad.grad(f, backend="numpy")(1.0, k=2.0) == 14
+    assert pickle.loads(pickle.dumps(fad.grad(by_jvp, 1, backend="numpy")))(1, 2.0) == 20
+
+
 def test_defjvps():
     product = fad.custom_jvp(lambda a, b=2.0: a * b)
     product.defjvps(lambda t, out, a, b: 7 * t, None)
@@ -198,6 +263,14 @@ def test_check_grads_finds_a_wrong_rule():
     for square in (by_jvp, by_vjp):
         with pytest.raises(AssertionError, match="finite differences"):
             check_grads(square, (1, X), order=1)
+
+
+def test_check_grads_allows_for_rounding_and_needs_something_to_check():
+    check_grads(lambda x: x**3 + 1e6, (1.0,))
+    with pytest.raises(AssertionError):
+        check_grads(lambda x: x * fad.stop_gradient(x) + 1e6, (1.0,))
+    with pytest.raises(fad.ArgumentError, match="returns no float"):
+        check_grads(np.argmax, (X,))
 
 
 MODEL = {"w": np.zeros((2, 3), np.float32), "b": 0.0, "name": "net"}

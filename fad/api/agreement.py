@@ -59,16 +59,15 @@ def agreed(own: Flat, other: Flat, names: Names) -> Flat:
     )
 
 
-def check_plain(first: Any, second: Any, names: Names) -> None:
-    """The same demands, on values outside a trace."""
-    leaves, structure = tree.flatten(first)
-    for place, (a, b) in enumerate(
-        zip(leaves, tree.leaves_like(structure, second, names[1], names[0]), strict=True)
-    ):
+def check_plain(structure: tree.Structure, leaves: list[Any], other: Any, names: Names) -> list[Any]:
+    """The same demands outside a trace, of a tree that is already taken apart. Gives the other's leaves."""
+    others = tree.leaves_like(structure, other, names[1], names[0])
+    for place, (a, b) in enumerate(zip(leaves, others, strict=True)):
         if tree.is_numeric(a) and tree.is_numeric(b):
             is_typed = hasattr(a, "dtype") and hasattr(b, "dtype")
             if getattr(a, "shape", ()) != getattr(b, "shape", ()) or (is_typed and a.dtype != b.dtype):
                 raise _mismatch(names, tree.show_path(structure.paths()[place]), a, b)
+    return others
 
 
 def traced_truth(value: Any, what: str) -> Atom:

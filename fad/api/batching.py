@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
 from fad import capture, ops, tree
 from fad.api import typed
 from fad.api.decorator import decorator
+from fad.api.operands import whole
 from fad.api.recording import Flat, traced
 from fad.errors import ArgumentError, ShapeError
 from fad.numpy.core import wrap
@@ -23,7 +23,8 @@ Function = Callable[..., Any]
 
 
 def _axis(axis: Any, ndim: int, where: str) -> int:
-    if not -ndim <= operator.index(axis) < ndim:
+    axis = whole(axis, "each of in_axes and out_axes, unless it is None,")
+    if not -ndim <= axis < ndim:
         raise ShapeError(
             f"fad.vmap is to map axis {axis} of {where}, which has {ndim} axes.",
             "Use None for a value without one.",
@@ -31,13 +32,18 @@ def _axis(axis: Any, ndim: int, where: str) -> int:
     return axis % ndim
 
 
+def _refuse_buffers(structure: tree.Structure, axes: list[Any], attempt: str) -> None:
+    for node in tree.flatten(structure.unflatten(axes), tree.is_sealed)[0]:
+        if tree.is_sealed(node) and tree.leaves(node):
+            tree.refuse_sealed(node, attempt)
+
+
 def _mapped(in_axes: Any, out_axes: Any, f: Function) -> Function:
     def mapped(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = tree.flatten(args)
         wanted = tree.spread(tuple(in_axes) if isinstance(in_axes, list) else in_axes, structure, "in_axes")
-        names = [
-            f"argument {path[0]}{tree.show_path(path[1:]) if path[1:] else ''}" for path in structure.paths()
-        ]
+        names = [tree.show_argument(path) for path in structure.paths()]
+        _refuse_buffers(structure, wanted, "fad.vmap cannot map over")
         arrays = {
             k: traced(x, names[k])
             for k, x in enumerate(leaves)
@@ -61,13 +67,8 @@ def _mapped(in_axes: Any, out_axes: Any, f: Function) -> Function:
 
         def lane(*slices: Atom) -> list[Atom]:
             own = dict(zip(arrays, map(wrap, slices), strict=True))
-            results.append(
-                Flat.of(
-                    capture.call(
-                        f, *structure.unflatten(own.get(k, x) for k, x in enumerate(leaves)), **kwargs
-                    )
-                )
-            )
+            given = structure.unflatten(own.get(k, x) for k, x in enumerate(leaves))
+            results.append(Flat.of(capture.call(f, *given, **kwargs)))
             updated.extend(k for k, x in own.items() if x.cell.version)
             return results[0].atoms + [own[k].atom for k in updated]
 
@@ -79,6 +80,7 @@ def _mapped(in_axes: Any, out_axes: Any, f: Function) -> Function:
         for k, value in zip(updated, written, strict=True):
             arrays[k].write(ops.move_axis(value, 0, axes[k]))
         placed = tree.spread(out_axes, result.structure, "out_axes")
+        _refuse_buffers(result.structure, placed, "fad.vmap cannot stack")
         for k, place in enumerate(result.places):
             where = f"the result at {result.path(k)}"
             if placed[place] is not None:

@@ -8,16 +8,13 @@ from typing import Any
 
 from fad import capture
 from fad.api import typed
-from fad.api.decorator import decorator
-from fad.api.recording import Argnums, loss_of, record
+from fad.api.decorator import argument_numbers, checked_argnums, decorator
+from fad.api.recording import loss_of, record
+from fad.api.typed import Argnums
 from fad.runtime.compiled import Compiled
 from fad.tape import full
 
 Function = Callable[..., Any]
-
-
-def _tuple(argnums: Argnums) -> Sequence[int]:
-    return argnums if isinstance(argnums, Sequence) else (argnums,)
 
 
 def _as_it_is(f: Function) -> Function:
@@ -34,7 +31,8 @@ def jit(
     Results may reuse the memory of the arguments in `donate_argnums`, whose contents are then
     unspecified. Those in `static_argnums` reach `f` as they are, and each new value compiles once.
     """
-    return Compiled(f, _as_it_is, backend, _tuple(donate_argnums), _tuple(static_argnums))
+    donated = argument_numbers(donate_argnums, "donate_argnums")
+    return Compiled(f, _as_it_is, backend, donated, argument_numbers(static_argnums, "static_argnums"))
 
 
 def gradient_of(argnums: Argnums, has_aux: bool, with_value: bool, f: Function) -> Function:
@@ -57,7 +55,7 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False, *, backend: s
 
     With `has_aux`, `f` returns (loss, aux) and the result is (gradient, aux).
     """
-    return Compiled(f, functools.partial(gradient_of, argnums, has_aux, False), backend)
+    return Compiled(f, functools.partial(gradient_of, checked_argnums(argnums), has_aux, False), backend)
 
 
 @typed.as_a(typed.Derivative)
@@ -66,4 +64,4 @@ def value_and_grad(
     f: Function, argnums: Argnums = 0, has_aux: bool = False, *, backend: str | None = None
 ) -> Compiled:
     """Like `grad`, but the result is (value, gradient), or ((value, aux), gradient) with `has_aux`."""
-    return Compiled(f, functools.partial(gradient_of, argnums, has_aux, True), backend)
+    return Compiled(f, functools.partial(gradient_of, checked_argnums(argnums), has_aux, True), backend)

@@ -9,13 +9,14 @@ from typing import Any
 
 from fad import ops
 from fad.api import typed
-from fad.api.decorator import decorator, name_of
-from fad.api.recording import Argnums, Flat, record, with_aux
+from fad.api.decorator import checked_argnums, decorator
+from fad.api.recording import Flat, record, with_aux
+from fad.api.typed import Argnums
 from fad.errors import DTypeError
 from fad.numpy.core import wrap
 from fad.ops.movement import or_zeros, with_batch
 from fad.ops.window import along
-from fad.runtime.compiled import Compiled
+from fad.runtime.compiled import Compiled, name_of
 from fad.tape import Atom, Maybe, Type
 from fad.transforms.batch import over_lanes
 
@@ -99,7 +100,7 @@ def jacfwd(
     f: Function, argnums: Argnums = 0, has_aux: bool = False, *, backend: str | None = None
 ) -> Compiled:
     """The Jacobian of `f` by forward mode, compiled. It has the result's axes and tree, then the argument's."""
-    return Compiled(f, functools.partial(jacobian_of, argnums, has_aux, "forward"), backend)
+    return Compiled(f, functools.partial(jacobian_of, checked_argnums(argnums), has_aux, "forward"), backend)
 
 
 @typed.as_a(typed.Derivative)
@@ -108,7 +109,7 @@ def jacrev(
     f: Function, argnums: Argnums = 0, has_aux: bool = False, *, backend: str | None = None
 ) -> Compiled:
     """The same Jacobian as `jacfwd`, by reverse mode."""
-    return Compiled(f, functools.partial(jacobian_of, argnums, has_aux, "reverse"), backend)
+    return Compiled(f, functools.partial(jacobian_of, checked_argnums(argnums), has_aux, "reverse"), backend)
 
 
 @typed.as_a(typed.Derivative)
@@ -117,7 +118,7 @@ def jacobian(
     f: Function, argnums: Argnums = 0, has_aux: bool = False, *, backend: str | None = None
 ) -> Compiled:
     """`jacrev` if `f` returns fewer numbers than it takes, and else `jacfwd`."""
-    return Compiled(f, functools.partial(jacobian_of, argnums, has_aux, "cheaper"), backend)
+    return Compiled(f, functools.partial(jacobian_of, checked_argnums(argnums), has_aux, "cheaper"), backend)
 
 
 def _hessian_of(argnums: Argnums, has_aux: bool, f: Function) -> Function:
@@ -130,4 +131,4 @@ def hessian(
     f: Function, argnums: Argnums = 0, has_aux: bool = False, *, backend: str | None = None
 ) -> Compiled:
     """The Hessian of `f`, compiled: forward mode over reverse."""
-    return Compiled(f, functools.partial(_hessian_of, argnums, has_aux), backend)
+    return Compiled(f, functools.partial(_hessian_of, checked_argnums(argnums), has_aux), backend)

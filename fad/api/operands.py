@@ -93,9 +93,9 @@ def choice(value: Any, name: str, choices: Sequence[str]) -> str:
 def check(holds: Array, values: Array, fault: Callable[[float], FadError]) -> None:
     """Raises the fault of the greatest value for which `holds` is false: now, or on every call if it is traced."""
     if isinstance(holds, Tracer):
-        require(holds.atom, fault, lift(values).atom)
+        require(holds.atom, fault, None if values is None else lift(values).atom)
     elif not np.all(holds):
-        raise fault(float(np.max(np.asarray(values)[~holds])))
+        raise fault(0.0 if values is None else float(np.max(np.asarray(values)[~holds])))
 
 
 def setting(value: Any, name: str, most: float = np.inf) -> Array:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fad import ops, tree
-from fad.api.decorator import decorator
+from fad.api import typed
+from fad.api.decorator import check_callable, decorator
 from fad.api.gradients import gradient_of
 from fad.api.recording import Flat, record, traced, with_aux
 from fad.errors import DTypeError, ShapeError
@@ -39,9 +40,8 @@ def matching(model: Flat, vector: Any, what: str, reference: str) -> list[Maybe]
 
 
 def _jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool) -> tuple[Any, ...]:
-    if not all(isinstance(given, tuple | list) for given in (primals, tangents)) or len(primals) != len(
-        tangents
-    ):
+    are_tuples = all(isinstance(given, tuple | list) for given in (primals, tangents))
+    if not (are_tuples and primals and len(primals) == len(tangents)):
         raise DTypeError(
             "fad.jvp takes a tuple of arguments, and a tuple of as many tangents.",
             "Write (x,), (v,) for one.",
@@ -60,7 +60,7 @@ class _Reverse:
 
     def __init__(self, tape: Tape, result: Flat, arguments: Flat, backend: str | None) -> None:
         self._tape, self._result, self._arguments = tape, result, arguments
-        self.run = Compiled(self.pullback, lambda f: f, backend)
+        self.run = Compiled(self.pullback, backend=backend)
 
     def pullback(self, residuals: Sequence[Any], cotangent: Any) -> tuple[Any, ...]:
         given = matching(self._result, cotangent, "the cotangent", "the function's result")
@@ -72,14 +72,19 @@ class _Reverse:
 class Pullback:
     """Maps a cotangent of the result to a tuple of the arguments' cotangents. It holds copies of all it needs."""
 
-    reverse: _Reverse
-    residuals: tuple[Any, ...]
+    _reverse: _Reverse
+    _residuals: tuple[Any, ...]
 
     def __call__(self, cotangent: Any) -> tuple[Any, ...]:
-        return self.reverse.run(self.residuals, cotangent)
+        return self._reverse.run(self._residuals, cotangent)
+
+    def __repr__(self) -> str:
+        return "<pullback>"
 
 
 def _vjp(f: Function, primals: Sequence[Any], has_aux: bool, backend: str | None) -> tuple[Any, ...]:
+    if not primals:
+        raise DTypeError("fad.vjp takes the function's arguments after the function.", "Write fad.vjp(f, x).")
     recording = record(f, primals, {}, range(len(primals)), with_aux(has_aux, f))
     run = recording.forward()
     value, aux = recording.result.with_atoms(run.outputs)
@@ -103,7 +108,7 @@ def _vjp(f: Function, primals: Sequence[Any], has_aux: bool, backend: str | None
 @functools.cache
 def _compiled(function: Function, backend: str | None) -> Compiled:
     """One for all of the user's functions, each of which is a static argument."""
-    return Compiled(function, lambda f: f, backend)
+    return Compiled(function, backend=backend, name=f"fad.{function.__name__[1:]}")
 
 
 def jvp(
@@ -115,11 +120,13 @@ def jvp(
     backend: str | None = None,
 ) -> tuple[Any, ...]:
     """`f(*primals)` and its derivative along `tangents`, followed by the aux value if `has_aux`."""
+    check_callable(f, "jvp")
     return _compiled(_jvp, backend)(f, primals, tangents, has_aux)
 
 
 def vjp(f: Function, *primals: Any, has_aux: bool = False, backend: str | None = None) -> tuple[Any, ...]:
     """`f(*primals)` and its pullback, followed by the aux value if `has_aux`. The pullback may be called many times."""
+    check_callable(f, "vjp")
     return _compiled(_vjp, backend)(f, primals, has_aux, backend)
 
 
@@ -133,6 +140,7 @@ def _hessian_times(f: Function) -> Function:
     return product
 
 
+@typed.as_a(typed.Hvp)
 @decorator
 def hvp(f: Function, *, backend: str | None = None) -> Compiled:
     """`h(x, v, *args)`: the Hessian of `f` by its first argument at x, times v. It fits SciPy's `hessp`."""

@@ -7,7 +7,6 @@ effects work exactly as they do without differentiation.
 from __future__ import annotations
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +14,12 @@ from typing import Any
 import numpy as np
 
 from fad import capture, config, ops, tree
-from fad.api.decorator import name_of
+from fad.api.decorator import argument_numbers
+from fad.api.typed import Argnums
 from fad.errors import ArgumentError, DTypeError, LossError, UnsupportedError
 from fad.numpy.core import lift, wrap
 from fad.ops.movement import Mark, or_zeros
+from fad.runtime.compiled import name_of
 from fad.runtime.nans import Watch
 from fad.tape import FLOAT, Atom, Maybe, Tape, Var, current, emit
 from fad.tape.builder import close
@@ -28,8 +29,6 @@ from fad.trace.views import Cell
 from fad.transforms import vjp
 from fad.transforms.jvp import active_variables, jvp
 from fad.transforms.loop import Loop
-
-Argnums = int | Sequence[int]
 
 
 def traced(leaf: Any, where: str = "a leaf") -> Tracer:
@@ -81,6 +80,11 @@ class Flat:
     def atoms(self) -> list[Atom]:
         return [number.atom for number in self.numbers]
 
+    @property
+    def statics(self) -> list[Any]:
+        places = set(self.places)
+        return [leaf for place, leaf in enumerate(self.leaves) if place not in places]
+
     def path(self, k: int) -> str:
         """Where the k-th numeric leaf is."""
         return tree.show_path(self.structure.paths()[self.places[k]])
@@ -107,6 +111,7 @@ def differentiable(argument: Any, what: str) -> Flat:
         isinstance(argument, Tracer) and argument.kind is Kind.NUMBER and argument.dtype != bool
     ):
         argument = wrap(ops.cast(lift(argument).atom, FLOAT), Kind.NUMBER)
+    tree.refuse_sealed(argument, "cannot differentiate by")
     flat = Flat.of(argument)
     for k, number in enumerate(flat.numbers):
         if number.dtype.kind != "f":
@@ -124,7 +129,7 @@ def differentiable(argument: Any, what: str) -> Flat:
 
 
 def positions(argnums: Argnums, count: int) -> list[int]:
-    chosen = [operator.index(i) for i in (argnums if isinstance(argnums, Sequence) else [argnums])]
+    chosen = argument_numbers(argnums, "argnums")
     for i in chosen:
         if not -count <= i < count:
             raise ArgumentError(

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 from fad.runtime.runners import CacheInfo
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R", covariant=True)
+_F = TypeVar("_F", bound=Callable[..., Any])
 Argnums = int | Sequence[int]
 
 
 class CompiledFunction(Protocol[P, R]):
+    __name__: str
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
     def compile(self, *args: P.args, **kwargs: P.kwargs) -> None: ...
     def as_numba(self, *example_args: Any) -> Any: ...
@@ -67,6 +70,68 @@ class Checkpoint(Protocol):
     def __call__(self, f: Callable[P, R], *, backend: str | None = None) -> CompiledFunction[P, R]: ...
     @overload
     def __call__(self, *, backend: str | None = None) -> _Preserver: ...
+
+
+class Hvp(Protocol):
+    @overload
+    def __call__(
+        self, f: Callable[Concatenate[Any, P], Any], *, backend: str | None = None
+    ) -> CompiledFunction[Concatenate[Any, Any, P], Any]: ...
+    @overload
+    def __call__(self, *, backend: str | None = None) -> Hvp: ...
+
+
+class Backward(Protocol):
+    """A ParamSpec cannot be given the keywords `weight` and `skip_nonfinite`, so the parameters are left open."""
+
+    @overload
+    def __call__(
+        self,
+        f: Callable[..., Any],
+        *,
+        has_aux: bool = False,
+        donate: bool = False,
+        backend: str | None = None,
+    ) -> CompiledFunction[..., tuple[Any, Any]]: ...
+    @overload
+    def __call__(
+        self, *, has_aux: bool = False, donate: bool = False, backend: str | None = None
+    ) -> Backward: ...
+
+
+class _Ruled(Protocol[P, R]):
+    __name__: str
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    @overload
+    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    @overload
+    def __get__(
+        self: _Ruled[Concatenate[Any, Q], R], instance: object, owner: Any = None
+    ) -> Callable[Q, R]: ...
+
+
+class WithJvp(_Ruled[P, R], Protocol[P, R]):
+    def defjvp(self, rule: _F) -> _F: ...
+    def defjvps(self, *rules: Callable[..., Any] | None) -> None: ...
+
+
+class WithVjp(_Ruled[P, R], Protocol[P, R]):
+    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None: ...
+
+
+class CustomJvp(Protocol):
+    @overload
+    def __call__(self, f: Callable[P, R], nondiff_argnums: Argnums = ()) -> WithJvp[P, R]: ...
+    @overload
+    def __call__(self, *, nondiff_argnums: Argnums = ()) -> CustomJvp: ...
+
+
+class CustomVjp(Protocol):
+    @overload
+    def __call__(self, f: Callable[P, R], nondiff_argnums: Argnums = ()) -> WithVjp[P, R]: ...
+    @overload
+    def __call__(self, *, nondiff_argnums: Argnums = ()) -> CustomVjp: ...
 
 
 class Vmap(Protocol):

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from fad import capture, ops, tree
-from fad.api.decorator import decorator, name_of
+from fad.api import typed
+from fad.api.decorator import decorator
 from fad.api.recording import Recording, loss_of, record
 from fad.api.rules import stop_gradient
 from fad.buffer.gradbuffer import GradBuffer
@@ -19,8 +20,7 @@ from fad.buffer.values import non_negative
 from fad.errors import ArgumentError, DTypeError
 from fad.numpy.core import lift, wrap
 from fad.ops.movement import or_zeros, plus
-from fad.runtime.compiled import Compiled
-from fad.runtime.spendable import donation
+from fad.runtime.compiled import Compiled, name_of
 from fad.tape import Atom, Maybe, full, subtape
 from fad.transforms.cond import cond
 from fad.transforms.nested import present
@@ -74,7 +74,7 @@ def _swept_into(buf: GradBuffer, recording: Recording, run: Forward, weight: Any
     return buf._after_gradient(new_sums, weight, np.True_, has_entry)
 
 
-def _backward(has_aux: bool, donate: bool, f: Function) -> Function:
+def _backward(has_aux: bool, f: Function) -> Function:
     def run_backward(buf: GradBuffer, params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, GradBuffer]:
         if not isinstance(buf, GradBuffer):
             raise DTypeError(
@@ -102,13 +102,12 @@ def _backward(has_aux: bool, donate: bool, f: Function) -> Function:
             )
         else:
             filled = _swept_into(buf, recording, run, weight)
-        if donate:
-            buf._mark = donation(name_of(f))
         return value, filled
 
     return run_backward
 
 
+@typed.as_a(typed.Backward)
 @decorator
 def backward(
     f: Function, *, has_aux: bool = False, donate: bool = False, backend: str | None = None
@@ -118,4 +117,4 @@ def backward(
     The gradient of `f(params, *args)` by `params`, times `weight`, is added to the buffer: in place
     with `donate`. With `has_aux` the value is (loss, aux), and `weight` may be a function of aux.
     """
-    return Compiled(f, functools.partial(_backward, has_aux, donate), backend, donated=[0] * donate)
+    return Compiled(f, functools.partial(_backward, has_aux), backend, donated=[0] * donate)

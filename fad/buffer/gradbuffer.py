@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
 from fad import tree
+from fad.api.operands import check
 from fad.buffer.contents import Contents
 from fad.buffer.layout import Layout, Mode, Slot, float_leaves, make_layout, per_leaf
-from fad.buffer.ledger import NOTHING, TAKEN, Ledger, ensure
+from fad.buffer.ledger import NOTHING, TAKEN, Ledger
 from fad.buffer.values import (
     as_dtype,
     as_stored,
@@ -134,10 +136,6 @@ class GradBuffer(Spendable):
     def _slots(self) -> Iterator[tuple[int, Slot, Any]]:
         return zip(range(len(self._layout.slots)), self._layout.slots, self._sums, strict=True)
 
-    def _check_unspent(self, attempt: str) -> None:
-        if self._mark[0] is not None:
-            raise self._mark[0].error(attempt)
-
     def _spend(self, by: str) -> None:
         self._mark[0] = Spent(by, user_source())
 
@@ -180,6 +178,11 @@ class GradBuffer(Spendable):
     @where_it_lies
     def zero(self, set_to_none: bool = False, only: Any = None) -> GradBuffer:
         """The buffer with all leaves emptied, or those that `only` picks. With `set_to_none` they become absent."""
+        if not (isinstance(set_to_none, bool) or tree.is_numeric(set_to_none)):
+            raise ArgumentError(
+                f"set_to_none must be True or False, not {tree.describe(set_to_none)}.",
+                "To pick leaves, write buf.zero(only=...).",
+            )
         return self._zeroed(self._per_leaf(True if only is None else only, bool, "only"), bool(set_to_none))
 
     def _zeroed(self, picked: Sequence[bool], set_to_none: bool) -> GradBuffer:
@@ -202,7 +205,7 @@ class GradBuffer(Spendable):
             "this gradient buffer has been offered no gradient since it was zeroed, so there is nothing to step with.",
             "Step with the buffer that backward or accumulate returned, and zero only after the step.",
         )
-        ensure(np.any((self._ledger.seen > NOTHING) & np.array(owned)), fault)
+        check(np.any((self._ledger.seen > NOTHING) & np.array(owned)), None, fault)
 
     @where_it_lies
     def with_mode(self, mode: Any) -> GradBuffer:
@@ -250,19 +253,21 @@ class GradBuffer(Spendable):
 
     # ---- Reading
 
+    def _divisor(self, ledger: Ledger, i: int) -> Any:
+        if self._layout.reduction == "sum":
+            return 1
+        return as_dtype(
+            np.where(ledger.weights[i] > 0, ledger.weights[i], 1.0), self._layout.slots[i].type.dtype
+        )
+
     @where_it_lies
     def _values(self) -> list[Any]:
         """Each leaf's sum or mean, with zeros if it is absent and None if it is frozen."""
-        weights = self._ledger.weights
-        values: list[Any] = []
-        for i, slot, total in self._slots():
-            if slot.mode is Mode.FROZEN:
-                values.append(None)
-            elif self._layout.reduction == "mean":
-                values.append(total / as_dtype(np.where(weights[i] > 0, weights[i], 1.0), slot.type.dtype))
-            else:
-                values.append(total * 1)
-        return values
+        ledger, is_mean = self._ledger, self._layout.reduction == "mean"
+        return [
+            None if slot.mode is Mode.FROZEN else total / self._divisor(ledger, i) if is_mean else total * 1
+            for i, slot, total in self._slots()
+        ]
 
     @property
     @quietly
@@ -325,8 +330,29 @@ class GradBuffer(Spendable):
     def clip(self, max_norm: Any) -> GradBuffer:
         """The buffer scaled so that `norm()` is at most `max_norm`, as by torch's clip_grad_norm_."""
         limit = scalar(max_norm, "max_norm")
-        ensure(limit >= 0, lambda found: ArgumentError(f"max_norm must be 0 or more, not {found}."), limit)
+        check(limit >= 0, limit, lambda found: ArgumentError(f"max_norm must be 0 or more, not {found}."))
         return self.scale(np.minimum(limit / (self.norm() + 1e-6), 1.0))
+
+    def _shown(self) -> Any:
+        return self.grads
+
+    @where_it_lies
+    @quietly
+    def _showing(self, shown: Any) -> GradBuffer:
+        """The buffer whose `grads` are these, with the same weights. A leaf that gets None becomes absent."""
+        ledger, entries, sums = self._ledger, self._layout.entries(shown, "mapped gradient"), []
+        for (i, slot, total), old, entry in zip(self._slots(), self._values(), entries, strict=True):
+            if slot.mode is Mode.FROZEN:
+                sums.append(total)
+            elif entry is None:
+                sums.append(zeros(slot.type, absent=True))
+            else:
+                new = as_dtype(entry, slot.type.dtype)
+                # Dividing and multiplying by the weight would round a sum that is to stay as it is.
+                stays = (new == old) | (ledger.present[i] == 0)
+                sums.append(np.where(stays, total, new * self._divisor(ledger, i)))
+        kept = np.array([entry is not None for entry in entries]) | np.array(self._in_mode(Mode.FROZEN))
+        return self._derived(sums, ledger._replace(present=ledger.present * kept), self._mark, not kept.all())
 
     def __repr__(self) -> str:
         layout, spent = self._layout, self._mark[0]
@@ -361,10 +387,23 @@ def _all_finite(arrays: Sequence[Any]) -> Any:
     return functools.reduce(np.logical_and, finite, np.True_)
 
 
+@dataclass(frozen=True)
+class _Static:
+    """A buffer that is taken apart and rebuilt shares its mark, which is no part of its structure."""
+
+    layout: Layout
+    mark: Mark = field(compare=False, repr=False)
+    sparse: bool = field(compare=False, repr=False)
+
+
 def _split(buffer: GradBuffer) -> Any:
     buffer._check_owned()
     names = [buffer._layout.path(slot) for slot in buffer._layout.slots if slot.is_stored]
-    return buffer._arrays, (buffer._layout, buffer._mark[0]), (*names, "ledger")
+    return buffer._arrays, _Static(buffer._layout, buffer._mark, buffer._sparse), (*names, "ledger")
 
 
-tree.register(GradBuffer, _split, lambda static, arrays: GradBuffer._make(static[0], arrays, [static[1]]))
+def _join(static: _Static, arrays: Sequence[Any]) -> GradBuffer:
+    return GradBuffer._make(static.layout, arrays, static.mark, static.sparse)
+
+
+tree.register(GradBuffer, _split, _join)

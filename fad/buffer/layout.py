@@ -151,6 +151,7 @@ def leaf_type(leaf: Any, what: str) -> Type:
 
 def float_leaves(params: Any) -> tuple[tree.Structure, dict[int, Type]]:
     """The parameters' tree, and the type of each numeric leaf by its place."""
+    tree.refuse_sealed(params, "the parameters cannot include")
     leaves, structure = tree.flatten(params)
     types = {k: leaf_type(leaf, "parameters") for k, leaf in enumerate(leaves) if tree.is_numeric(leaf)}
     if type(params) is int:

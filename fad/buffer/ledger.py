@@ -6,14 +6,10 @@ NumPy without updates in place, so it means the same on arrays and on tracers.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-
-from fad.errors import FadError
-from fad.trace.trace import require
-from fad.trace.tracer import Tracer
 
 # What a leaf has seen since its last zero.
 NOTHING, SKIPPED, TAKEN = 0.0, 1.0, 2.0
@@ -75,11 +71,3 @@ class Ledger(NamedTuple):
             np.maximum(self.present, later.present),
             *(a + b for a, b in zip(self[3:], later[3:], strict=True)),
         )
-
-
-def ensure(holds: Any, fault: Callable[[float], FadError], detail: Any = None) -> None:
-    """Raises unless `holds`: now for a plain value, and on every call for a traced one."""
-    if isinstance(holds, Tracer):
-        require(holds.atom, fault, None if detail is None else detail.atom)
-    elif not holds:
-        raise fault(detail)

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fad import tree
+from fad.api.operands import check
 from fad.buffer.layout import leaf_type
-from fad.buffer.ledger import ensure
 from fad.errors import ArgumentError, ShapeError
 from fad.numpy.core import lift, wrap
 from fad.runtime.compiled import Compiled
@@ -35,7 +35,7 @@ def quietly(function: _F) -> _F:
 
 def where_it_lies(method: _F) -> _F:
     """For a buffer on a GPU, compiles the method and runs it there."""
-    compiled = functools.cache(lambda: Compiled(method, lambda f: f))
+    compiled = functools.cache(lambda: Compiled(method))
 
     @functools.wraps(method)
     def placed(buffer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -84,5 +84,5 @@ def non_negative(value: Any, what: str) -> Any:
     """One finite number of 0 or more as a float64. A traced one is checked on every call."""
     number = scalar(value, what)
     fault = lambda found: ArgumentError(f"the {what} must be a finite number of 0 or more, not {found}.")
-    ensure((number >= 0) & (number < np.inf), fault, number)
+    check((number >= 0) & (number < np.inf), number, fault)
     return number

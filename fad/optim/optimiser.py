@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,20 +22,23 @@ from fad.trace.tracer import Kind
 _FROM_INIT = "Make the state from the same parameters, with this optimiser's init."
 
 
-class Rule(Protocol):
+class Rule:
     """One optimiser's arithmetic. Scalars reach it as Python numbers would, so arrays keep their dtypes."""
 
     @property
     def moments(self) -> int:
         """How many arrays of state it keeps for each leaf."""
+        raise NotImplementedError
 
     def factors(self, steps: Any) -> Sequence[Any]:
         """Float64 vectors that depend on the number of each leaf's step, counted from 1."""
+        return ()
 
     def apply(
         self, p: Any, g: Any, moments: Sequence[Any], lr: Any, *factors: Any
     ) -> tuple[Any, Sequence[Any]]:
         """One leaf's new value and moments."""
+        raise NotImplementedError
 
 
 class State(NamedTuple):
@@ -53,9 +56,11 @@ class Optimiser:
     """Made by `sgd`, `adam` and their kin. `update` and `step` are compiled, and can be traced."""
 
     def __init__(self, rule: Rule, lr: float | Schedule) -> None:
+        if not isinstance(rule, Rule):
+            raise DTypeError("an Optimiser is made by fad.optim.sgd, adam, adamw or rmsprop.")
         self._rule, self._lr = rule, checked_rate(lr)
-        self._compiled_update = Compiled(self._update, lambda f: f)
-        self._compiled_step = Compiled(self._step, lambda f: f)
+        self._compiled_update = Compiled(self._update, name="update")
+        self._compiled_step = Compiled(self._step, name="step")
 
     def __repr__(self) -> str:
         return f"Optimiser({self._rule}, lr={self._lr!r})"
@@ -95,6 +100,10 @@ class Optimiser:
         return self._compiled_step(params, state, buf, bool(set_to_none), bool(keep), lr)
 
     def _update(self, params: Any, state: State, grads: Any, lr: Any) -> tuple[Any, State]:
+        if isinstance(grads, GradBuffer):
+            raise DTypeError(
+                "update needs a tree of gradients, not a GradBuffer.", "For a buffer, call step."
+            )
         gradients = GradBuffer.like(params)._layout.entries(grads, "gradient")
         return self._advance(params, state, gradients, np.ones(len(gradients), bool), lr)
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from fad.errors import ArgumentError
-from fad.optim.optimiser import Optimiser
+from fad.optim.optimiser import Optimiser, Rule
 from fad.optim.schedules import Schedule, in_range
 
 
 @dataclass(frozen=True)
-class _Sgd:
+class _Sgd(Rule):
     momentum: float
     nesterov: bool
     weight_decay: float
@@ -22,9 +22,6 @@ class _Sgd:
     @property
     def moments(self) -> int:
         return 1 if self.momentum else 0
-
-    def factors(self, steps: Any) -> Sequence[Any]:
-        return ()
 
     def apply(
         self, p: Any, g: Any, moments: Sequence[Any], lr: Any, *factors: Any
@@ -48,7 +45,7 @@ def sgd(
 
 
 @dataclass(frozen=True)
-class _Adam:
+class _Adam(Rule):
     betas: tuple[float, float]
     eps: float
     weight_decay: float
@@ -114,7 +111,7 @@ def adamw(
 
 
 @dataclass(frozen=True)
-class _RmsProp:
+class _RmsProp(Rule):
     alpha: float
     eps: float
     weight_decay: float
@@ -124,9 +121,6 @@ class _RmsProp:
     @property
     def moments(self) -> int:
         return 1 + self.centered + bool(self.momentum)
-
-    def factors(self, steps: Any) -> Sequence[Any]:
-        return ()
 
     def apply(
         self, p: Any, g: Any, moments: Sequence[Any], lr: Any, *factors: Any

@@ -14,13 +14,15 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import MethodType
 from typing import Any
 
-from fad import config
+from fad import config, tree
 from fad.errors import Source, user_source, warn_slow
 from fad.runtime import embedding, pickling
+from fad.runtime.copies import fresh
 from fad.runtime.device_runner import DeviceRunner, device_for
+from fad.runtime.methods import BoundCompiled, Opaque
 from fad.runtime.runners import CacheInfo, Programs, checked_backend, interpreted
-from fad.runtime.signature import Opaque
-from fad.runtime.variant import MISS, Definition, Runner, Variant
+from fad.runtime.spendable import Spendable, donation
+from fad.runtime.variant import MISS, Definition, Runner, Variant, among
 from fad.tape.builder import state
 from fad.tape.caching import cached_property
 
@@ -33,10 +35,16 @@ Transform = Callable[[Callable[..., Any]], Callable[..., Any]]
 _alive: weakref.WeakSet[Compiled] = weakref.WeakSet()
 
 
+_pausers: set[int] = set()  # the threads that have switched the garbage collector off
+
+
 def _after_fork() -> None:
-    """A thread that was compiling in the parent does not exist here, and would hold its lock for ever."""
+    """A thread that was compiling in the parent does not exist here, and would never undo what it did."""
     for compiled in _alive:
         compiled._lock = threading.RLock()
+    if _pausers:
+        _pausers.clear()
+        gc.enable()
 
 
 if hasattr(os, "register_at_fork"):
@@ -46,13 +54,39 @@ if hasattr(os, "register_at_fork"):
 @contextlib.contextmanager
 def _without_collecting() -> Iterator[None]:
     """A tape is many small objects that all stay alive. Python's collector took half the time of a long one."""
-    was_on = gc.isenabled()
-    gc.disable()
+    if not gc.isenabled():
+        yield
+        return
     try:
+        _pausers.add(threading.get_ident())
+        gc.disable()
         yield
     finally:
-        if was_on:
-            gc.enable()
+        gc.enable()
+        _pausers.discard(threading.get_ident())
+
+
+def forget_traces() -> None:
+    """For a change that no trace has a guard for. Every function is traced again on its next call."""
+    for compiled in list(_alive):
+        compiled._variants, compiled._recent = (), ()
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _untransformed(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+def _binds(function: Any) -> bool:
+    """Whether `function`, as an attribute of a class, is given the instance."""
+    if isinstance(function, Compiled):
+        return function._binds
+    if isinstance(function, BoundCompiled):
+        return not function._bound
+    return hasattr(type(function), "__get__") and not isinstance(function, staticmethod | MethodType)
 
 
 class Compiled:
@@ -61,13 +95,16 @@ class Compiled:
     def __init__(
         self,
         function: Callable[..., Any],
-        transform: Transform,
+        transform: Transform = _untransformed,
         backend: str | None = None,
         donated: Iterable[int] = (),
         static: Iterable[int] = (),
+        name: str | None = None,
     ) -> None:
+        self._binds: bool = _binds(function)
+        function = function.__func__ if isinstance(function, staticmethod) else function
         functools.update_wrapper(self, function, updated=())
-        name = getattr(function, "__name__", type(function).__name__)
+        name = name or name_of(function)
         self._transform, self.backend = transform, checked_backend(backend)
         self._definition = Definition(transform(function), name, frozenset(donated), frozenset(static))
         self._lock = threading.RLock()
@@ -85,12 +122,22 @@ class Compiled:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if state.builder is not None:
-            return self._definition.function(*args, **kwargs)
+            return self._inline(args, kwargs)
         for call in self._recent:
             result = call(args, kwargs)
             if result is not MISS:
                 return result
         return self._search(args, kwargs)
+
+    def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As outside a trace, the result aliases nothing and a donated buffer is gone."""
+        definition = self._definition
+        donated = tree.flatten([args[i] for i in among(definition.donated, args)], tree.is_sealed)[0]
+        result = fresh(definition.function(*args, **kwargs))
+        for leaf in donated:
+            if isinstance(leaf, Spendable):
+                leaf._mark = donation(definition.name)
+        return result
 
     def _search(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tried = self._variants
@@ -151,6 +198,13 @@ class Compiled:
             self._warn(
                 f"{name} has been compiled for more than {MAX_VARIANTS} different shapes or static arguments.",
                 "Pad arrays to a few sizes, and do not create a new function or object for each call.",
+                user_source(),
+            )
+        elif len(self._variants) == MAX_VARIANTS and all(v.key == variant.key for v in self._variants):
+            self._warn(
+                f"{name} has been traced more than {MAX_VARIANTS} times for the same shapes, "
+                "because something that it reads from outside its arguments keeps changing.",
+                "Keep captured functions, objects and strings the same, and pass what changes as arrays or floats.",
                 user_source(),
             )
         device = device_for(variant, self.backend)
@@ -218,6 +272,7 @@ class Compiled:
             self._programs = Programs(self._info)
 
     def cache_info(self) -> CacheInfo:
+        """How often this function has been traced, compiled and loaded from disk."""
         return dataclasses.replace(self._info)
 
     def __repr__(self) -> str:
@@ -239,9 +294,15 @@ class Compiled:
         """One compiled function for all instances. It takes `self` first, and does not count it."""
 
         def transform(function: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda this, /, *args, **kwargs: self._transform(MethodType(function, this.value))(
-                *args, **kwargs
-            )
+            def method(this: Opaque, /, *args: Any, **kwargs: Any) -> Any:
+                # A transformation beneath this one must not count `self` either.
+                if isinstance(function, Compiled):
+                    bound: Any = BoundCompiled(function._method, (this.value,), type(this.value))
+                else:
+                    bound = MethodType(function, this.value)
+                return self._transform(bound)(*args, **kwargs)
+
+            return method
 
         donated, static = (
             {i + (i >= 0) for i in chosen} for chosen in (self._definition.donated, self._definition.static)
@@ -249,54 +310,9 @@ class Compiled:
         return Compiled(self.__wrapped__, transform, self.backend, donated, static)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if not self._binds:
+            return self
         return BoundCompiled(self._method, () if instance is None else (instance,), owner or type(instance))
-
-
-class BoundCompiled:
-    """A compiled method, taken from an instance or from its class."""
-
-    def __init__(self, compiled: Compiled, bound: tuple[Any, ...], owner: type) -> None:
-        self._compiled, self._bound, self._owner = compiled, bound, owner
-        self.__doc__ = compiled.__doc__
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """As the attribute of its class, which need not have the function's own name."""
-        owner, name = next(
-            (base, name)
-            for base in self._owner.__mro__
-            for name, item in vars(base).items()
-            if isinstance(item, Compiled) and vars(item).get("_method") is self._compiled
-        )
-        return _method_of, (owner, name, *self._bound)
-
-    def _arguments(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        this, *rest = self._bound + args
-        return Opaque(this), *rest
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._compiled(*self._arguments(args), **kwargs)
-
-    def compile(self, /, *args: Any, **kwargs: Any) -> None:
-        self._compiled.compile(*self._arguments(args), **kwargs)
-
-    def as_numba(self, *example_args: Any) -> Any:
-        return self._compiled.as_numba(*self._arguments(example_args))
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("cache_info", "cache_clear", "__name__", "__qualname__"):
-            raise AttributeError(name)
-        return getattr(self._compiled, name)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return (
-            self
-            if self._bound or instance is None
-            else BoundCompiled(self._compiled, (instance,), self._owner)
-        )
-
-
-def _method_of(owner: type, name: str, instance: Any = None) -> BoundCompiled:
-    return vars(owner)[name].__get__(instance, owner)
 
 
 def unbound(function: Any, args: tuple[Any, ...]) -> tuple[Compiled, tuple[Any, ...]] | None:

@@ -11,9 +11,9 @@ from fad import tree
 from fad.backends.cpu import codegen, interrupts
 from fad.errors import UnsupportedError
 from fad.numpy.core import lift
+from fad.runtime.methods import Opaque
 from fad.runtime.runners import Programs
-from fad.runtime.signature import Opaque
-from fad.runtime.variant import Definition, Variant
+from fad.runtime.variant import Definition, Variant, among
 from fad.tape import Atom
 from fad.trace.guards import Check, Failed
 from fad.trace.tracer import Kind
@@ -57,7 +57,7 @@ def as_numba(definition: Definition, args: Sequence[Any], programs: Programs) ->
     from fad.backends.cpu import embed  # numba's front end takes a while to import
 
     leaves, structure = tree.flatten(tuple(args))
-    static = {i % len(args) for i in definition.static}
+    static = among(definition.static, args)
     paths = {
         k: path
         for k, path in enumerate(structure.paths())
@@ -79,7 +79,7 @@ def as_numba(definition: Definition, args: Sequence[Any], programs: Programs) ->
     parameters: list[embed.Parameter] = []
     for i, arg in enumerate(args):
         if not isinstance(arg, Opaque):  # a method's self
-            name = lambda path: f"argument {len(parameters)}{tree.show_path(path[1:]) if path[1:] else ''}"
+            name = lambda path: tree.show_argument((len(parameters), *path[1:]))
             pairs = zip(paths.values(), variant.expected, strict=False)
             own = [(name(path), e.type, e.kind is Kind.ARRAY) for path, e in pairs if path[0] == i]
             parameters.append(embed.Parameter(own, not tree.is_numeric(arg), arg))

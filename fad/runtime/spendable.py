@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Hashable, Sequence
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, Self
 
-from fad.errors import Source, StaleGradientError, user_source
+from fad.errors import Source, StaleGradientError, is_library
+from fad.tree import Sealed
 
 
 class Spent(NamedTuple):
@@ -31,24 +32,34 @@ class Spent(NamedTuple):
 Mark = list[Spent | None]
 
 
-_donations: dict[
-    tuple[str, int, int], tuple[Spent, CodeType]
-] = {}  # by call site, since finding a line is slow
+# By call site, since finding a line is slow. Holding the code keeps its id from being reused.
+_donations: dict[tuple[str, int, int], tuple[Spent, CodeType]] = {}
+_MAX_SITES = 1024
+_OWN_FRAMES = 3  # at least: `donation`, its caller, and the compiled function's `__call__`
 
 
 def donation(name: str) -> Mark:
-    caller = sys._getframe(3)  # on the fast path, the one that called the compiled function
-    site = name, id(caller.f_code), caller.f_lasti
-    if site in _donations:
-        return [_donations[site][0]]
-    spent = Spent(name, user_source(), donated=True)
-    is_users = spent.source == (caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name)
-    if is_users and len(_donations) < 1024:
-        _donations[site] = spent, caller.f_code  # which keeps its id from being reused
-    return [spent]
+    """The mark for a value that the user's current line has donated to the function `name`."""
+    try:
+        # The walk finds the user at any depth. It starts past the frames that every call has, to save time.
+        frame: FrameType | None = sys._getframe(_OWN_FRAMES)
+    except ValueError:  # the compiled function is a thread's first
+        frame = None
+    while frame is not None:
+        code = frame.f_code
+        site = name, id(code), frame.f_lasti
+        if known := _donations.get(site):
+            return [known[0]]
+        if not is_library(code.co_filename):
+            spent = Spent(name, Source(code.co_filename, frame.f_lineno, code.co_name), donated=True)
+            if len(_donations) < _MAX_SITES:
+                _donations[site] = spent, code
+            return [spent]
+        frame = frame.f_back
+    return [Spent(name, None, donated=True)]
 
 
-class Spendable:
+class Spendable(Sealed):
     """A tree node of a static layout, arrays and a mark, in slots that generated code reads and sets."""
 
     __slots__ = ("_arrays", "_layout", "_mark", "_sparse")
@@ -69,6 +80,10 @@ class Spendable:
         spent = self._mark[0]
         if spent is not None and spent.donated:
             raise spent.error("used")
+
+    def _check_unspent(self, attempt: str) -> None:
+        if self._mark[0] is not None:
+            raise self._mark[0].error(attempt)
 
     def _release(self) -> Self:
         """Gives up the memory of the arrays that need none."""

@@ -11,8 +11,10 @@ import numpy as np
 from fad import config, tree
 from fad.backends.cuda.views import view_of
 from fad.capture import Capture
+from fad.capture.script import listed
 from fad.errors import FadError, OutOfMemoryError, Source
-from fad.runtime.signature import Signature, listed
+from fad.runtime.results import Results
+from fad.runtime.signature import Signature
 from fad.runtime.spendable import donation
 from fad.schedule.job import Job, match_donations
 from fad.tape import Type
@@ -39,6 +41,11 @@ class Definition:
     name: str
     donated: frozenset[int] = frozenset()
     static: frozenset[int] = frozenset()
+
+
+def among(argnums: frozenset[int], args: Sequence[Any]) -> set[int]:
+    """Those of `argnums` that this call has, counted from the front."""
+    return {i % len(args) for i in argnums if -len(args) <= i < len(args)}
 
 
 @dataclass(frozen=True)
@@ -68,18 +75,19 @@ class Variant:
             with capture.watching():
                 result = definition.function(*traced_args, **traced_kwargs)
                 self.captured = capture.finish()
-            self.result_text = signature.build(result)
-            effects = signature.effects()
-            returned = len(signature.results)
-            stored = [signature.kept(tracer) for tracer in self.captured.stored]
+            results = Results(signature)
+            self.result_text = results.build(result)
+            effects = results.effects()
+            returned = len(results.tracers)
+            stored = [results.kept(tracer) for tracer in self.captured.stored]
             self.written = [i for i, item in enumerate(inputs.items) if item.is_written]
-            outputs = signature.results + [inputs.items[i].tracer for i in self.written]
+            outputs = results.tracers + [inputs.items[i].tracer for i in self.written]
             tape = simplify(trace.finish([tracer.atom for tracer in outputs])[0])
 
         self.donated = [i for i in signature.donated if i not in self.written]
         arrays = [j for j in range(returned) if outputs[j].kind is Kind.ARRAY]
         homes = match_donations(tape, self.donated, arrays)
-        placed = (*(homes.get(j) for j in range(len(signature.results))), *self.written)
+        placed = (*(homes.get(j) for j in range(len(results.tracers))), *self.written)
         self.job = Job(tape, placed, frozenset(self.written))
         self.result_kinds = [tracer.kind for tracer in outputs]
         values = [item.value for item in inputs.items]
@@ -89,15 +97,14 @@ class Variant:
         self.overlaps = overlaps(values, self.written)
         self.argument_count, self.input_names = len(signature.leaves), inputs.names
         self.devices = {i: view_of(leaf).device for i, leaf in inputs.on_gpu.items()}
-        self.first_hidden = tuple(inputs.on_gpu.get(i, x) for i, x in enumerate(values))[
-            self.argument_count :
-        ]
+        hidden = range(self.argument_count, len(values))
+        self.first_hidden = tuple(inputs.on_gpu.get(i, values[i]) for i in hidden)
         self.volatile = trace.volatile
         self.key: Hashable = (tuple(signature.key), config.current.get(), *self.devices.items())
         self.missed_at: Source | None = None  # the line of the guard that failed last
         self.runner: Runner = _not_ready
         self.on_device = False  # its runner then does all that `run_converted` does
-        self.call = self._generate(signature, capture, effects, stored)
+        self.call = self._generate(signature, results, capture, effects, stored)
 
     def _read_arguments(
         self, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -110,10 +117,7 @@ class Variant:
         names, keyword_names = text.variables(len(args)), text.variables(len(kwargs))
         text.lines.append(f"({listed(names)}) = args")
         text.lines += [f"({listed(keyword_names)}) = kwargs.values()"] if kwargs else []
-        static, donated = (
-            {i % len(args) for i in chosen if -len(args) <= i < len(args)}
-            for chosen in (definition.static, definition.donated)
-        )
+        static, donated = among(definition.static, args), among(definition.donated, args)
         return (
             [signature.read(names[i], arg, (i,), i in static, i in donated) for i, arg in enumerate(args)],
             {
@@ -123,14 +127,15 @@ class Variant:
         )
 
     def _generate(
-        self, signature: Signature, capture: Capture, effects: list[str], stored: list[str]
+        self, signature: Signature, results: Results, capture: Capture, effects: list[str], stored: list[str]
     ) -> Callable[..., Any]:
         text, load, replay = signature.text, self.captured.load, self.captured.replay
         text.constants.update(MISS=MISS, captured=load)
         if load is not None:
             text.lines.append("hidden = load()")
             text.miss_if("hidden is None")
-        signature.refuse_shared(capture.containers)
+        results.guard_marks()
+        results.refuse_shared(capture.containers)
         gone = [
             f"{name}._mark = {text.constant(donation)}({text.constant(self.definition.name)})"
             for name in signature.donated_nodes

@@ -113,17 +113,13 @@ class Decoder:
 
     def _node(self, node: Any, like: Any, path: Path) -> Any:
         match node:
-            case {"kind": "dict" | "ordered dict" as kind, "keys": list(keys), "items": list(items)} if len(
-                keys
-            ) == len(items):
+            case {"kind": "dict" | "ordered dict" as kind, "keys": list(keys), "items": list(items)}:
                 self._check_kind(kind, like, path)
                 return self._mapping(kind, keys, items, like, path)
             case {"kind": "list" | "tuple" | "deque" | "custom" as kind, "items": list(items)}:
                 self._check_kind(kind, like, path)
                 return self._sequence(node, items, like, path)
-            case {"kind": "record", "class": str(name), "fields": list(fields), "items": list(items)} if len(
-                fields
-            ) == len(items) and all(type(field) is str for field in fields):
+            case {"kind": "record", "class": str(name), "fields": list(fields), "items": list(items)}:
                 self._check_kind("record", like, path)
                 return self._record(name, fields, items, like, path)
             case {"kind": "optimiser state", "steps": steps, "moments": moments}:
@@ -151,7 +147,7 @@ class Decoder:
         own = {json.dumps(static(key, path)): key for key in like or ()}
         keys = [own[text] if (text := json.dumps(k)) in own else self._key(k, path) for k in key_nodes]
         saved = dict.fromkeys(keys)
-        if len(saved) != len(keys):
+        if not len(saved) == len(keys) == len(items):
             raise self._invalid(path)
         if like is None:
             pairs = zip(keys, self._items(items, None, keys, path), strict=True)
@@ -183,6 +179,8 @@ class Decoder:
         return collections.deque(values, maxlen)
 
     def _record(self, name: str, fields: list[str], items: list[Any], like: Any, path: Path) -> Any:
+        if len(fields) != len(items) or not all(type(field) is str for field in fields):
+            raise self._invalid(path)
         if like is not None:
             if fields_of(like) != fields:
                 raise self._mismatch(
@@ -232,9 +230,7 @@ class Decoder:
                 return float(value)
             case {"kind": "mode", "value": "accumulate" | "overwrite" | "frozen" as value}:
                 return Mode(value)
-            case {"kind": "bytes", "value": str(value)} if not len(value) % 2 and set(value) <= set(
-                "0123456789abcdef"
-            ):
+            case {"kind": "bytes", "value": str(value)} if _is_hexadecimal(value):
                 return bytes.fromhex(value)
             case {"kind": "path", "value": str(value)}:
                 return pathlib.Path(value)
@@ -303,6 +299,10 @@ class Decoder:
 
 def _described(like: Any) -> str:
     return f"a gradient of {like.type}" if isinstance(like, Slot) else tree.describe(like)
+
+
+def _is_hexadecimal(text: str) -> bool:
+    return not len(text) % 2 and set(text) <= set("0123456789abcdef")
 
 
 def _is_count(value: Any) -> bool:

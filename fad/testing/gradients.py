@@ -10,14 +10,15 @@ import numpy as np
 from fad import capture, tree
 from fad.api.gradients import jit
 from fad.api.products import jvp, vjp
-from fad.api.recording import Argnums, positions
+from fad.api.recording import positions
+from fad.api.typed import Argnums
 from fad.errors import ArgumentError
 from fad.trace.leaves import as_host
-from fad.trace.trace import active
 
 Vector = list[Any]
 Map = Callable[[Vector], Vector]
 _STEP = 1e-5
+_ROUNDING = 4 * np.finfo(float).eps
 
 
 def _is_float(leaf: Any) -> bool:
@@ -36,15 +37,20 @@ class _Checker:
     def like(self, vector: Vector) -> Vector:
         return [np.asarray(self.random.normal(size=np.shape(x))) for x in vector]
 
-    def expect(self, found: Any, expected: Any, what: str) -> None:
+    def expect(self, found: Any, expected: Any, noise: float, what: str) -> None:
         scale = np.max(np.abs(expected), initial=0)
-        if not np.all(np.abs(found - expected) <= self.atol + self.rtol * scale):  # NaN fails too
+        if not np.all(np.abs(found - expected) <= self.atol + self.rtol * scale + noise):  # NaN fails too
             raise AssertionError(f"{what} disagrees with finite differences:\n{found}\nagainst\n{expected}")
 
     def check(self, function: Map, x: Vector, order: int, history: str = "") -> None:
         """Along one random direction, and then the same for both derivatives as functions of x."""
         compiled = jit(function, backend=self.backend)
-        direction, weights = self.like(x), self.like(compiled(x))
+        values = compiled(x)
+        if not values:
+            raise ArgumentError("check_grads has nothing to check, because the function returns no float.")
+        direction, weights = self.like(x), self.like(values)
+        # Differences of large values are no better than those values' rounding.
+        noises = [_ROUNDING * np.max(np.abs(y), initial=0) / _STEP for y in values]
         at = lambda t: compiled([np.asarray(a + t * _STEP * d) for a, d in zip(x, direction, strict=True)])
         # Four points, so that the error falls with the fourth power of the step.
         expected = [
@@ -53,14 +59,15 @@ class _Checker:
         ]
         pushed = lambda x: jvp(function, (x,), (direction,), backend=self.backend)[1]
         pulled = lambda x: vjp(function, x, backend=self.backend)[1](weights)[0]
-        for found, slope in zip(pushed(x), expected, strict=True):
-            self.expect(found, slope, f"forward mode{history}")
+        for found, slope, noise in zip(pushed(x), expected, noises, strict=True):
+            self.expect(found, slope, noise, f"forward mode{history}")
         size = _dot([np.abs(w) for w in weights], [np.abs(slope) for slope in expected])
         found, wanted = (
             np.array([_dot(pulled(x), direction), size]),
             np.array([_dot(weights, expected), size]),
         )
-        self.expect(found, wanted, f"reverse mode{history}")
+        noise = sum(np.linalg.norm(w) * own for w, own in zip(weights, noises, strict=True))
+        self.expect(found, wanted, noise, f"reverse mode{history}")
         if order > 1:
             self.check(pushed, x, order - 1, f" over forward mode{history}")
             self.check(pulled, x, order - 1, f" over reverse mode{history}")
@@ -80,7 +87,8 @@ def check_grads(
 
     Both modes are checked, nested in every way up to `order`, with all floats widened to float64.
     Leaves that are not floats are left as they are. A difference may be `atol` (1e-7) plus `rtol`
-    (1e-5) times the size of the expected array. The point must not lie on a kink.
+    (1e-5) times the size of the expected array, plus the rounding error of the differences.
+    The point must not lie on a kink.
     """
     if not isinstance(args, tuple | list) or order < 1:
         raise ArgumentError("check_grads needs a tuple of arguments, and an order of 1 or more.")
@@ -93,7 +101,6 @@ def check_grads(
         raise ArgumentError("check_grads found no float among the arguments to differentiate by.")
 
     def function(x: Vector) -> Vector:
-        assert active() is not None
         moved = dict(zip(places, x, strict=True))
         given = [moved.get(k, leaf) for k, leaf in enumerate(leaves)]
         own = [leaf * 1 if _is_float(leaf) else leaf for leaf in given]  # f may update them in place

@@ -1,0 +1,71 @@
+"""cond: a branch that stays a branch when compiled. Outside a trace it is plain Python.
+
+Either way a branch gets the operands' own arrays in new containers, and the result aliases nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fad import capture, tree
+from fad.api.agreement import agreed, traced_truth
+from fad.api.carries import buffers_in, check_unspent, with_own_marks
+from fad.api.decorator import check_callable
+from fad.api.reach import Marks, Reach, set_marks
+from fad.api.recording import Flat, lent
+from fad.runtime.copies import fresh
+from fad.tape import building, current
+from fad.trace.trace import active
+from fad.trace.tracer import Kind, Tracer
+from fad.transforms.cond import join
+
+Function = Callable[..., Any]
+_RESULTS = "the result of the first branch", "the result of the second"
+_RETURNED = "returned from fad.cond"
+
+
+def cond(pred: Any, yes: Function, no: Function, *operands: Any) -> Any:
+    """`yes(*operands)` if `pred` holds, else `no(*operands)`. Both must return the same shapes and dtypes."""
+    for branch in (yes, no):
+        check_callable(branch, "cond", "Write `lambda: value` for a branch that is a constant.")
+    leaves, structure = tree.flatten(operands, tree.is_sealed)
+    if active() is None:
+        result = (yes if pred else no)(*structure.unflatten(leaves))
+        return with_own_marks(fresh(check_unspent(result, _RETURNED)))
+    test = traced_truth(pred, "the test of fad.cond")
+    arrays = [x for x in leaves if isinstance(x, Tracer) and x.kind is Kind.ARRAY]
+    cells = [x.cell for x in arrays]
+    updatable = [x for x in arrays if cells.count(x.cell) == 1 and not x.cell.is_aliased()]
+    before = [x.atom for x in updatable]
+    builders, results, updates, returned = [current().child(), current().child()], [], [], []
+    reach = Reach(yes, no, *leaves)
+    spent: Marks = []
+    try:
+        for builder, branch in zip(builders, (yes, no), strict=True):
+            with building(builder):
+                copies = {id(x): lent(atom, x) for x, atom in zip(updatable, before, strict=True)}
+                result = capture.call(branch, *structure.unflatten(copies.get(id(x), x) for x in leaves))
+                results.append(Flat.of(check_unspent(result, _RETURNED), with_bools=True))
+                updates.append([x.atom for x in copies.values()])
+            returned.append(buffers_in(result))
+            reach.check_unchanged(
+                "a branch of fad.cond, both of which are traced", "Return the new value from both branches."
+            )
+            spent += reach.undo_spending()
+        # A Python number on one side takes the other side's dtype, which is emitted into its own branch.
+        flats = []
+        for side, builder in enumerate(builders):
+            with building(builder):
+                flats.append(agreed(results[side], results[1 - side], (_RESULTS[side], _RESULTS[1 - side])))
+                updates[side] = flats[side].atoms + updates[side]
+    finally:
+        for builder in builders:
+            builder.is_open = False
+    set_marks(spent)  # which branch runs is not known, so what either spends is spent
+    joined = join(test, builders, updates)
+    count = len(flats[0].numbers)
+    for x, old, new in zip(updatable, before, joined[count:], strict=True):
+        if new is not old:
+            x.write(new)
+    return with_own_marks(flats[1].with_atoms(joined[:count]), returned[0])

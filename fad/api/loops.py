@@ -1,0 +1,146 @@
+"""scan, fori_loop and while_loop: loops that stay loops when compiled. Outside a trace they are plain Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fad import capture, ops, tree
+from fad.api.agreement import traced_truth
+from fad.api.carries import PlainCarry, traced_loop
+from fad.api.operands import whole
+from fad.api.recording import Flat, traced
+from fad.errors import ArgumentError, DTypeError, ShapeError
+from fad.numpy.core import wrap
+from fad.runtime.compiled import Compiled
+from fad.runtime.copies import fresh
+from fad.tape import INDEX, Atom
+from fad.trace.trace import active, this_trace
+from fad.trace.tracer import Kind
+from fad.transforms.loop import Trips
+
+Function = Callable[..., Any]
+
+
+def _steps(rows: Sequence[Any], paths: Callable[[int], str], length: Any) -> int:
+    count = None if length is None else whole(length, "the length of fad.scan")
+    for k, row in enumerate(rows):
+        if not np.shape(row) or count not in (None, np.shape(row)[0]):
+            steps = "one slice a step" if count is None else f"{count} steps"
+            raise ShapeError(
+                f"fad.scan takes {steps}, but xs holds {tree.describe(row)} at {paths(k)}.",
+                "Every leaf of xs needs a first axis of the same length.",
+            )
+        count = np.shape(row)[0]
+    if count is None or count < 0:
+        raise ArgumentError("fad.scan needs arrays in xs, or a length of 0 or more.")
+    return count
+
+
+def _pair(result: Any) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise DTypeError(
+            f"the body of fad.scan must return (carry, y), not {tree.describe(result)}.", "y may be None."
+        )
+    tree.refuse_sealed(result[1], "fad.scan cannot stack")
+    return result[0], result[1]
+
+
+def scan(
+    f: Function, init: Any, xs: Any = None, length: int | None = None, reverse: bool = False
+) -> tuple[Any, Any]:
+    """Runs `carry, y = f(carry, x)` for each slice x of `xs` along its first axis.
+
+    Gives the last carry and the stacked ys.
+    """
+    tree.refuse_sealed(xs, "fad.scan cannot slice")
+    if active() is None:
+        return _plain_scan(f, init, xs, length, reverse)
+    rows = Flat.of(xs)
+    count = _steps(rows.numbers, rows.path, length)
+    outputs: list[Flat] = []
+
+    def step(carry: Any, control: list[Atom], slices: list[Atom]) -> tuple[Any, list[Atom], list[Atom]]:
+        given = [wrap(atom) for atom in slices]
+        for x in given:
+            x.cell.read_only = True
+        carry, y = _pair(capture.call(f, carry, rows.with_numbers(given)))
+        outputs[:] = [Flat.of(y, with_bools=True)]
+        return carry, control, outputs[0].atoms
+
+    carry, ys = traced_loop([f, *rows.statics], step, init, lambda _: [], rows.atoms, count, bool(reverse))
+    return carry, outputs[0].with_atoms(ys)
+
+
+def _plain_scan(f: Function, init: Any, xs: Any, length: int | None, reverse: bool) -> tuple[Any, Any]:
+    leaves, structure = tree.flatten(xs)
+    places = [k for k, leaf in enumerate(leaves) if tree.is_numeric(leaf)]
+    count = _steps(
+        [leaves[k] for k in places], lambda k: tree.show_path(structure.paths()[places[k]]), length
+    )
+    if count == 0:  # only a trace can tell the shapes of the ys
+        return Compiled(scan, backend="numpy", static=[3])(f, init, xs, length)
+    for k in places:
+        leaves[k] = np.asarray(leaves[k]).view()
+        leaves[k].flags.writeable = False
+    carry, ys = PlainCarry(init), []
+    for t in range(count)[:: -1 if reverse else 1]:
+        row = structure.unflatten(x[t] if k in places else x for k, x in enumerate(leaves))
+        returned, y = _pair(f(carry.value, row))
+        ys.append(fresh(y))
+        carry.advance(returned)
+    return carry.value, tree.map(_stacked, *(ys[::-1] if reverse else ys))
+
+
+def _stacked(*column: Any) -> Any:
+    return np.stack(column) if tree.is_numeric(column[0]) or type(column[0]) is bool else column[0]
+
+
+def _bound(value: Any) -> Atom:
+    bound = traced(value, "a bound of fad.fori_loop") if tree.is_numeric(value) else None
+    if bound is None or bound.shape or bound.dtype.kind not in "iu":
+        raise DTypeError(f"the bounds of fad.fori_loop must be integers, not {tree.describe(value)}.")
+    return ops.cast(bound.atom, INDEX)
+
+
+def fori_loop(lo: Any, hi: Any, body: Function, init: Any) -> Any:
+    """Runs `carry = body(i, carry)` for i in range(lo, hi). The bounds may be traced."""
+    if active() is None:
+        carry = PlainCarry(init)
+        for i in range(lo, hi):
+            carry.advance(body(i, carry.value))
+        return carry.value
+    trace, first, end = this_trace(), _bound(lo), _bound(hi)
+    is_fixed = trace.is_static(first) and trace.is_static(end)
+    known = range(int(trace.peek(first)), int(trace.peek(end))) if is_fixed else None
+    (least, _), (_, most) = (trace.range_of(bound) or (-(2**63), 2**63 - 1) for bound in (first, end))
+
+    def step(carry: Any, control: list[Atom], slices: list[Atom]) -> tuple[Any, list[Atom], list[Atom]]:
+        (i,) = slices or control
+        trace.ranges[i] = least, most - 1
+        return capture.call(body, wrap(i, Kind.NUMBER), carry), [i + 1 for i in control], []
+
+    if known is None:
+        return traced_loop([body], step, init, lambda _: [first], (), ops.table.maximum(end - first, 0))[0]
+    counters = ops.iota((len(known),)) + known.start
+    return traced_loop([body], step, init, lambda _: [], [counters], len(known))[0]
+
+
+def while_loop(test: Function, body: Function, init: Any) -> Any:
+    """Runs `carry = body(carry)` for as long as `test(carry)` holds. It can be differentiated in both modes."""
+    if active() is None:
+        carry = PlainCarry(init)
+        while test(carry.value):
+            carry.advance(body(carry.value))
+        return carry.value
+
+    def holds(carry: Any) -> list[Atom]:
+        return [traced_truth(capture.call(test, carry), "the test of fad.while_loop")]
+
+    def step(carry: Any, control: list[Atom], slices: list[Atom]) -> tuple[Any, list[Atom], list[Atom]]:
+        carry = capture.call(body, carry)
+        return carry, holds(carry), []
+
+    return traced_loop([test, body], step, init, holds, (), Trips.WHILE)[0]
