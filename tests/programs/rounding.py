@@ -29,6 +29,8 @@ def _terms(op, inputs):
 
     A maximum or a plain write is exact, and derivative rules rely on that to find the winner.
     """
+    if op.name == "update":  # fused loops may add their windows in another order
+        return int(op.adds)
     if op.name not in _SUMS or getattr(op, "kind", getattr(op, "combine", "add")) not in ("add", "multiply"):
         return 0
     match op.name:
