@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import numba
 import numpy as np
 
 import fad
@@ -87,6 +88,8 @@ def _check_derivatives(case):
         _inner_product(gradients, tangents),
     )
     size += other_size + 1
+    is_moderate = all((abs(y) < 1e6).all() for y in results if _is_float(y))
+    assert case.has_special_values or not (is_moderate and np.isnan(size)), "a derivative is NaN"
     if not size < 1e6 or not all(np.isfinite(y).all() for y in results):
         return
     is_narrow = "float32" in str(case)
@@ -104,6 +107,7 @@ def _check_derivatives(case):
     differences = [(at(step) - centre) / step for step in (1e-7, -1e-7, 1e-8)]
     if np.ptp(differences) < 1e-5 * size and abs(centre) < 1e4 * size:
         assert abs(forward - differences[0]) <= 1e-4 * size, f"jvp {forward}, differences {differences}"
+        VERDICTS["agreed with differences"] += 1
 
 
 def _second_order(case, loss):
@@ -153,6 +157,18 @@ def subject(case):
     return function, case.arguments, counterpart
 
 
+def _check_one_thread(run, results):
+    """This also shows a read of scratch memory that nothing has written, which the first run has changed."""
+    threads = numba.get_num_threads()
+    numba.set_num_threads(1)
+    try:
+        again = run()
+    finally:
+        numba.set_num_threads(threads)
+    for k, (a, b) in enumerate(zip(again, results, strict=True)):
+        np.testing.assert_array_equal(a, b, f"result {k} differs on one thread")
+
+
 def check(case, backend="cpu"):
     try:
         _check(case, backend)
@@ -179,3 +195,5 @@ def _check(case, backend):
             with low_thresholds(case.seed) if case.has_low_thresholds else contextlib.nullcontext():
                 actual = run(compiled)
             assert_agree(f"{backend} against the interpreter", actual, expected, interpret)
+            if backend == "cpu":
+                _check_one_thread(functools.partial(run, compiled), actual)
