@@ -9,7 +9,6 @@ import importlib.util
 import itertools
 import operator
 import sys
-import types
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +18,8 @@ import numpy as np
 from fad import ops
 from fad.capture import attributes, libraries, operators, reports, standard, trees
 from fad.capture.attributes import special
-from fad.capture.kinds import MISSING, class_entry, fields_of, is_watchable
+from fad.capture.copies import copied
+from fad.capture.kinds import MISSING
 from fad.capture.maths import real
 from fad.capture.operators import SIMPLE, iterable
 from fad.capture.values import inside, mapped, plain_type, settled
@@ -133,35 +133,8 @@ def _import_module(watcher: Watcher, name: str, package: str | None = None) -> A
 # ---- Copies
 
 
-def _copy(watcher: Watcher, value: Any, memo: dict[int, Any] | None = None) -> Any:
-    """`copy.copy`, or with a memo `copy.deepcopy`."""
-    kind, given = type(value), () if memo is None else (memo,)
-    pickles = any(
-        type(class_entry(kind, name)) is types.FunctionType for name in ("__reduce__", "__getstate__")
-    )
-    if memo is not None and id(value) in memo:
-        return memo[id(value)]
-    if not is_watchable(kind) or pickles or kind in (object, types.FunctionType):
-        if memo is None:
-            return standard.call(watcher, copy.copy, value)
-        for item in inside(value) if kind in (list, tuple, dict) else ():
-            memo[id(item)] = _copy(watcher, item, memo)
-        rest = [] if kind in (list, tuple, dict) else [value]
-        return standard.call(watcher, copy.deepcopy, value, memo) if rest else copy.deepcopy(value, memo)
-    if hook := special(watcher, value, "__copy__" if memo is None else "__deepcopy__"):
-        return hook(*given)
-    made = watcher.own(
-        kind.__new__(kind) if issubclass(kind, types.SimpleNamespace) else object.__new__(kind)
-    )
-    if memo is not None:
-        memo[id(value)] = made
-    for key, item in (fields_of(value) if watcher.is_owned(value) else watcher.holder(value).whole()).items():
-        object.__setattr__(made, key, item if memo is None else _copy(watcher, item, memo))
-    return made
-
-
-SUBSTITUTES[copy.copy] = lambda watcher, x: _copy(watcher, x)
-SUBSTITUTES[copy.deepcopy] = lambda watcher, x, memo=None: _copy(watcher, x, {} if memo is None else memo)
+SUBSTITUTES[copy.copy] = lambda watcher, x: copied(watcher, x)
+SUBSTITUTES[copy.deepcopy] = lambda watcher, x, memo=None: copied(watcher, x, {} if memo is None else memo)
 
 
 @_replaces(dataclasses.replace)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fad.numpy.core import attribute
+from fad.numpy.registry import attribute
 from fad.trace.tracer import Tracer
 
 _PLAIN: Any = np.empty(0)  # it refuses the versions and devices that NumPy does not have

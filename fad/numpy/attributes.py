@@ -10,7 +10,8 @@ import numpy as np
 from fad import ops
 from fad.errors import UnsupportedAttributeError, UnsupportedError
 from fad.numpy import steps
-from fad.numpy.core import Array, as_array, attribute, convert, implements, lift, wrap
+from fad.numpy.core import Array, as_array, convert, lift, wrap
+from fad.numpy.registry import attribute, implements
 from fad.numpy.selection import cycled
 from fad.numpy.shapes import is_contiguous, transpose
 from fad.tape import Type

@@ -16,11 +16,11 @@ from fad.numpy.core import (
     axis_number,
     axis_numbers,
     convert,
-    implements,
     kept_shape,
     lift,
     promoted,
 )
+from fad.numpy.registry import implements
 from fad.numpy.sorting import count_before
 from fad.ops import table
 from fad.ops.correlate import Correlate

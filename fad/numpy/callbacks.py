@@ -19,10 +19,10 @@ from fad.numpy.core import (
     common_shape,
     convert,
     fitted,
-    implements,
     lift,
     wrap,
 )
+from fad.numpy.registry import implements
 from fad.tape import BOOL
 from fad.trace.tracer import FUNCTIONS, Kind
 

@@ -1,13 +1,11 @@
-"""What every traced NumPy function needs: registration, conversion to tracers, and type promotion."""
+"""What every traced NumPy function needs: conversion to tracers, type promotion, axes and shapes."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,11 +24,10 @@ from fad.loops.index import row_major
 from fad.tape import FLOAT, Atom, Shape, constant
 from fad.trace.leaves import as_host, checked_dtype, kind_of
 from fad.trace.trace import assume, require
-from fad.trace.tracer import ATTRIBUTES, FUNCTIONS, REWRITE, Kind, Tracer, name_of
+from fad.trace.tracer import Kind, Tracer
 from fad.trace.views import Cell
 
 Array = Any  # a tracer, or anything that NumPy would turn into an array
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def wrap(atom: Atom, kind: Kind | None = None, ordered: bool = True) -> Tracer:
@@ -104,6 +101,10 @@ def as_floats(x: Array) -> Array:
     return x if x.dtype.kind == "f" else wrap(ops.cast(x.atom, FLOAT), Kind.ARRAY)
 
 
+def doubles(x: Array) -> Atom:
+    return ops.cast(atom(x), FLOAT)
+
+
 def flattened(x: Atom) -> Atom:
     return ops.reshape(x, (x.size,))
 
@@ -121,13 +122,13 @@ def is_fixed(x: Any) -> bool:
     return not isinstance(x, Tracer) or x.atom.depth < 0
 
 
-def settled(x: Any, purpose: str) -> Any:
+def guarded(x: Any, purpose: str) -> Any:
     """`x` with plain values in place of traced ones, under guards. For sizes and the like: no derivative passes."""
     if isinstance(x, Tracer):
         return x.as_plain(assume(x.atom, purpose))
     if isinstance(x, slice):
-        return slice(*settled([x.start, x.stop, x.step], purpose))
-    return type(x)(settled(item, purpose) for item in x) if type(x) in (list, tuple) else x
+        return slice(*guarded([x.start, x.stop, x.step], purpose))
+    return type(x)(guarded(item, purpose) for item in x) if type(x) in (list, tuple) else x
 
 
 @contextlib.contextmanager
@@ -252,79 +253,6 @@ def write_out(out: Any, result: Tracer, casting: Any = "same_kind", where: Any =
         value = ops.where(fitted(convert(where, np.dtype(bool)), target.shape), value, target.atom)
     target.write(value)
     return target
-
-
-def _fresh(result: Any, ordered: bool) -> Any:
-    if isinstance(result, Atom):
-        return wrap(result, ordered=ordered)
-    if isinstance(result, Tracer):
-        kind = Kind.SCALAR if result.kind is Kind.NUMBER else result.kind
-        return wrap(result.atom, kind, ordered)
-    if isinstance(result, list | tuple):
-        items = [_fresh(item, ordered) for item in result]
-        return type(result)(*items) if hasattr(result, "_fields") else type(result)(items)
-    return result
-
-
-@functools.cache
-def _from_out_on(function: Any) -> tuple[int, list[str]]:
-    """The position of a NumPy function's `out` parameter, and the names of the positional ones from there."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return 0, []
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return (names.index("out"), names[names.index("out") :]) if "out" in names else (0, [])
-
-
-def implements(*functions: Any, method: str | bool = False, view: bool = False) -> Callable[[_F], _F]:
-    """Registers the traced form of NumPy functions, and of ndarray's method if `method` is set.
-
-    It must also accept plain arrays, lists and numbers in every place. It may return atoms or
-    tracers, in tuples or lists. They are given memory of their own, unless `view` says that the
-    function deals with aliasing itself. `out` is served here, and the parameters that
-    follow it in NumPy's signature arrive as keywords.
-    """
-
-    def register(body: _F) -> _F:
-        signature = inspect.signature(body)
-        serves_out = "out" not in signature.parameters
-
-        @functools.wraps(body)
-        def traced(*arguments: Any, **options: Any) -> Any:
-            if serves_out and functions and len(arguments) > 1:
-                start, names = _from_out_on(functions[0])
-                if 0 < len(arguments) - start <= len(names):
-                    options.update(zip(names, arguments[start:], strict=False))
-                    arguments = arguments[:start]
-            if "device" not in signature.parameters and options.get("device") in (None, "cpu"):
-                options.pop("device", None)
-            out = options.pop("out", None) if serves_out else None
-            options = {name: value for name, value in options.items() if value is not np._NoValue}  # type: ignore[attr-defined]
-            try:
-                result = body(*arguments, **options)
-            except TypeError as error:
-                if error.__traceback__ and error.__traceback__.tb_next:  # from inside, not from the call
-                    raise
-                called = name_of(functions[0]) if functions else f"ndarray.{method}"
-                raise UnsupportedError(
-                    f"fad cannot trace {called} with these arguments: {error}.", REWRITE
-                ) from None
-            if not view:
-                result = _fresh(result, is_ordered(arguments))
-            return result if out is None else write_out(out, result, "unsafe")
-
-        FUNCTIONS.update(dict.fromkeys(functions, traced))
-        if method:
-            name = method if isinstance(method, str) else functions[0].__name__
-            ATTRIBUTES[name] = lambda self: functools.partial(traced, self)
-        return traced  # type: ignore[return-value]
-
-    return register
-
-
-def attribute(name: str, getter: Callable[[Tracer], Any]) -> None:
-    ATTRIBUTES[name] = getter
 
 
 def kept_shape(shape: Sequence[int], axes: Iterable[int]) -> Shape:

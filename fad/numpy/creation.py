@@ -20,13 +20,13 @@ from fad.numpy.core import (
     as_shape,
     convert,
     fitted,
-    implements,
+    guarded,
     is_fixed,
     is_ordered,
     lift,
-    settled,
     wrap,
 )
+from fad.numpy.registry import implements
 from fad.numpy.shapes import is_contiguous, transpose
 from fad.numpy.steps import view_or_copy
 from fad.tape import INDEX, Atom
@@ -159,7 +159,7 @@ def arange(*bounds: Any, dtype: Any = None, **named: Any) -> Array:
         bounds, dtype = bounds[:-1], bounds[-1]
     if any(not is_fixed(x) and x.dtype.kind == "f" for x in (*bounds, *named.values())):
         return _float_range(dtype, *bounds, **named)
-    plain = lambda x: settled(x, "a bound of np.arange")
+    plain = lambda x: guarded(x, "a bound of np.arange")
     values = np.arange(*map(plain, bounds), dtype=dtype, **{name: plain(x) for name, x in named.items()})
     if values.dtype != INDEX or len(values) < 2:
         return lift(values)

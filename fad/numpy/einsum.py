@@ -13,7 +13,8 @@ import numpy as np
 from fad import ops
 from fad.errors import ArgumentError, ShapeError
 from fad.numpy import steps
-from fad.numpy.core import Array, as_array, as_dtype, implements, wrap
+from fad.numpy.core import Array, as_array, as_dtype, wrap
+from fad.numpy.registry import implements
 from fad.tape import Atom
 from fad.trace.tracer import Tracer
 

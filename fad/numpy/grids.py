@@ -15,13 +15,13 @@ from fad.numpy.core import (
     as_dtype,
     common_shape,
     convert,
-    implements,
+    guarded,
     is_fixed,
     lift,
     result_type,
-    settled,
     wrap,
 )
+from fad.numpy.registry import implements
 from fad.ops import table
 from fad.tape import FLOAT, Atom, Type, full
 from fad.trace.trace import require
@@ -51,7 +51,7 @@ def linspace(
     if count < 0:
         raise ArgumentError(f"the number of samples cannot be negative, as {count} is.")
     if is_fixed([start, stop]) and not retstep:  # a constant, so that what is computed from it is one too
-        return lift(np.linspace(*settled([start, stop], "a range"), count, endpoint, False, dtype, axis))  # type: ignore[call-overload]
+        return lift(np.linspace(*guarded([start, stop], "a range"), count, endpoint, False, dtype, axis))  # type: ignore[call-overload]
     first, last = _ends(start, stop, result_type(start, stop, 1.0))
     intervals = count - 1 if endpoint else count
     number = ops.iota((count, *first.shape))

@@ -12,7 +12,8 @@ from fad import ops
 from fad.errors import ArgumentError, DTypeError, IndexingError, UnsupportedError
 from fad.loops.index import row_major
 from fad.numpy import steps
-from fad.numpy.core import Array, atom, axis_number, common_shape, convert, fitted, implements, lift, wrap
+from fad.numpy.core import Array, atom, common_shape, convert, fitted, lift, wrap
+from fad.numpy.registry import implements
 from fad.ops import table
 from fad.ops.movement import Iota
 from fad.ops.reduce import Cumulate
@@ -259,17 +260,6 @@ def setitem(x: Tracer, key: Any, value: Array) -> None:
 
 FUNCTIONS[operator.getitem] = getitem
 FUNCTIONS[operator.setitem] = setitem
-
-
-def take(a: Array, indices: Array, axis: Any = None) -> Tracer:
-    x, picks = (
-        lift(a),
-        wrap(atom(indices) if np.size(indices) else constant(np.zeros(np.shape(indices), INDEX))),
-    )
-    if axis is None:
-        x, axis = steps.reshaped(x, (x.size,)), 0
-    picks = wrap(ops.cast(picks.atom, INDEX)) if picks.dtype == BOOL else picks
-    return getitem(x, (slice(None),) * axis_number(axis, x.ndim) + (picks,))
 
 
 def _at(ufunc: np.ufunc, a: Any, key: Any, b: Any = None) -> None:

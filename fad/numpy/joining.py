@@ -1,4 +1,4 @@
-"""Functions that build an array from pieces or from repeats of another, or split one into pieces."""
+"""Functions that build an array from pieces, or split one into pieces."""
 
 from __future__ import annotations
 
@@ -12,31 +12,20 @@ from fad import ops
 from fad.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from fad.numpy.core import (
     Array,
-    along_one_axis,
     as_array,
     as_dtype,
-    as_shape,
     atom,
     axis_number,
     convert,
-    fitted,
     flattened,
-    implements,
-    is_fixed,
+    guarded,
     lift,
-    numpy_errors,
     result_type,
-    settled,
     wrap,
 )
-from fad.numpy.selection import cycled, gather_along
-from fad.ops import table
-from fad.ops.window import along
-from fad.tape import INDEX, Atom, constant
+from fad.numpy.registry import implements
+from fad.tape import Atom
 from fad.trace.tracer import FUNCTIONS, REWRITE, Tracer
-
-# An index with more evenly spaced runs than this is cheaper as one gather than as a window for each.
-_FEW_RUNS = 6
 
 # ---- Joining
 
@@ -165,7 +154,7 @@ FUNCTIONS[type(np.r_).__getitem__] = _joined_by_index
 @implements(np.array_split, view=True)
 def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
     x = as_array(ary)
-    axis, cuts = axis_number(axis, x.ndim), settled(indices_or_sections, "where an array is split")
+    axis, cuts = axis_number(axis, x.ndim), guarded(indices_or_sections, "where an array is split")
     if not np.iterable(cuts):
         if cuts < 1:
             raise ArgumentError(f"an array cannot be split into {cuts} sections.")
@@ -202,163 +191,3 @@ def dsplit(ary: Array, indices_or_sections: Any) -> list[Tracer]:
 @implements(np.unstack, view=True)
 def unstack(x: Array, *, axis: int = 0) -> tuple[Tracer, ...]:
     return tuple(np.moveaxis(as_array(x), axis, 0))
-
-
-# ---- Repeating and rearranging
-
-
-def _runs(positions: np.ndarray) -> list[np.ndarray] | None:
-    """`positions` cut into stretches that rise by 1, fall by 1 or stay, if there are only a few."""
-    runs: list[np.ndarray] = []
-    while positions.size and len(runs) < _FEW_RUNS:
-        steps = np.diff(positions)
-        is_even = (steps == steps[:1]) & (np.abs(steps) <= 1)
-        length = 1 + int(np.argmin(np.append(is_even, False)))
-        runs.append(positions[:length])
-        positions = positions[length:]
-    return None if positions.size else runs
-
-
-def _taken(x: Atom, positions: np.ndarray, axis: int) -> Atom:
-    """The slabs of `x` at known positions along an axis."""
-    runs = _runs(positions)
-    if not runs:
-        return ops.move_axis(ops.gather(x, [constant(positions.astype(INDEX))], [axis]), 0, axis)
-    pieces = []
-    for run in runs:
-        first, last = int(run[0]), int(run[-1])
-        step = -1 if last < first else 1
-        slabs = ops.window(x, along(x.shape, axis, range(first, last + step, step)))
-        pieces.append(ops.broadcast(slabs, (*x.shape[:axis], len(run), *x.shape[axis + 1 :])))
-    return ops.concatenate(pieces, axis)
-
-
-@implements(np.delete)
-def delete(arr: Array, obj: Any, axis: Any = None) -> Atom:
-    x, axis = along_one_axis(arr, axis)
-    with numpy_errors():
-        kept = np.delete(np.arange(x.shape[axis]), settled(obj, "what np.delete removes"))
-    return _taken(x, kept, axis)
-
-
-@implements(np.insert)
-def insert(arr: Array, obj: Any, values: Array, axis: Any = None) -> Atom:
-    x, axis = along_one_axis(arr, axis)
-    n, new, places = x.shape[axis], convert(values, x.dtype), settled(obj, "where np.insert inserts")
-    with numpy_errors():
-        count = int(np.sum(np.insert(np.zeros(n, bool), places, True)))
-        if count == 1:  # any number of slabs may go to a single place
-            new = ops.reshape(new, (1,) * (x.ndim - new.ndim) + new.shape)
-            new = ops.move_axis(new, 0, axis) if np.isscalar(places) else new
-            count = new.shape[axis]
-        positions = np.insert(np.arange(n), places, n + np.arange(count))
-    slabs = fitted(new, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
-    return _taken(ops.concatenate([x, slabs], axis), positions, axis)
-
-
-@implements(np.repeat, method=True)
-def repeat(a: Array, repeats: Any, axis: Any = None) -> Atom:
-    x, axis = along_one_axis(a, axis)
-    before, n, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    counts = settled(repeats, "the number of repeats")
-    with numpy_errors():
-        positions = np.repeat(np.arange(n), counts)
-    if np.size(counts) != 1 or not n:
-        return _taken(x, positions, axis)
-    spread = ops.broadcast(ops.reshape(x, (*before, n, 1, *after)), (*before, n, positions.size // n, *after))
-    return ops.reshape(spread, (*before, positions.size, *after))
-
-
-@implements(np.tile)
-def tile(A: Array, reps: Any) -> Atom:
-    x, counts = atom(A), as_shape(reps)
-    if min(counts, default=0) < 0:
-        raise ShapeError(f"an array cannot be tiled {counts} times.")
-    ndim = max(x.ndim, len(counts))
-    pairs = list(zip(*((1,) * (ndim - len(sizes)) + sizes for sizes in (counts, x.shape)), strict=True))
-    once = ops.reshape(x, [k for _, n in pairs for k in (1, n)])
-    return ops.reshape(ops.broadcast(once, tuple(itertools.chain(*pairs))), [count * n for count, n in pairs])
-
-
-@implements(np.resize)
-def resize(a: Array, new_shape: Any) -> Atom:
-    x = atom(a)
-    zeros = FUNCTIONS[np.zeros](new_shape, x.dtype).atom
-    return ops.reshape(cycled(x, zeros.size), zeros.shape) if x.size else zeros
-
-
-def _rolled(x: Atom, shift: Array, axis: int) -> Atom:
-    n = x.shape[axis]
-    if not x.size:
-        return x
-    if is_fixed(shift):
-        return _taken(x, np.roll(np.arange(n), int(shift)), axis)
-    line = ops.iota(tuple(n if d == axis else 1 for d in range(x.ndim)), axis)
-    behind = line - table.remainder(ops.cast(atom(shift), INDEX), n)
-    return gather_along(x, ops.where(behind < 0, behind + n, behind), axis)
-
-
-@implements(np.roll)
-def roll(a: Array, shift: Any, axis: Any = None) -> Atom:
-    x = flattened(atom(a)) if axis is None else atom(a)
-    shifts, axes = list(shift) if np.iterable(shift) else [shift], as_shape(0 if axis is None else axis)
-    count = max(len(shifts), len(axes))
-    if not {len(shifts), len(axes)} <= {1, count}:
-        raise ShapeError(f"np.roll cannot pair {len(shifts)} shifts with {len(axes)} axes.")
-    for k in range(count):
-        x = _rolled(x, shifts[k % len(shifts)], axis_number(axes[k % len(axes)], x.ndim))
-    return ops.reshape(x, atom(a).shape)
-
-
-# ---- Padding
-
-_STATISTICS = {"maximum": np.max, "minimum": np.min, "mean": np.mean, "median": np.median}
-
-
-def _pairs(values: Array, ndim: int) -> Array:
-    """A (before, after) pair for each axis."""
-    return np.broadcast_to(as_array(values), (ndim, 2))
-
-
-def _margin(x: Atom, axis: int, width: int, is_after: bool, mode: str, value: Array) -> Atom:
-    """The padding on one side, in the modes that do not copy the array's elements."""
-    shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
-    if mode in ("constant", "empty"):
-        return fitted(convert(value, x.dtype), shape)
-    if mode == "linear_ramp":
-        edge = np.take(as_array(wrap(x)), -1 if is_after else 0, axis)
-        ramp = FUNCTIONS[np.linspace](value, edge, width, endpoint=False, dtype=x.dtype, axis=axis)
-        return atom(np.flip(ramp, axis) if is_after else ramp)
-    level = _STATISTICS[mode](wrap(x), axis, keepdims=True)  # type: ignore[operator]
-    return ops.broadcast(convert(level if x.is_float else np.round(level), x.dtype), shape)
-
-
-@implements(np.pad)
-def pad(
-    array: Array,
-    pad_width: Any,
-    mode: str = "constant",
-    *,
-    constant_values: Array = 0,
-    end_values: Array = 0,
-    reflect_type: str = "even",
-) -> Atom:
-    x = atom(array)
-    if isinstance(pad_width, dict):
-        by_axis = {axis_number(d, x.ndim): width for d, width in pad_width.items()}
-        pad_width = [np.broadcast_to(settled(by_axis.get(d, 0), "a padding"), 2) for d in range(x.ndim)]
-    with numpy_errors():
-        widths = np.broadcast_to(settled(pad_width, "the width of a padding"), (x.ndim, 2))
-    if widths.dtype.kind not in "iu" or np.any(widths < 0):
-        raise ArgumentError(f"pad_width must hold whole numbers of 0 or more, not {widths.tolist()}.")
-    values = _pairs(end_values if mode == "linear_ramp" else constant_values, x.ndim)
-    for axis, pair in enumerate(widths.tolist()):
-        if mode in ("edge", "wrap", "reflect", "symmetric") and reflect_type == "even":
-            with numpy_errors():
-                x = _taken(x, np.pad(np.arange(x.shape[axis]), pair, mode), axis)  # type: ignore[call-overload]
-        elif mode in ("constant", "empty", "linear_ramp", *_STATISTICS):
-            before, after = (_margin(x, axis, pair[k], k == 1, mode, values[axis, k]) for k in (0, 1))
-            x = ops.concatenate([before, x, after], axis)
-        else:
-            raise UnsupportedError(f"fad cannot trace np.pad in mode {mode!r}, {reflect_type}.", REWRITE)
-    return x

@@ -12,8 +12,9 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, LinAlgError, ShapeError
-from fad.numpy.core import Array, atom, common_shape, implements, wrap
+from fad.numpy.core import Array, as_array, atom, common_shape, doubles, wrap
 from fad.numpy.products import dot, matmul
+from fad.numpy.registry import implements
 from fad.ops import table
 from fad.ops.linalg import orthogonal, square
 from fad.ops.linalg.matrices import as_column, as_row, block, diagonal, identity, mirrored, swap, upper_part
@@ -23,11 +24,6 @@ from fad.tape import FLOAT, INDEX, Atom, Primitive, Type, emit, full
 from fad.trace.trace import assume, require
 
 _NAMED = importlib.import_module("numpy.linalg._linalg")  # NumPy's named tuples
-
-
-def as_array(x: Array) -> Array:
-    """A tracer that NumPy's own functions dispatch on."""
-    return wrap(atom(x))
 
 
 def result_dtype(*operands: Array) -> np.dtype:
@@ -62,7 +58,7 @@ def _require_converged(succeeded: Atom, what: str) -> None:
 
 def apply_solver(solver: Primitive, system: Sequence[Atom], b: Array) -> Atom:
     """Broadcasts a system, which starts with its matrix, against a vector or matrices on the right."""
-    a, right = system[0], ops.cast(atom(b), FLOAT)
+    a, right = system[0], doubles(b)
     columns = as_column(right) if right.ndim == 1 else right
     if columns.shape[-2:-1] != a.shape[-1:]:
         raise ShapeError(
@@ -203,7 +199,7 @@ def qr(a: Array, mode: str = "reduced") -> Any:
 
 def _significant(s: Atom, relative: Array, absolute: Array = 0.0) -> Atom:
     largest = ops.window(s, (*map(range, s.shape[:-1]), range(min(s.shape[-1], 1))))
-    bounds = [as_column(ops.cast(atom(x), FLOAT)) for x in (relative, absolute)]
+    bounds = [as_column(doubles(x)) for x in (relative, absolute)]
     return s > largest * bounds[0] + bounds[1]
 
 
@@ -237,7 +233,7 @@ def matrix_rank(A: Array, tol: Array = None, hermitian: bool = False, *, rtol: A
 
 
 def least_squares(a: Array, b: Array, relative: Array) -> tuple[Atom, Atom, Atom, Atom]:
-    x, right = matrices(a, False), ops.cast(atom(b), FLOAT)
+    x, right = matrices(a, False), doubles(b)
     if x.ndim != 2 or right.ndim not in (1, 2) or right.shape[0] != x.shape[0]:
         raise LinAlgError(f"Incompatible dimensions for least squares: {x.shape} and {right.shape}.")
     (m, n), columns = x.shape, as_column(right) if right.ndim == 1 else right
@@ -258,7 +254,7 @@ def lstsq(a: Array, b: Array, rcond: Any = None) -> tuple[Atom, Atom, Atom, Atom
     eps = np.finfo(FLOAT).eps
     if rcond is None:
         rcond = max(atom(a).shape, default=1) * float(np.finfo(result_dtype(a, b)).eps)
-    bound = ops.cast(atom(rcond), FLOAT)
+    bound = doubles(rcond)
     relative = ops.where((bound > 0) & (bound < 1), bound, eps / 2)  # as LAPACK reads it
     solution, squares, rank, s = least_squares(a, b, wrap(relative))
     return solution, squares, ops.cast(rank, np.dtype(np.int32)), s

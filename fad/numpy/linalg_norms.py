@@ -9,18 +9,14 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError
-from fad.numpy.core import Array, atom, axis_numbers, implements, kept_shape, wrap
+from fad.numpy.core import Array, as_floats, atom, axis_numbers, kept_shape, wrap
 from fad.numpy.linalg import matrices, rounded, singular_system
 from fad.numpy.reductions import reduction
+from fad.numpy.registry import implements
 from fad.ops import table
 from fad.ops.linalg import square
 from fad.ops.linalg.matrices import identity
 from fad.tape import FLOAT, Atom
-
-
-def _real(x: Array) -> Atom:
-    value = atom(x)
-    return value if value.is_float else ops.cast(value, FLOAT)
 
 
 def _extreme(x: Atom, axes: Any, is_greatest: bool, keepdims: bool = False) -> Atom:
@@ -65,7 +61,7 @@ def _matrix_norm(x: Atom, order: Any, axes: tuple[int, ...], keepdims: bool) -> 
 
 @implements(np.linalg.norm)
 def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Atom:
-    value = _real(x)
+    value = as_floats(x).atom
     axes = axis_numbers(axis, value.ndim)
     if len(axes) == 1 or (axis is None and ord is None):
         return _vector_norm(value, ord, axes, keepdims)
@@ -76,7 +72,7 @@ def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
 
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Atom:
-    value = _real(x)
+    value = as_floats(x).atom
     return _vector_norm(value, ord, axis_numbers(axis, value.ndim), keepdims)
 
 

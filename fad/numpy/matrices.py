@@ -10,18 +10,8 @@ import numpy as np
 from fad import ops
 from fad.errors import ShapeError, UnsupportedError
 from fad.numpy import steps
-from fad.numpy.core import (
-    Array,
-    as_array,
-    as_dtype,
-    as_shape,
-    atom,
-    axis_numbers,
-    convert,
-    implements,
-    lift,
-    writable,
-)
+from fad.numpy.core import Array, as_array, as_dtype, as_shape, atom, axis_numbers, convert, lift, writable
+from fad.numpy.registry import implements
 from fad.numpy.selection import cycled
 from fad.ops import table
 from fad.ops.reduce import Cumulate, flip, shifted

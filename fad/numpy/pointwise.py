@@ -8,18 +8,8 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.numpy.core import (
-    Array,
-    as_array,
-    as_floats,
-    atom,
-    attribute,
-    convert,
-    implements,
-    is_weak,
-    lift,
-    wrap,
-)
+from fad.numpy.core import Array, as_array, as_floats, atom, convert, is_weak, lift, wrap
+from fad.numpy.registry import attribute, implements
 from fad.ops import special, table
 from fad.ops.formula import polynomial
 from fad.tape import BOOL, Atom, Type, full
@@ -40,6 +30,30 @@ def sinc(x: Array) -> Atom:
 @implements(np.i0)
 def i0(x: Array) -> Atom:
     return special.bessel(0, False)(as_floats(x).atom)
+
+
+@implements(np.clip, method=True)
+def clip(a: Array, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tracer:
+    result: Any = wrap(atom(a))
+    for bound, limit in (
+        (min if a_min is None else a_min, np.maximum),
+        (max if a_max is None else a_max, np.minimum),
+    ):
+        if type(bound) is int and result.dtype.kind in "iu":
+            bound = sorted([np.iinfo(result.dtype).min, bound, np.iinfo(result.dtype).max])[1]
+        result = result if bound is None else limit(result, bound)
+    return result
+
+
+@implements(np.round, np.around, method=True)
+def round(a: Array, decimals: int = 0) -> Atom:
+    x, decimals = atom(a), int(decimals)
+    if not x.is_float and decimals >= 0:
+        return x
+    real, scale = x if x.is_float else ops.cast(x, np.dtype(float)), 10.0 ** abs(decimals)
+    return ops.cast(
+        table.rint(real * scale) / scale if decimals >= 0 else table.rint(real / scale) * scale, x.dtype
+    )
 
 
 @implements(np.fix)

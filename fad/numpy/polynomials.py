@@ -11,7 +11,8 @@ import numpy as np
 from numpy.polynomial import chebyshev, hermite, hermite_e, laguerre, legendre, polynomial
 
 from fad.errors import ArgumentError, ShapeError, UnsupportedError
-from fad.numpy.core import Array, as_array, as_floats, implements, is_weak, lift
+from fad.numpy.core import Array, as_array, as_floats, is_weak, lift
+from fad.numpy.registry import implements
 from fad.trace.tracer import FUNCTIONS, REWRITE
 
 

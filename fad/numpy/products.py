@@ -18,11 +18,11 @@ from fad.numpy.core import (
     axis_numbers,
     common_shape,
     convert,
-    implements,
     promoted,
     wrap,
 )
 from fad.numpy.einsum import sum_of_products
+from fad.numpy.registry import implements
 from fad.tape import Atom
 
 

@@ -20,9 +20,9 @@ from fad.numpy.core import (
     axis_numbers,
     convert,
     fitted,
-    implements,
     kept_shape,
 )
+from fad.numpy.registry import implements
 from fad.ops import table
 from fad.ops.elementwise import ROWS
 from fad.ops.reduce import Cumulate

@@ -21,7 +21,7 @@ from fad.numpy.core import (
     convert,
     fitted,
     flattened,
-    implements,
+    is_ordered,
     is_weak,
     kept_shape,
     promoted,
@@ -29,7 +29,8 @@ from fad.numpy.core import (
     wrap,
     writable,
 )
-from fad.numpy.indexing import checked_index, nonzero, take
+from fad.numpy.indexing import checked_index, getitem, nonzero
+from fad.numpy.registry import implements
 from fad.ops import table
 from fad.ops.reduce import Cumulate
 from fad.tape import BOOL, INDEX, Atom
@@ -41,7 +42,7 @@ def _integers(indices: Array) -> Atom:
     value = atom(indices)
     if value.is_float and value.size:
         raise DTypeError(f"indices must be integers, not {value.dtype}.")
-    return ops.cast(value, INDEX)
+    return ops.cast(table.minimum(value, 2**62) if value.dtype == np.uint64 else value, INDEX)
 
 
 def _by_mode(index: Atom, extent: int, mode: str) -> Atom:
@@ -64,11 +65,10 @@ def _require_between(index: Atom, extent: int) -> None:
 
 
 @implements(np.take, method=True)
-def _take(a: Array, indices: Array, axis: Any = None, *, mode: str = "raise") -> Tracer:
-    if mode != "raise":
-        x, along = along_one_axis(a, axis)
-        indices = wrap(_by_mode(_integers(indices), x.shape[along], mode))
-    return take(a, indices, axis)
+def take(a: Array, indices: Array, axis: Any = None, *, mode: str = "raise") -> Tracer:
+    x, along = along_one_axis(a, axis)
+    index = _integers(indices) if mode == "raise" else _by_mode(_integers(indices), x.shape[along], mode)
+    return getitem(wrap(x), (slice(None),) * along + (wrap(index),))
 
 
 def _points(x: Atom, index: Atom, axis: int) -> list[Atom]:
@@ -157,6 +157,17 @@ def copyto(dst: Array, src: Array, casting: Any = "same_kind", where: Any = True
 
 
 # ---- Choosing by conditions
+
+
+@implements(np.where, view=True)
+def where(condition: Array, *choices: Array) -> Any:
+    if not choices:
+        return nonzero(condition)
+    if len(choices) != 2:
+        raise ArgumentError("np.where takes either both or neither of x and y.")
+    operands = [convert(condition, BOOL), *promoted(*choices)]
+    common_shape(*[x.shape for x in operands])
+    return wrap(ops.where(*operands), Kind.ARRAY, is_ordered([condition, *choices]))
 
 
 @implements(np.select, view=True)

@@ -16,15 +16,14 @@ from fad.numpy.core import (
     Array,
     as_array,
     as_shape,
-    attribute,
     axis_number,
     axis_numbers,
     common_shape,
-    implements,
     is_ordered,
     lift,
     wrap,
 )
+from fad.numpy.registry import attribute, implements
 from fad.trace.tracer import Kind, Tracer
 
 implements(np.shape, view=True)(lambda a: lift(a).shape)

@@ -10,7 +10,7 @@ import numpy as np
 
 from fad import ops
 from fad.errors import IndexingError, ShapeError, UnsupportedError
-from fad.numpy import indexing, reductions, statistics
+from fad.numpy import indexing, nan_reductions, reductions
 from fad.numpy.core import (
     Array,
     as_array,
@@ -21,12 +21,12 @@ from fad.numpy.core import (
     convert,
     fitted,
     flattened,
-    implements,
+    guarded,
     kept_shape,
-    settled,
     wrap,
     writable,
 )
+from fad.numpy.registry import implements
 from fad.ops import table
 from fad.ops.movement import StopGradient
 from fad.tape import BOOL, Atom, Type, constant, full
@@ -61,8 +61,8 @@ _REDUCERS: dict[Any, Any] = {
     np.multiply: reductions.prod,
     np.maximum: reductions.amax,
     np.minimum: reductions.amin,
-    np.fmax: statistics.nanmax,
-    np.fmin: statistics.nanmin,
+    np.fmax: nan_reductions.nanmax,
+    np.fmin: nan_reductions.nanmin,
     np.logical_or: reductions.some,
     np.logical_and: reductions.every,
     np.logaddexp: _log_sum_exp,
@@ -122,7 +122,7 @@ def _segment_sums(x: Atom, spans: list[range]) -> Atom:
 def _reduceat(ufunc: np.ufunc, a: Array, indices: Array, axis: int = 0, dtype: Any = None) -> Array:
     along = axis_number(axis, atom(a).ndim)
     x = np.moveaxis(as_array(a), along, 0)
-    starts = np.asarray(settled(indices, "the segments of reduceat"), int)
+    starts = np.asarray(guarded(indices, "the segments of reduceat"), int)
     if starts.ndim != 1 or not starts.size:
         raise ShapeError("reduceat needs a one-dimensional list of at least one index.")
     if starts.min() < 0 or starts.max() >= len(x):

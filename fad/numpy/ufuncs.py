@@ -1,4 +1,4 @@
-"""NumPy's ufuncs on tracers, with NumPy's own choice of dtypes, and the functions that act like them."""
+"""NumPy's ufuncs on tracers, with NumPy's own choice of dtypes."""
 
 from __future__ import annotations
 
@@ -11,15 +11,11 @@ import numpy as np
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, UnsupportedError
 from fad.numpy.core import (
-    Array,
-    atom,
     common_shape,
     convert,
-    implements,
     is_ordered,
     is_weak,
     lift,
-    promoted,
     promotion_type,
     wrap,
     write_out,
@@ -30,7 +26,7 @@ from fad.ops.movement import StopGradient
 from fad.tape import BOOL, FLOAT, INDEX, Atom, constant, full
 from fad.trace.leaves import checked_dtype
 from fad.trace.trace import require
-from fad.trace.tracer import FUNCTIONS, Kind, Tracer, name_of
+from fad.trace.tracer import FUNCTIONS, name_of
 
 _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
 
@@ -200,38 +196,3 @@ _COMPOSITES: dict[np.ufunc, Callable[..., Any]] = {
 }
 for _ufunc, _rule in _COMPOSITES.items():
     define(_ufunc, _rule)
-
-
-@implements(np.where, view=True)
-def where(condition: Array, *choices: Array) -> Any:
-    if not choices:
-        return FUNCTIONS[np.nonzero](condition)
-    if len(choices) != 2:
-        raise ArgumentError("np.where takes either both or neither of x and y.")
-    operands = [_truth(atom(condition)), *promoted(*choices)]
-    common_shape(*[x.shape for x in operands])
-    return wrap(ops.where(*operands), Kind.ARRAY, is_ordered([condition, *choices]))
-
-
-@implements(np.clip, method=True)
-def clip(a: Array, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tracer:
-    result: Any = wrap(atom(a))
-    for bound, limit in (
-        (min if a_min is None else a_min, np.maximum),
-        (max if a_max is None else a_max, np.minimum),
-    ):
-        if type(bound) is int and result.dtype.kind in "iu":
-            bound = sorted([np.iinfo(result.dtype).min, bound, np.iinfo(result.dtype).max])[1]
-        result = result if bound is None else limit(result, bound)
-    return result
-
-
-@implements(np.round, np.around, method=True)
-def round(a: Array, decimals: int = 0) -> Atom:
-    x, decimals = atom(a), int(decimals)
-    if not x.is_float and decimals >= 0:
-        return x
-    real, scale = x if x.is_float else ops.cast(x, np.dtype(float)), 10.0 ** abs(decimals)
-    return ops.cast(
-        table.rint(real * scale) / scale if decimals >= 0 else table.rint(real / scale) * scale, x.dtype
-    )

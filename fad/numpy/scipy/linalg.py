@@ -11,9 +11,10 @@ import scipy.linalg
 from fad import ops
 from fad.errors import ArgumentError, ShapeError, UnsupportedError
 from fad.numpy import linalg, linalg_norms
-from fad.numpy.core import Array, atom, common_shape, implements, promoted, wrap
-from fad.numpy.linalg import apply_solver, as_array, cholesky_factor, matrices, require_regular, rounded
+from fad.numpy.core import Array, as_array, atom, common_shape, promoted, wrap
+from fad.numpy.linalg import apply_solver, cholesky_factor, matrices, require_regular, rounded
 from fad.numpy.linalg_exponential import exponential
+from fad.numpy.registry import implements
 from fad.ops import table
 from fad.ops.linalg import square
 from fad.ops.linalg.matrices import INT, from_blocks, identity, mirrored, offset, swap

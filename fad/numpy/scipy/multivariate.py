@@ -9,7 +9,7 @@ import scipy.stats
 
 from fad import ops
 from fad.errors import ArgumentError, LinAlgError, ShapeError, UnsupportedError
-from fad.numpy.core import Array, atom, common_shape
+from fad.numpy.core import Array, atom, common_shape, doubles
 from fad.numpy.linalg import cholesky_factor, eigensystem, pseudo_inverse
 from fad.numpy.scipy.densities import INF, LOG_2PI
 from fad.ops import where
@@ -19,10 +19,6 @@ from fad.ops.special import gammaln, xlogy
 from fad.ops.table import absolute, equal, isfinite, log, sqrt
 from fad.tape import FLOAT, Atom
 from fad.trace.trace import require
-
-
-def _real(x: Array) -> Atom:
-    return ops.cast(atom(x), FLOAT)
 
 
 def _squeezed(x: Atom) -> Atom:
@@ -46,9 +42,9 @@ def _degenerate_normal(rows: Atom, covariance: Atom) -> Atom:
 def normal(x: Array, mean: Array = None, cov: Array = 1, allow_singular: bool = False) -> Atom:
     if isinstance(cov, scipy.stats.Covariance):
         raise UnsupportedError("fad cannot trace a scipy.stats.Covariance.", "Pass the matrix itself.")
-    spread = _real(1 if cov is None else cov)
+    spread = doubles(1 if cov is None else cov)
     n = atom(mean).size if mean is not None else spread.shape[0] if spread.ndim > 1 else 1
-    centre, points = _real(np.zeros(n) if mean is None else mean), _real(x)
+    centre, points = doubles(np.zeros(n) if mean is None else mean), doubles(x)
     if n == 1 and spread.size == 1:
         centre, spread = ops.reshape(centre, (1,)), ops.reshape(spread, ())
     if centre.shape != (n,) or spread.shape not in ((), (n,), (n, n)):
@@ -80,7 +76,7 @@ def normal(x: Array, mean: Array = None, cov: Array = 1, allow_singular: bool = 
 
 
 def dirichlet(x: Array, alpha: Array) -> Atom:
-    points, weights = _real(x), _real(alpha)
+    points, weights = doubles(x), doubles(alpha)
     if weights.ndim != 1 or not points.shape or weights.size - points.shape[0] not in (0, 1):
         raise ShapeError(
             f"points of shape {points.shape} do not fit a Dirichlet alpha of shape {weights.shape}."

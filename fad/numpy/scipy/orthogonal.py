@@ -9,7 +9,8 @@ import numpy as np
 import scipy.special
 
 from fad.errors import UnsupportedError
-from fad.numpy.core import Array, as_floats, implements, lift, settled
+from fad.numpy.core import Array, as_floats, guarded, lift
+from fad.numpy.registry import implements
 from fad.tape import FLOAT
 from fad.trace.tracer import REWRITE
 
@@ -28,7 +29,7 @@ def _define(name: str, step: Callable[..., Any]) -> None:
     @implements(getattr(scipy.special, f"eval_{name}"))
     def evaluate(n: Array, x: Array) -> Array:
         x = as_floats(x)
-        degrees = np.asarray(settled(lift(n), "a degree")) if lift(n).dtype.kind in "iu" else None
+        degrees = np.asarray(guarded(lift(n), "a degree")) if lift(n).dtype.kind in "iu" else None
         if degrees is None or (degrees < 0).any() or x.dtype != FLOAT:
             raise UnsupportedError(
                 f"fad traces eval_{name} only for float64 points and degrees that are ints from 0 up.",

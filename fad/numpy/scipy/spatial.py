@@ -10,18 +10,19 @@ from scipy.spatial import distance
 
 from fad import ops
 from fad.errors import ArgumentError, ShapeError, UnsupportedError
-from fad.numpy.core import Array, atom, implements, wrap
+from fad.numpy.core import Array, atom, doubles, wrap
 from fad.numpy.linalg_norms import norm
+from fad.numpy.registry import implements
 from fad.ops import table
 from fad.ops.linalg.matrices import diagonal, swap
-from fad.tape import FLOAT, Atom, Shape, Type, constant, full
+from fad.tape import Atom, Shape, Type, constant, full
 from fad.trace.trace import require
 
 _ORDERS = {"euclidean": 2, "cityblock": 1, "chebyshev": math.inf, "minkowski": 2}
 
 
 def _points(x: Array) -> Atom:
-    points = ops.cast(atom(x), FLOAT)
+    points = doubles(x)
     if points.ndim != 2:
         raise ShapeError(f"points must be the rows of a matrix, but this array has shape {points.shape}.")
     return points

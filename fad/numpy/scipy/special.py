@@ -13,7 +13,8 @@ import scipy.special
 
 from fad import ops
 from fad.errors import ArgumentError, UnsupportedError
-from fad.numpy.core import Array, atom, axis_numbers, common_shape, implements, kept_shape, promoted
+from fad.numpy.core import Array, as_floats, axis_numbers, common_shape, doubles, kept_shape, promoted
+from fad.numpy.registry import implements
 from fad.numpy.scipy import orthogonal  # noqa: F401
 from fad.numpy.ufuncs import define
 from fad.ops import special, table, where
@@ -27,7 +28,7 @@ from fad.trace.trace import require
 from fad.trace.tracer import FUNCTIONS, REWRITE
 
 
-def real(x: Atom) -> Atom:
+def _real(x: Atom) -> Atom:
     return x if x.is_float else ops.cast(x, FLOAT)
 
 
@@ -162,14 +163,14 @@ for _name, _rule in _UFUNCS.items():
 
 @implements(scipy.special.softplus)
 def softplus(x: Array) -> Atom:
-    return table.logaddexp(real(atom(x)), 0)
+    return table.logaddexp(as_floats(x).atom, 0)
 
 
 @implements(scipy.special.polygamma)
 def polygamma(n: Any, x: Array) -> Atom:
     if np.ndim(n) or not 0 <= n <= 20 or n != int(n):
         raise UnsupportedError("fad traces polygamma for one whole order from 0 to 20.", REWRITE)
-    return special.polygamma(int(n))(ops.cast(atom(x), FLOAT) if n else real(atom(x)))
+    return special.polygamma(int(n))(doubles(x) if n else as_floats(x).atom)
 
 
 def _inexact(name: str, exact: bool) -> None:
@@ -180,14 +181,14 @@ def _inexact(name: str, exact: bool) -> None:
 @implements(scipy.special.factorial)
 def factorial(n: Array, exact: bool = False) -> Atom:
     _inexact("factorial", exact)
-    x = ops.cast(atom(n), FLOAT)
+    x = doubles(n)
     return where(x < 0, 0, gamma(x + 1))
 
 
 @implements(scipy.special.comb)
 def comb(N: Array, k: Array, *, exact: bool = False, repetition: bool = False) -> Atom:
     _inexact("comb", exact)
-    n, picks = map(real, promoted(N, k))
+    n, picks = map(_real, promoted(N, k))
     common_shape(n.shape, picks.shape)
     pool = n + picks - 1 if repetition else n
     count = where((picks <= pool) & (pool >= 0) & (picks >= 0), in_double(_binom)(pool, picks), 0)
@@ -196,7 +197,7 @@ def comb(N: Array, k: Array, *, exact: bool = False, repetition: bool = False) -
 
 @implements(scipy.special.multigammaln)
 def multigammaln(a: Array, d: int) -> Atom:
-    x, d = ops.cast(atom(a), FLOAT), operator.index(d)
+    x, d = doubles(a), operator.index(d)
     require(~(x <= (d - 1) / 2), lambda _: ArgumentError("multigammaln needs a > (d - 1) / 2."))
     steps = ops.cast(ops.iota((d,)), FLOAT) / 2
     terms = gammaln(ops.reshape(x, (*x.shape, 1)) - steps)
@@ -226,7 +227,7 @@ def _log_total(shifted: Atom, axes: tuple[int, ...]) -> Atom:
 def logsumexp(
     a: Array, axis: Any = None, b: Array = None, keepdims: bool = False, return_sign: bool = False
 ) -> Any:
-    x, *weights = map(real, promoted(a) if b is None else promoted(a, b))
+    x, *weights = map(_real, promoted(a) if b is None else promoted(a, b))
     x = ops.broadcast(x, common_shape((1,), x.shape, *(w.shape for w in weights)))
     axes = axis_numbers(axis, x.ndim)
     if weights:
@@ -244,7 +245,7 @@ def logsumexp(
 
 @implements(scipy.special.softmax)
 def softmax(x: Array, axis: Any = None) -> Atom:
-    scores = real(atom(x))
+    scores = as_floats(x).atom
     axes = axis_numbers(axis, scores.ndim)
     weights = exp(scores - _fold("maximum", StopGradient()(scores), axes))
     return weights / _fold("add", weights, axes)
@@ -252,7 +253,7 @@ def softmax(x: Array, axis: Any = None) -> Atom:
 
 @implements(scipy.special.log_softmax)
 def log_softmax(x: Array, axis: Any = None) -> Atom:
-    scores = real(atom(x))
+    scores = as_floats(x).atom
     axes = axis_numbers(axis, scores.ndim)
     shifted = scores - _shift(scores, axes)
     return shifted - _log_total(shifted, axes)

@@ -13,7 +13,8 @@ import scipy.stats
 
 from fad import ops, tree
 from fad.errors import UnsupportedAttributeError
-from fad.numpy.core import Array, atom, common_shape, implements
+from fad.numpy.core import Array, atom, common_shape, doubles
+from fad.numpy.registry import implements
 from fad.numpy.scipy import METHODS, multivariate
 from fad.numpy.scipy.densities import CONTINUOUS, DISCRETE, INF, Family
 from fad.ops import where
@@ -21,10 +22,6 @@ from fad.ops.table import exp, floor, isnan, log, log1p
 from fad.tape import FLOAT, Atom, Type, full
 from fad.trace.trace import this_trace
 from fad.trace.tracer import FUNCTIONS, REWRITE, Tracer
-
-
-def _real(x: Array) -> Atom:
-    return ops.cast(atom(x), FLOAT)
 
 
 def _bound(end: Any) -> Atom:
@@ -119,7 +116,7 @@ def _univariate(name: str, family: Family, method: str) -> None:
     @implements(getattr(distribution, method))
     def traced(*arguments: Array, **keywords: Array) -> Atom:
         given = {"loc": 0.0, "scale": 1.0, **signature.bind(*arguments, **keywords).arguments}
-        x, *shapes, loc, scale = (_real(given[n]) for n in [*required, "loc", "scale"])
+        x, *shapes, loc, scale = (doubles(given[n]) for n in [*required, "loc", "scale"])
         shape = common_shape(*(a.shape for a in (x, *shapes, loc, scale)))
         return ops.broadcast(getattr(_Member(family, shapes, loc, scale), method)(x), shape)
 
