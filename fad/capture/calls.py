@@ -209,7 +209,10 @@ class Caller(Watcher):
 
     def _vectorized(self, function: np.vectorize, /, *args: Any, **kwargs: Any) -> Any:
         twin = object.__new__(np.vectorize)
-        vars(twin).update(vars(function), pyfunc=self.callee(function.pyfunc))
+        pyfunc = (
+            attributes.load(self, function, "pyfunc") if id(function) in self.captured else function.pyfunc
+        )
+        vars(twin).update(vars(function), pyfunc=self.callee(pyfunc))
         return mapped(settled, FUNCTIONS[np.vectorize.__call__](twin, *args, **kwargs))
 
     def _attributes(self, names: tuple[str, ...], owner: Any) -> Any:

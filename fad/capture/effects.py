@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import gc
 import types
 from collections.abc import Callable
@@ -17,6 +19,7 @@ from fad.capture.script import listed
 from fad.capture.watcher import Watcher
 from fad.errors import Source, UnsupportedError
 from fad.numpy import steps
+from fad.numpy.core import wrap
 from fad.ops import table
 from fad.trace.tracer import Kind, Tracer
 
@@ -45,20 +48,6 @@ def _assign(target: Any, key: str, *value: Any) -> None:
         base.__delattr__(target, key)
 
 
-def _view(array: np.ndarray, path: tuple[Any, ...]) -> np.ndarray:
-    for step in path:
-        if isinstance(step, steps.Sliced):
-            ends = [
-                slice(s.start, s.stop if s.stop >= 0 else None, s.step) if s else slice(0) for s in step.spans
-            ]
-            array = array[(*ends, ...)]
-        else:
-            array = (
-                array.reshape(step.shape) if isinstance(step, steps.Reshaped) else array.transpose(step.order)
-            )
-    return array
-
-
 def _undifferentiated(x: Tracer) -> Tracer:
     """The same view of the array that was given to a transformation, rather than of the copy that it lent."""
     while x.kind is Kind.ARRAY and (original := x.cell.original) is not None:
@@ -82,6 +71,13 @@ def _holds_tracer(value: Any, outside: dict[int, Any]) -> bool:
                     list(item.flat) if kind is np.ndarray and item.dtype == object else gc.get_referents(item)
                 )
     return False
+
+
+def _has_state(watcher: Watcher, value: Any) -> bool:
+    """Whether this was made in the trace and can change, so that calls must not share it."""
+    if type(value) is types.FunctionType:
+        return watcher.is_owned(value) and bool(value.__closure__)
+    return not (kinds.is_inert(value) or id(value) in watcher.captured or isinstance(value, BaseException))
 
 
 class Replay:
@@ -189,7 +185,12 @@ class Replay:
                 "Keep the values themselves, alone or in lists, tuples, dicts and objects of your own classes.",
                 self._source,
             )
-        return f"{constant(value)}.copy()" if kind is np.ndarray else constant(value)
+        if kind is np.ndarray and value.dtype != object:
+            return f"{constant(value)}.copy()"
+        if _has_state(watcher, value):
+            reason = f"it stores {kinds.describe(value)}, which fad cannot make anew for each call"
+            watcher.trace.only_this_call(reason, self._source)
+        return constant(value)
 
     def _make(self, name: str, value: Any) -> None:
         constant, kind = self.script.constant, type(value)
@@ -214,25 +215,29 @@ class Replay:
                 self.lines.append(f"{constant(_assign)}({name}, {constant(key)}, {self.build(item)})")
 
     def _values(self) -> list[str]:
-        """Assigns the value of each stored tracer to its name, with arrays before their views."""
+        """Assigns the value of each stored tracer to its name. Views of one array share its memory."""
         cells = {x.cell for _, x in self._tracers if x.kind is Kind.ARRAY}
         for item in self.watcher.inputs.items:
             if item.tracer.cell in cells and item.tracer.cell not in self._arrays:  # an argument's
                 self._arrays[item.tracer.cell] = self._array(item.tracer)
-        lines = []
-        for name, tracer in sorted(self._tracers, key=lambda pair: bool(pair[1].steps)):
-            lines.append(f"{name} = {self._array(tracer)}")
-            if tracer.kind is Kind.ARRAY and not tracer.steps:
-                self._arrays.setdefault(tracer.cell, name)
-        return lines
+        counts = collections.Counter(x.cell for _, x in self._tracers if x.kind is Kind.ARRAY)
+        for cell in [cell for cell, count in counts.items() if count > 1 and cell not in self._arrays]:
+            self._arrays[cell] = self._stored(wrap(cell.value, Kind.ARRAY))
+        return [f"{name} = {self._array(tracer)}" for name, tracer in self._tracers]
 
     def _array(self, tracer: Tracer) -> str:
         """A view of an argument, or of a captured or stored array, is stored as a real view of it."""
-        is_simple = all(
-            isinstance(step, steps.Sliced | steps.Reshaped | steps.Permuted) for step in tracer.steps
-        )
-        if is_simple and tracer.cell in self._arrays:
-            constant = self.script.constant
-            return f"{constant(_view)}({self._arrays[tracer.cell]}, {constant(tracer.steps)})"
+        if tracer.cell not in self._arrays or not all(map(steps.is_strided, tracer.steps)):
+            return self._stored(tracer)
+        path, indices = [], []
+        for step in tracer.steps:
+            if isinstance(step, steps.Picked):  # its indices would keep the tape alive
+                indices += [self._stored(wrap(index)) for index in step.indices]
+                step = dataclasses.replace(step, indices=())
+            path.append(step)
+        view, constant = steps.real_view, self.script.constant
+        return f"{constant(view)}({self._arrays[tracer.cell]}, {constant(path)}, {listed(indices)})"
+
+    def _stored(self, tracer: Tracer) -> str:
         self.stored.append(tracer)
         return f"s{len(self.stored) - 1}"

@@ -100,6 +100,9 @@ class Holder:
         watcher.script.guard(f"(*{self.name},) == {watcher.script.constant(tuple(self.real))}")
         shadow = self.shadow = copy.copy(self.real)
         if type(shadow) is collections.defaultdict:
+            watcher.script.guard(
+                f"{self.name}.default_factory is {watcher.script.constant(shadow.default_factory)}"
+            )
             shadow.default_factory = shadow.default_factory and watcher.callee(shadow.default_factory)
         for key in self.real:
             shadow[key] = watcher.opened(self.load(key))
@@ -158,6 +161,8 @@ class Items(Holder):
     def _make_shadow(self) -> None:
         watcher, script, real = self.watcher, self.watcher.script, self.real
         shadow = self.shadow = copy.copy(real)
+        if type(real) is collections.deque:
+            script.guard(f"{self.name}.maxlen == {script.constant(real.maxlen)}")
         if type(real) is set:
             script.guard(f"{self.name} == {script.constant(frozenset(real))}")
         elif not self.read and is_long_data(real):

@@ -162,11 +162,12 @@ def negative(site: Site, value: Any) -> Any:
 
 @_hook
 def identity(site: Site, a: Any, b: Any) -> bool:
-    """`(x > 0) is True` has to look at the value."""
+    """`(x > 0) is True` has to look at the value, and `x is y` at what the two stand for."""
     are_bools = all(type(x) in (bool, np.bool_) or (type(x) is Tracer and x.dtype == bool) for x in (a, b))
     if are_bools and plain_type(a) is plain_type(b) and plain_type(a) is not np.ndarray:
         return (bool(a) == bool(b)) != site.name
-    return (a is b) != site.name
+    watcher = None if a is b or a is None or b is None else active()
+    return (watcher.are_one(a, b) if watcher else a is b) != site.name
 
 
 @_hook

@@ -21,7 +21,7 @@ from fad.capture.watcher import Watcher
 from fad.errors import DTypeError, FadError, UnsupportedError
 from fad.numpy import lookup, undecided
 from fad.tape.types import Typed
-from fad.trace.tracer import ATTRIBUTES, FUNCTIONS, REWRITE, Tracer
+from fad.trace.tracer import ATTRIBUTES, FUNCTIONS, REWRITE, UFUNC_METHODS, Tracer
 
 # With constant arguments these are traced all the same, since their traced results take no memory.
 _CREATORS = (np.zeros, np.ones, np.empty, np.full, np.arange, np.eye, np.identity)
@@ -146,8 +146,10 @@ def _traced_form(watcher: Watcher, function: Any, bound: Any, args: tuple[Any, .
         name = function.__name__
         is_traced = type(args[0]) is Tracer and (name in ATTRIBUTES or name in vars(Tracer) | vars(Typed))
         return function if is_traced and function.is_method else None
-    if isinstance(bound, np.ufunc) and bound is not function:  # NumPy dispatches reduce and its kin
-        return function
+    if isinstance(bound, np.ufunc) and function.__name__ in UFUNC_METHODS:
+        return functools.partial(UFUNC_METHODS[function.__name__], bound)
+    if isinstance(bound, np.ufunc) and function.__name__ == "__call__":
+        return lookup(bound)
     if id(bound) in watcher.captured and not _is_distribution(bound):
         is_python = type(function) is types.MethodType and not untraced.is_generator(bound)
         if is_python:

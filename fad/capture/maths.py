@@ -137,7 +137,7 @@ _define(
     _is_bad_power,
     overflows=True,
 )
-_define("ldexp", lambda x, n: x * np.exp2(n), overflows=True)
+_define("ldexp", lambda x, n: np.ldexp(x, np.clip(n, -3000, 3000).astype(int)), overflows=True)
 _define(
     "fmod", np.fmod, lambda x, y: (_is_infinite(x) & ~table.isnan(y)) | (table.equal(y, 0) & ~table.isnan(x))
 )

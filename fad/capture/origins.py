@@ -38,7 +38,7 @@ _STRUCTURAL = names(
 _NUMERIC = names("cmath math numpy scipy statistics")
 # Packages that are mostly compiled code or global state, so that reading their source would gain nothing.
 _FOREIGN = names(
-    "IPython PIL astropy bytecode coverage cupy dask h5py jax jaxlib llvmlite loguru matplotlib mpi4py mpmath "
+    "IPython PIL astropy bytecode coverage cupy dask f2py h5py jax jaxlib llvmlite loguru matplotlib mpi4py mpmath "
     "numba pandas pint polars pyarrow pytest rich sklearn sympy tensorflow torch tqdm wandb xarray"
 )
 _PURE_SCIPY = names(
@@ -72,13 +72,9 @@ def _origin(module: str, file: str | None) -> Origin:
     )
     name = top.lstrip("_")
     if is_standard or top in ("numpy", "scipy", "optree", "_pytest"):
-        return (
-            Origin.NUMERIC
-            if name in _NUMERIC
-            else Origin.STRUCTURAL
-            if name in _STRUCTURAL
-            else Origin.FOREIGN
-        )
+        if name in _NUMERIC:
+            return Origin.NUMERIC
+        return Origin.STRUCTURAL if name in _STRUCTURAL else Origin.FOREIGN
     if top.startswith("namedtuple_") and file is None:
         return Origin.STRUCTURAL
     return Origin.FOREIGN if name in _FOREIGN or name.startswith("cython") else Origin.USER
@@ -106,6 +102,8 @@ def module_name(thing: Any) -> str:
         return module_name(bound if issubclass(type(bound), type) else type(bound))
     if kind is np.ufunc:  # one from np.frompyfunc may do anything
         return getattr(thing, "__module__", None) or ("" if thing.types[0][0] == "O" else "scipy.special")
+    if kind.__name__ == "fortran":  # from f2py, whose type names no module
+        return "f2py"
     if kind is type(np.sum) or kind.__name__ == "cython_function_or_method":
         return str(thing.__module__)
     return module_name(kind)

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from fad.capture.kinds import CONTAINERS, is_named_tuple
 from fad.capture.values import mapped
 from fad.capture.watcher import Watcher
 from fad.errors import FadError, UnsupportedError, user_source
 from fad.numpy.core import wrap
 from fad.numpy.undecided import decided
 from fad.tape.builder import state
+from fad.trace.trace import suspended
 from fad.trace.tracer import Tracer
 
 
@@ -23,26 +25,42 @@ def displayed(value: Any) -> Any:
     return mapped(lambda item: item.for_display() if type(item) is Tracer else item, value)
 
 
+def _snapshot(value: Any) -> Any:
+    """`value` as it is now, whatever the function does to it later."""
+    value, kind = decided(value), type(value)
+    if type(value) is Tracer:
+        return wrap(value.atom, value.kind)
+    if kind is list:
+        return [_snapshot(item) for item in value]
+    if kind is dict:
+        return {key: _snapshot(item) for key, item in value.items()}
+    if kind is tuple or is_named_tuple(kind):
+        return tuple.__new__(kind, map(_snapshot, value))
+    return value.copy() if kind in CONTAINERS or kind is np.ndarray else value
+
+
 def deferred(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> None:
-    """A call that only reports. It is made after each run, with the values that its arguments have now."""
+    """A call that only reports. It is made after each run, with the values that its arguments have now.
+
+    A trace for one call makes it at once: the file may be closed, or the stream or the options others, by the end.
+    """
     if state.builder is not watcher.trace:
         function(*args, **kwargs)
         return
-
-    def snapshot(value: Any) -> Any:
-        value = mapped(decided, value)
-        value = mapped(lambda item: wrap(item.atom, item.kind) if type(item) is Tracer else item, value)
-        return value.copy() if type(value) in (list, dict, set) else value
-
     watcher.note_effect()
-    watcher.deferred.append((function, tuple(map(snapshot, args)), snapshot(kwargs)))
+    watcher.deferred.append((function, _snapshot(args), _snapshot(kwargs)))
+    if watcher.trace.volatile:
+        flush(watcher)
 
 
 def flush(watcher: Watcher) -> None:
-    """Makes the reports of a trace that has failed, since they may tell the user why."""
-    for function, args, kwargs in watcher.deferred:
+    """Makes the reports so far, in a trace that has failed or is for one call only."""
+    pending, watcher.deferred = watcher.deferred, []
+    for function, args, kwargs in pending:
         with contextlib.suppress(FadError):
-            function(*displayed(args), **displayed(kwargs))
+            args, kwargs = displayed((args, kwargs))
+            with suspended():
+                function(*args, **kwargs)
 
 
 def warn(watcher: Watcher, message: Any, category: Any = None, stacklevel: int = 1, **others: Any) -> None:

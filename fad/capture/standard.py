@@ -19,9 +19,10 @@ from fad.capture import origins
 from fad.capture.kinds import describe
 from fad.capture.operators import SIMPLE, iterable
 from fad.capture.origins import Origin
-from fad.capture.values import inside
+from fad.capture.values import inside, mapped
 from fad.capture.watcher import Watcher
-from fad.trace.tracer import Tracer
+from fad.errors import FadError, UnsupportedError
+from fad.trace.tracer import REWRITE, Kind, Tracer
 
 MUTATORS = origins.names(
     "add append appendleft clear discard extend insert pop popitem popleft remove reverse rotate setdefault "
@@ -67,9 +68,20 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
             if id(item) in watcher.captured:
                 watcher.refuse_if_changed(item, name)
                 watcher.only_this_call(f"it passes {describe(item)} to {name}")
-    result = function(*args, **kwargs)
+    if origins.module_name(function).lstrip("_") in ("decimal", "fractions", "struct"):
+        args = mapped(lambda item: item.assumed(f"an argument of {name}") if _is_number(item) else item, args)
+    try:
+        result = function(*args, **kwargs)
+    except TypeError as error:
+        if isinstance(error, FadError) or "Tracer" not in str(error):
+            raise
+        raise UnsupportedError(f"{name} cannot take a traced value.", REWRITE) from None
     is_new = isinstance(function, type) or name in ("__new__", "deepcopy", "copy")
     return watcher.own(result) if is_new and type(result) not in SIMPLE else result
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is Tracer and value.kind is not Kind.ARRAY
 
 
 def _items(watcher: Watcher, value: Any) -> Any:

@@ -19,18 +19,19 @@ from fad import ops
 from fad.capture import attributes, libraries, operators, reports, standard, trees
 from fad.capture.attributes import special
 from fad.capture.copies import copied
-from fad.capture.kinds import MISSING
+from fad.capture.kinds import CONTAINERS, MISSING, is_inert
 from fad.capture.maths import real
 from fad.capture.operators import SIMPLE, iterable
 from fad.capture.values import inside, mapped, plain_type, settled
 from fad.capture.watcher import Watcher
 from fad.errors import UnsupportedError
 from fad.numpy import numbers, undecided
-from fad.numpy.core import convert, has_tracer, is_weak, lift, wrap
+from fad.numpy.core import has_tracer, is_ordered, is_weak, lift, wrap
 from fad.numpy.operators import is_masked
+from fad.numpy.shapes import with_layout
 from fad.tape import FLOAT
 from fad.trace.trace import suspended
-from fad.trace.tracer import Kind, Tracer
+from fad.trace.tracer import FUNCTIONS, Kind, Tracer
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}  # each takes the watcher first
 
@@ -58,11 +59,8 @@ def _isinstance(watcher: Watcher, value: Any, kinds: Any) -> bool:
 
 
 def _blank(value: Any) -> Any:
-    """A plain value of a tracer's type, shape and dtype."""
     value = undecided.decided(value)
-    if type(value) is not Tracer:
-        return value
-    return value.as_plain(np.broadcast_to(np.zeros((), value.dtype), value.shape))
+    return value.blank() if type(value) is Tracer else value
 
 
 def _question(ask: Callable[..., Any], watcher: Watcher, /, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +173,8 @@ def _scalar_type(kind: type) -> Callable[..., Any]:
     def substitute(watcher: Watcher, *args: Any) -> Any:
         if not any(type(item) is Tracer for item in inside(args)):
             return settled(kind(*args))
-        return settled(wrap(convert(args[0], np.dtype(kind))))
+        array = FUNCTIONS[np.asarray](args[0], kind)
+        return array if array.shape else settled(wrap(array.atom))
 
     return substitute
 
@@ -262,12 +261,28 @@ def _ndenumerate(watcher: Watcher, arr: Any) -> Any:
 
 @_replaces(np.nditer)
 def _nditer(watcher: Watcher, op: Any, *args: Any, **kwargs: Any) -> Any:
+    for array in inside(op):
+        if type(array) is Tracer and not is_ordered(array):
+            with_layout(array)  # which sets the order of the steps
     if args or kwargs or type(op) is not Tracer or op.ndim != 1 or op.strides != (1,):
         return libraries.call(watcher, np.nditer, op, *args, **kwargs)
     return (op[i, ...] for i in range(op.size))  # type: ignore[index]
 
 
-SUBSTITUTES[print] = lambda watcher, /, *args, **kwargs: reports.deferred(watcher, print, *args, **kwargs)
+@_replaces(print)
+def _print(watcher: Watcher, /, *args: Any, **options: Any) -> None:
+    """An object becomes text now, since the function may go on to change it."""
+    is_data = lambda x: type(x) in (*SIMPLE, *CONTAINERS) or isinstance(x, tuple) or is_inert(x)
+    texts = [x if is_data(x) else watcher.callee(str)(x) for x in args]
+    reports.deferred(watcher, print, *texts, **options)
+
+
+@_replaces(np.printoptions)
+def _printoptions(watcher: Watcher, /, *args: Any, **options: Any) -> Any:
+    watcher.only_this_call("it prints under options of its own")
+    return np.printoptions(*args, **options)
+
+
 SUBSTITUTES[warnings.warn] = reports.warn
 for _setting in (np.errstate, np.seterr, warnings.simplefilter, warnings.filterwarnings):
     SUBSTITUTES[_setting] = functools.partial(reports.error_setting, _setting)

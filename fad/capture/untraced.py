@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from fad.capture import origins
+from fad.capture import origins, reports
 from fad.capture.attributes import Member
 from fad.capture.kinds import fields_of, is_inert, is_loadable, is_watchable
+from fad.capture.loans import Loan
 from fad.capture.values import inside, mapped, settled
 from fad.capture.watcher import Watcher
 from fad.errors import ArgumentError, UnsupportedError
 from fad.numpy.core import lift
 from fad.trace.trace import require
 from fad.trace.tracer import REWRITE, Kind, Tracer, name_of
-from fad.trace.views import ReadOnly, Uncertain
 
 _SEEDED = origins.names("default_rng RandomState Generator PCG64 MT19937 Philox SFC64 SeedSequence")
+# What these do depends on where an array lies in memory, which a copy does not share.
+_BY_ADDRESS = origins.names(
+    "__array_interface__ as_strided base ctypes data flatten may_share_memory ravel reshape shares_memory strides"
+)
 
 
 def shown(function: Any) -> str:
@@ -31,6 +36,8 @@ def shown(function: Any) -> str:
         return ".".join(
             part for part in parts if part != "builtins" and (part[0] != "_" or part is parts[-1])
         )
+    if isinstance(getattr(function, "__self__", None), np.ufunc):
+        return f"{name_of(function.__self__)}.{function.__name__}"
     return str(getattr(function, "__qualname__", type(function).__qualname__))
 
 
@@ -80,33 +87,41 @@ def shifted_draw(watcher: Watcher, function: Any, bound: Any) -> Callable[..., A
     return traced if is_generator(bound) and function.__name__ in ("normal", "uniform") else None
 
 
+def _is_numpys(function: Any, arguments: Any) -> bool:
+    """Whether this is a function of NumPy's, or a member of a traced array."""
+    if isinstance(function, Member):
+        return type(arguments[0][0]) is Tracer
+    return origins.module_name(function).startswith("numpy") and not inspect.ismethod(function)
+
+
 def evaluate(watcher: Watcher, function: Any, arguments: Any, is_pure: bool, outside: list[Any]) -> Any:
     """A pure call on constants and single numbers gets guards on the numbers. Any other holds for one call."""
     trace, name = watcher.trace, shown(function)
     tracers = {id(item): item for item in inside(arguments) if type(item) is Tracer}
     varying = [tracer for tracer in tracers.values() if not trace.is_static(tracer.atom)]
-    if any(trace.carries_derivative(tracer.atom) for tracer in varying):
+    needs_original = getattr(function, "__name__", "") in _BY_ADDRESS and _is_numpys(function, arguments)
+    if (needs_original and tracers) or any(trace.carries_derivative(tracer.atom) for tracer in varying):
         raise UnsupportedError(f"fad cannot trace {name}.", REWRITE)
     for item in outside:
         watcher.refuse_if_changed(item, name)
     is_guarded = is_pure and not outside and all(tracer.kind is not Kind.ARRAY for tracer in varying)
     read = trace.assume if is_guarded else trace.peek
-    copies = {key: x.as_plain(np.array(read(x.atom, f"an argument of {name}"))) for key, x in tracers.items()}
+    copies = {key: x.plain_copy(read(x.atom, f"an argument of {name}")) for key, x in tracers.items()}
     if not is_guarded:
         watcher.only_this_call(f"it calls {name}, which fad cannot {'trace' if is_pure else 'watch'}")
     if not is_pure or is_generator(getattr(function, "__self__", None)):
         watcher.note_effect(f"{name} is called")
+    if not is_pure:
+        reports.flush(watcher)  # it may write to the same place
     if not is_pure and "random" not in origins.module_name(function):
         watcher.expect_anything()
 
+    watcher.loans += [Loan(tracers[key], copy) for key, copy in copies.items() if type(copy) is np.ndarray]
     args, kwargs = mapped(lambda item: copies.get(id(item), item), arguments)
     result = function(*args, **kwargs)
 
     enter = settled if is_guarded else lambda value: _input(watcher, value)
-    arrays = [(tracers[key], copy) for key, copy in copies.items() if type(copy) is np.ndarray]
-    for tracer, copy in arrays:
-        if copy.tobytes() != trace.peek(tracer.atom).tobytes():  # as by np.random.shuffle
-            tracer.write(enter(copy.copy()).atom)
+    watcher.loans = [loan for loan in watcher.loans if loan.settle(enter)]
     if is_pure and _makes_generator(function):
         watcher.seeded.add(id(result))
 
@@ -122,20 +137,12 @@ def evaluate(watcher: Watcher, function: Any, arguments: Any, is_pure: bool, out
             return watcher.own(item)
         if type(item) is np.ndarray and any(np.may_share_memory(item, array) for array in plain):
             return item
-        for tracer, copy in arrays:
-            if type(item) is np.ndarray and np.may_share_memory(item, copy):
-                return tracer if item is copy else _view_of(tracer, enter(item))
+        for loan in watcher.loans if type(item) is np.ndarray else ():
+            if np.may_share_memory(item, loan.copy()):
+                return loan.tracer if item is loan.copy() else loan.view(enter(item))
         return enter(item)
 
     return mapped(received, result) if is_pure else enter(result)
-
-
-def _view_of(base: Tracer, value: Tracer) -> Tracer:
-    """A view that fad cannot follow. It may be read for as long as neither it nor its base is written."""
-    atom, cell = value.atom, base.cell
-    return Tracer(
-        cell, (Uncertain(ReadOnly(lambda _: atom), cell, cell.version),), value.type, Kind.ARRAY, None
-    )
 
 
 def _input(watcher: Watcher, value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import operator
 import sys
 import threading
@@ -15,6 +16,7 @@ import numpy as np
 from fad.capture import kinds
 from fad.capture.holders import Attributes, Holder, Items, Members
 from fad.capture.kinds import CONTAINERS, MAPPINGS, describe
+from fad.capture.loans import Loan
 from fad.capture.rewrite import Site, is_hooked
 from fad.capture.script import Script
 from fad.errors import UnsupportedError
@@ -47,6 +49,7 @@ class Watcher:
         self.arrays: dict[int, tuple[Any, Tracer]] = {}
         self.deferred: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []  # calls such as print
         self.snapshots: dict[int, tuple[np.ndarray, bytes]] | None = None  # once unknown code has run
+        self.loans: list[Loan] = []
         self.seeded: set[int] = set()  # the random generators that were made here from a fixed seed
         self.filters = warnings.filters
         self.effects = 0
@@ -154,7 +157,10 @@ class Watcher:
             items = self.frozen(value, name)
         else:
             items = [self.opened(self.adopt(item, f"{name}[{i}]")) for i, item in enumerate(value)]
-        return self.own(tuple.__new__(type(value), items))
+        twin = self.own(tuple.__new__(type(value), items))
+        if twin is not value:  # there is only one empty tuple
+            self.names[id(twin)] = name
+        return twin
 
     def _buffer(self, buffer: Any, source: str) -> Any:
         """A GradBuffer. Its mark is a list, so spending it is an effect like any other."""
@@ -205,6 +211,20 @@ class Watcher:
         """The stand-in for a value that stays the same object, though its contents may change."""
         return self.opened(self.adopt(value, self.script.constant(value)))
 
+    def are_one(self, a: Any, b: Any) -> bool:
+        """`a is b`, for two stand-ins. What they stand for may be one object on some calls only."""
+        names = [self.names.get(id(x), "") for x in (a, b)]
+        if all(name in self.script.values for name in names):
+            verdict = self.script.values[names[0]] is self.script.values[names[1]]
+            self.script.guard(f"{names[0]} is {'' if verdict else 'not '}{names[1]}")
+            return verdict
+        given = [self.inputs.given(x) if type(x) is Tracer else None for x in (a, b)]
+        if given[0] is None or given[1] is None:
+            return False
+        if given[0] is not given[1]:
+            self.only_this_call("it asks whether an argument `is` another array")
+        return given[0].value is given[1].value
+
     def unaudited(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Calls a traced form on tracers and numbers. No user code can run, and the audit would triple its time."""
         if self.pausable is None or sys.gettrace() is not self.pausable:
@@ -234,6 +254,9 @@ class Watcher:
         if type(value) is Tracer:
             return value.cell.version > 0
         holder = value if isinstance(value, Holder) else self.holders.get(id(value))
+        if holder is None and id(value) in self.captured:  # such as a dict's view
+            held = (item for item in gc.get_referents(value) if type(item) in CONTAINERS)
+            return any(self.is_changed(item, seen) for item in held)
         if holder is None or id(holder) in seen:
             return type(value) is tuple and any(self.is_changed(item, seen) for item in value)
         inner = (stand_in for _, stand_in in holder.read.values())
@@ -267,7 +290,8 @@ class Watcher:
 
 
 def _is_equal(found: Any, expected: Any) -> bool:
-    return type(found) is type(expected) and found == expected
+    """Equal ranges may differ in their ends, and equal sets in the types of their members."""
+    return type(found) is type(expected) and found == expected and repr(found) == repr(expected)
 
 
 class _Running(threading.local):

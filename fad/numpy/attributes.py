@@ -13,7 +13,7 @@ from fad.numpy import steps
 from fad.numpy.core import Array, as_array, convert, lift, wrap
 from fad.numpy.registry import attribute, implements
 from fad.numpy.selection import cycled
-from fad.numpy.shapes import is_contiguous, transpose
+from fad.numpy.shapes import is_contiguous, transpose, with_layout
 from fad.tape import Type
 from fad.trace.tracer import FUNCTIONS, REWRITE, Kind, Tracer
 from fad.trace.views import ReadOnly
@@ -76,15 +76,6 @@ Tracer.flat = property(Flat, _set_flat)  # type: ignore[attr-defined]
 Tracer.shape = Tracer.shape.setter(_set_shape)  # type: ignore[assignment, attr-defined, method-assign]
 
 
-def _layout(x: Tracer) -> Tracer:
-    if x.strides is None:
-        raise UnsupportedError(
-            "the layout in memory of this traced array is not known.",
-            "Call np.ascontiguousarray on it first.",
-        )
-    return x
-
-
 class Flags:
     """`a.flags`, by attribute or by key."""
 
@@ -95,11 +86,11 @@ class Flags:
 
     @property
     def c_contiguous(self) -> bool:
-        return is_contiguous(_layout(self._array))
+        return is_contiguous(with_layout(self._array))
 
     @property
     def f_contiguous(self) -> bool:
-        return is_contiguous(_layout(transpose(self._array)))
+        return is_contiguous(with_layout(transpose(self._array)))
 
     contiguous = c_contiguous
 
@@ -130,6 +121,7 @@ class Flags:
 
 
 attribute("flags", Flags)
+attribute("strides", lambda x: tuple(n * x.dtype.itemsize for n in with_layout(x).strides or ()))
 
 
 @implements(method="setflags")
@@ -151,7 +143,7 @@ def _shares_memory(a: Any, b: Any, max_work: Any = None) -> bool:
     x, y = lift(a), lift(b)
     if x.cell is not y.cell and None in (x.cell.on_write, y.cell.on_write):
         return False
-    if x.cell is y.cell and not (x.steps and y.steps):
+    if x.cell is y.cell and (x is y or not (x.steps and y.steps)):
         return x.kind is Kind.ARRAY and x.size * y.size > 0
     raise UnsupportedError("fad cannot tell whether these two arrays share memory.", REWRITE)
 
@@ -161,12 +153,10 @@ implements(np.shares_memory, np.may_share_memory)(_shares_memory)
 # ---- Questions about dtypes, which NumPy answers for a stand-in
 
 
-def _stand_in(x: Any) -> Any:
-    return x.as_plain(np.zeros((), x.dtype)) if isinstance(x, Tracer) else x
-
-
 def _about_dtypes(function: Any) -> Any:
-    return lambda *arguments, **options: function(*map(_stand_in, arguments), **options)
+    return lambda *arguments, **options: function(
+        *(x.blank() if isinstance(x, Tracer) else x for x in arguments), **options
+    )
 
 
 for _function in (np.result_type, np.can_cast, np.common_type, np.isscalar, np.finfo, np.iinfo):

@@ -15,6 +15,7 @@ from fad.numpy.core import (
     as_array,
     as_dtype,
     as_shape,
+    atom,
     axis_number,
     common_shape,
     convert,
@@ -23,6 +24,7 @@ from fad.numpy.core import (
     wrap,
 )
 from fad.numpy.registry import implements
+from fad.numpy.undecided import decided
 from fad.tape import BOOL
 from fad.trace.tracer import FUNCTIONS, Kind
 
@@ -42,7 +44,10 @@ def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Array, *args: A
     axis = axis_number(axis, lift(arr).ndim)
     rows = np.moveaxis(as_array(arr), axis, -1)
     outer = rows.shape[:-1]
-    results = [wrap(lift(func1d(rows[(*at, ...)], *args, **kwargs)).atom) for at in np.ndindex(outer)]
+    results: list[Array] = []
+    for at in np.ndindex(outer):
+        result = func1d(rows[(*at, ...)], *args, **kwargs)
+        results.append(wrap(atom(result if results else decided(result))))
     stacked = _gathered(results, outer)
     inner = range(len(outer), stacked.ndim)
     return stacked.transpose([*range(axis), *inner, *range(axis, len(outer))])
@@ -95,7 +100,7 @@ def _call_vectorized(vectorized: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise UnsupportedError("fad cannot trace np.vectorize with a signature.", "Use fad.vmap.")
     given: dict[Any, Any] = dict(enumerate(args)) | kwargs
     arrays = {key: as_array(x) for key, x in given.items() if key not in vectorized.excluded}
-    shape = common_shape((), *[x.shape for x in arrays.values()])
+    shape = common_shape(*[x.shape for x in arrays.values()])
     columns = {key: np.broadcast_to(x, shape).ravel() for key, x in arrays.items()}
 
     def call(element: Callable[[Array], Array]) -> Any:
@@ -106,7 +111,7 @@ def _call_vectorized(vectorized: Any, /, *args: Any, **kwargs: Any) -> Any:
     results, dtypes = [], vectorized.otypes
     if dtypes is None:
         first = call(lambda column: column[0])
-        dtypes = [lift(x).dtype for x in (first if isinstance(first, tuple) else [first])]
+        dtypes = [lift(decided(x)).dtype for x in (first if isinstance(first, tuple) else [first])]
         results = [first] if vectorized.cache else []
     for i in range(len(results), int(np.prod(shape))):
         results.append(call(operator.methodcaller("item", i)))

@@ -183,7 +183,7 @@ def promoted(*operands: Array) -> list[Atom]:
 
 
 def common_shape(*shapes: Shape) -> Shape:
-    if all(shape == shapes[0] for shape in shapes):
+    if shapes and all(shape == shapes[0] for shape in shapes):
         return shapes[0]
     try:
         return np.broadcast_shapes(*shapes)
@@ -225,6 +225,14 @@ def as_shape(shape: Any) -> Shape:
 
 def as_dtype(dtype: Any, default: Any = np.float64) -> np.dtype:
     return checked_dtype(default if dtype is None else dtype, "the result")
+
+
+def as_order(order: Any, default: str, allowed: str = "CFAK") -> str:
+    """An `order` argument as a capital letter."""
+    letter = default if order is None else str(order).upper()
+    if letter not in tuple(allowed):
+        raise ArgumentError(f"order must be one of {', '.join(map(repr, allowed))}, not {order!r}.")
+    return letter
 
 
 def writable(target: Any) -> Array:

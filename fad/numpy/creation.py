@@ -7,35 +7,32 @@ from __future__ import annotations
 
 import itertools
 import operator
+from copy import copy as standard_copy
 from typing import Any
 
 import numpy as np
 
 from fad import ops
-from fad.errors import ArgumentError, DTypeError, ShapeError
-from fad.loops.index import row_major
+from fad.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from fad.numpy import numbers
 from fad.numpy.core import (
     Array,
     as_dtype,
+    as_order,
     as_shape,
     convert,
     fitted,
     guarded,
     is_fixed,
-    is_ordered,
     lift,
     wrap,
 )
 from fad.numpy.registry import implements
-from fad.numpy.shapes import is_contiguous, transpose
-from fad.numpy.steps import view_or_copy
-from fad.tape import INDEX, Atom
+from fad.numpy.shapes import is_contiguous
+from fad.numpy.steps import laid_out, view_or_copy
+from fad.tape import FLOAT, INDEX
 from fad.trace.trace import require
-from fad.trace.tracer import Kind, Tracer
-
-
-def _new(value: Atom, order: str | None, like: Any = ()) -> Tracer:
-    return wrap(value, Kind.ARRAY, order == "C" or (order != "F" and is_ordered(like)))
+from fad.trace.tracer import FUNCTIONS, REWRITE, Kind, Tracer
 
 
 @implements(np.full, view=True)
@@ -43,7 +40,8 @@ def full(shape: Any, fill_value: Array, dtype: Any = None, order: str = "C") -> 
     shape = as_shape(shape)
     if min(shape, default=0) < 0:
         raise ShapeError(f"negative dimensions are not allowed: {shape}.")
-    return _new(fitted(convert(fill_value, as_dtype(dtype, lift(fill_value).dtype)), shape), order)
+    value = fitted(convert(fill_value, as_dtype(dtype, lift(fill_value).dtype)), shape)
+    return laid_out(value, as_order(order, "C", "CF"))
 
 
 @implements(np.full_like, view=True)
@@ -51,9 +49,8 @@ def full_like(
     a: Array, fill_value: Array, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
 ) -> Tracer:
     x = lift(a)
-    return _new(
-        full(x.shape if shape is None else shape, fill_value, as_dtype(dtype, x.dtype)).atom, order, x
-    )
+    value = full(x.shape if shape is None else shape, fill_value, as_dtype(dtype, x.dtype)).atom
+    return laid_out(value, as_order(order, "K"), x)
 
 
 for _shaped, _like, _number in (
@@ -80,15 +77,15 @@ def array(
     ndmin: int = 0,
 ) -> Tracer:
     x = lift(object)
-    dtype = as_dtype(dtype, x.dtype)
-    is_free = order in (None, "K", "A") or x.size < 2
+    dtype, order = as_dtype(dtype, x.dtype), as_order(order, "K")
+    is_free = order in "KA" or x.size < 2
     if not (is_free or copy) and x.strides is None and x.kind is Kind.ARRAY and dtype == x.dtype:
-        x, is_free = view_or_copy(x, row_major(x.shape) if order == "C" else None), True
+        x, is_free = view_or_copy(x, laid_out(x.atom, order).strides), True
     has_order = is_free or is_contiguous(x if order == "C" else x.T)
     if copy or x.kind is not Kind.ARRAY or dtype != x.dtype or not has_order:
         if copy is False:
             raise ArgumentError("unable to avoid a copy while creating this array.")
-        x = _new(convert(x, dtype), order, x)
+        x = laid_out(convert(x, dtype), order, x)
     return x.reshape((1,) * (ndmin - x.ndim) + x.shape) if x.ndim < ndmin else x
 
 
@@ -104,7 +101,7 @@ def ascontiguousarray(a: Array, dtype: Any = None) -> Tracer:
 
 @implements(np.asfortranarray, view=True)
 def asfortranarray(a: Array, dtype: Any = None) -> Tracer:
-    return transpose(ascontiguousarray(transpose(a), dtype))
+    return array(a, dtype, copy=None, order="F", ndmin=1)
 
 
 @implements(np.asarray_chkfinite, view=True)
@@ -139,6 +136,9 @@ def _copy_method(a: Tracer, order: str = "C") -> Tracer:
     return array(a, order=order) if a.kind is Kind.ARRAY else a
 
 
+FUNCTIONS[standard_copy] = lambda a: _copy_method(a, "K")
+
+
 @implements(np.astype, method=True, view=True)
 def astype(
     x: Array, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
@@ -155,6 +155,8 @@ def astype(
 
 @implements(np.arange)
 def arange(*bounds: Any, dtype: Any = None, **named: Any) -> Array:
+    if named.keys() - {"start", "stop", "step"}:
+        raise UnsupportedError(f"fad cannot trace numpy.arange with the keywords {list(named)}.", REWRITE)
     if len(bounds) == 4:
         bounds, dtype = bounds[:-1], bounds[-1]
     if any(not is_fixed(x) and x.dtype.kind == "f" for x in (*bounds, *named.values())):
@@ -187,7 +189,9 @@ def item(a: Tracer, *position: Any) -> Tracer:
         raise ShapeError(f"only an array of one element can be converted to a Python number, not a {a.type}.")
     x: Any = a
     element = (x[position] if len(position) > 1 else x.reshape(-1)[position or 0]).atom
-    return wrap(ops.cast(element, np.dtype({"f": float, "b": bool}.get(a.dtype.kind, int))), Kind.NUMBER)
+    if a.dtype.kind in "iu":
+        return numbers.whole(wrap(element))
+    return numbers.number(ops.cast(element, FLOAT) if element.is_float else element)
 
 
 @implements(method="tolist", view=True)

@@ -13,7 +13,7 @@ import numpy as np
 from fad import ops
 from fad.errors import ArgumentError, ShapeError
 from fad.numpy import steps
-from fad.numpy.core import Array, as_array, as_dtype, wrap
+from fad.numpy.core import Array, as_array, as_dtype, as_order, wrap
 from fad.numpy.registry import implements
 from fad.tape import Atom
 from fad.trace.tracer import Tracer
@@ -161,4 +161,6 @@ def einsum(
     if len(views) == 1 and output and len(output) == len(labels[0]) and dtype is None:
         return steps.permuted(views[0], [labels[0].index(label) for label in output])  # type: ignore[arg-type]
     dtype = as_dtype(dtype, np.result_type(*[x.dtype for x in arrays]))
-    return wrap(sum_of_products([ops.cast(x.atom, dtype) for x in views], labels, output))  # type: ignore[attr-defined]
+    result = sum_of_products([ops.cast(x.atom, dtype) for x in views], labels, output)  # type: ignore[attr-defined]
+    order = as_order(order, "K")  # by default, NumPy chooses the layout as suits its loops
+    return steps.laid_out(result, order) if output and order in "CF" else wrap(result, ordered=False)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.errors import ArgumentError, DTypeError, IndexingError, UnsupportedError
+from fad.errors import ArgumentError, DTypeError, IndexingError
 from fad.loops.index import row_major
-from fad.numpy import steps
+from fad.numpy import numbers, steps
 from fad.numpy.core import Array, atom, common_shape, convert, fitted, lift, wrap
 from fad.numpy.registry import implements
 from fad.ops import table
@@ -19,7 +19,7 @@ from fad.ops.movement import Iota
 from fad.ops.reduce import Cumulate
 from fad.tape import BOOL, INDEX, Atom, Type, constant, current, full
 from fad.trace.trace import assume, require, this_trace
-from fad.trace.tracer import FUNCTIONS, UFUNC_METHODS, Kind, Tracer, name_of
+from fad.trace.tracer import FUNCTIONS, Kind, Tracer
 
 
 def checked_index(index: Atom, extent: int, axis: int) -> Atom:
@@ -255,31 +255,15 @@ def setitem(x: Tracer, key: Any, value: Array) -> None:
         x.write(ops.where(ops.reshape(mask.atom, mask.shape + (1,) * row.ndim), row, x.atom))
         return
     view = select(x, key)[0]
+    if x.dtype.kind in "iu" and not (view.shape or new.shape) and lift(value).dtype.kind == "f":
+        new = convert(numbers.whole(value), x.dtype)  # one element goes through `int`, which refuses a NaN
     view.write(fitted(new, view.shape))
+
+
+def _delitem(x: Tracer, key: Any) -> None:
+    raise ArgumentError("cannot delete array elements.", "Use np.delete.")
 
 
 FUNCTIONS[operator.getitem] = getitem
 FUNCTIONS[operator.setitem] = setitem
-
-
-def _at(ufunc: np.ufunc, a: Any, key: Any, b: Any = None) -> None:
-    """np.add.at and np.subtract.at, which count repeated indices."""
-    if ufunc not in (np.add, np.subtract) or not isinstance(a, Tracer):
-        raise UnsupportedError(
-            f"fad cannot trace {name_of(ufunc)}.at here.", "It traces np.add.at on traced arrays."
-        )
-    view = select(a, key)[0]
-    terms = fitted(convert(b, a.dtype), view.shape)
-    terms = terms if ufunc is np.add else -terms
-    last = max((n for n, step in enumerate(view.steps) if isinstance(step, steps.Picked)), default=-1)
-    if last < len(a.steps) or view.steps[last].unique:  # type: ignore[attr-defined]
-        view.write(view.atom + terms)
-        return
-    pick: Any = view.steps[last]
-    for step in reversed(view.steps[last + 1 :]):
-        terms = step.write(terms, terms)
-    before = view.steps[:last]
-    a.cell.write(before, ops.scatter(a.cell.read(before), terms, pick.indices, pick.axes, "add"))
-
-
-UFUNC_METHODS["at"] = _at
+FUNCTIONS[operator.delitem] = _delitem

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.errors import ArgumentError, LinAlgError, ShapeError
-from fad.numpy.core import Array, as_array, atom, common_shape, doubles, wrap
+from fad.errors import ArgumentError, LinAlgError, ShapeError, UnsupportedError
+from fad.numpy.core import Array, as_array, atom, common_shape, doubles, is_ordered, wrap
 from fad.numpy.products import dot, matmul
 from fad.numpy.registry import implements
 from fad.ops import table
@@ -24,6 +24,7 @@ from fad.tape import FLOAT, INDEX, Atom, Primitive, Type, emit, full
 from fad.trace.trace import assume, require
 
 _NAMED = importlib.import_module("numpy.linalg._linalg")  # NumPy's named tuples
+_NEGLIGIBLE = 1e-9  # a singular value below this share of the largest is a zero that rounding has moved
 
 
 def result_dtype(*operands: Array) -> np.dtype:
@@ -167,7 +168,7 @@ def _hermitian_system(a: Atom) -> Sequence[Atom]:
     return u, table.absolute(values), swap(u * as_row(table.copysign(1, values)))
 
 
-@implements(np.linalg.svd)
+@implements(np.linalg.svd, ordered=False)
 def svd(a: Array, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
     x = matrices(a, hermitian)
     u, s, vt = _hermitian_system(x) if hermitian else singular_system(x, full_matrices and compute_uv)
@@ -182,7 +183,7 @@ def svdvals(x: Array) -> Any:
 @implements(np.linalg.qr)
 def qr(a: Array, mode: str = "reduced") -> Any:
     if mode not in ("reduced", "complete", "r"):
-        raise ArgumentError(f"fad's qr has the modes 'reduced', 'complete' and 'r', not {mode!r}.")
+        raise UnsupportedError(f"fad cannot trace qr in mode {mode!r}.", "Use 'reduced', 'complete' or 'r'.")
     x = matrices(a, False)
     *front, m, n = x.shape
     q, packed = emit(orthogonal.QR(mode == "complete" and m > n), block(x, columns=slice(m)))
@@ -203,13 +204,24 @@ def _significant(s: Atom, relative: Array, absolute: Array = 0.0) -> Atom:
     return s > largest * bounds[0] + bounds[1]
 
 
-def pseudo_inverse(a: Atom, relative: Array, absolute: Array = 0.0) -> tuple[Atom, Atom, Atom]:
-    """With the rank and the singular values."""
+def pseudo_inverse(
+    a: Atom, relative: Array, absolute: Array = 0.0, rounding: float = 0.0
+) -> tuple[Atom, Atom, Atom]:
+    """With the rank and the singular values. `rounding` is the relative precision of `a`.
+
+    The formula for a fixed rank holds only if the singular values that are cut off are zeros. If a caller's
+    cutoff drops larger ones, the derivative has to pass through the singular vectors.
+    """
     u, s, vt = singular_system(a)
     is_kept = _significant(s, relative, absolute)
     value = ops.contract(swap(vt) * as_row(ops.where(is_kept, 1 / s, 0)), swap(u))
     rank = ops.reduce("add", ops.cast(is_kept, INDEX), [s.ndim - 1])
-    return orthogonal.PseudoInverse()(a, StopGradient()(value)), rank, s
+    inverse = orthogonal.PseudoInverse()(a, StopGradient()(value))
+    noise, cutoff = max(_NEGLIGIBLE, rounding), atom(relative).fill
+    if s.size and (cutoff is None or cutoff > noise or atom(absolute).fill != 0):
+        is_truncated = ops.reduce("maximum", _significant(s, noise) & ~is_kept, [s.ndim - 1])
+        inverse = ops.where(as_column(as_column(is_truncated)), value, inverse)
+    return inverse, rank, s
 
 
 def default_tolerance(a: Array) -> float:
@@ -220,7 +232,7 @@ def default_tolerance(a: Array) -> float:
 def pinv(a: Array, rcond: Array = None, hermitian: bool = False, *, rtol: Array = 1e-15) -> Atom:
     x = matrices(a, hermitian)
     relative = rcond if rcond is not None else default_tolerance(a) if rtol is None else rtol
-    return rounded(pseudo_inverse(mirrored(x) if hermitian else x, relative)[0], a)
+    return rounded(pseudo_inverse(mirrored(x) if hermitian else x, relative, 0.0, default_tolerance(a))[0], a)
 
 
 @implements(np.linalg.matrix_rank)
@@ -237,7 +249,7 @@ def least_squares(a: Array, b: Array, relative: Array) -> tuple[Atom, Atom, Atom
     if x.ndim != 2 or right.ndim not in (1, 2) or right.shape[0] != x.shape[0]:
         raise LinAlgError(f"Incompatible dimensions for least squares: {x.shape} and {right.shape}.")
     (m, n), columns = x.shape, as_column(right) if right.ndim == 1 else right
-    inverse, rank, s = pseudo_inverse(x, relative)
+    inverse, rank, s = pseudo_inverse(x, relative, 0.0, default_tolerance(a))
     solution = ops.contract(inverse, columns)
     squares = ops.reduce("add", table.square(columns - ops.contract(x, solution)), [0])
     is_full = table.equal(rank, n)
@@ -263,15 +275,15 @@ def lstsq(a: Array, b: Array, rcond: Any = None) -> tuple[Atom, Atom, Atom, Atom
 # ---- Products
 
 
-@implements(np.linalg.matrix_power)
+@implements(np.linalg.matrix_power, view=True)
 def matrix_power(a: Array, n: int) -> Array:
     shape, n = matrices(a).shape, operator.index(n)
     if n == 0:
-        return ops.cast(identity(shape), atom(a).dtype)
+        return wrap(ops.cast(identity(shape), atom(a).dtype), ordered=is_ordered(a))
     if n < 0:
         return matrix_power(inv(a), -n)
     if n == 1:
-        return atom(a)
+        return as_array(a)
     half = matrix_power(a, n // 2)
     return matmul(matmul(half, half), a) if n % 2 else matmul(half, half)
 

@@ -10,7 +10,18 @@ import numpy as np
 from fad import ops
 from fad.errors import ShapeError, UnsupportedError
 from fad.numpy import steps
-from fad.numpy.core import Array, as_array, as_dtype, as_shape, atom, axis_numbers, convert, lift, writable
+from fad.numpy.core import (
+    Array,
+    as_array,
+    as_dtype,
+    as_order,
+    as_shape,
+    atom,
+    axis_numbers,
+    convert,
+    lift,
+    writable,
+)
 from fad.numpy.registry import implements
 from fad.numpy.selection import cycled
 from fad.ops import table
@@ -27,9 +38,10 @@ def _diagonal_numbers(rows: Any, columns: Any = None) -> Atom:
     return ops.iota(shape, 1) - ops.iota(shape, 0)
 
 
-@implements(np.eye)
-def eye(N: int, M: Any = None, k: Any = 0, dtype: Any = None, order: str = "C") -> Atom:
-    return ops.cast(table.equal(_diagonal_numbers(N, M), convert(k, INDEX)), as_dtype(dtype))
+@implements(np.eye, view=True)
+def eye(N: int, M: Any = None, k: Any = 0, dtype: Any = None, order: str = "C") -> Tracer:
+    ones = ops.cast(table.equal(_diagonal_numbers(N, M), convert(k, INDEX)), as_dtype(dtype))
+    return steps.laid_out(ones, as_order(order, "C", "CF"))
 
 
 @implements(np.identity)

@@ -112,4 +112,6 @@ def whole(x: Any, rounding: Callable[[Atom], Atom] = table.trunc) -> Tracer:
         require(~table.isnan(value), from_nan)
         require(table.absolute(value) < 2.0**63, too_large)
         value = rounding(value)
+    elif value.dtype == np.uint64:
+        require(value <= 2**63 - 1, too_large)
     return number(ops.cast(value, INDEX))

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from fad import ops
 from fad.errors import UnsupportedError
 from fad.numpy import numbers, undecided
-from fad.numpy.core import is_weak, lift, write_out
+from fad.numpy.core import is_ordered, is_weak, lift, wrap, write_out
 from fad.ops import table
 from fad.trace.trace import this_trace
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer
@@ -55,6 +56,8 @@ def _operator(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
         tracers = [x for x in operands if isinstance(x, Tracer)]
         if any(x.undecided for x in tracers):
             return undecided.apply(operation, operation, operands)
+        if len(operands) == 3:  # pow with a modulus
+            return pow(*map(operator.index, operands))
         if is_masked(operands[-1]):
             return NotImplemented
         is_number = len(tracers) == 1 and tracers[0].kind is not Kind.ARRAY
@@ -68,16 +71,26 @@ def _operator(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
             name == "pow"
             and type(operands[1]) is float
             and operands[1] == 0.5
-            and operands[0].dtype.kind == "f"
+            and tracers[0].dtype.kind == "f"
         ):
-            return FUNCTIONS[np.sqrt](operands[0])
+            return _square_root(tracers[0])
         return FUNCTIONS[ufunc](*operands)
 
     return traced
 
 
+def _square_root(x: Tracer) -> Tracer:
+    """`x ** 0.5`. NumPy takes the root of an array, but C's power of a scalar, which differs at -inf."""
+    root = table.sqrt(x.atom)
+    if x.kind is not Kind.ARRAY:
+        root = ops.where(table.equal(x.atom, -math.inf), math.inf, root)
+    return wrap(root, ordered=is_ordered(x))
+
+
 def _foreign(name: str, operands: tuple[Any, ...]) -> Any:
     """An operand that is no array gets its turn, if it has not had it."""
+    if name in ("eq", "ne") and operands[0].shape and isinstance(operands[1], str | None):
+        return FUNCTIONS[np.full](operands[0].shape, name == "ne")
     if isinstance(operands[0], Tracer) or name in ("eq", "ne") or operands[0] is None:
         return NotImplemented
     raise UnsupportedError(

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from fad import ops
+from fad.errors import UnsupportedError
 from fad.numpy.core import Array, as_array, as_floats, atom, convert, is_weak, lift, wrap
 from fad.numpy.registry import attribute, implements
 from fad.ops import special, table
 from fad.ops.formula import polynomial
 from fad.tape import BOOL, Atom, Type, full
-from fad.trace.tracer import Kind, Tracer
+from fad.trace.tracer import REWRITE, Kind, Tracer
 
 _SINC_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(10)]
 
@@ -48,6 +49,8 @@ def clip(a: Array, a_min: Any = None, a_max: Any = None, *, min: Any = None, max
 @implements(np.round, np.around, method=True)
 def round(a: Array, decimals: int = 0) -> Atom:
     x, decimals = atom(a), int(decimals)
+    if x.dtype == BOOL or abs(decimals) > 308:
+        raise UnsupportedError(f"fad cannot trace rounding {x.dtype} to {decimals} decimals.", REWRITE)
     if not x.is_float and decimals >= 0:
         return x
     real, scale = x if x.is_float else ops.cast(x, np.dtype(float)), 10.0 ** abs(decimals)

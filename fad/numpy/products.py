@@ -18,12 +18,14 @@ from fad.numpy.core import (
     axis_numbers,
     common_shape,
     convert,
+    is_ordered,
     promoted,
     wrap,
 )
 from fad.numpy.einsum import sum_of_products
 from fad.numpy.registry import implements
 from fad.tape import Atom
+from fad.trace.tracer import Kind
 
 
 def _check_inner(name: str, a: Atom, b: Atom) -> None:
@@ -36,18 +38,19 @@ def _rows(x: Atom) -> Atom:
     return ops.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-@implements(np.matmul, np.linalg.matmul)
-def matmul(x1: Array, x2: Array, *, dtype: Any = None) -> Atom:
+@implements(np.matmul, np.linalg.matmul, view=True)
+def matmul(x1: Array, x2: Array, *, dtype: Any = None) -> Array:
     a, b = promoted(x1, x2) if dtype is None else [convert(x, as_dtype(dtype)) for x in (x1, x2)]
     _check_inner("matmul", a, b)
     columns = b.shape[-1:] if b.ndim > 1 else ()
     right = b if columns else ops.reshape(b, (*b.shape, 1))
     if right.ndim == 2:
-        return ops.reshape(ops.contract(_rows(a), right), a.shape[:-1] + columns)
+        product = ops.reshape(ops.contract(_rows(a), right), a.shape[:-1] + columns)
+        return wrap(product, ordered=a.ndim < 3 or is_ordered(x1))
     left = a if a.ndim > 1 else ops.reshape(a, (1, *a.shape))
     front = common_shape(left.shape[:-2], right.shape[:-2])
     product = ops.contract(*(ops.broadcast(x, front + x.shape[-2:]) for x in (left, right)))
-    return ops.reshape(product, front + a.shape[-2:-1] + columns)
+    return wrap(ops.reshape(product, front + a.shape[-2:-1] + columns), ordered=is_ordered([x1, x2]))
 
 
 @implements(np.dot, method=True)
@@ -67,7 +70,7 @@ def _strong(*operands: Array) -> list[Atom]:
 
 
 @implements(np.tensordot, np.linalg.tensordot)
-def tensordot(a: Array, b: Array, axes: Any = 2) -> Atom:
+def tensordot(a: Array, b: Array, axes: Any = 2) -> Array:
     x, y = _strong(a, b)
     first, second = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     left, right = axis_numbers(first, x.ndim), axis_numbers(second, y.ndim)
@@ -75,12 +78,12 @@ def tensordot(a: Array, b: Array, axes: Any = 2) -> Atom:
         raise ShapeError(f"axes {left} of shape {x.shape} do not match axes {right} of shape {y.shape}.")
     labels = [left[right.index(d)] if d in right else x.ndim + d for d in range(y.ndim)]
     output = [label for label in (*range(x.ndim), *labels) if label not in left]
-    return sum_of_products([x, y], [range(x.ndim), labels], output)
+    return wrap(sum_of_products([x, y], [range(x.ndim), labels], output), Kind.ARRAY)
 
 
 @implements(np.inner)
 def inner(a: Array, b: Array) -> Array:
-    return tensordot(a, b, (-1, -1) if atom(a).shape and atom(b).shape else 0)
+    return tensordot(a, b, (-1, -1) if atom(a).shape and atom(b).shape else 0).atom
 
 
 @implements(np.vdot)

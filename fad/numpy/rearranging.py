@@ -59,7 +59,7 @@ def taken(x: Atom, positions: np.ndarray, axis: int) -> Atom:
     return ops.concatenate(pieces, axis)
 
 
-@implements(np.delete)
+@implements(np.delete, ordered=False)
 def delete(arr: Array, obj: Any, axis: Any = None) -> Atom:
     x, axis = along_one_axis(arr, axis)
     with numpy_errors():
@@ -67,7 +67,7 @@ def delete(arr: Array, obj: Any, axis: Any = None) -> Atom:
     return taken(x, kept, axis)
 
 
-@implements(np.insert)
+@implements(np.insert, ordered=False)
 def insert(arr: Array, obj: Any, values: Array, axis: Any = None) -> Atom:
     x, axis = along_one_axis(arr, axis)
     n, new, places = x.shape[axis], convert(values, x.dtype), guarded(obj, "where np.insert inserts")

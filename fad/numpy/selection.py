@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.errors import ArgumentError, DTypeError, IndexingError, ShapeError
+from fad.errors import ArgumentError, DTypeError, IndexingError, ShapeError, UnsupportedError
 from fad.loops.index import row_major
 from fad.numpy.core import (
     Array,
     along_one_axis,
     as_array,
+    as_order,
     as_shape,
     atom,
     common_shape,
@@ -35,7 +36,7 @@ from fad.ops import table
 from fad.ops.reduce import Cumulate
 from fad.tape import BOOL, INDEX, Atom
 from fad.trace.trace import require
-from fad.trace.tracer import Kind, Tracer
+from fad.trace.tracer import REWRITE, Kind, Tracer
 
 
 def _integers(indices: Array) -> Atom:
@@ -203,7 +204,7 @@ def flatnonzero(a: Array) -> Array:
     return nonzero(as_array(a).ravel())[0]
 
 
-@implements(np.argwhere)
+@implements(np.argwhere, ordered=False)
 def argwhere(a: Array) -> Array:
     x = as_array(a)
     found: Array = nonzero(np.atleast_1d(x))
@@ -231,7 +232,7 @@ def extract(condition: Array, arr: Array) -> Array:
 def trim_zeros(filt: Array, trim: str = "fb") -> Array:
     x = as_array(filt)
     if x.ndim != 1:
-        raise ShapeError(f"fad trims the zeros of a vector, not of an array of shape {x.shape}.")
+        raise UnsupportedError(f"fad traces trim_zeros of a vector, not of shape {x.shape}.", REWRITE)
     if not np.any(x):
         return x[:0]
     start = int(np.argmax(x != 0)) if "f" in trim.lower() else 0
@@ -242,7 +243,7 @@ def trim_zeros(filt: Array, trim: str = "fb") -> Array:
 
 
 def _strides(shape: Sequence[int], order: str) -> Sequence[int]:
-    return row_major(shape[::-1])[::-1] if order == "F" else row_major(shape)
+    return row_major(shape[::-1])[::-1] if as_order(order, "C", "CF") == "F" else row_major(shape)
 
 
 @implements(np.unravel_index)

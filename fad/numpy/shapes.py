@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.errors import ShapeError, UnsupportedError
+from fad.errors import ArgumentError, ShapeError, UnsupportedError
 from fad.loops.index import row_major
 from fad.numpy import steps
 from fad.numpy.core import (
     Array,
     as_array,
+    as_order,
     as_shape,
     axis_number,
     axis_numbers,
@@ -24,6 +25,7 @@ from fad.numpy.core import (
     wrap,
 )
 from fad.numpy.registry import attribute, implements
+from fad.tape import INDEX, Atom, Type, full
 from fad.trace.tracer import Kind, Tracer
 
 implements(np.shape, view=True)(lambda a: lift(a).shape)
@@ -43,14 +45,22 @@ def reshape(a: Array, shape: Any, order: str = "C", *, copy: bool | None = None)
     unknown = sum(n < 0 for n in wanted)
     if math.prod(sizes) != x.size or unknown > (known > 0):
         raise ShapeError(f"cannot reshape array of size {x.size} into shape {wanted}.")
-    if order in "AK" and not is_ordered(x):
-        raise UnsupportedError(
-            f"fad cannot trace order={order!r} on an array that is not in C order.", "Name the order."
-        )
-    result = (
-        transpose(steps.reshaped(transpose(x), sizes[::-1])) if order == "F" else steps.reshaped(x, sizes)
-    )
-    return wrap(result.atom, Kind.ARRAY, order != "F") if copy else result
+    if _resolved(x, as_order(order, "C", "CFA")) == "F":
+        result, order = transpose(steps.reshaped(transpose(x), sizes[::-1])), "F"
+    else:
+        result, order = steps.reshaped(x, sizes), "C"
+    if copy is False and x.kind is Kind.ARRAY and result.cell is not x.cell:
+        raise ArgumentError("unable to avoid a copy while reshaping this array.")
+    if copy:
+        return steps.laid_out(result.atom, order)
+    return result if sizes or x.kind is Kind.ARRAY else wrap(x.atom)
+
+
+def _resolved(x: Tracer, order: str) -> str:
+    """The order "A" is "F" for an array that is contiguous in that order only."""
+    if order != "A":
+        return order
+    return "F" if not is_ordered(x) and is_contiguous(transpose(with_layout(x))) else "C"
 
 
 @implements(method="reshape", view=True)
@@ -60,7 +70,10 @@ def _reshape_method(a: Array, *shape: Any, **options: Any) -> Tracer:
 
 @implements(np.ravel, method=True, view=True)
 def ravel(a: Array, order: str = "C") -> Tracer:
-    x = lift(a)
+    x, order = lift(a), as_order(order, "C")
+    if order == "K":
+        strides = () if is_ordered(x) else with_layout(x).strides
+        x, order = transpose(x, np.argsort(-np.abs(strides), kind="stable")) if strides else x, "C"
     flat = reshape(x, -1 if x.size else 0, order)
     # Unlike reshape, ravel copies whatever is not contiguous.
     if flat.size > 1 and flat.strides is None:
@@ -129,7 +142,7 @@ def squeeze(a: Array, axis: Any = None) -> Tracer:
     gone = [d for d in axis_numbers(axis, x.ndim) if axis is not None or x.shape[d] == 1]
     if any(x.shape[d] != 1 for d in gone):
         raise ShapeError(f"cannot squeeze axis {axis} of shape {x.shape}, since its size is not 1.")
-    return steps.reshaped(x, tuple(n for d, n in enumerate(x.shape) if d not in gone))
+    return reshape(x, [n for d, n in enumerate(x.shape) if d not in gone])
 
 
 @implements(np.broadcast_to, view=True)
@@ -144,7 +157,8 @@ def broadcast_to(array: Array, shape: Any, subok: bool = False) -> Tracer:
 def flip(m: Array, axis: Any = None) -> Tracer:
     x = lift(m)
     axes = axis_numbers(axis, x.ndim)
-    return steps.sliced(x, [range(n)[:: -1 if d in axes else 1] for d, n in enumerate(x.shape)])
+    view = steps.sliced(x, [range(n)[:: -1 if d in axes else 1] for d, n in enumerate(x.shape)])
+    return view if x.shape else wrap(x.atom)
 
 
 @implements(np.fliplr, view=True)
@@ -191,7 +205,7 @@ implements(np.atleast_3d, view=True)(_at_least((0, 1, 2), (0, 2), (2,)))
 @implements(np.broadcast_arrays, view=True)
 def broadcast_arrays(*args: Array, subok: bool = False) -> tuple[Tracer, ...]:
     arrays = [as_array(x) for x in args]
-    shape = common_shape((), *[x.shape for x in arrays])
+    shape = common_shape(*[x.shape for x in arrays])
     return tuple(x if x.shape == shape else steps.broadcast(x, shape) for x in arrays)
 
 
@@ -208,6 +222,48 @@ def sliding_window_view(x: Array, window_shape: Any, axis: Any = None, *, subok:
         windows = steps.picked(view, [ops.iota(grid, 0) + ops.iota(grid, 1)], [d], unique=False)
         view = moveaxis(windows, (0, 1), (d, -1))
     return steps.broadcast(view, view.shape)  # which makes it read-only, as NumPy's is
+
+
+@implements(np.lib.stride_tricks.as_strided, view=True)
+def as_strided(
+    x: Array, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True
+) -> Tracer:
+    """Picks from the memory that `x` is a view of. Where elements repeat, it is read-only."""
+    view, itemsize = with_layout(as_array(x)), lift(x).dtype.itemsize
+    sizes = view.shape if shape is None else as_shape(shape)
+    if strides is not None:
+        jumps = [n / itemsize for n in as_shape(strides)]
+    else:
+        jumps = list(row_major(sizes) if is_contiguous(view) else view.strides or ())
+    if len(jumps) != len(sizes):
+        raise ShapeError(f"{len(jumps)} strides do not fit the shape {sizes}.")
+    whole = view.cell.value.type
+    is_known = all(steps.is_strided(step) and type(step) is not steps.Picked for step in view.steps)
+    if is_known and view.size and all(n == int(n) for n in jumps):
+        start = int(steps.real_view(np.arange(whole.size).reshape(whole.shape), view.steps).flat[0])
+        places = start + np.tensordot(np.array(jumps, int), np.indices(sizes), 1)
+        if ((places >= 0) & (places < whole.size)).all():
+            index: Atom = full(Type(sizes, INDEX), start)
+            for d, jump in enumerate(jumps):
+                index = index + ops.iota(sizes, d) * int(jump)
+            memory = Tracer(view.cell, (), whole, Kind.ARRAY, row_major(whole.shape))
+            is_unique = np.unique(places).size == places.size
+            result = steps.picked(steps.reshaped(memory, (whole.size,)), [index], [0], is_unique)
+            return result if is_unique and writeable else steps.broadcast(result, sizes)
+    raise UnsupportedError(
+        "fad cannot trace as_strided where it may leave the array's elements.",
+        "Use sliding_window_view or an array of indices.",
+    )
+
+
+def with_layout(x: Tracer) -> Tracer:
+    """For what depends on the layout in memory, which fad knows only of some arrays."""
+    if x.strides is None:
+        raise UnsupportedError(
+            "the layout in memory of this traced array is not known.",
+            "Call np.ascontiguousarray on it first, or name the order.",
+        )
+    return x
 
 
 def is_contiguous(x: Tracer) -> bool:

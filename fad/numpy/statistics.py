@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.errors import ArgumentError, DivisionError, DTypeError, ShapeError
+from fad.errors import ArgumentError, DivisionError, DTypeError, ShapeError, UnsupportedError
 from fad.numpy.core import Array, as_array, as_dtype, as_floats, atom, axis_numbers, kept_shape, wrap
 from fad.numpy.registry import implements
 from fad.ops import table
@@ -37,6 +37,8 @@ def var(
 ) -> Array:
     x = as_floats(a)
     x = x.astype(as_dtype(dtype, x.dtype))
+    if x.dtype.kind != "f":
+        raise UnsupportedError(f"fad cannot trace a variance in {x.dtype}.", "Leave out `dtype`.")
     centre = np.mean(x, axis, keepdims=True, where=where) if mean is None else mean
     total = np.sum(np.square(x - centre), axis, keepdims=keepdims, where=where)
     freedom = as_array(element_count(x, axis, keepdims, where) - (ddof if correction is None else correction))

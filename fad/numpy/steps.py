@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from fad import ops
 from fad.loops.index import row_major
-from fad.numpy.core import wrap
+from fad.numpy.core import is_ordered, wrap
 from fad.ops.movement import inverse
 from fad.ops.window import Spans
 from fad.tape import Atom, Shape
 from fad.trace.tracer import Kind, Tracer
-from fad.trace.views import ReadOnly, Uncertain
+from fad.trace.views import ReadOnly, Step, Uncertain
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,14 @@ def permuted(x: Tracer, order: Sequence[int]) -> Tracer:
     return _viewable(x).viewed(Permuted(tuple(order)), tuple(x.shape[d] for d in order), strides)
 
 
+def laid_out(value: Atom, order: str, like: Any = ()) -> Tracer:
+    """A new array in that order. "K" and "A" follow the arrays in `like`."""
+    if order == "F" and value.ndim > 1:
+        backwards = range(value.ndim)[::-1]
+        return permuted(wrap(ops.transpose(value, backwards)), backwards)
+    return wrap(value, Kind.ARRAY, order == "C" or is_ordered(like))
+
+
 def picked(x: Tracer, indices: Sequence[Atom], axes: Sequence[int], unique: bool) -> Tracer:
     rest = [d for d in range(x.ndim) if d not in axes]
     strides = None if indices[0].shape or x.strides is None else tuple(x.strides[d] for d in rest)
@@ -111,3 +120,30 @@ def reshaped(x: Tracer, shape: Shape) -> Tracer:
         return x.viewed(step, shape, shadow.reshape(shape, copy=False).strides)
     except ValueError:
         return wrap(step.read(x.atom), Kind.ARRAY)
+
+
+def is_strided(step: Step) -> bool:
+    """Whether `real_view` can follow this step."""
+    return isinstance(step, Sliced | Reshaped | Permuted) or (
+        isinstance(step, Picked) and not step.indices[0].shape
+    )
+
+
+def real_view(array: np.ndarray, path: Sequence[Step], *indices: int) -> np.ndarray:
+    """The view of a plain array that these steps give. `indices` are the values of those that they pick by."""
+    rest = iter(indices)
+    for step in path:
+        match step:
+            case Sliced(spans):
+                ends = [
+                    slice(s.start, s.stop if s.stop >= 0 else None, s.step) if s else slice(0) for s in spans
+                ]
+                array = array[(*ends, ...)]
+            case Reshaped(shape):
+                array = array.reshape(shape)
+            case Permuted(order):
+                array = array.transpose(order)
+            case Picked(axes=axes):
+                picks = {axis: int(next(rest)) for axis in axes}
+                array = array[(*(picks.get(d, slice(None)) for d in range(array.ndim)), ...)]
+    return array

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.errors import IndexingError, ShapeError, UnsupportedError
-from fad.numpy import indexing, nan_reductions, reductions
+from fad.errors import IndexingError, UnsupportedError
+from fad.numpy import indexing, nan_reductions, reductions, steps
 from fad.numpy.core import (
     Array,
     as_array,
@@ -23,6 +23,7 @@ from fad.numpy.core import (
     flattened,
     guarded,
     kept_shape,
+    result_type,
     wrap,
     writable,
 )
@@ -30,7 +31,7 @@ from fad.numpy.registry import implements
 from fad.ops import table
 from fad.ops.movement import StopGradient
 from fad.tape import BOOL, Atom, Type, constant, full
-from fad.trace.tracer import REWRITE, UFUNC_METHODS, Kind, name_of
+from fad.trace.tracer import REWRITE, UFUNC_METHODS, Kind, Tracer, name_of
 
 # These may be grouped in any way, so that a fold takes a logarithmic number of passes.
 _ASSOCIATIVE = (
@@ -78,7 +79,7 @@ def _operand(ufunc: np.ufunc, a: Array, dtype: Any) -> Array:
 @implements()
 def _fold(ufunc: np.ufunc, a: Array, axis: Any, dtype: Any = None, keepdims: bool = False) -> Array:
     x = _operand(ufunc, a, dtype)
-    axes = axis_numbers(axis, x.ndim)
+    axes = () if not x.shape and axis in (0, -1) else axis_numbers(axis, x.ndim)
     if any(x.shape[d] == 0 for d in axes) or (len(axes) > 1 and ufunc not in _ASSOCIATIVE):
         raise UnsupportedError(f"fad cannot trace {name_of(ufunc)}.reduce over these axes.", REWRITE)
     result = x
@@ -88,7 +89,7 @@ def _fold(ufunc: np.ufunc, a: Array, axis: Any, dtype: Any = None, keepdims: boo
             half = len(result) // 2
             result = np.concatenate([ufunc(result[:half], result[half : 2 * half]), result[2 * half :]])
         result = functools.reduce(ufunc, result)
-    return result.reshape(kept_shape(x.shape, axes)) if keepdims else result
+    return ops.reshape(result.atom, kept_shape(x.shape, axes)) if keepdims else result.atom
 
 
 def _reduce(ufunc: np.ufunc, a: Array, axis: Any = 0, **options: Any) -> Any:
@@ -124,7 +125,7 @@ def _reduceat(ufunc: np.ufunc, a: Array, indices: Array, axis: int = 0, dtype: A
     x = np.moveaxis(as_array(a), along, 0)
     starts = np.asarray(guarded(indices, "the segments of reduceat"), int)
     if starts.ndim != 1 or not starts.size:
-        raise ShapeError("reduceat needs a one-dimensional list of at least one index.")
+        raise UnsupportedError("fad traces reduceat for a vector of at least one index.", REWRITE)
     if starts.min() < 0 or starts.max() >= len(x):
         raise IndexingError(f"an index of reduceat is out of bounds for an axis of size {len(x)}.")
     spans = [range(start, max(stop, start + 1)) for start, stop in itertools.pairwise([*starts, len(x)])]
@@ -148,17 +149,42 @@ def _extreme_at(kind: str, base: Atom, values: Atom, places: Atom) -> Atom:
     return ops.where(table.isfinite(best), best - zeros / ties, best)
 
 
-_add_at = UFUNC_METHODS["at"]
+def _add_at(a: Tracer, key: Any, values: Atom) -> None:
+    """Unlike `a[key] += values`, it counts repeated indices."""
+    view = indexing.select(a, key)[0]
+    terms = fitted(values, view.shape)
+    last = max((n for n, step in enumerate(view.steps) if isinstance(step, steps.Picked)), default=-1)
+    pick: Any = view.steps[last] if last >= len(a.steps) else None
+    if pick is None or pick.unique:
+        view.write(view.atom + terms)
+        return
+    for step in reversed(view.steps[last + 1 :]):
+        terms = step.write(terms, terms)
+    before = view.steps[:last]
+    a.cell.write(before, ops.scatter(a.cell.read(before), terms, pick.indices, pick.axes, "add"))
 
 
 def _at(ufunc: np.ufunc, a: Any, key: Any, b: Any = None) -> None:
-    if ufunc not in (np.maximum, np.minimum):
-        _add_at(ufunc, a, key, b)
+    if ufunc not in (np.add, np.subtract, np.maximum, np.minimum):
+        raise UnsupportedError(
+            f"fad cannot trace {name_of(ufunc)}.at.", "It traces those of add, subtract, maximum and minimum."
+        )
+    is_sum, dtype = ufunc in (np.add, np.subtract), writable(a).dtype
+    # NumPy computes each step in the common dtype. Only for floats and sums of integers is casting first the same.
+    common = result_type(a, b)
+    is_alike = common == dtype or dtype.kind == "f" or (is_sum and {dtype.kind, common.kind} <= {"i", "u"})
+    if not is_alike or (ufunc is np.subtract and dtype == BOOL):
+        raise UnsupportedError(
+            f"fad cannot trace {name_of(ufunc)}.at of {common} values on an array of {dtype}.",
+            "Convert the values with astype.",
+        )
+    values = convert(b, dtype)
+    if is_sum:
+        _add_at(a, key, values if ufunc is np.add else -values)
         return
-    base = flattened(writable(a).atom)
+    base = flattened(a.atom)
     places = indexing.getitem(wrap(ops.reshape(ops.iota(base.shape), a.shape), Kind.ARRAY), key).atom
-    values = fitted(convert(b, base.dtype), places.shape)
-    a.write(ops.reshape(_extreme_at(ufunc.__name__, base, values, places), a.shape))
+    a.write(ops.reshape(_extreme_at(ufunc.__name__, base, fitted(values, places.shape), places), a.shape))
 
 
 def _outer(ufunc: np.ufunc, a: Array, b: Array, **options: Any) -> Any:

@@ -11,22 +11,23 @@ import numpy as np
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, UnsupportedError
 from fad.numpy.core import (
+    as_order,
     common_shape,
     convert,
-    is_ordered,
     is_weak,
     lift,
     promotion_type,
     wrap,
     write_out,
 )
+from fad.numpy.steps import laid_out
 from fad.ops import table
 from fad.ops.elementwise import ROWS
 from fad.ops.movement import StopGradient
 from fad.tape import BOOL, FLOAT, INDEX, Atom, constant, full
 from fad.trace.leaves import checked_dtype
 from fad.trace.trace import require
-from fad.trace.tracer import FUNCTIONS, name_of
+from fad.trace.tracer import FUNCTIONS, REWRITE, name_of
 
 _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
 
@@ -52,15 +53,20 @@ def define(ufunc: np.ufunc, rule: Callable[..., Any]) -> None:
     def traced(*inputs: Any, out: Any = None, where: Any = True, dtype: Any = None, **options: Any) -> Any:
         casting = options.pop("casting", "same_kind")
         if options.keys() - {"order", "subok"}:
-            raise UnsupportedError(f"fad cannot trace {name_of(ufunc)} with the keywords {list(options)}.")
+            raise UnsupportedError(
+                f"fad cannot trace {name_of(ufunc)} with the keywords {list(options)}.", REWRITE
+            )
         out = inputs[ufunc.nin :] or out
         operands = [x if type(x) in (int, float) else lift(x) for x in inputs[: ufunc.nin]]
         dtypes = _loop_dtypes(ufunc, operands, dtype, casting)
         atoms = [convert(x, d) for x, d in zip(operands, dtypes, strict=True)]
         shape = common_shape(*[x.shape for x in atoms])
         values = rule(*[ops.broadcast(x, shape) for x in atoms])
-        ordered = options.get("order", "K") in "KC" and is_ordered(operands)
-        results = [wrap(value, ordered=ordered) for value in (values if ufunc.nout > 1 else [values])]
+        order = as_order(options.get("order"), "K")
+        results = [
+            laid_out(value, order, operands) if shape else wrap(value)
+            for value in (values if ufunc.nout > 1 else [values])
+        ]
         for i, target in enumerate(out if isinstance(out, tuple) else [out]):
             if target is not None:
                 results[i] = write_out(target, results[i], casting, where)

@@ -31,6 +31,10 @@ def overlaps(values: Sequence[Any], written: Sequence[int]) -> tuple[Any, ...]:
     )
 
 
+def _overlaps_itself(array: np.ndarray) -> bool:
+    return not array.flags.forc and np.unique(_element_addresses(array)).size < array.size
+
+
 def _element_addresses(array: np.ndarray) -> np.ndarray:
     grid: Any = np.indices(array.shape, sparse=True)
     return np.ravel(_address(array) + sum(i * stride for i, stride in zip(grid, array.strides, strict=True)))
@@ -84,9 +88,22 @@ class Inputs:
                         self._share(earlier, [new])
         return new.tracer
 
+    def given(self, tracer: Tracer) -> Input | None:
+        """The input that an array is, also where a transformation has lent a stand-in for it."""
+        while not tracer.steps and tracer.cell.original is not None:
+            tracer = tracer.cell.original
+        if tracer.kind is not Kind.ARRAY:
+            return None
+        return next((item for item in self.items if item.tracer is tracer), None)
+
     def _share(self, written: Input, others: Sequence[Input]) -> None:
         """Shows a write to the inputs that overlap the written one."""
         source, value = written.value, written.tracer.cell.value
+        if _overlaps_itself(source):
+            raise UnsupportedError(
+                "an array whose elements share memory with each other is updated in place.",
+                "Pass a copy of it.",
+            )
         for other in others:
             if (
                 other is written

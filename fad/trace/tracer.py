@@ -6,6 +6,7 @@ below, which fad.numpy fills.
 
 from __future__ import annotations
 
+import copy
 import enum
 import importlib
 import math
@@ -94,6 +95,17 @@ class Tracer(Typed):
         """`value` as the kind of thing that this tracer stands for."""
         return value.item() if self.kind is Kind.NUMBER else value[()] if self.kind is Kind.SCALAR else value
 
+    def plain_copy(self, value: np.ndarray) -> Any:
+        """Likewise a copy, with its axes in this array's order in memory. Compiled libraries rely on that."""
+        if self.strides is None:
+            return self.as_plain(np.array(value))
+        order = np.argsort([-abs(stride) for stride in self.strides], kind="stable")
+        return self.as_plain(value.transpose(order).copy().transpose(np.argsort(order)).copy("K"))
+
+    def blank(self) -> Any:
+        """A plain value of this type, shape and dtype, for questions about those."""
+        return self.as_plain(np.broadcast_to(np.zeros((), self.dtype), self.shape))
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "__call__":
             return implementation(ufunc)(*inputs, **options)
@@ -154,7 +166,7 @@ class Tracer(Typed):
             raise self._refusal("a plain NumPy array")
         if self.kind is not Kind.ARRAY:
             return np.array(self.assumed("a plain NumPy array"), dtype)
-        value = np.array(trace.peek(atom), dtype)
+        value = np.asarray(self.plain_copy(trace.peek(atom)), dtype)
         if not trace.is_static(atom):
             trace.only_this_call("a traced array is turned into a plain one")
         value.flags.writeable = bool(copy)  # a write would not reach the traced array
@@ -239,6 +251,7 @@ for _name in (
     "invert",
     "getitem",
     "setitem",
+    "delitem",
     "contains",
 ):
     setattr(Tracer, f"__{_name}__", _route(getattr(operator, _name)))
@@ -249,8 +262,8 @@ for _name, _function in {
     "ceil": math.ceil,
     "trunc": math.trunc,
     "format": format,
-    "copy": np.copy,
+    "copy": copy.copy,
 }.items():
     setattr(Tracer, f"__{_name}__", _route(_function))
 Tracer.__rdivmod__ = _route(divmod, swap=True)  # type: ignore[attr-defined]
-Tracer.__deepcopy__ = lambda self, memo: self.copy() if self.kind is Kind.ARRAY else self  # type: ignore[attr-defined]
+Tracer.__deepcopy__ = lambda self, memo: copy.copy(self)  # type: ignore[attr-defined]

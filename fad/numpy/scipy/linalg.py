@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ from fad.ops.reduce import flip
 from fad.tape import FLOAT, Atom, Type, emit, full
 from fad.trace.trace import require
 from fad.trace.tracer import REWRITE
+
+_implements = functools.partial(implements, ordered=False)  # most results are in LAPACK's order
 
 
 def _check(check_finite: bool, *arrays: Array) -> None:
@@ -55,7 +58,7 @@ def _cholesky_solve(factor: Atom, b: Array) -> Atom:
     return _in_steps(b, (LOWER, factor), (UPPER, swap(factor)))
 
 
-@implements(scipy.linalg.solve_triangular)
+@_implements(scipy.linalg.solve_triangular)
 def solve_triangular(
     a: Array, b: Array, trans: Any = 0, lower: bool = False, unit_diagonal: bool = False,
     overwrite_b: bool = False, check_finite: bool = True,
@@ -71,7 +74,7 @@ def solve_triangular(
 _BANDS = {"diagonal": 0, "tridiagonal": 1}
 
 
-@implements(scipy.linalg.solve)
+@_implements(scipy.linalg.solve)
 def solve(
     a: Array, b: Array, lower: bool = False, overwrite_a: bool = False, overwrite_b: bool = False,
     check_finite: bool = True, assume_a: str | None = None, transposed: bool = False,
@@ -95,7 +98,7 @@ def solve(
     return rounded(linalg.solved(x, right, bool(transposed)), a, b)
 
 
-@implements(scipy.linalg.inv)
+@_implements(scipy.linalg.inv)
 def inv(
     a: Array, overwrite_a: bool = False, check_finite: bool = True, *, assume_a: str | None = None,
     lower: bool = False,
@@ -104,39 +107,40 @@ def inv(
     return solve(a, ones, lower, check_finite=check_finite, assume_a=assume_a)
 
 
-@implements(scipy.linalg.det)
+@_implements(scipy.linalg.det)
 def det(a: Array, overwrite_a: bool = False, check_finite: bool = True) -> Array:
     _check(check_finite, a)
     return linalg.det(wrap(matrices(a)))
 
 
-@implements(scipy.linalg.cholesky)
+@_implements(scipy.linalg.cholesky)
 def cholesky(a: Array, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True) -> Array:
     _check(check_finite, a)
     return linalg.cholesky(np.atleast_2d(as_array(a)), upper=not lower)
 
 
-@implements(scipy.linalg.cho_factor)
+@_implements(scipy.linalg.cho_factor)
 def cho_factor(a: Array, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True) -> Any:
     """SciPy promises nothing about the other triangle. Here it is 0."""
     return cholesky(a, lower, check_finite=check_finite), lower
 
 
-@implements(scipy.linalg.cho_solve)
+@_implements(scipy.linalg.cho_solve)
 def cho_solve(c_and_lower: Any, b: Array, overwrite_b: bool = False, check_finite: bool = True) -> Atom:
     c, lower = c_and_lower
     _check(check_finite, c, b)
     return rounded(_cholesky_solve(matrices(c) if lower else swap(matrices(c)), b), c, b)
 
 
-@implements(scipy.linalg.lu_factor)
+@_implements(scipy.linalg.lu_factor)
 def lu_factor(a: Array, overwrite_a: bool = False, check_finite: bool = True) -> tuple[Atom, Atom]:
     _check(check_finite, a)
+    _refuse("lu_factor", a=len(set(atom(a).shape[-2:])) > 1)
     both, pivots = emit(square.LU(), matrices(a))
     return rounded(both, a), pivots
 
 
-@implements(scipy.linalg.lu_solve)
+@_implements(scipy.linalg.lu_solve)
 def lu_solve(
     lu_and_piv: Any, b: Array, trans: int = 0, overwrite_b: bool = False, check_finite: bool = True
 ) -> Atom:
@@ -151,7 +155,7 @@ def lu_solve(
     return rounded(ops.reshape(x, right.shape), lu_and_piv[0], b)
 
 
-@implements(scipy.linalg.eigh)
+@_implements(scipy.linalg.eigh)
 def eigh(
     a: Array, b: Array = None, *, lower: bool = True, eigvals_only: bool = False, overwrite_a: bool = False,
     overwrite_b: bool = False, type: int = 1, check_finite: bool = True,
@@ -184,12 +188,12 @@ def eigh(
     return rounded(w, *operands) if eigvals_only else (rounded(w, *operands), rounded(v, *operands))
 
 
-@implements(scipy.linalg.eigvalsh)
+@_implements(scipy.linalg.eigvalsh)
 def eigvalsh(a: Array, b: Array = None, **options: Any) -> Array:
     return eigh(a, b, eigvals_only=True, **options)
 
 
-@implements(scipy.linalg.svd)
+@_implements(scipy.linalg.svd)
 def svd(
     a: Array, full_matrices: bool = True, compute_uv: bool = True, overwrite_a: bool = False,
     check_finite: bool = True, lapack_driver: str = "gesdd",
@@ -200,12 +204,12 @@ def svd(
     return tuple(result) if compute_uv else result
 
 
-@implements(scipy.linalg.svdvals)
+@_implements(scipy.linalg.svdvals)
 def svdvals(a: Array, overwrite_a: bool = False, check_finite: bool = True) -> Array:
     return svd(a, compute_uv=False, check_finite=check_finite)
 
 
-@implements(scipy.linalg.qr)
+@_implements(scipy.linalg.qr)
 def qr(
     a: Array, overwrite_a: bool = False, lwork: Any = None, mode: str = "full", pivoting: bool = False,
     check_finite: bool = True,
@@ -216,17 +220,17 @@ def qr(
     return (r,) if mode == "r" else (q, r)
 
 
-@implements(scipy.linalg.pinv)
+@_implements(scipy.linalg.pinv)
 def pinv(
     a: Array, *, atol: Array = None, rtol: Array = None, return_rank: bool = False, check_finite: bool = True
 ) -> Any:
     _check(check_finite, a)
     bounds = linalg.default_tolerance(a) if rtol is None else rtol, 0.0 if atol is None else atol
-    inverse, rank, _ = linalg.pseudo_inverse(matrices(a, False), *bounds)
+    inverse, rank, _ = linalg.pseudo_inverse(matrices(a, False), *bounds, linalg.default_tolerance(a))
     return (rounded(inverse, a), rank) if return_rank else rounded(inverse, a)
 
 
-@implements(scipy.linalg.pinvh)
+@_implements(scipy.linalg.pinvh)
 def pinvh(
     a: Array, atol: Array = None, rtol: Array = None, lower: bool = True, return_rank: bool = False,
     check_finite: bool = True,
@@ -236,19 +240,20 @@ def pinvh(
     return pinv(whole, atol=atol, rtol=rtol, return_rank=return_rank, check_finite=False)
 
 
-@implements(scipy.linalg.lstsq)
+@_implements(scipy.linalg.lstsq)
 def lstsq(
     a: Array, b: Array, cond: Array = None, overwrite_a: bool = False, overwrite_b: bool = False,
     check_finite: bool = True, lapack_driver: str | None = None,
 ) -> Any:  # fmt: skip
     _check(check_finite, a, b)
+    _refuse("lstsq", a=atom(a).ndim > 2, b=atom(b).ndim > 2, cond=np.ndim(cond) > 0)
     _refuse("lstsq", lapack_driver=lapack_driver not in (None, "gelsd", "gelss"))
     eps = float(np.finfo(linalg.result_dtype(a, b)).eps)
     solution, squares, rank, s = linalg.least_squares(a, b, eps if cond is None else cond)
     return solution, ops.reshape(squares, ()) if squares.size and solution.ndim == 1 else squares, rank, s
 
 
-@implements(scipy.linalg.norm)
+@_implements(scipy.linalg.norm)
 def norm(
     a: Array, ord: Any = None, axis: Any = None, keepdims: bool = False, check_finite: bool = True
 ) -> Array:
@@ -263,12 +268,12 @@ def norm(
     return linalg_norms.norm(a, ord, axis, keepdims)
 
 
-@implements(scipy.linalg.expm)
+@_implements(scipy.linalg.expm)
 def expm(A: Array) -> Atom:
     return rounded(exponential(matrices(np.atleast_2d(as_array(A)))), A)
 
 
-@implements(scipy.linalg.block_diag)
+@_implements(scipy.linalg.block_diag)
 def block_diag(*arrs: Array) -> Atom:
     given: Sequence[Array] = arrs or [[]]
     blocks = promoted(*(np.atleast_2d(as_array(x)) for x in given))
@@ -281,7 +286,7 @@ def block_diag(*arrs: Array) -> Atom:
     return from_blocks([[piece(i, j) for j in range(len(blocks))] for i in range(len(blocks))])
 
 
-@implements(scipy.linalg.toeplitz)
+@_implements(scipy.linalg.toeplitz)
 def toeplitz(c: Array, r: Array = None) -> Atom:
     column, row = promoted(c, c if r is None else r)
     _refuse("toeplitz", c=column.ndim != 1, r=row.ndim != 1)
@@ -289,7 +294,8 @@ def toeplitz(c: Array, r: Array = None) -> Atom:
     return ops.gather(line, [offset(column.shape + row.shape) + (column.size - 1)], [0])
 
 
-@implements(scipy.linalg.circulant)
+@_implements(scipy.linalg.circulant)
 def circulant(c: Array) -> Array:
     column = as_array(c)
+    _refuse("circulant", c=column.ndim != 1)
     return toeplitz(column, np.roll(column[::-1], 1))
