@@ -170,15 +170,18 @@ def _at(ufunc: np.ufunc, a: Any, key: Any, b: Any = None) -> None:
             f"fad cannot trace {name_of(ufunc)}.at.", "It traces those of add, subtract, maximum and minimum."
         )
     is_sum, dtype = ufunc in (np.add, np.subtract), writable(a).dtype
-    # NumPy computes each step in the common dtype. Only for floats and sums of integers is casting first the same.
-    common = result_type(a, b)
-    is_alike = common == dtype or dtype.kind == "f" or (is_sum and {dtype.kind, common.kind} <= {"i", "u"})
-    if not is_alike or (ufunc is np.subtract and dtype == BOOL):
+    common, values = result_type(a, b), convert(b, dtype)
+    # NumPy takes each step in the common dtype and then casts, where fad casts the values first.
+    if dtype.kind == "f" or common == dtype:
+        is_same = ufunc is not np.subtract or dtype != BOOL
+    else:
+        fits = ops.reduce("minimum", table.equal(ops.cast(values, common), convert(b, common)))
+        is_same = common.kind != "f" and dtype != BOOL and (is_sum or bool(wrap(fits)))
+    if not is_same:
         raise UnsupportedError(
             f"fad cannot trace {name_of(ufunc)}.at of {common} values on an array of {dtype}.",
             "Convert the values with astype.",
         )
-    values = convert(b, dtype)
     if is_sum:
         _add_at(a, key, values if ufunc is np.add else -values)
         return
