@@ -12,6 +12,7 @@ import pytest
 from scipy.sparse import csr_array
 from scipy.spatial.transform import Rotation
 from scipy.special import softmax
+from test_vector_math import run_on_processor
 
 import fad
 from bench.gradbench.compare import agree
@@ -124,6 +125,21 @@ def test_ba_s_whole_jacobian_where_nothing_repeats():
     found = fad.jit(ba.jacobian)(cameras, points, weights, features, seen)
     matrix = csr_array((found["vals"], found["cols"], found["rows"]))
     assert_matches(matrix.toarray(), slopes(errors, np.r_[cameras.ravel(), points.ravel(), weights]), 1e-7)
+
+
+def test_ba_s_jacobian_at_a_size_that_takes_threads():
+    camera = np.random.default_rng(0).normal(size=11) / 4
+    given = {"n": 49, "m": 7776, "p": 31843, "cam": camera, "x": [1, 2, 9], "w": 0.4, "feat": [0.2, 0.8]}
+    block = slopes(
+        lambda z: ba.reprojection_error(z[:11], z[11:14], z[14], np.array([0.2, 0.8])),
+        np.r_[camera, 1, 2, 9, 0.4],
+    )
+    found = fad.jit(ba.jacobian)(*ba.arguments(given))["vals"][: 30 * given["p"]]
+    np.testing.assert_allclose(found, np.tile(block.ravel(), given["p"]), 1e-6, 1e-8)
+
+
+def test_llvm_does_not_abort_on_the_masked_loads_of_avx2():
+    run_on_processor("haswell", __file__, "-k", "size_that_takes_threads")
 
 
 def test_ht_s_simple_variant_mirrored_and_unrotated():

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from fad.backends.cpu.jit import target
+
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 VOID = ir.VoidType()
@@ -98,7 +100,23 @@ def load_vector(b: ir.IRBuilder, pointer: ir.Value, count: int, mask: ir.Value |
     if mask is None:
         return b.load(address, align=1)
     name = f"llvm.masked.load.{suffix(kind)}.p0"
-    return call(b, name, kind, address, ir.Constant(I32, 1), mask, ir.Constant(kind, None))
+    return call(b, name, kind, address, ir.Constant(I32, 1), mask, _zeros_for_masked_load(b, kind))
+
+
+def _zeros_for_masked_load(b: ir.IRBuilder, kind: ir.VectorType) -> ir.Value:
+    """On AVX, zeros that LLVM cannot see through.
+
+    LLVM 22 may turn the unused lanes of constant zeros into undefined ones, and then aborts the
+    process because AVX's masked load has no form for the mixture.
+    """
+    if target().vector_bytes != 32:
+        return ir.Constant(kind, None)
+    name = f"zeros.{suffix(kind)}"
+    if name not in b.module.globals:
+        zeros = ir.GlobalVariable(b.module, kind, name)
+        zeros.linkage, zeros.initializer = "internal externally_initialized", ir.Constant(kind, None)
+        zeros.global_constant = True
+    return b.load(b.module.globals[name])
 
 
 def store_vector(b: ir.IRBuilder, value: ir.Value, pointer: ir.Value, mask: ir.Value | None = None) -> None:
