@@ -1,8 +1,11 @@
 """Compiled functions called from the user's own njit code."""
 
+import subprocess
+
 import numba
 import numpy as np
 import pytest
+import subprocesses
 
 import fad
 
@@ -56,3 +59,19 @@ def test_bad_calls_raise_builtin_errors():
 def test_a_python_branch_on_an_argument_is_refused():
     with pytest.raises(fad.UnsupportedError, match=r"(?s)depends on an argument.*test_as_numba.py"):
         fad.grad(lambda x: x[0] if x[0] > 0 else -x[1]).as_numba(X)
+
+
+def test_numba_does_not_cache_a_caller_for_another_process(tmp_path):
+    script = """
+        import numba
+        slope = fad.grad(lambda x: np.sum(x**2)).as_numba(np.zeros(3))
+
+        @numba.njit(cache=True)
+        def call(x):
+            return slope(x)
+
+        print(call(np.arange(3.0)))
+    """
+    first = subprocesses.start(tmp_path, script)
+    assert subprocesses.finish(first) == "[0. 2. 4.]"
+    assert subprocess.check_output(first.args, text=True, stderr=subprocess.DEVNULL) == "[0. 2. 4.]\n"

@@ -70,7 +70,8 @@ def _runner(program: Native, fixed: Sequence[np.ndarray], scalars: Sequence[Type
             scratch = cgutils.alloca_once(b, I64, program.scratch_bytes // 8 + 1)
         else:
             scratch = pointer(signature.args[2], arguments[2])
-        entry = b.inttoptr(i64(address), codegen.SIGNATURE.as_pointer())
+        # Declared as such, so that numba does not keep a caller with `cache=True` for another process.
+        entry = b.bitcast(context.add_dynamic_addr(b, address, info="fad"), codegen.SIGNATURE.as_pointer())
         status = b.call(entry, [table, b.bitcast(scratch, BYTES), cgutils.alloca_once(b, F64)])
         values = [
             context.get_data_as_value(b, kind, b.load(cell))
