@@ -44,6 +44,8 @@ from fad.errors import (
 from fad.runtime.device import release_device_memory, to_device, to_host
 from fad.storage import load, save
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ArgumentError",
     "AxisError",

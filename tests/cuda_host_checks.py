@@ -165,6 +165,14 @@ def test_two_devices(driver):
         fad.to_device(np.ones(3), "cuda:2")
 
 
+def test_reading_a_captured_array_does_not_spoil_the_trace():
+    scale = fad.to_device(np.arange(3.0))
+    function = fad.jit(lambda x: x * scale)
+    for _ in range(3):
+        assert_same(function(scale), np.array([0.0, 1, 4]))
+    assert function.cache_info().traces == 1
+
+
 def test_dropped_programs_are_unloaded(driver):
     x = fad.to_device(np.ones(3))
     fad.jit(lambda x: x * 7)(x)

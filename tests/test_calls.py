@@ -263,3 +263,10 @@ def test_a_tracer_that_escapes():
 
     with pytest.raises(fad.EscapedTracerError, match=r"(?s)outside the function call.*test_calls.py:\d+"):
         fad.jit(from_a_lane)(X)
+
+
+def test_transforming_a_function_anew_for_each_call_warns_once(monkeypatch):
+    monkeypatch.setattr(fad.runtime.compiled, "MAX_WRAPPINGS", 3)
+    with pytest.warns(fad.PerformanceWarning, match="outside the loop") as warned:
+        slopes = [fad.grad(lambda x: x * x, backend="numpy")(float(k)) for k in range(5)]
+    assert len(warned) == 1 and slopes == [0, 2, 4, 6, 8]

@@ -65,7 +65,7 @@ def test_results_are_where_the_inputs_are(device):
             assert list(map(type, on_host)) == [np.float64, np.ndarray] and is_on_device(on_device)
             assert_same([on_host, on_device], [expected, expected])
     assert_same(forced(x, 3.0), follows(x, 3.0))
-    assert forced.cache_info().compiles == 1
+    assert forced.cache_info().compiles + forced.cache_info().disk_hits == 1
 
 
 def test_transformations_take_device_arrays(device):

@@ -68,6 +68,16 @@ def test_arrays_go_in_and_out_without_a_copy(library):
     assert slope.cache_info().traces == 1
 
 
+def test_a_captured_array_is_read_on_every_call_of_one_trace(library):
+    held = {}
+    function = fad.jit(lambda x: x * held["scale"])
+    for seed in range(3):
+        scale = normal(5, dtype=np.float32, seed=seed)
+        held["scale"] = library[0](scale)
+        assert_same(function(fad.to_device(np.full(5, 2, np.float32))), 2 * scale)
+    assert function.cache_info().traces == 1
+
+
 @pytest.mark.parametrize("library", ["cupy", "torch", "numba"], indirect=True)
 @pytest.mark.parametrize("key", [np.s_[:], np.s_[1:5, ::3], np.s_[2], np.s_[:0]])
 def test_views_are_updated_in_place(library, key):

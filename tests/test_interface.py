@@ -14,6 +14,8 @@ MODULES = [fad, fad.tree, fad.optim, fad.nn, fad.nn.init, fad.random, fad.distri
 # A later release may add parameters after these, with defaults.
 SIGNATURES = """
 jit(f, *, donate_argnums=(), static_argnums=(), backend=None)
+to_device(tree, device='cuda')
+to_host(tree)
 grad(f, argnums=0, has_aux=False, *, backend=None)
 value_and_grad(f, argnums=0, has_aux=False, *, backend=None)
 jacfwd(f, argnums=0, has_aux=False, *, backend=None)
@@ -100,3 +102,10 @@ def test_errors_are_also_the_builtins_that_the_page_says():
     for name, bases in listed.items():
         ancestors = {base.__name__ for base in getattr(fad, name).__mro__[1:]}
         assert bases and {"FadError", *(base.rpartition(".")[2] for base in bases)} <= ancestors
+
+
+def test_decorators_keep_signatures_for_a_type_checker(monkeypatch):
+    api, tests = pytest.importorskip("mypy.api"), pathlib.Path(__file__).parent
+    monkeypatch.chdir(tests.parent)
+    report, errors, status = api.run([str(tests / "typing_checks.py")])
+    assert status == 0, report + errors

@@ -230,3 +230,22 @@ def stepped(opt, params, state):
 def test_bad_input(attempt, words):
     with pytest.raises(fad.FadError, match=f"(?s){words}.*test_optim.py|test_optim.py.*{words}"):
         attempt()
+
+
+def test_errors_name_the_line_of_this_call_rather_than_of_the_first():
+    p, opt = np.ones(2), fad.optim.sgd(0.1)
+    state, empty = opt.init(p), fad.GradBuffer.like(p)
+    first, second = empty.accumulate(p), empty.accumulate(p)
+    opt.step(p, state, first)
+    opt.step(p, state, second)
+    with pytest.raises(fad.StaleGradientError, match=r"opt.step\(p, state, second\)"):
+        second.accumulate(p)
+    with pytest.raises(fad.EmptyGradientError, match=r"opt.step\(p, state, empty\)"):
+        opt.step(p, state, empty)
+
+
+def test_habits_from_torch_are_refused():
+    with pytest.raises(fad.UnsupportedError, match="lr cannot be assigned"):
+        fad.optim.sgd(0.1).lr = 0.01
+    with pytest.raises(fad.ArgumentError, match="parameters go to its init"):
+        fad.optim.adam({"w": np.ones(3)})

@@ -337,3 +337,11 @@ def test_a_run_resumed_mid_window_in_a_new_process_is_the_same_bit_for_bit(path)
     assert result.returncode == 0, result.stderr
     bits = lambda run: [leaf.tobytes() for leaf in fad.tree.leaves(run)]
     assert bits(fad.load(path)) == bits(names["train"](0, 10))
+
+
+def test_a_python_number_in_like_matches_a_scalar_of_any_width(tmp_path):
+    fad.save(tmp_path / "run", {"best": np.float32(0.5), "epoch": np.uint8(3)})
+    loaded = fad.load(tmp_path / "run", like={"best": float("inf"), "epoch": 0})
+    assert loaded == {"best": 0.5, "epoch": 3} and type(loaded["best"]) is np.float32
+    with pytest.raises(fad.DTypeError, match="best"):
+        fad.load(tmp_path / "run", like={"best": 0, "epoch": 0})

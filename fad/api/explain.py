@@ -54,9 +54,8 @@ class Explanation:
         how = {"numpy": "the NumPy interpreter", "cpu": "one native function", "cuda": "CUDA kernels"}[
             self.backend
         ]
-        parts = [
-            f"{self.name} runs as {how}: {len(self.kernels)} kernels, {self.scratch_bytes:,} bytes of scratch."
-        ]
+        kernels = f"{len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}"
+        parts = [f"{self.name} runs as {how}: {kernels}, {self.scratch_bytes:,} bytes of scratch."]
         parts += [*self.notes, f"\n{self.tape}"]
         for number, kernel in enumerate(self.kernels, 1):
             parts += [f"\nKernel {number}, for", *(source.quoted() for source in kernel.sources), kernel.text]

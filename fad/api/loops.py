@@ -23,6 +23,8 @@ from fad.transforms.loop import Trips
 
 Function = Callable[..., Any]
 
+_AS_ARRAYS = "Pass np.asarray of a list or a range, or xs=None with length= for a number of steps."
+
 
 def _steps(rows: Sequence[Any], paths: Callable[[int], str], length: Any) -> int:
     count = None if length is None else whole(length, "the length of fad.scan")
@@ -31,11 +33,11 @@ def _steps(rows: Sequence[Any], paths: Callable[[int], str], length: Any) -> int
             steps = "one slice a step" if count is None else f"{count} steps"
             raise ShapeError(
                 f"fad.scan takes {steps}, but xs holds {tree.describe(row)} at {paths(k)}.",
-                "Every leaf of xs needs a first axis of the same length.",
+                "Every leaf of xs needs a first axis of the same length." if np.shape(row) else _AS_ARRAYS,
             )
         count = np.shape(row)[0]
     if count is None or count < 0:
-        raise ArgumentError("fad.scan needs arrays in xs, or a length of 0 or more.")
+        raise ArgumentError("fad.scan needs arrays in xs, or a length of 0 or more.", _AS_ARRAYS)
     return count
 
 

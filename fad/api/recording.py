@@ -133,7 +133,7 @@ def positions(argnums: Argnums, count: int) -> list[int]:
     for i in chosen:
         if not -count <= i < count:
             raise ArgumentError(
-                f"argnums asks for argument {i}, but the call has {count} positional arguments.",
+                f"argnums asks for argument {i}, but the call passes {count} by position.",
                 "Pass the arguments to differentiate by position.",
             )
     if len({i % count for i in chosen}) < len(chosen) or not chosen:
@@ -259,7 +259,9 @@ def loss_of(has_aux: bool, function: Any) -> Callable[[Any], Any]:
         if number is None or number.size != 1 or number.dtype.kind != "f":
             raise LossError(
                 f"{name_of(function)} must return one float to be differentiated, but it returned {tree.describe(loss)}.",
-                "Reduce it with np.sum or np.mean, use fad.jacobian, or pass has_aux=True to return more.",
+                "Is its return statement missing?"
+                if loss is None
+                else "Reduce it with np.sum or np.mean, use fad.jacobian, or pass has_aux=True to return more.",
             )
         if config.current.get().debug_nans:
             emit(Watch(), number.atom)

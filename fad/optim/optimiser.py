@@ -12,7 +12,7 @@ from fad.api.recording import traced
 from fad.buffer.gradbuffer import GradBuffer
 from fad.buffer.layout import float_leaves, per_leaf
 from fad.buffer.values import as_dtype, non_negative
-from fad.errors import ArgumentError, DTypeError, ShapeError, TreeError
+from fad.errors import ArgumentError, DTypeError, ShapeError, TreeError, UnsupportedError
 from fad.numpy.core import lift, wrap
 from fad.optim.schedules import Schedule, checked_rate
 from fad.runtime.compiled import Compiled
@@ -61,6 +61,14 @@ class Optimiser:
         self._rule, self._lr = rule, checked_rate(lr)
         self._compiled_update = Compiled(self._update, name="update")
         self._compiled_step = Compiled(self._step, name="step")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise UnsupportedError(
+                f"an optimiser's settings are fixed, so {name} cannot be assigned.",
+                "Pass lr= to step or update, give a schedule, or make another optimiser and keep the state.",
+            )
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"Optimiser({self._rule}, lr={self._lr!r})"

@@ -24,6 +24,11 @@ def in_range(name: str, value: Any, below: float = np.inf) -> Any:
 
 
 def checked_rate(lr: float | Schedule) -> float | Schedule:
+    if isinstance(lr, dict | list | tuple) or np.size(lr) > 1:
+        raise ArgumentError(
+            f"an optimiser takes the learning rate first, not {tree.describe(lr)}.",
+            "The parameters go to its init.",
+        )
     return lr if callable(lr) else in_range("lr, unless it is a function of the step number,", lr)
 
 

@@ -11,7 +11,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from types import MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from fad import config, tree
@@ -21,7 +21,7 @@ from fad.runtime.copies import fresh
 from fad.runtime.device_runner import DeviceRunner, device_for
 from fad.runtime.methods import BoundCompiled, Opaque
 from fad.runtime.runners import CacheInfo, Programs, checked_backend, interpreted
-from fad.runtime.spendable import Spendable, donation
+from fad.runtime.spendable import Spendable, spent_here
 from fad.runtime.variant import MISS, Definition, Runner, Variant, among
 from fad.tape.builder import state
 from fad.tape.caching import cached_property
@@ -29,6 +29,7 @@ from fad.tape.caching import cached_property
 MAX_PATHS = 16  # programs compiled for the same shapes; further paths are interpreted
 STEADY = 100  # a path that is interpreted this many times in a row is compiled after all
 MAX_VARIANTS = 256  # traces kept in memory for one function
+MAX_WRAPPINGS = 100  # of the same function, before a warning
 
 Transform = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -64,6 +65,21 @@ def _without_collecting() -> Iterator[None]:
     finally:
         gc.enable()
         _pausers.discard(threading.get_ident())
+
+
+_wrappings: weakref.WeakKeyDictionary[CodeType, tuple[str, int]] = weakref.WeakKeyDictionary()
+
+
+def _count_wrapping(function: Any, digest: str) -> int:
+    """How many compiled functions in a row have had this code inside, and this program as their first."""
+    while isinstance(function, Compiled):
+        function = function.__wrapped__
+    function = function.__func__ if isinstance(function, MethodType) else function
+    if not isinstance(function, FunctionType):
+        return 0
+    last, count = _wrappings.get(function.__code__, (digest, 0))
+    _wrappings[function.__code__] = digest, (count := count + 1 if last == digest else 1)
+    return count
 
 
 def forget_traces() -> None:
@@ -136,7 +152,7 @@ class Compiled:
         result = fresh(definition.function(*args, **kwargs))
         for leaf in donated:
             if isinstance(leaf, Spendable):
-                leaf._mark = donation(definition.name)
+                leaf._mark = [spent_here(definition.name, True)]
         return result
 
     def _search(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -205,6 +221,12 @@ class Compiled:
                 f"{name} has been traced more than {MAX_VARIANTS} times for the same shapes, "
                 "because something that it reads from outside its arguments keeps changing.",
                 "Keep captured functions, objects and strings the same, and pass what changes as arrays or floats.",
+                user_source(),
+            )
+        if self._info.traces == 1 and _count_wrapping(self.__wrapped__, variant.job.digest) == MAX_WRAPPINGS:
+            self._warn(
+                f"{name} has been transformed and traced anew {MAX_WRAPPINGS} times, to the same program.",
+                "Make the compiled function once, outside the loop, and call that.",
                 user_source(),
             )
         device = device_for(variant, self.backend)

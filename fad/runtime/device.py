@@ -8,16 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from fad import tree
 from fad.backends.cuda import devices, views
 from fad.backends.cuda.array import DeviceArray
 from fad.backends.cuda.device import Device
 from fad.errors import ArgumentError, DeviceError, UnsupportedError
 from fad.runtime.spendable import Spendable
 from fad.trace.leaves import as_host, is_on_gpu, readers
-from fad.trace.trace import active
+from fad.trace.trace import active, suspended
+from fad.tree import flatten, is_numeric, leaves, show_path
 
-readers["cuda"] = lambda leaf, what: views.downloaded(views.view_of(leaf, what))
+
+def _read(leaf: Any, what: str) -> Any:
+    with suspended():  # or a trace would take the Python inside the driver's bindings for the function's own
+        return views.downloaded(views.view_of(leaf, what))
+
+
+readers["cuda"] = _read
 
 
 def _named(device: str | Device) -> Device | None:
@@ -34,25 +40,25 @@ def _moved(value: Any, move: Callable[[Any, str], Any]) -> Any:
         raise UnsupportedError(
             "arrays cannot be moved inside a compiled function.", "Move them before the call."
         )
-    leaves, structure = tree.flatten(value, lambda node: isinstance(node, Spendable))
+    found, structure = flatten(value, lambda node: isinstance(node, Spendable))
 
     def one(leaf: Any, path: Any) -> Any:
-        what = f"the leaf at {tree.show_path(path)}" if path else "the array"
+        what = f"the leaf at {show_path(path)}" if path else "the array"
         if isinstance(leaf, Spendable):
             leaf._check_owned()
             return leaf._make(
                 leaf._layout, [move(array, what) for array in leaf._arrays], leaf._mark
             )._release()
-        return move(leaf, what) if tree.is_numeric(leaf) and type(leaf) not in (int, float) else leaf
+        return move(leaf, what) if is_numeric(leaf) and type(leaf) not in (int, float) else leaf
 
-    return structure.unflatten(list(map(one, leaves, structure.paths())))
+    return structure.unflatten(list(map(one, found, structure.paths())))
 
 
-def to_device(value: Any, device: str | Device = "cuda") -> Any:
+def to_device(tree: Any, device: str | Device = "cuda") -> Any:
     """A copy of a tree with its arrays on "cuda", "cuda:N" or "cpu". Python numbers and static leaves stay."""
     target = _named(device)
     if target is None:
-        return to_host(value)
+        return to_host(tree)
 
     def move(leaf: Any, what: str) -> DeviceArray:
         view = views.view_of(leaf, what) if is_on_gpu(leaf) else None
@@ -63,10 +69,10 @@ def to_device(value: Any, device: str | Device = "cuda") -> Any:
             views.hand_back(target, [view])
         return copy
 
-    return _moved(value, move)
+    return _moved(tree, move)
 
 
-def to_host(value: Any) -> Any:
+def to_host(tree: Any) -> Any:
     """A copy of a tree with NumPy arrays for its arrays. It waits for the device."""
 
     def move(leaf: Any, what: str) -> Any:
@@ -77,12 +83,12 @@ def to_host(value: Any) -> Any:
             else np.array(found, order="C")
         )
 
-    return _moved(value, move)
+    return _moved(tree, move)
 
 
 def placed_like(value: Any, model: Any) -> Any:
     """A host tree, moved to the GPU that `model` is on, if it is on one."""
-    found = {views.view_of(leaf).device for leaf in tree.leaves(model) if is_on_gpu(leaf)}
+    found = {views.view_of(leaf).device for leaf in leaves(model) if is_on_gpu(leaf)}
     if len(found) > 1:
         shown = " and ".join(sorted(map(str, found)))
         raise DeviceError(

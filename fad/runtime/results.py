@@ -10,11 +10,11 @@ import numpy as np
 
 from fad import tree
 from fad.capture.script import listed
-from fad.errors import UnsupportedError
+from fad.errors import Source, UnsupportedError
 from fad.numpy.core import lift
 from fad.numpy.operators import is_masked
 from fad.runtime.signature import Signature, contents, instance
-from fad.runtime.spendable import Mark, Spendable
+from fad.runtime.spendable import Mark, Spendable, spent_here
 from fad.trace.tracer import Kind, Tracer
 
 
@@ -43,8 +43,8 @@ def _check_apart(written: Any, given: Any, captured_written: Any = (), captured:
 class Results:
     """Adds to the text of a signature, after the function has run."""
 
-    def __init__(self, signature: Signature) -> None:
-        self._signature, self.text = signature, signature.text
+    def __init__(self, signature: Signature, caller: Source | None) -> None:
+        self._signature, self.text, self._caller = signature, signature.text, caller
         self.tracers: list[Tracer] = []  # the program's results
         self._changed: set[str] = set()  # the variables whose containers the function has changed
         self._new_marks: dict[int, str] = {}
@@ -110,12 +110,19 @@ class Results:
             return f"{text.constant(tuple.__new__)}({text.constant(kind)}, ({listed(items)}))"
         return f"{text.constant(shape.unflatten)}(({listed(items)}))"
 
+    def _spent(self, mark: Mark) -> str:
+        """An expression for a mark's content. If it names the line of this call, it is to name that of each call."""
+        spent, constant = mark[0], self.text.constant
+        if spent is None or spent.source != self._caller:
+            return constant(spent)
+        return f"{constant(spent_here)}({constant(spent.by)}, {spent.donated})"
+
     def _mark(self, mark: Mark) -> str:
         """The caller's own mark if a result shares an argument's, and else a new one."""
         for given in self._signature.buffers:
             if mark is given.mark and given.name not in self._signature.donated_nodes:
                 return f"{given.name}._mark"
-        new = f"[{self.text.constant(mark[0])}]"
+        new = f"[{self._spent(mark)}]"
         if id(mark) in self._new_marks:
             return self._new_marks[id(mark)]
         self._new_marks[id(mark)] = f"m{len(self._new_marks)}"
@@ -131,9 +138,9 @@ class Results:
                 lines.append(f"{self.text.constant(_refill)}({name}, {self._container(copy, True)})")
         for given in self._signature.buffers:
             if given.is_spent_now:
-                lines.append(f"{given.name}._mark[0] = {self.text.constant(given.mark[0])}")
+                lines.append(f"{given.name}._mark[0] = {self._spent(given.mark)}")
             if given.copy._mark is not given.mark:  # donated to a function that this one called
-                lines.append(f"{given.name}._mark = [{self.text.constant(given.copy._mark[0])}]")
+                lines.append(f"{given.name}._mark = [{self._spent(given.copy._mark)}]")
         return lines
 
     def guard_marks(self) -> None:

@@ -33,13 +33,13 @@ Mark = list[Spent | None]
 
 
 # By call site, since finding a line is slow. Holding the code keeps its id from being reused.
-_donations: dict[tuple[str, int, int], tuple[Spent, CodeType]] = {}
+_sites: dict[tuple[str, bool, int, int], tuple[Spent, CodeType]] = {}
 _MAX_SITES = 1024
-_OWN_FRAMES = 3  # at least: `donation`, its caller, and the compiled function's `__call__`
+_OWN_FRAMES = 3  # at least: `spent_here`, its caller, and the compiled function's `__call__`
 
 
-def donation(name: str) -> Mark:
-    """The mark for a value that the user's current line has donated to the function `name`."""
+def spent_here(name: str, donated: bool) -> Spent:
+    """For a value that the user's current line has given to the function `name`."""
     try:
         # The walk finds the user at any depth. It starts past the frames that every call has, to save time.
         frame: FrameType | None = sys._getframe(_OWN_FRAMES)
@@ -47,16 +47,16 @@ def donation(name: str) -> Mark:
         frame = None
     while frame is not None:
         code = frame.f_code
-        site = name, id(code), frame.f_lasti
-        if known := _donations.get(site):
-            return [known[0]]
+        site = name, donated, id(code), frame.f_lasti
+        if known := _sites.get(site):
+            return known[0]
         if not is_library(code.co_filename):
-            spent = Spent(name, Source(code.co_filename, frame.f_lineno, code.co_name), donated=True)
-            if len(_donations) < _MAX_SITES:
-                _donations[site] = spent, code
-            return [spent]
+            spent = Spent(name, Source(code.co_filename, frame.f_lineno, code.co_name), donated)
+            if len(_sites) < _MAX_SITES:
+                _sites[site] = spent, code
+            return spent
         frame = frame.f_back
-    return [Spent(name, None, donated=True)]
+    return Spent(name, None, donated)
 
 
 class Spendable(Sealed):

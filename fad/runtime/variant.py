@@ -12,10 +12,10 @@ from fad import config, tree
 from fad.backends.cuda.views import view_of
 from fad.capture import Capture
 from fad.capture.script import listed
-from fad.errors import FadError, OutOfMemoryError, Source
+from fad.errors import FadError, OutOfMemoryError, Source, user_source
 from fad.runtime.results import Results
 from fad.runtime.signature import Signature
-from fad.runtime.spendable import donation
+from fad.runtime.spendable import spent_here
 from fad.schedule.job import Job, match_donations
 from fad.tape import Type
 from fad.trace.guards import Failed
@@ -69,13 +69,14 @@ class Variant:
         inputs = Inputs(trace)
         signature = Signature(inputs)
         self.definition = definition
+        self._caller = user_source()  # what fad's own functions take for their line. Later calls have others
         with trace.running():
             traced_args, traced_kwargs = self._read_arguments(signature, args, kwargs)
             capture = Capture(inputs, (traced_args, traced_kwargs))
             with capture.watching():
                 result = definition.function(*traced_args, **traced_kwargs)
                 self.captured = capture.finish()
-            results = Results(signature)
+            results = Results(signature, self._caller)
             self.result_text = results.build(result)
             effects = results.effects()
             returned = len(results.tracers)
@@ -137,7 +138,7 @@ class Variant:
         results.guard_marks()
         results.refuse_shared(capture.containers)
         gone = [
-            f"{name}._mark = {text.constant(donation)}({text.constant(self.definition.name)})"
+            f"{name}._mark = [{text.constant(spent_here)}({text.constant(self.definition.name)}, True)]"
             for name in signature.donated_nodes
         ]
         run = f"out = run({listed(signature.leaves)}{'*hidden' if load else ''})"
@@ -184,11 +185,8 @@ class Variant:
                 self.missed_at = check.source
                 return None
             error = Failed(check, outcome.imag).error()
-        if not self.donated:
-            return error
-        return type(error)(
-            error.what, f"{error.advice}\nThe donated arguments may be lost.".strip(), error.source
-        )
+        advice = error.advice + "\nThe donated arguments may be lost." * bool(self.donated)
+        return type(error)(error.what, advice.strip(), None if error.source == self._caller else error.source)
 
     def run_converted(self, *leaves: Any, runner: Runner | None = None) -> Any:
         """Runs on inputs of any layout or library: copies what the runner cannot take, and writes updates back."""

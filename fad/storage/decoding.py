@@ -43,7 +43,12 @@ def _check_type(file: File, saved: Any, like: Any, path: Path) -> None:
     if like is None or python_numbers:
         return
     found, wanted = _type_of(saved), _type_of(like)
-    if found != wanted:
+    # A Python number is weakly typed, as where `best = min(best, loss)` starts from inf.
+    is_weak = type(saved) in (int, float) or type(like) in (int, float)
+    kinds = {found.dtype.kind, wanted.dtype.kind}
+    if found != wanted and not (
+        is_weak and found.shape == wanted.shape and (kinds == {"f"} or kinds <= {"i", "u"})
+    ):
         raise (DTypeError if found.shape == wanted.shape else ShapeError)(
             f"{file.path} does not match `like` at {tree.show_path(path)}:\n"
             f"the file holds {found} and `like` has {wanted}.",
