@@ -24,7 +24,7 @@ def in_range(name: str, value: Any, below: float = np.inf) -> Any:
 
 
 def checked_rate(lr: float | Schedule) -> float | Schedule:
-    if isinstance(lr, dict | list | tuple) or np.size(lr) > 1:
+    if isinstance(lr, dict | list | tuple) or getattr(lr, "size", 1) > 1:
         raise ArgumentError(
             f"an optimiser takes the learning rate first, not {tree.describe(lr)}.",
             "The parameters go to its init.",
