@@ -13,7 +13,7 @@ import fad
 IMPORTS = """
 import decimal, fractions, io, contextlib, sys
 from numpy.lib.stride_tricks import as_strided
-from scipy import linalg
+from scipy import linalg, sparse
 from scipy.spatial import distance
 """
 POINTS = np.random.default_rng(0).normal(size=(2, 3, 4))
@@ -46,6 +46,7 @@ a = b = copy.copy(v[0]); a += 1; return a, b
 a = b = np.tensordot(v, v, 1); a += 1; return b, np.squeeze(v[0]), np.flip(v[0]), v[0].reshape(())
 return as_strided(m[1], (2, 3), (-16, m.strides[0] // 4)) * 1, as_strided(v, (2, 2)) * 1
 as_strided(m, (3,), (40,))[:] *= 2; return m
+a = [1.0]; a += v; return a, v[0] * (float(v[0]) == [1, 2])
 return linalg.hankel(v, m[1])
 return np.maximum.reduce([v, m[1]]), np.hypot.reduce([v, m[2]]), np.add.outer([v[0], 1], [2, v[1]])
 return v == None, v != "auto", np.sort(v, order=None), np.array(v, like=None)
@@ -109,6 +110,7 @@ def test_values_alone(body):
         ("a = np.zeros(2, int); a[0] = v[0] * np.nan", ValueError),
         ("a = np.zeros(2, np.uint8); a[0] = float(v[0]) + 1000", OverflowError),
         ("del v[0]", ValueError),
+        ("[1, 2] + float(v[0])", TypeError),
         ("m.T.reshape(-1, copy=False)", ValueError),
         ("m.ravel('Z')", ValueError),
         ("np.concatenate([v, v], out=np.zeros(8, int))", TypeError),
@@ -121,12 +123,17 @@ def test_errors_are_numpys(body, error):
             version(POINTS[0].copy())
 
 
+@pytest.mark.filterwarnings("ignore::fad.PerformanceWarning")
 @pytest.mark.parametrize(
     ("body", "message"),
     [
         ("return (m.T + 1).ravel('K')", "layout"),
         ("a = linalg.cholesky(m @ m.T); a.ravel()[1] = 9; return a", "layout"),
         ("a = np.einsum('ij,kj->ki', m, m); a.ravel()[1] = 9; return a", "layout"),
+        ("a = np.ones(2); s = sparse.csr_array((a, [0, 1], [0, 1, 2])); a[:] = v[:2]; s @ m[:2]", "object"),
+        ("a = np.ones(2); p = np.poly1d(a); a[0] = v[0]; return p(1.0)", "object"),
+        ("a = np.ma.array(v); v[0] = 5; return a.sum()", "object"),
+        ("p = np.poly1d([1.0, 2]); p.coeffs[int(v[0] > 9) :][0] = 5; return p(1.0)", "does not track"),
         ("return v.base is m", "base"),
         ("return v.ctypes.data", "ctypes"),
         ("return as_strided(v, (40,))", "as_strided"),
@@ -170,6 +177,14 @@ STATE = {
         ["D.default_factory = lambda: 3.0"],
     ),
     "vectorize": ("g = np.vectorize(lambda v: v)\nf = lambda x: g(x).sum()", ["g.pyfunc = lambda v: v * v"]),
+    "numba's loop": (
+        "import numba\ng = numba.vectorize(['f8(f8)'])(lambda v: 0 if v < 1 else v)\nf = lambda x: g(x) @ x + g(2)",
+        [],
+    ),
+    "numba's signature": (
+        "import numba\ng = numba.njit('i8(f8)')(lambda v: 3 * v)\nf = lambda x: g(x[0]) * x[1]",
+        [],
+    ),
     "two stored views": (
         OBJECT + "def f(x):\n before, y = s.b @ x, np.ones(3) * 2\n s.a, s.b = y[:], y[::-1]\n return before",
         ["s.a[0] = 5"],

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fad import tree
-from fad.capture import attributes, libraries, origins, reports, rewrite, standard, trees
+from fad.capture import attributes, jitted, libraries, origins, reports, rewrite, standard, trees
 from fad.capture.attributes import Member, special
 from fad.capture.kinds import class_entry, is_compiled
 from fad.capture.maths import MATHS, call_maths
@@ -124,10 +124,8 @@ class Caller(Watcher):
             return functools.partial(libraries.call, self, function)
         if kind is np.vectorize and callable(function.pyfunc):
             return functools.partial(self._vectorized, function)
-        if is_compiled(function) and hasattr(function, "py_func"):
-            return self.callee(function.py_func)
-        if is_compiled(function) and kind.__name__ == "DUFunc":
-            return functools.partial(self._vectorized, np.vectorize(function._dispatcher.py_func))
+        if compiled := jitted.route(self, function):
+            return compiled
         return special(self, function, "__call__") if _is_users(class_entry(kind, "__call__")) else None
 
     def _builtin_method(self, method: Any, bound: Any) -> Any:

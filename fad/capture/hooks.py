@@ -25,8 +25,9 @@ _NUMBERS = (int, float)
 _BUILTINS = {name for name, value in vars(builtins).items() if isinstance(value, type | type(len))}
 
 
-def _hook(function: Callable[..., Any]) -> None:
+def _hook(function: Callable[..., Any]) -> Callable[..., Any]:
     HOOKS[function.__name__] = function
+    return function
 
 
 @_hook
@@ -91,7 +92,10 @@ def load_attribute(site: Site, owner: Any) -> Any:
         if method := _lazy_method(watcher, owner, site.name):
             return method
         owner = owner.whole()
-    return watcher.opened(attributes.load(watcher, owner, site.name, site), site)
+    found = attributes.load(watcher, owner, site.name, site)
+    if type(found) is np.ndarray:
+        watcher.refuse_stale([found])
+    return watcher.opened(found, site)
 
 
 def _lazy_method(watcher: Watcher, holder: Holder, name: str) -> Callable[..., Any] | None:
@@ -103,7 +107,7 @@ def _lazy_method(watcher: Watcher, holder: Holder, name: str) -> Callable[..., A
 
 @_hook
 def load_super(site: Site, function: Any, kind: type, instance: Any) -> Any:
-    return HOOKS["load_attribute"](site, function(kind, instance))
+    return load_attribute(site, function(kind, instance))
 
 
 @_hook
@@ -118,7 +122,7 @@ def store_attribute(site: Site, *operands: Any) -> None:
 @_hook
 def import_from(site: Site, module: Any) -> Any:
     try:
-        return HOOKS["load_attribute"](site, module)
+        return load_attribute(site, module)
     except AttributeError:
         if (submodule := f"{module.__name__}.{site.name}") in sys.modules:
             return sys.modules[submodule]

@@ -38,6 +38,7 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     bound = getattr(function, "__self__", None) if inspect.isroutine(function) else function
     held = fields_of(bound) if watcher.is_owned(bound) and is_watchable(type(bound)) else ()
     found = list(inside((args, kwargs, bound, held)))
+    watcher.refuse_stale(found)
     tracers = [item for item in found if issubclass(type(item), Tracer)]
     varies = not all(watcher.trace.is_static(tracer.atom) for tracer in tracers)
     outside = [item for item in found if id(item) in watcher.captured and not _is_distribution(item)]

@@ -15,6 +15,13 @@ from fad.trace.tracer import Kind, Tracer
 from fad.trace.views import Cell
 
 
+def outdated() -> UnsupportedError:
+    return UnsupportedError(
+        "an array is updated in place while a library's object holds it, and that object is then used.",
+        "Make the object after the update.",
+    )
+
+
 class Loan:
     """It lasts for as long as anything holds the copy, as `np.ma.array(a)` and `np.nditer(a)` do."""
 
@@ -30,15 +37,19 @@ class Loan:
         if copy is None or not cell.scope.is_open:
             return False
         if (contents := copy.tobytes()) != self._contents:
-            if cell.version != self._version and self._is_old:
-                raise UnsupportedError(
-                    "an array is updated both by the function and by a library's object that holds it.",
-                    "Give the object a copy of the array.",
-                )
+            if self.is_outdated and self._is_old:
+                raise outdated()
             self.tracer.write(enter(copy.copy()).atom)
             self._contents, self._version = contents, cell.version
         self._is_old = True
         return True
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.tracer.cell.version != self._version
+
+    def is_shown_by(self, array: np.ndarray) -> bool:
+        return self.copy() is not None and np.may_share_memory(array, self.copy())
 
     def view(self, value: Tracer) -> Tracer:
         cell = self.tracer.cell

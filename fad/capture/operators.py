@@ -12,7 +12,7 @@ import numpy as np
 from fad.capture import untraced
 from fad.capture.attributes import special
 from fad.capture.holders import Holder, Items
-from fad.capture.kinds import CONTAINERS, MISSING, is_loadable
+from fad.capture.kinds import CONTAINERS, MISSING, describe, is_loadable
 from fad.capture.reports import displayed
 from fad.capture.rewrite import STEMS, Site
 from fad.capture.values import OPERANDS, inside, mapped, settled
@@ -47,8 +47,6 @@ def binary(watcher: Watcher, stem: str, a: Any, b: Any) -> Any:
     if type(a) in SIMPLE and type(b) in SIMPLE:
         if type(a) is str and stem.endswith("mod"):
             b = displayed(b)
-        elif type(a) is list and stem == "iadd" and type(b) is Tracer:
-            b = iterable(watcher, b)
         elif _is_foreign_number(a) or _is_foreign_number(b):
             atoms = [x.atom for x in (a, b) if type(x) is Tracer]
             if atoms and not any(map(watcher.trace.carries_derivative, atoms)):
@@ -82,6 +80,13 @@ def binary(watcher: Watcher, stem: str, a: Any, b: Any) -> Any:
             method = special(watcher, first, name)
         if method and (result := method(second)) is not NotImplemented:
             return settled(result)
+    other = b if type(a) is Tracer else a
+    if Tracer in (type(a), type(b)) and any(
+        hasattr(type(other), name) for name in ("__len__", "__array_ufunc__")
+    ):
+        raise UnsupportedError(
+            f"fad cannot trace arithmetic with {describe(other)}.", "Make it a NumPy array of numbers first."
+        )
     return operation(a, b)
 
 

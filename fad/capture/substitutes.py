@@ -26,7 +26,7 @@ from fad.capture.values import inside, mapped, plain_type, settled
 from fad.capture.watcher import Watcher
 from fad.errors import UnsupportedError
 from fad.numpy import numbers, undecided
-from fad.numpy.core import has_tracer, is_ordered, is_weak, lift, wrap
+from fad.numpy.core import is_ordered, is_weak, lift, wrap
 from fad.numpy.operators import is_masked
 from fad.numpy.shapes import with_layout
 from fad.tape import FLOAT
@@ -248,9 +248,7 @@ def _next(watcher: Watcher, iterator: Any, default: Any = MISSING) -> Any:
 @_replaces(np.fromiter)
 def _fromiter(watcher: Watcher, iter: Any, dtype: Any, count: int = -1) -> Any:
     items = list(itertools.islice(iterable(watcher, iter), count if count >= 0 else None))
-    if len(items) < count or not has_tracer(items):
-        return libraries.call(watcher, np.fromiter, items, dtype, count)
-    return libraries.call(watcher, np.array, items, dtype)
+    return libraries.call(watcher, np.fromiter, items, dtype, count)
 
 
 @_replaces(np.ndenumerate)

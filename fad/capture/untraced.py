@@ -138,7 +138,7 @@ def evaluate(watcher: Watcher, function: Any, arguments: Any, is_pure: bool, out
         if type(item) is np.ndarray and any(np.may_share_memory(item, array) for array in plain):
             return item
         for loan in watcher.loans if type(item) is np.ndarray else ():
-            if np.may_share_memory(item, loan.copy()):
+            if loan.is_shown_by(item):
                 return loan.tracer if item is loan.copy() else loan.view(enter(item))
         return enter(item)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fad.capture.kinds import is_loadable
-from fad.numpy.core import lift
+from fad.numpy.core import taken_over
 from fad.numpy.operators import is_masked
 from fad.numpy.undecided import decided
 from fad.tape import Const
@@ -34,7 +34,7 @@ def settled(value: Any) -> Any:
     if kind is Tracer and value.kind is not Kind.ARRAY and not value.undecided:
         atom = value.cell.value
         return value.as_plain(atom.value) if type(atom) is Const and not value.steps else value
-    return lift(value) if kind is np.ndarray and is_loadable(value) else value
+    return taken_over(value) if kind is np.ndarray and is_loadable(value) else value
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:

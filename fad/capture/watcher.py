@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import operator
 import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import numpy as np
 from fad.capture import kinds
 from fad.capture.holders import Attributes, Holder, Items, Members
 from fad.capture.kinds import CONTAINERS, MAPPINGS, describe
-from fad.capture.loans import Loan
+from fad.capture.loans import Loan, outdated
 from fad.capture.rewrite import Site, is_hooked
 from fad.capture.script import Script
 from fad.errors import UnsupportedError
@@ -269,6 +270,14 @@ class Watcher:
                 f"{describe(value)} is changed and then used by {reader}, which fad cannot watch.",
                 "Make the change outside the compiled function.",
             )
+
+    def refuse_stale(self, values: Sequence[Any]) -> None:
+        """Likewise, a library's object that was made in the trace holds only copies of traced arrays."""
+        if any(loan.is_outdated for loan in self.loans):
+            fields = [kinds.fields_of(x).values() for x in values if id(x) in self.owned]
+            arrays = [x for x in itertools.chain(values, *fields) if issubclass(type(x), np.ndarray)]
+            if any(loan.is_outdated and loan.is_shown_by(x) for loan in self.loans for x in arrays):
+                raise outdated()
 
     def refuse_pending(self, may_read: Callable[[Any], bool], reader: str) -> None:
         """Likewise for all changed entries whose names such code `may_read`."""

@@ -67,11 +67,17 @@ def lift(x: Array) -> Tracer:
         return wrap(ops.concatenate([ops.reshape(ops.cast(i.atom, dtype), (1, *i.shape)) for i in items]))
     if type(x) is int and 2**63 <= x < 2**64:
         return wrap(constant(np.uint64(x)), Kind.NUMBER)
-    if type(x) is not bool:
-        x = as_host(
-            x if type(x) in (int, float) or isinstance(x, np.ndarray | np.generic) else _plain(x),
-            "an operand",
-        )
+    tracer = taken_over(
+        x if type(x) in (bool, int, float) or isinstance(x, np.ndarray | np.generic) else _plain(x)
+    )
+    if isinstance(x, np.ndarray):
+        tracer.cell.on_write = writable  # which refuses, since the write would not reach `x`
+    return tracer
+
+
+def taken_over(x: Any) -> Tracer:
+    """A tracer in place of a plain number, or of an array that nothing else holds."""
+    x = x if type(x) is bool else as_host(x, "an operand")
     return wrap(constant(x), kind_of(x), is_ordered(x))
 
 

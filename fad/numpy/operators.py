@@ -63,6 +63,12 @@ def _operator(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
         is_number = len(tracers) == 1 and tracers[0].kind is not Kind.ARRAY
         if is_number and name == "mul" and any(isinstance(x, list | tuple | str) for x in operands):
             return operation(*(operator.index(x) if isinstance(x, Tracer) else x for x in operands))
+        if (
+            is_number
+            and tracers[0].kind is Kind.NUMBER
+            and any(isinstance(x, list | tuple | range) for x in operands)
+        ):
+            return NotImplemented
         if not all(isinstance(x, _ARRAY_LIKE) or hasattr(x, "__array__") for x in operands):
             return _foreign(name, operands)
         if all(map(is_weak, operands)):
