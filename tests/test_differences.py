@@ -48,7 +48,7 @@ return as_strided(m[1], (2, 3), (-16, m.strides[0] // 4)) * 1, as_strided(v, (2,
 as_strided(m, (3,), (40,))[:] *= 2; return m
 a = [1.0]; a += v; return a, v[0] * (float(v[0]) == [1, 2])
 return linalg.hankel(v, m[1])
-return np.maximum.reduce([v, m[1]]), np.hypot.reduce([v, m[2]]), np.add.outer([v[0], 1], [2, v[1]])
+return np.maximum.reduce([v, m[1]]), np.hypot.reduce([v, m[2]]), np.hypot.reduce(m[:1]), np.add.outer([v[0], 1], [2, v[1]])
 return v == None, v != "auto", np.sort(v, order=None), np.array(v, like=None)
 return np.vectorize(lambda x: max(0, x))(9 * m[2]), np.apply_along_axis(lambda x: max(0, 9 * x[0]), 0, m)
 return np.linalg.pinv(m, rtol=0.6), np.linalg.lstsq(m, m[:, 0] ** 2, 0.6)[0], linalg.pinv(m, atol=1.0)

@@ -82,7 +82,7 @@ def _fold(ufunc: np.ufunc, a: Array, axis: Any, dtype: Any = None, keepdims: boo
     axes = () if not x.shape and axis in (0, -1) else axis_numbers(axis, x.ndim)
     if any(x.shape[d] == 0 for d in axes) or (len(axes) > 1 and ufunc not in _ASSOCIATIVE):
         raise UnsupportedError(f"fad cannot trace {name_of(ufunc)}.reduce over these axes.", REWRITE)
-    result = x
+    result = abs(x) if ufunc is np.hypot else x  # its fold starts from 0
     for d in sorted(axes, reverse=True):
         result = np.moveaxis(result, d, 0)
         while ufunc in _ASSOCIATIVE and len(result) > 1:

@@ -170,7 +170,7 @@ def softplus(x: Array) -> Atom:
 def polygamma(n: Any, x: Array) -> Atom:
     if np.ndim(n) or not 0 <= n <= 20 or n != int(n):
         raise UnsupportedError("fad traces polygamma for one whole order from 0 to 20.", REWRITE)
-    return special.polygamma(int(n))(doubles(x) if n else as_floats(x).atom)
+    return special.polygamma(int(n))(doubles(x))
 
 
 def _inexact(name: str, exact: bool) -> None:
