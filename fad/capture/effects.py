@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import gc
 import types
 from collections.abc import Callable
 from typing import Any
@@ -53,24 +52,6 @@ def _undifferentiated(x: Tracer) -> Tracer:
     while x.kind is Kind.ARRAY and (original := x.cell.original) is not None:
         x = Tracer(original.cell, (*original.steps, *x.steps), x.type, x.kind, x.strides)
     return x
-
-
-def _holds_tracer(value: Any, outside: dict[int, Any]) -> bool:
-    pending, seen = [value], set(outside)
-    while pending:
-        item = pending.pop()
-        kind = type(item)
-        if issubclass(kind, Tracer):
-            return True
-        if id(item) not in seen and not issubclass(kind, type | types.ModuleType | types.CodeType):
-            seen.add(id(item))
-            if kind is types.FunctionType:
-                pending += [item.__closure__, item.__defaults__, item.__kwdefaults__]
-            elif not (kind is dict and "__builtins__" in item):
-                pending += (
-                    list(item.flat) if kind is np.ndarray and item.dtype == object else gc.get_referents(item)
-                )
-    return False
 
 
 def _has_state(watcher: Watcher, value: Any) -> bool:
@@ -179,7 +160,7 @@ class Replay:
             self._made[id(value)] = value, name
             self._make(name, value)
             return name
-        if _holds_tracer(value, watcher.captured):
+        if any(issubclass(type(x), Tracer) for x in kinds.reachable(value, watcher.captured)):
             raise UnsupportedError(
                 f"{kinds.describe(value)} that holds traced values is kept outside the compiled function.",
                 "Keep the values themselves, alone or in lists, tuples, dicts and objects of your own classes.",

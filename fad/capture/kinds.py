@@ -5,16 +5,19 @@ from __future__ import annotations
 import collections
 import enum
 import functools
+import gc
 import logging
 import sys
 import threading
 import types
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from fad.capture import origins
 from fad.capture.origins import Origin
+from fad.trace.tracer import Tracer
 
 MISSING: Any = object()
 MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
@@ -124,6 +127,24 @@ def fields_of(instance: Any) -> dict[str, Any]:
     ]
     names = [*(object.__getattribute__(instance, "__dict__") if kind.__dictoffset__ else ()), *slots]
     return {name: value for name in names if (value := own_attribute(instance, name)) is not MISSING}
+
+
+def reachable(value: Any, outside: Iterable[int]) -> Iterator[Any]:
+    """All that a value holds, at any depth, short of classes, modules, tracers and the objects with those ids."""
+    pending, seen = [value], set(outside)
+    while pending:
+        item = pending.pop()
+        kind = type(item)
+        if id(item) in seen or issubclass(kind, type | types.ModuleType | types.CodeType):
+            continue
+        seen.add(id(item))
+        yield item
+        if kind is types.FunctionType:
+            pending += [item.__closure__, item.__defaults__, item.__kwdefaults__]
+        elif kind is np.ndarray and item.dtype == object:
+            pending += list(item.flat)
+        elif not (issubclass(kind, Tracer) or (kind is dict and "__builtins__" in item)):
+            pending += gc.get_referents(item)
 
 
 def describe(value: Any) -> str:

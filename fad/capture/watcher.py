@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import itertools
 import operator
 import sys
 import threading
@@ -273,10 +272,12 @@ class Watcher:
 
     def refuse_stale(self, values: Sequence[Any]) -> None:
         """Likewise, a library's object that was made in the trace holds only copies of traced arrays."""
-        if any(loan.is_outdated for loan in self.loans):
-            fields = [kinds.fields_of(x).values() for x in values if id(x) in self.owned]
-            arrays = [x for x in itertools.chain(values, *fields) if issubclass(type(x), np.ndarray)]
-            if any(loan.is_outdated and loan.is_shown_by(x) for loan in self.loans for x in arrays):
+        stale = [loan for loan in self.loans if loan.is_outdated and loan.copy() is not None]
+        if not stale:
+            return
+        held = [x for x in values if type(x) is np.ndarray or id(x) in self.owned or id(x) in self.captured]
+        for item in kinds.reachable(held, [id(self)]):
+            if issubclass(type(item), np.ndarray) and any(loan.is_shown_by(item) for loan in stale):
                 raise outdated()
 
     def refuse_pending(self, may_read: Callable[[Any], bool], reader: str) -> None:
