@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -240,6 +241,7 @@ def test_errors_name_the_cause_and_the_line(attempt, error, words):
     assert isinstance(caught.value, fad.FadError)
 
 
+@pytest.mark.filterwarnings("ignore::fad.PerformanceWarning")
 def test_a_tracer_that_escapes():
     class Box:
         def __init__(self, value):
@@ -270,3 +272,36 @@ def test_transforming_a_function_anew_for_each_call_warns_once(monkeypatch):
     with pytest.warns(fad.PerformanceWarning, match="outside the loop") as warned:
         slopes = [fad.grad(lambda x: x * x, backend="numpy")(float(k)) for k in range(5)]
     assert len(warned) == 1 and slopes == [0, 2, 4, 6, 8]
+
+
+def test_an_object_whose_call_is_compiled_can_be_differentiated():
+    class Model:
+        @fad.jit
+        def __call__(self, x):
+            return x**3
+
+    assert fad.grad(Model())(2.0) == 12
+
+
+@pytest.mark.filterwarnings("ignore::fad.PerformanceWarning")
+def test_calls_do_not_share_an_object_that_the_function_makes():
+    kept = {1}
+    function = fad.jit(lambda x: (x, set(), np.random.default_rng(0), kept))
+    (_, first, draws, _), (_, second, later, same) = function(1.0), function(1.0)
+    assert first is not second and draws.random() == later.random() and same == kept
+
+
+def test_a_change_that_a_weak_proxy_would_miss_is_refused():
+    class Counter:
+        k = 1.0
+
+    counter = Counter()
+    proxy = weakref.proxy(counter)
+
+    def bump(x):
+        counter.k += 1
+        return x * proxy.k
+
+    with pytest.raises(fad.UnsupportedError, match=r"weakref\.proxy"):
+        fad.jit(bump)(1.0)
+    assert counter.k == 1

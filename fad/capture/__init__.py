@@ -18,8 +18,8 @@ from fad import tree
 from fad.capture import hooks, reports, trees  # noqa: F401
 from fad.capture.audit import auditing
 from fad.capture.calls import Caller
-from fad.capture.effects import Replay
-from fad.capture.kinds import is_inert
+from fad.capture.effects import Replay, has_state
+from fad.capture.kinds import describe, is_inert
 from fad.capture.script import listed
 from fad.capture.watcher import active, running
 from fad.errors import UnsupportedError
@@ -55,8 +55,11 @@ class Capture:
         finally:
             running.watcher = outer
 
-    def finish(self) -> Captured:
+    def finish(self, result: Any) -> Captured:
         watcher = self._watcher
+        for leaf in tree.flatten(result, tree.is_sealed)[0]:
+            if not tree.is_numeric(leaf) and has_state(watcher, leaf):
+                watcher.only_this_call(f"it returns {describe(leaf)} that it has made")
         if any(array.tobytes() != before for array, before in (watcher.snapshots or {}).values()):
             raise UnsupportedError(
                 "an array that the function reads is changed in place by code that fad cannot watch.",

@@ -6,6 +6,7 @@ import enum
 import functools
 import logging
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -103,6 +104,8 @@ def load(watcher: Watcher, owner: Any, name: str, site: Site | None = None) -> A
         return load(watcher, owner.__func__, name, site)
     if kind is functools.partial and not watcher.is_owned(owner):
         return watcher.obtained(getattr(owner, name))
+    if kind in weakref.ProxyTypes:
+        watcher.refuse_pending({name}.__contains__, "a weakref.proxy")
     if _is_fixed(kind) and not is_watchable(kind):
         return _of_opaque(watcher, owner, name)
     try:

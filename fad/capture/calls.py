@@ -126,7 +126,8 @@ class Caller(Watcher):
             return functools.partial(self._vectorized, function)
         if compiled := jitted.route(self, function):
             return compiled
-        return special(self, function, "__call__") if _is_users(class_entry(kind, "__call__")) else None
+        is_users = _is_users(inspect.unwrap(class_entry(kind, "__call__")))  # it may be compiled
+        return special(self, function, "__call__") if is_users else None
 
     def _builtin_method(self, method: Any, bound: Any) -> Any:
         name = method.__name__

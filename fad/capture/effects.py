@@ -54,7 +54,7 @@ def _undifferentiated(x: Tracer) -> Tracer:
     return x
 
 
-def _has_state(watcher: Watcher, value: Any) -> bool:
+def has_state(watcher: Watcher, value: Any) -> bool:
     """Whether this was made in the trace and can change, so that calls must not share it."""
     if type(value) is types.FunctionType:
         return watcher.is_owned(value) and bool(value.__closure__)
@@ -168,7 +168,7 @@ class Replay:
             )
         if kind is np.ndarray and value.dtype != object:
             return f"{constant(value)}.copy()"
-        if _has_state(watcher, value):
+        if has_state(watcher, value):
             reason = f"it stores {kinds.describe(value)}, which fad cannot make anew for each call"
             watcher.trace.only_this_call(reason, self._source)
         return constant(value)

@@ -42,6 +42,8 @@ def _is_foreign_number(value: Any) -> bool:
 
 def binary(watcher: Watcher, stem: str, a: Any, b: Any) -> Any:
     operation = OPERATIONS[stem]
+    if watcher.promote:
+        a, b = watcher.promote(stem, a, b)
     if type(a) in OPERANDS and type(b) in OPERANDS:
         return settled(watcher.unaudited(operation, a, b))
     if type(a) in SIMPLE and type(b) in SIMPLE:

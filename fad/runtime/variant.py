@@ -75,7 +75,7 @@ class Variant:
             capture = Capture(inputs, (traced_args, traced_kwargs))
             with capture.watching():
                 result = definition.function(*traced_args, **traced_kwargs)
-                self.captured = capture.finish()
+                self.captured = capture.finish(result)
             results = Results(signature, self._caller)
             self.result_text = results.build(result)
             effects = results.effects()
