@@ -5,16 +5,12 @@ import re
 import numpy as np
 import pytest
 from cuda_support import assert_agrees, assert_same, found_in, normal, program_of
-from cuda_support import device as device
-from cuda_support import interleaved as interleaved
-from cuda_support import simulator as simulator
-from cuda_support import whole_grid as whole_grid
 
 import fad
 from fad.backends.cuda import codegen
 from fad.loops.statements import Loop
-from fad.schedule import gpu_teams
-from fad.schedule.gpu_statements import Atomic, Barrier, Polled, Shuffle
+from fad.schedule import gpu_kernels, gpu_loads, gpu_teams
+from fad.schedule.gpu_statements import Atomic, Barrier, Grouped, Polled, Shuffle
 
 F32 = np.float32
 
@@ -80,8 +76,27 @@ def test_sums_along_different_axes_in_one_pass(device, whole_grid, shape):
 
 
 def test_threads_take_several_points_when_the_grid_is_full(device, monkeypatch):
-    monkeypatch.setattr(gpu_teams, "MOST_BLOCKS", 3)
+    monkeypatch.setattr(gpu_kernels, "MOST_BLOCKS", 3)
     assert_agrees(lambda x: (fad.grad(softmax_loss)(x), np.sin(x.T) + 1), normal(1201, 70))
+
+
+@pytest.mark.parametrize("shape", [(37, 1), (211, 173), (7, 9001)])
+def test_loads_for_several_iterations_go_first(plain_device, whole_grid, monkeypatch, shape):
+    monkeypatch.setattr(gpu_loads, "LEAST_BYTES", 0)
+    monkeypatch.setattr(gpu_kernels, "MOST_BLOCKS", 3)
+
+    def update(x, total, rows):
+        total += np.sin(x)
+        x *= total
+        x[1:] -= np.diff(total, axis=0)
+        return np.sum(x * x), np.max(x, 0), np.sum(x[rows], 1), np.cumsum(total, 0), fad.grad(softmax_loss)(x)
+
+    results = []
+    for run in (update, fad.jit(update, backend="cuda")):
+        args = normal(*shape), normal(*shape, seed=1), np.arange(99) * 5 % shape[0]
+        results.append((run(*args), args))
+    assert_same(*results)
+    assert found_in(program_of(update, *args), Grouped)
 
 
 def test_a_row_too_long_for_shared_memory(device):

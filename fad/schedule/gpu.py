@@ -10,10 +10,23 @@ from fad.errors import UnsupportedError
 from fad.loops.arrays import SHORT
 from fad.loops.exprs import Buffer, Expr, Role, apply, as_index, load, position
 from fad.loops.index import ZERO, Axis
-from fad.loops.statements import Block, If, Loop, Program, Reserve, Statement, Store, walk, with_blocks, work
+from fad.loops.statements import (
+    Block,
+    If,
+    Loop,
+    Program,
+    Reserve,
+    Statement,
+    Store,
+    private_buffers,
+    walk,
+    with_blocks,
+    work,
+)
 from fad.schedule import gpu_lanes, gpu_products, gpu_routines, gpu_serial, gpu_sliding, memory, vectors
 from fad.schedule.gpu_kernels import kernels_for
-from fad.schedule.gpu_nests import Nest, count, is_free, privates, width
+from fad.schedule.gpu_loads import with_early_loads
+from fad.schedule.gpu_nests import Nest, count, is_free, width
 from fad.schedule.gpu_statements import BLOCK, WARP, Kernel, Polled, Product, Settle
 from fad.schedule.gpu_teams import Team
 from fad.schedule.job import Job
@@ -36,6 +49,7 @@ def scheduled(program: Program, has_blas: bool = False, inputs: int = 0) -> Prog
     body = _unrolled(gpu_lanes.with_lanes_outside(body))
     mailbox = Buffer(1, INDEX, "mailbox", role=Role.ARGUMENT)
     body = _with_settling(_on_chip(_Host(mailbox).block(body, (), None)), program.arguments[:inputs])
+    body = with_early_loads(body)
     own = {b for k in launches(body) if isinstance(k, Kernel) for b in (*k.local, *k.shared)}
     return memory.placed(Program((*program.arguments, mailbox), body), own)
 
@@ -206,7 +220,7 @@ def _on_chip(body: Block) -> Block:
             return with_blocks(statement, [[moved(s) for s in block] for block in statement.blocks])
         if statement.block.extent * statement.thread.extent > statement.team:
             return statement
-        taken = {*statement.local, *statement.shared, *privates(statement.body)}
+        taken = {*statement.local, *statement.shared, *private_buffers(statement.body)}
         taken.update(copies for _, copies in statement.spills)
         room, found = 4 * _ON_CHIP_BYTES, []
         for buffer in dict.fromkeys(access.buffer for access in statement.accesses if access.writes):

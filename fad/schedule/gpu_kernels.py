@@ -26,15 +26,21 @@ from fad.schedule.gpu_nests import (
     width,
 )
 from fad.schedule.gpu_statements import BLOCK, WARP, Kernel
-from fad.schedule.gpu_teams import NARROW_TERMS, Team, start_of
+from fad.schedule.gpu_teams import ENOUGH_BLOCKS, NARROW_TERMS, Team, start_of
+from fad.schedule.sizes import ceil_div
 
-BUSY = 256 * 1024  # threads that keep a large GPU busy
+_BUSY = 2**18  # threads that keep a large GPU busy
+_COLUMN_THREADS = 2**19  # of a sum's first stage, if each has a partial sum of its own
+_MOST_THREADS = 2**22  # where more of them cost next to nothing
+MOST_BLOCKS = 2**16  # short blocks keep all multiprocessors at work until the end
+_ROW_TERMS = 8  # for each thread of a team, since the work between a row's loops is done by one of them
 _LEAST_TERMS = 16  # for each thread of a sum's first stage
 _TEAM_WIDTH = 8  # shorter inner loops are left to one thread
 _LONG_ROW = 2048  # from here a row takes a whole block
 _FEW_ROWS = 64  # too few blocks for a GPU
 _OWN_COPY = 64  # the most elements of sums that a single thread keeps copies of
-_WORK_PER_COPIED = 64  # operations for each element of such copies
+_WORK_PER_COPIED = 64  # operations for each element of such copies, and 8 times that once the GPU is busy
+_MOST_COPIED_BYTES = 32 * 1024  # larger copies would leave shared memory
 _PARTIAL = "partial sums, between the two stages of a reduction"
 
 Outer = tuple[Axis, ...]
@@ -43,12 +49,14 @@ Outer = tuple[Axis, ...]
 def _team_size(length: int) -> int:
     if length < _TEAM_WIDTH:
         return 1
-    # A few elements for each thread, since the work between a row's loops is done by one of them.
-    return BLOCK if length >= _LONG_ROW else min(WARP, 1 << (length // 4 - 1).bit_length())
+    return BLOCK if length >= _LONG_ROW else min(WARP, 1 << (max(length // _ROW_TERMS, 2) - 1).bit_length())
 
 
 def _kernel(nest: Nest, team: int, outer: Outer, atomic: Iterable[Buffer] = ()) -> Kernel:
-    return Team(team, count(nest.axes)).kernel(nest, outer, frozenset(atomic))
+    build = lambda blocks: Team(team, count(nest.axes), blocks).kernel(nest, outer, frozenset(atomic))
+    kernel = build(MOST_BLOCKS)
+    # What does not fit the chip takes scratch memory for every block.
+    return build(ENOUGH_BLOCKS) if kernel.spills and kernel.block.extent > ENOUGH_BLOCKS else kernel
 
 
 def kernels_for(loop: Loop, outer: Outer) -> list[Kernel]:
@@ -76,13 +84,14 @@ def _reduction(nest: Nest, sums: Sums, outer: Outer) -> list[Kernel]:
     summed = [axis for axis in nest.axes if axis in sums.common]
     terms = count(summed)
     team = _team_size(terms) if nest.axes[-1] in summed else 1
-    chunks = min(BUSY // (count(kept) * team), terms // (_LEAST_TERMS * team))
-    length = min(-(-terms // max(chunks, 1)), NARROW_TERMS * team)
+    threads = _MOST_THREADS if team == BLOCK else _COLUMN_THREADS
+    chunks = min(threads // (count(kept) * team), terms // (_LEAST_TERMS * team))
+    length = min(ceil_div(terms, max(chunks, 1)), NARROW_TERMS * team)
     length += -length % team
     if length >= terms and sums.common == sums.axes:
         return [_kernel(nest.keeping(kept), team, outer, sums.scattered)]
 
-    chunk, step = Axis.fresh(-(-terms // length)), Axis.fresh(length)
+    chunk, step = Axis.fresh(ceil_div(terms, length)), Axis.fresh(length)
     place = number([*kept, chunk])
     starts: list[Statement] = []
     ends: list[Store] = []
@@ -122,10 +131,13 @@ def _with_copies(nest: Nest, outer: Outer) -> list[Kernel] | None:
     size = sum(buffer.size for buffer in sums.regular)
     if not size:
         return [_kernel(nest, team, outer, sums.scattered)]
-    chunks = min(rows, BUSY // team, work(nest.loops) // (_WORK_PER_COPIED * size))
+    affordable = work(nest.loops) // (_WORK_PER_COPIED * size)
+    chunks = min(rows, affordable, max(_BUSY // team, min(_MOST_THREADS // team, affordable // 8)))
+    if len(nest.body) > 1 and sum(buffer.nbytes for buffer in sums.regular) > _MOST_COPIED_BYTES:
+        return None
     if chunks < min(rows, _FEW_ROWS) or (team == 1 and size > _OWN_COPY):
         return None
-    chunk, step = Axis.fresh(chunks), Axis.fresh(-(-rows // chunks))
+    chunk, step = Axis.fresh(chunks), Axis.fresh(ceil_div(rows, chunks))
     copies: dict[Buffer, Buffer] = {}
     starts: list[Statement] = []
     posts: list[Statement] = []

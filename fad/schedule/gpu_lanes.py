@@ -21,9 +21,19 @@ from fad.loops.exprs import (
     load,
 )
 from fad.loops.index import Axis, Index
-from fad.loops.statements import Block, Loop, Order, Statement, Store, rewrite, walk, with_blocks
+from fad.loops.statements import (
+    Block,
+    Loop,
+    Order,
+    Statement,
+    Store,
+    private_buffers,
+    rewrite,
+    walk,
+    with_blocks,
+)
 from fad.schedule.dependence import by_buffer, common_accumulation, is_partitioned
-from fad.schedule.gpu_nests import is_free, privates, stores
+from fad.schedule.gpu_nests import is_free, stores
 from fad.schedule.shrinking import shrink_loop
 from fad.tape import BOOL
 
@@ -150,7 +160,7 @@ def _interchanged(loop: Loop, outer: Collection[Axis], local: set[Buffer]) -> Bl
     (steps,) = _one_lane((loop,), lane, common, private)
     assert isinstance(steps, Loop)
     steps = dataclasses.replace(steps, order=Order.SERIAL)
-    hidden = {*private, *privates([steps])}
+    hidden = {*private, *private_buffers([steps])}
     alike = {buffer for statement in common for buffer in statement.written} - hidden
     own = steps.written - alike - hidden
     accesses, whole = by_buffer(steps.accesses), Loop(lane, (steps,))

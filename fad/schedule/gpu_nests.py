@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from fad.loops.exprs import Buffer, Rewriter
 from fad.loops.index import Axis, Index, ravel, row_major, unravel
-from fad.loops.statements import Block, Loop, Order, Statement, Store, rewrite, walk
+from fad.loops.statements import Block, Loop, Order, Statement, Store, private_buffers, rewrite, walk
 from fad.schedule.dependence import by_buffer, common_accumulation, is_partitioned
 
 
@@ -28,10 +28,6 @@ def at_number(axes: Sequence[Axis], flat: Index) -> dict[Axis, Index]:
 
 def is_free(statement: Statement) -> bool:
     return isinstance(statement, Loop) and statement.order is Order.ANY
-
-
-def privates(block: Iterable[Statement]) -> list[Buffer]:
-    return list(dict.fromkeys(b for loop in walk(block) if isinstance(loop, Loop) for b in loop.private))
 
 
 def stores(block: Iterable[Statement]) -> list[Store]:
@@ -103,7 +99,7 @@ class Sums:
 
 def sums_of(nest: Nest, outer: Collection[Axis]) -> Sums:
     whole = Loop(nest.axes[0], nest.body)
-    private = {*nest.private, *privates(nest.body)}
+    private = {*nest.private, *private_buffers(nest.body)}
     regular, scattered = {}, set()
     for buffer, group in by_buffer(whole.accesses).items():
         if buffer in private or not common_accumulation(group):

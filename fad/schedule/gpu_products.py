@@ -16,6 +16,7 @@ from fad.loops.statements import Block, Call, Loop, Order, Region, Statement, St
 from fad.schedule.gpu_nests import at_number, count, number, over
 from fad.schedule.gpu_routines import element, place, with_batch_axis
 from fad.schedule.gpu_statements import BLOCK, Barrier, Kernel, Product
+from fad.schedule.sizes import ceil_div
 from fad.tape import BOOL
 
 _SIDE = 16  # threads along each side of a block, and the depth of a tile
@@ -79,8 +80,8 @@ def contraction_of(call: Call, batch: Sequence[Axis]) -> Contraction:
 
 def _tiling(extent: int) -> tuple[int, Axis]:
     """How many results each thread holds along a side, and the axis of the tiles."""
-    each = min(_MOST_EACH, -(-extent // _SIDE))
-    return each, Axis.fresh(-(-extent // (each * _SIDE)))
+    each = min(_MOST_EACH, ceil_div(extent, _SIDE))
+    return each, Axis.fresh(ceil_div(extent, each * _SIDE))
 
 
 def tiled(product: Contraction) -> Block:
@@ -90,8 +91,8 @@ def tiled(product: Contraction) -> Block:
     parts = min(_ENOUGH_BLOCKS // tiles, k // _LEAST_DEPTH)
     if parts < 2:
         return (_kernel(product, Axis.fresh(1), k),)
-    depth = -(-k // (parts * _SIDE)) * _SIDE
-    part, i, j = Axis.fresh(-(-k // depth)), Axis.fresh(m), Axis.fresh(n)
+    depth = ceil_div(k, parts * _SIDE) * _SIDE
+    part, i, j = Axis.fresh(ceil_div(k, depth)), Axis.fresh(m), Axis.fresh(n)
     points = [*product.batch, part, i, j]
     partial = Buffer(count(points), product.dtype, "partial sums of a matrix product", product.source)
     slab = number([*product.batch, part]) * (m * n)
@@ -114,7 +115,7 @@ def _kernel(product: Contraction, part: Axis, depth: int) -> Kernel:
     block, thread = Axis.fresh(count(grid)), Axis.fresh(BLOCK)
     high, low = Index.of(thread) // _SIDE, Index.of(thread) % _SIDE
     top, left = Index.of(tile_row) * (tall * _SIDE), Index.of(tile_column) * (wide * _SIDE)
-    stage, inner = Axis.fresh(-(-depth // _SIDE)), Axis.fresh(_SIDE)
+    stage, inner = Axis.fresh(ceil_div(depth, _SIDE)), Axis.fresh(_SIDE)
     front = Index.of(part) * depth + Index.of(stage) * _SIDE
     zero = literal(0, dtype)
 

@@ -10,6 +10,7 @@ from fad.loops.index import ZERO, Axis, Index
 from fad.loops.statements import Block, Loop, Order, Statement, Store, rewrite, walk, with_blocks
 from fad.schedule.gpu_nests import count, is_free, number, over
 from fad.schedule.gpu_teams import start_of
+from fad.schedule.sizes import ceil_div
 from fad.tape import BOOL, INDEX
 
 LONG = 512  # ordered iterations that are worth three passes
@@ -78,7 +79,7 @@ def _running(store: Store, free: Sequence[Axis], axis: Axis) -> Block | None:
                 return None
         case _:
             return None
-    chunk, step = Axis.fresh(-(-axis.extent // _CHUNK)), Axis.fresh(_CHUNK)
+    chunk, step = Axis.fresh(ceil_div(axis.extent, _CHUNK)), Axis.fresh(_CHUNK)
     first = Index.of(chunk) * _CHUNK
     limit, in_chunk = Index(axis.extent) - first, Rewriter({axis: first + Index.of(step)})
     totals = Buffer(count([*free, chunk]), dtype, "the total of each chunk of a running sum", store.source)

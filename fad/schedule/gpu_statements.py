@@ -19,6 +19,12 @@ WARP = 32
 BLOCK = 256  # threads
 
 
+def shared_size(buffer: Buffer, team: int, threads: int) -> int:
+    """The elements that each team's copy takes in shared memory, so that the teams of a warp use different banks."""
+    is_padded = team < min(WARP, buffer.size, threads)
+    return buffer.size + (team - buffer.size) % (2 * team) * is_padded
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel(Statement):
     body: Block
@@ -51,6 +57,14 @@ class Strided(Loop):
 
     first: Index = ZERO
     step: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Grouped(Strided):
+    """A loop of stores that takes `size` iterations at a time, and first evaluates `early` for all of them."""
+
+    size: int = 1
+    early: tuple[Expr, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

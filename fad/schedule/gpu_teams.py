@@ -9,13 +9,26 @@ from dataclasses import dataclass, field
 from fad.loops.arrays import SHORT
 from fad.loops.exprs import Buffer, inside, literal, load, neutral
 from fad.loops.index import ZERO, Axis, Index
-from fad.loops.statements import Block, If, Loop, Order, Require, Statement, Store, walk, with_blocks
+from fad.loops.statements import (
+    Block,
+    If,
+    Loop,
+    Order,
+    Require,
+    Statement,
+    Store,
+    private_buffers,
+    walk,
+    with_blocks,
+)
 from fad.schedule.dependence import by_buffer, common_accumulation
-from fad.schedule.gpu_nests import Nest, count, fit_registers, is_free, privates, sums_of, width
-from fad.schedule.gpu_statements import BLOCK, WARP, Atomic, Barrier, Kernel, Shuffle, Strided
+from fad.schedule.gpu_nests import Nest, count, fit_registers, is_free, sums_of, width
+from fad.schedule.gpu_statements import BLOCK, WARP, Atomic, Barrier, Kernel, Shuffle, Strided, shared_size
+from fad.schedule.sizes import ceil_div
 
 NARROW_TERMS = 4096  # the most float32 terms that a thread adds before it widens the sum
-MOST_BLOCKS = 2048  # some sixteen for each multiprocessor of a large GPU
+ENOUGH_BLOCKS = 2048  # some sixteen for each multiprocessor of a large GPU
+_POINTS_EACH = 8  # for a thread that works alone, once there are enough blocks
 _SHARED_BYTES = 40 * 1024  # of the 48 KB that a kernel may declare
 _LOCAL_BYTES = 1024  # in one buffer of a thread's
 
@@ -29,7 +42,7 @@ def start_of(buffer: Buffer, index: Index, combine: str) -> Store:
 def _in_registers(loop: Loop, threads: int) -> tuple[Loop, dict[Buffer, Store]]:
     """The loop with its sums into fixed elements kept in registers, and the store that hands on each one."""
     inner = {s.axis for s in walk([loop]) if isinstance(s, Loop)}
-    private = privates([loop])
+    private = private_buffers([loop])
     sums = {b for b, group in by_buffer(loop.accesses).items() if common_accumulation(group)}
     registers: dict[tuple[Buffer, Index, object], Buffer] = {}
     endings: dict[Buffer, Store] = {}
@@ -87,11 +100,14 @@ class _Unsynchronised:
 class Team:
     """Builds one kernel, in which each team of `size` threads takes one point of a nest at a time."""
 
-    def __init__(self, size: int, points: int) -> None:
+    def __init__(self, size: int, points: int, most_blocks: int = 1) -> None:
         assert size <= WARP or size == BLOCK
         threads = size if points == 1 else min(BLOCK, points * size + -points * size % WARP)
         self.size, self.per_block = size, threads // size
-        self.block = Axis.fresh(min(-(-points // self.per_block), MOST_BLOCKS))
+        blocks = ceil_div(points, self.per_block)
+        if size == 1 and blocks > ENOUGH_BLOCKS:
+            blocks = max(ceil_div(blocks, _POINTS_EACH), ENOUGH_BLOCKS)
+        self.block = Axis.fresh(min(blocks, most_blocks))
         self.thread = Axis.fresh(threads)
         self.lane = Index.of(self.thread) % size
         self._local: list[Buffer] = []
@@ -112,12 +128,15 @@ class Team:
 
     def _finished(self, body: Block) -> Kernel:
         shared = list(dict.fromkeys(self._shared)) if self.size > 1 else []
-        local = [b for b in dict.fromkeys(self._local + self._shared + privates(body)) if b not in shared]
+        local = [
+            b for b in dict.fromkeys(self._local + self._shared + private_buffers(body)) if b not in shared
+        ]
         threads = self.block.extent * self.thread.extent
         copies = {buffer: threads for buffer in local if buffer.nbytes > _LOCAL_BYTES}
         room = _SHARED_BYTES
         for buffer in sorted(shared, key=lambda buffer: buffer.nbytes):
-            room -= buffer.nbytes * self.per_block + 16
+            size = shared_size(buffer, self.size, self.thread.extent)
+            room -= size * buffer.dtype.itemsize * self.per_block + 16
             if room < 0:
                 copies[buffer] = threads // self.size
         spills = tuple((b, dataclasses.replace(b, size=b.size * n)) for b, n in copies.items())

@@ -5,7 +5,7 @@ Where the dialect allows, an operation is the CPU's own, so the two back ends ag
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir
@@ -18,6 +18,7 @@ _AS_ON_THE_CPU = {
     *("add", "subtract", "multiply", "divide", "strong_multiply", "maximum", "minimum"),
 }
 _LIBDEVICE_NAMES = {"absolute": "fabs", "power": "pow"}
+_REGISTERS = {llvm.F32: "f", llvm.F64: "d", I32: "r", I64: "l"}  # their letters in inline PTX
 GLOBAL, SHARED = 1, 3  # address spaces
 
 
@@ -60,6 +61,19 @@ def _bits(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     if isinstance(x.type, ir.IntType):
         return x
     return b.bitcast(x, I32 if x.type == llvm.F32 else I64)
+
+
+def pin(b: ir.IRBuilder, values: Sequence[ir.Value]) -> None:
+    """Keeps the compiler from computing these any later than here. It costs no instruction."""
+    for value in values:
+        if value.type in _REGISTERS:
+            b.asm(
+                ir.FunctionType(llvm.VOID, [value.type]),
+                "",
+                _REGISTERS[value.type],
+                [value],
+                side_effect=True,
+            )
 
 
 def shuffled(b: ir.IRBuilder, x: ir.Value, members: ir.Value, distance: int) -> ir.Value:

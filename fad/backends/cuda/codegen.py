@@ -15,11 +15,11 @@ from llvmlite import ir
 
 from fad.backends.cpu import llvm, scalar
 from fad.backends.cpu.llvm import BYTES, F64, I8, I32, I64, VOID, i64
-from fad.backends.cuda.arithmetic import GLOBAL, SHARED, accumulate_atomically, cast, operate, shuffled
+from fad.backends.cuda.arithmetic import GLOBAL, SHARED, accumulate_atomically, cast, operate, pin, shuffled
 from fad.loops.exprs import Apply, Buffer, Expr, Role, load
 from fad.loops.index import ZERO, Axis, Index, Quotient, Remainder, Term
 from fad.loops.statements import Block, If, Loop, Program, Require, Statement, Store, walk
-from fad.schedule.gpu_statements import WARP, Atomic, Barrier, Kernel, Shuffle, Strided
+from fad.schedule.gpu_statements import WARP, Atomic, Barrier, Grouped, Kernel, Shuffle, Strided, shared_size
 
 # The frame's first words. STATUS is 0, or a failed check's number plus 1 with its value in DETAIL.
 STATUS, DETAIL, MAIL, SCRATCH, HEAD = range(5)
@@ -119,9 +119,9 @@ class _Scalars(scalar.Scalars):
                 accumulate_atomically(b, store.combine, buffer.dtype, place, value)
             else:
                 if store.combine:
-                    value = operate(
-                        b, store.combine, buffer.dtype, self.from_memory(buffer, b.load(place)), value
-                    )
+                    old = self._known.get(load(buffer, store.index, trusted=True))
+                    old = self.from_memory(buffer, b.load(place)) if old is None else old
+                    value = operate(b, store.combine, buffer.dtype, old, value)
                 b.store(self.to_memory(buffer, value), place)
         self.forget(buffer)
         if not (store.guarded or store.index.exprs or isinstance(store, Atomic)):
@@ -148,14 +148,16 @@ class _Thread:
         spills = dict(kernel.spills)
         for buffer in (*kernel.local, *kernel.shared):
             kind, owners = llvm.memory_type(buffer.dtype), kernel.team if buffer in kernel.shared else 1
+            size = buffer.size
             if buffer in spills:
                 start, owner = addresses[spills[buffer]], b.udiv(in_grid, i64(owners))
             elif buffer in kernel.shared:
-                start = self._shared(kind, buffer.size * (kernel.thread.extent // owners))
+                size = shared_size(buffer, owners, kernel.thread.extent)
+                start = self._shared(kind, size * (kernel.thread.extent // owners))
                 owner = b.udiv(self.number, i64(owners))
             else:
                 start, owner = b.bitcast(b.alloca(ir.ArrayType(kind, buffer.size)), kind.as_pointer()), i64(0)
-            self.addresses[buffer] = b.gep(start, [b.mul(owner, i64(buffer.size))])
+            self.addresses[buffer] = b.gep(start, [b.mul(owner, i64(size))])
 
     def _shared(self, kind: ir.Type, size: int) -> ir.Value:
         module, array = self.b.module, ir.ArrayType(kind, size + -size % 4)
@@ -169,11 +171,10 @@ class _Thread:
         b, kernel = self.b, self.kernel
         axes = {**steps, kernel.block: self.block_number, kernel.thread: self.number}
         with b.if_then(_Scalars(self, axes).value(kernel.when)) if kernel.when else contextlib.nullcontext():
-            self.block(kernel.body, axes)
+            self.block(kernel.body, _Scalars(self, axes))
         b.ret_void()
 
-    def block(self, block: Iterable[Statement], axes: Axes) -> None:
-        scalars = _Scalars(self, axes)
+    def block(self, block: Iterable[Statement], scalars: _Scalars) -> None:
         for statement in block:
             if isinstance(statement, Store):
                 scalars.store(statement)
@@ -191,7 +192,7 @@ class _Thread:
                 with b.if_else(scalars.value(test)) as branches:
                     for branch, block in zip(branches, (yes, no), strict=True):
                         with branch:
-                            self.block(block, scalars.axes)
+                            self.block(block, _Scalars(self, scalars.axes))
             case Require(test, number, details):
                 values = [scalars.value(detail) for detail in details]
                 with b.if_then(b.not_(scalars.value(test))):
@@ -230,19 +231,25 @@ class _Thread:
         first, step = (loop.first, loop.step) if isinstance(loop, Strided) else (ZERO, 1)
         counter = llvm.stack_slot(b, I64)
         b.store(scalars.index(first), counter)
-        head, body, done = (b.append_basic_block(name) for name in ("head", "body", "done"))
-        b.branch(head)
-        b.position_at_end(head)
-        axes = {**scalars.axes, loop.axis: b.load(counter)}
-        goes_on = b.icmp_signed("<", axes[loop.axis], stop)
-        if loop.test is not None:
-            goes_on = b.and_(goes_on, _Scalars(self, axes).value(loop.test))
-        b.cbranch(goes_on, body, done)
-        b.position_at_end(body)
-        self.block(loop.body, axes)
-        b.store(b.add(axes[loop.axis], i64(step), flags=["nsw"]), counter)
-        b.branch(head)
-        b.position_at_end(done)
+        for size in (loop.size, 1) if isinstance(loop, Grouped) else (1,):
+            head, body, done = (b.append_basic_block(name) for name in ("head", "body", "done"))
+            b.branch(head)
+            b.position_at_end(head)
+            current = b.load(counter)
+            *values, following = (b.add(current, i64(k * step), flags=["nsw"]) for k in range(size + 1))
+            group = [_Scalars(self, {**scalars.axes, loop.axis: value}) for value in values]
+            goes_on = b.icmp_signed("<", values[-1], stop)
+            if loop.test is not None:
+                goes_on = b.and_(goes_on, _Scalars(self, group[0].axes).value(loop.test))
+            b.cbranch(goes_on, body, done)
+            b.position_at_end(body)
+            if size > 1 and isinstance(loop, Grouped):
+                pin(b, [iteration.value(expr) for iteration in group for expr in loop.early])
+            for iteration in group:
+                self.block(loop.body, iteration)
+            b.store(following, counter)
+            b.branch(head)
+            b.position_at_end(done)
 
 
 def _locate(b: ir.IRBuilder, frame: ir.Value, slot: int, offset: int, buffer: Buffer) -> ir.Value:

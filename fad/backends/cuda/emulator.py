@@ -22,6 +22,7 @@ _SWAPS = (
     (r'@"__nv_(\w+)"', r'@"\1"'),
     (r'call i32 @"llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x"\(\)', r"load volatile i32, ptr @\1"),
     (r'call \w+ @"llvm\.nvvm\.atomic\.load\.add\.[\w.]+"\((.*)\)', r"atomicrmw fadd \1 monotonic"),
+    (r"call void asm sideeffect .*", ""),
     (r"!nvvm\.annotations = .*", ""),
 )
 _WAITS = re.compile(

@@ -6,7 +6,7 @@ from fad.backends.cuda import codegen, toolkit
 from fad.loops.printer import Printer
 from fad.loops.statements import Program, Statement
 from fad.schedule.gpu import launches
-from fad.schedule.gpu_statements import Atomic, Barrier, Kernel, Product, Shuffle, Strided
+from fad.schedule.gpu_statements import Atomic, Barrier, Grouped, Kernel, Product, Shuffle, Strided
 
 
 class GpuPrinter(Printer):
@@ -18,7 +18,8 @@ class GpuPrinter(Printer):
                 return f"{head} if {self._expr(when)}:" if when else f"{head}:"
             case Strided(axis, _, _, limit, first=first, step=step):
                 stop = f"min({axis.extent}, {self._index(limit)})" if limit else axis.extent
-                return f"for {self._term(axis)} in range({self._index(first)}, {stop}, {step}):"
+                ahead = f", loading for {statement.size} at a time" if isinstance(statement, Grouped) else ""
+                return f"for {self._term(axis)} in range({self._index(first)}, {stop}, {step}){ahead}:"
             case Atomic():
                 return f"atomic {super()._head(statement)}"
             case Barrier():
