@@ -1,7 +1,8 @@
 """`python -m bench --device cuda [NAME...]`: workloads of a GPU's size, beside JAX and torch.compile.
 
 A workload that memory bounds is also set against the limit: the time that a copy within the device
-takes to move as many bytes as its inputs and its gradient have.
+takes to move as many bytes as its inputs and its gradient have. That is done both for calls that are each
+waited for, as all others are, and for calls queued one behind another, where the host's time is hidden.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from bench.workloads import STANDARD, Library, Workload
 GPU_TOOLS = ("fad", "jax", "torch.compile")
 BANDWIDTH_GOAL = 0.8
 COPIED_BYTES = 2**30
+QUEUED = 20
 ENSEMBLE_STEPS = 50  # few enough for torch.compile to unroll
 
 
@@ -100,27 +102,22 @@ OTHERS = [
 WORKLOADS = {workload.name: workload for workload in MEMORY_BOUND + OTHERS}
 
 
-def _unit(tool: str, workload: Workload, inputs: Any) -> tuple[Unit, Any]:
-    """The timed unit with its inputs on the GPU, and a function that brings a result to the host."""
+def _unit(
+    tool: str, workload: Workload, inputs: Any
+) -> tuple[Unit, Callable[[Any], Any], Callable[[Any], Any]]:
+    """The timed unit with its inputs on the GPU, and functions that wait for a result and bring it to the host."""
     build = TOOLS[tool][0]
     if tool == "jax":
-        return build(workload, *inputs), lambda result: result
+        return build(workload, *inputs), lambda result: None, lambda result: result  # its unit waits
     if tool == "fad":
         import fad
 
-        run = build(workload, *fad.to_device(inputs))
-        return lambda: _waited(run(), lambda value: value.block_until_ready()), fad.to_host
+        return build(workload, *fad.to_device(inputs)), fad.DeviceArray.block_until_ready, fad.to_host
     import torch
 
     torch.set_default_device("cuda")
-    run = build(workload, *inputs)
     fetch = lambda result: result.cpu() if torch.is_tensor(result) else [leaf.cpu() for leaf in result]
-    return lambda: _waited(run(), lambda value: torch.cuda.synchronize()), fetch
-
-
-def _waited(result: Any, wait: Any) -> Any:
-    wait(result[0])
-    return result
+    return build(workload, *inputs), lambda result: torch.cuda.synchronize(), fetch
 
 
 def _work(tool: str, name: str, scale: float, seconds: float) -> dict[str, Any]:
@@ -128,12 +125,22 @@ def _work(tool: str, name: str, scale: float, seconds: float) -> dict[str, Any]:
     workload = WORKLOADS[name]
     inputs = workload.make_inputs(scale)
     before = _flat(inputs[0]) if workload.optimiser else 0
-    unit, fetch = _unit(tool, workload, inputs)
+    unit, wait, fetch = _unit(tool, workload, inputs)
     unit()
     value, arrays = unit()
     answer = {"value": [float(_flat(fetch(value))[0])], "sketch": _sketch(_flat(fetch(arrays)) - before)}
-    least = 0 if workload.optimiser else inputs[0].nbytes + sum(x.nbytes for x in inputs)
-    return answer | {"steady": statistics.median(_samples(unit, seconds)), "bytes": least}
+
+    def time_of(calls: int) -> float:
+        def several() -> None:
+            for _ in range(calls - 1):
+                unit()
+            wait(unit()[0])
+
+        return statistics.median(_samples(several, seconds)) / calls
+
+    if tool == "fad" and workload in MEMORY_BOUND:
+        answer |= {"queued": time_of(QUEUED), "bytes": inputs[0].nbytes + sum(x.nbytes for x in inputs)}
+    return answer | {"steady": time_of(1)}
 
 
 def _bandwidth(scale: float, seconds: float) -> float:
@@ -187,7 +194,7 @@ def main(
             f"\nAt {scale:g} times the usual size. A copy within the device moves {bandwidth / 1e9:.0f} GB/s.\n"
         )
         print(
-            report.header("Workload", *tools, "Ratio", f"Of the limit (goal {BANDWIDTH_GOAL:.0%})"),
+            report.header("Workload", *tools, "Ratio", f"Of the limit (goal {BANDWIDTH_GOAL:.0%})", "Queued"),
             flush=True,
         )
         for name in names or WORKLOADS:
@@ -195,12 +202,13 @@ def main(
             _compare(name, results)
             times = {tool: result["steady"] for tool, result in results.items()}
             peers = [time for tool, time in times.items() if tool != "fad"]
-            ratio = share = ""
+            ratio, shares = "", ["", ""]
             if "fad" in times and peers:
                 ratio = f"{min(peers) / times['fad']:.2f}x" + " (a loss)" * (min(peers) < times["fad"])
             if "fad" in times and WORKLOADS[name] in MEMORY_BOUND:
-                share = f"{results['fad']['bytes'] / bandwidth / times['fad']:.0%}"
-            print(report.row([name, *map(report.duration, times.values()), ratio, share]), flush=True)
+                own = results["fad"]
+                shares = [f"{own['bytes'] / bandwidth / own[way]:.0%}" for way in ("steady", "queued")]
+            print(report.row([name, *map(report.duration, times.values()), ratio, *shares]), flush=True)
             figures.append({"name": name, "scale": scale, "seconds": times, "copy_bytes_a_second": bandwidth})
     if path:
         Path(path).write_text(json.dumps(figures, indent=1))

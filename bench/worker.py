@@ -32,8 +32,8 @@ def _flat(result: Any) -> np.ndarray:
 
 def _sketch(vector: np.ndarray) -> list[float]:
     """A few random projections, on which two long vectors agree only if they agree themselves."""
-    random = np.random.default_rng(1)
-    return [float(np.sum(random.normal(size=len(vector)) * vector)) for _ in range(16)]
+    weighted = np.random.default_rng(1).normal(size=len(vector)) * vector
+    return [float(np.sum(weighted[k::16])) for k in range(16)]
 
 
 def _samples(unit: Unit, seconds: float) -> list[float]:
