@@ -94,7 +94,11 @@ def intrinsic(b: ir.IRBuilder, name: str, *arguments: ir.Value) -> ir.Value:
 
 
 def load_vector(b: ir.IRBuilder, pointer: ir.Value, count: int, mask: ir.Value | None = None) -> ir.Value:
-    """`count` consecutive elements. Lanes that `mask` turns off are 0, and touch no memory."""
+    """`count` consecutive elements. Lanes that `mask` turns off are 0, and touch no memory.
+
+    Rely on those zeros only within one register. On AVX2, LLVM 22 may load without its mask a half
+    of a wider vector that it finds to be wholly off.
+    """
     kind = ir.VectorType(pointer.type.pointee, count)
     address = b.bitcast(pointer, kind.as_pointer())
     if mask is None:
