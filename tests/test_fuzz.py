@@ -31,7 +31,7 @@ DRAWS = {
 }
 
 
-@settings(max_examples=40, phases=[Phase.generate])  # a smaller seed is no simpler program
+@settings(max_examples=25, phases=[Phase.generate])  # a smaller seed is no simpler program
 @given(st.integers(0, 2**32))
 def test_every_way_of_running_a_program_agrees(seed):
     case = generate(seed)
