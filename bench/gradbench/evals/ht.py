@@ -22,6 +22,7 @@ class Hand:
     is_mirrored: bool
 
 
+@fad.vmap
 def joint(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """A turn by a about x and then by b about z, in homogeneous coordinates."""
     cos_a, sin_a, cos_b, sin_b = np.cos(a), np.sin(a), np.cos(b), np.sin(b)
@@ -47,7 +48,7 @@ def bone_transforms(fingers: np.ndarray, hand: Hand) -> np.ndarray:
     count = len(hand.parents)
     a, b = np.zeros(count), np.zeros(count)
     a[2::4], b[2::4], a[3::4], a[4::4] = fingers.T
-    relatives = hand.base_relatives @ fad.vmap(joint)(a, b)
+    relatives = hand.base_relatives @ joint(a, b)
 
     def attach(j: int, absolutes: np.ndarray) -> np.ndarray:
         parent = hand.parents[j]
