@@ -93,12 +93,28 @@ def intrinsic(b: ir.IRBuilder, name: str, *arguments: ir.Value) -> ir.Value:
     return call(b, f"llvm.{name}.{suffix(kind)}", kind, *arguments)
 
 
-def load_vector(b: ir.IRBuilder, pointer: ir.Value, count: int, mask: ir.Value | None = None) -> ir.Value:
-    """`count` consecutive elements. Lanes that `mask` turns off are 0, and touch no memory.
+def _halves(
+    b: ir.IRBuilder, pointer: ir.Value, mask: ir.Value | None
+) -> list[tuple[ir.Value, ir.Value, range]]:
+    """On AVX, the address, mask and lanes of each half of a masked access that is wider than a register.
 
-    Rely on those zeros only within one register. On AVX2, LLVM 22 may load without its mask a half
-    of a wider vector that it finds to be wholly off.
+    Left to split it, LLVM 22 may drop the mask of a half that it finds to be wholly off.
     """
+    element = pointer.type.pointee
+    bits = element.width if isinstance(element, ir.IntType) else 32 if element == F32 else 64
+    if mask is None or target().vector_bytes != 32 or lanes(mask) * bits <= 256:
+        return []
+    half = 1 << (lanes(mask) - 1).bit_length() - 1
+    parts = range(half), range(half, lanes(mask))
+    return [(b.gep(pointer, [i64(part.start)]), shuffle(b, mask, None, part), part) for part in parts]
+
+
+def load_vector(b: ir.IRBuilder, pointer: ir.Value, count: int, mask: ir.Value | None = None) -> ir.Value:
+    """`count` consecutive elements. Lanes that `mask` turns off are 0, and touch no memory."""
+    if halves := _halves(b, pointer, mask):
+        low, high = (load_vector(b, place, len(part), own) for place, own, part in halves)
+        high = shuffle(b, high, None, [lane % lanes(high) for lane in range(lanes(low))])
+        return shuffle(b, low, high, range(count))
     kind = ir.VectorType(pointer.type.pointee, count)
     address = b.bitcast(pointer, kind.as_pointer())
     if mask is None:
@@ -125,7 +141,10 @@ def _zeros_for_masked_load(b: ir.IRBuilder, kind: ir.VectorType) -> ir.Value:
 
 def store_vector(b: ir.IRBuilder, value: ir.Value, pointer: ir.Value, mask: ir.Value | None = None) -> None:
     address = b.bitcast(pointer, value.type.as_pointer())
-    if mask is None:
+    if halves := _halves(b, pointer, mask):
+        for place, own, part in halves:
+            store_vector(b, shuffle(b, value, None, part), place, own)
+    elif mask is None:
         b.store(value, address, align=1)
     else:
         call(b, f"llvm.masked.store.{suffix(value.type)}.p0", VOID, value, address, ir.Constant(I32, 1), mask)
