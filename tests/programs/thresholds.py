@@ -31,6 +31,9 @@ LOW_THRESHOLDS = {
     "_PARTIAL_BYTES": 1024,
     "_PART_CHANNELS": 2,
     "ONE_BLOCK_WORK": 0,
+    "LEAST_BYTES": 0,
+    "MOST_BLOCKS": 1,
+    "_LEAST_TERMS": 1,
 }
 
 
