@@ -407,3 +407,13 @@ def test_a_loop_that_shifts_its_carry_past_boundary_values(before, after, axis, 
     y = RANDOM.random((69, 71))
     np.testing.assert_allclose(fad.jit(shifted, backend=backend)(y), shifted(y), rtol=1e-12, atol=1e-14)
     check_grads(shifted, (y,), order=1, backend=backend)
+
+
+def test_branches_must_order_their_keys_alike():
+    def joined(x, keys):
+        chosen = fad.cond(x[0] > 0, lambda: [{"b": x, "a": 2 * x}], lambda: [dict.fromkeys(keys, x)])
+        return np.concatenate(list(chosen[0].values()))
+
+    assert fad.jit(joined)(np.ones(1), "ba").tolist() == [1, 2]
+    with pytest.raises(fad.TreeError, match=r"different orders at \[0\]: \['b', 'a'\] and \['a', 'b'\]"):
+        fad.jit(joined)(np.ones(1), "ab")

@@ -70,6 +70,20 @@ def check_plain(structure: tree.Structure, leaves: list[Any], other: Any, names:
     return others
 
 
+def check_key_order(first: Any, second: Any, names: Names, path: tree.Path = ()) -> None:
+    """For two trees that match. Python can see the order of a dict, and a trace has to settle on one."""
+    if isinstance(first, dict) and list(first) != list(second):
+        raise TreeError(
+            f"{names[0]} and {names[1]} have their keys in different orders at {tree.show_path(path)}: "
+            f"{list(first)} and {list(second)}.",
+            "Build both dicts in the same order.",
+        )
+    ours, level = tree.children(first)
+    if not (level.is_leaf() or tree.is_sealed(first)):
+        for key, a, b in zip(level.entries(), ours, tree.children(second)[0], strict=True):
+            check_key_order(a, b, names, (*path, key))
+
+
 def traced_truth(value: Any, what: str) -> Atom:
     test = traced(value) if tree.is_numeric(value) or isinstance(value, bool) else None
     if test is None or test.size != 1:

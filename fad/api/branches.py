@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fad import capture, tree
-from fad.api.agreement import agreed, traced_truth
+from fad.api.agreement import agreed, check_key_order, traced_truth
 from fad.api.carries import buffers_in, check_unspent, with_own_marks
 from fad.api.decorator import check_callable
 from fad.api.reach import Marks, Reach, set_marks
@@ -59,6 +59,8 @@ def cond(pred: Any, yes: Function, no: Function, *operands: Any) -> Any:
             with building(builder):
                 flats.append(agreed(results[side], results[1 - side], (_RESULTS[side], _RESULTS[1 - side])))
                 updates[side] = flats[side].atoms + updates[side]
+        first, second = (flat.structure.unflatten(flat.leaves) for flat in results)
+        check_key_order(first, second, _RESULTS)
     finally:
         for builder in builders:
             builder.is_open = False
