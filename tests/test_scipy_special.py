@@ -30,6 +30,27 @@ def test_values_match_scipy(names, arguments, backend):
         np.testing.assert_allclose(actual[name], expected, rtol=1e-12, atol=1e-300, err_msg=name)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_poles_and_infinities_give_scipys_limits(backend):
+    points = np.array([0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, -1.5, INF, -INF, NAN])
+
+    def every(a, b):
+        values = {name: getattr(special, name)(a) for name in UNARY.split()}
+        return values | {name: getattr(special, name)(a, b) for name in BINARY.split()}
+
+    a, b = np.meshgrid(points, points)
+    actual = fad.jit(every, backend=backend)(a, b)
+    for name, expected in every(a, b).items():
+        compared = ~(np.isnan(expected) & (np.isinf(a) | np.isinf(b))) if name in BINARY.split() else ...
+        np.testing.assert_allclose(actual[name][compared], expected[compared], 1e-12, 1e-14, err_msg=name)
+
+
+def test_beta_at_a_pole_has_a_slope_only_along_the_limit(backend):
+    by_a, by_b = fad.grad(lambda a, b: special.beta(a, b), argnums=(0, 1), backend=backend)(-3.0, 2.0)
+    assert by_a == pytest.approx(5 / 36)  # of 1 / (a (a + 1))
+    assert not np.isfinite(by_b)
+
+
 def normal_quantile(p):
     return mpmath.findroot(lambda x: mpmath.log(mpmath.ncdf(x) / p), float(special.ndtri(float(p))))
 

@@ -187,7 +187,7 @@ def _polygamma_of_positive(order: int, x: Atom) -> Atom:
     steps: Any = 0
     if order == 0:
         for k in reversed(range(count // 2)):  # in pairs, which halves the divisions
-            steps = steps + 1 / ((x + k) * (x + (count - 1 - k)))
+            steps = steps + 1 / ((x + k if k else x) * (x + (count - 1 - k)))  # x + 0 would lose -0.0
         return log(z) - series - where(is_small, steps * (2 * x + (count - 1)), 0)
     for k in reversed(range(count)):
         steps = steps + (x + k) ** -(order + 1)
@@ -295,5 +295,5 @@ def log_rising(x: Atom, m: Atom) -> Atom:
 def betaln(a: Atom, b: Atom) -> Atom:
     # Sorted with `where`: maximum and minimum would lose second derivatives at a == b.
     small, large = where(a < b, a, b), where(a < b, b, a)
-    value = where(equal(large, math.inf) & (small > 0), -math.inf, gammaln(small) - log_rising(large, small))
+    value = where(equal(large, math.inf), -small * large, gammaln(small) - log_rising(large, small))
     return where(equal(a, 0) | equal(b, 0), math.inf, value)

@@ -36,6 +36,11 @@ def _is_pole(x: Atom) -> Atom:
     return (x <= 0) & equal(x, table.floor(x))
 
 
+def _parity(whole: Atom) -> Atom:
+    """(-1) to that power."""
+    return 1 - 2 * (whole - 2 * table.floor(whole / 2))
+
+
 def _gamma_sign(x: Atom) -> Atom:
     is_odd = equal(table.floor(x / 2) * 2 + 1, table.floor(x))
     sign = where(((x < 0) & is_odd) | (equal(x, 0) & table.signbit(x)), -1, full(x.type, 1))
@@ -46,14 +51,27 @@ def _rgamma(x: Atom) -> Atom:
     """Reflected on the left, so that it has its slope at its zeros."""
     left, right = where(x < 0.5, x, 0), where(x < 0.5, 1, x)
     whole = table.rint(left)
-    parity = 1 - 2 * (whole - 2 * table.floor(whole / 2))
-    sine = parity * table.sin(math.pi * (left - whole))
-    return where(x < 0.5, strong_multiply(sine, gamma(1 - left)) / math.pi, 1 / gamma(right))
+    sine = _parity(whole) * table.sin(math.pi * (left - whole))
+    reflected = where(equal(x, -math.inf), 0, strong_multiply(sine, gamma(1 - left)) / math.pi)
+    return where(x < 0.5, reflected, 1 / gamma(right))
+
+
+def _log_beta_and_sign(a: Atom, b: Atom) -> tuple[Atom, Atom]:
+    """At a pole, SciPy takes the limit with the other argument fixed: B(a, n) = (-1)^n B(1 - a - n, n) for whole n."""
+    pole, n = where(_is_pole(a), a, b), where(_is_pole(a), b, a)
+    is_reflected = _is_pole(pole) & equal(n, table.floor(n)) & (pole + n < 1) & table.isfinite(pole + n)
+    # A step in n leaves that limit for the pole itself, so the slope by n is not finite.
+    steep = table.sqrt(where(is_reflected, n - StopGradient()(n), 0))
+    size = betaln(where(is_reflected, 1 - pole - n, a), where(is_reflected, n, b)) + steep
+    is_infinite = where(is_reflected, n <= 0, _is_pole(pole))
+    sign = _gamma_sign(a) * _gamma_sign(b) * _gamma_sign(a + b)
+    sign = where(is_reflected, _parity(n), where(isnan(sign) | is_infinite, 1, sign))
+    return where(is_infinite, math.inf, size), sign
 
 
 def _beta(a: Atom, b: Atom) -> Atom:
-    sign = _gamma_sign(a) * _gamma_sign(b) * _gamma_sign(a + b)
-    return where(isnan(sign), 1, sign) * exp(betaln(a, b))
+    size, sign = _log_beta_and_sign(a, b)
+    return sign * exp(size)
 
 
 def _binom(n: Atom, k: Atom) -> Atom:
@@ -68,9 +86,11 @@ def _binom(n: Atom, k: Atom) -> Atom:
     low, high = where(k < n - k, k, n - k), where(k < n - k, n - k, k)
     low, high = where(is_inside, -1, low), where(is_inside, 1, high)
     whole = table.rint(low)
-    sine = (2 * (whole - 2 * table.floor(whole / 2)) - 1) * table.sin(math.pi * (low - whole))
+    sine = -_parity(whole) * table.sin(math.pi * (low - whole))
     outside = where(_is_pole(high + 1), 0, sine / math.pi * _beta(high + low + 1, -low))
-    return where(_is_pole(n + 1) | isnan(n + k), math.nan, where(is_inside, inside, outside))
+    value = where(is_inside, inside, outside)
+    value = where(equal(n, math.inf) & (k >= 0) & (k < n), where(equal(k, 0), 1, n), value)
+    return where(_is_pole(n + 1) | isnan(n) | isnan(k), math.nan, where(equal(k, -math.inf), 0, value))
 
 
 def _entr(x: Atom) -> Atom:
@@ -86,7 +106,7 @@ def _rel_entr(x: Atom, y: Atom) -> Atom:
 
 
 def _kl_div(x: Atom, y: Atom) -> Atom:
-    return _rel_entr(x, y) + where((x >= 0) & (y >= 0), y - x, 0)
+    return _rel_entr(x, y) + where(((x > 0) & (y > 0)) | (equal(x, 0) & (y >= 0)), y - x, 0)
 
 
 def _exprel(x: Atom) -> Atom:
@@ -107,8 +127,8 @@ def _huber(delta: Atom, r: Atom) -> Atom:
 
 
 def _pseudo_huber(delta: Atom, r: Atom) -> Atom:
-    value = r * (r / (table.hypot(r / delta, 1) + 1))
-    return where(delta < 0, math.inf, where(equal(delta, 0), 0, value))
+    value = where(table.isfinite(r), r * (r / (table.hypot(r / delta, 1) + 1)), table.absolute(r) + delta)
+    return where(delta < 0, math.inf, where(equal(delta, 0) | (isnan(delta) & equal(r, 0)), 0, value))
 
 
 _UFUNCS: dict[str, Callable[..., Atom]] = {
@@ -124,13 +144,13 @@ _UFUNCS: dict[str, Callable[..., Atom]] = {
     "log_ndtr": special.log_ndtr,
     "ndtri": lambda p: 0 - special.ROOT_2 * special.erfcinv(2 * p),
     "gamma": gamma,
-    "gammaln": gammaln,
+    "gammaln": lambda x: where(equal(x, -math.inf), x, gammaln(x)),  # C's lgamma gives +inf
     "loggamma": lambda x: where(x < 0, math.nan, gammaln(x)),
     "gammasgn": _gamma_sign,
     "rgamma": in_double(_rgamma),
     "digamma": special.digamma,
     "beta": in_double(_beta),
-    "betaln": in_double(betaln),
+    "betaln": in_double(lambda a, b: _log_beta_and_sign(a, b)[0]),
     "binom": in_double(_binom),
     "xlogy": special.xlogy,
     "xlog1py": special.xlog1py,
