@@ -29,6 +29,17 @@ def a_part_of_a_computed_index_is_negative(x, column):
     return z.reshape(2, 2)[:, column]
 
 
+@case(np.array([1e-103, 1.5e-103, 1e-104]))
+def a_small_number_over_a_subnormal_power(x):
+    return np.log(1e-5 / x**3)
+
+
+@case(np.float32([1, 2]), np.int8([3, 4]))
+def python_numbers_joined_without_an_axis(x, n):
+    weak = np.concatenate([x, 0.1], axis=None), np.concatenate([2, n], axis=None), np.union1d(x, 0.1)
+    return weak, np.append(x, 0.1), np.append(n, 300)
+
+
 @case(np.arange(5, dtype=np.uint8))
 def the_magnitude_of_an_unsigned_negation(x):
     return abs(-x)

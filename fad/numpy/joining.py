@@ -20,6 +20,7 @@ from fad.numpy.core import (
     flattened,
     guarded,
     lift,
+    promotion_type,
     result_type,
     wrap,
 )
@@ -48,6 +49,9 @@ def _shapes(pieces: Sequence[Atom]) -> str:
 
 @implements(np.concatenate)
 def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None, casting: Any = "same_kind") -> Array:
+    if axis is None and dtype is None:  # only here can a Python number be a piece, and it is weakly typed
+        is_number = lambda x: isinstance(promotion_type(x), type)
+        arrays = [wrap(convert(x, result_type(*arrays))) if is_number(x) else x for x in arrays]
     pieces = _joinable(arrays, dtype, casting)
     if axis is None:
         pieces, axis = [flattened(piece) for piece in pieces], 0
@@ -116,7 +120,7 @@ def block(arrays: Any) -> Array:
 
 @implements(np.append)
 def append(arr: Array, values: Array, axis: Any = None) -> Array:
-    return concatenate([arr, values], axis)
+    return concatenate([as_array(arr), as_array(values)], axis)
 
 
 def _slice_values(item: slice) -> Array:

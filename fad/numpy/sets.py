@@ -67,7 +67,7 @@ def isin(
 
 @implements(np.union1d)
 def union1d(ar1: Array, ar2: Array) -> Array:
-    return unique(np.concatenate([as_array(ar1), ar2], axis=None))
+    return unique(np.concatenate([ar1, ar2], axis=None))
 
 
 @implements(np.intersect1d)

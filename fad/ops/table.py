@@ -37,7 +37,8 @@ def _multiply_shortcut(a: Atom, b: Atom) -> Atom | None:
 
 def _divide_shortcut(a: Atom, b: Atom) -> Atom | None:
     exponent = b.operands[1].fill if b.op is power else None
-    if exponent and exponent > 2 and a.fill and 2.0**-20 < abs(a.fill) < 2.0**20:
+    # With a numerator below 1, the negative power could overflow where the quotient does not.
+    if exponent and exponent > 2 and a.fill and 1 <= abs(a.fill) < 2.0**20:
         return a * b.operands[0] ** -exponent  # all such powers, and their derivatives, share one division
     exact = b.fill and abs(math.frexp(b.fill)[0]) == 0.5 and 2.0**-100 < abs(b.fill) < 2.0**100
     return a * (1 / b.fill) if exact else None
