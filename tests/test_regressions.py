@@ -110,3 +110,24 @@ def test_against_numpy(name, backend):
         results.append(fad.tree.leaves([run(*own), own]))
     for expected, actual in zip(*results, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-12, atol=1e-12, strict=True)
+
+
+# Forms that an operation's shortcut or expansion looks for, or gives.
+REWRITTEN = [
+    lambda x: np.linalg.norm(np.stack([x, x + 1]), axis=0),
+    lambda x: x * x,
+    lambda x: np.abs(-x),
+    lambda x: x - -x,
+    lambda x: 3 / x,
+    lambda x: x / 4,
+    *(lambda x, n=n: x**n for n in (2, 3, -3, 0.5, 2.5, 2.3, 17)),
+]
+
+
+@pytest.mark.parametrize("inner", REWRITTEN)
+def test_rewrites_compose(inner, backend):
+    every = lambda x: np.stack([outer(inner(x)) for outer in REWRITTEN])
+    x, step = np.array([0.7, 1.1]), 1e-6
+    values, slopes = fad.jvp(every, (x,), (np.ones(2),), backend=backend)
+    np.testing.assert_allclose(values, every(x), rtol=1e-13)
+    np.testing.assert_allclose(slopes, (every(x + step) - every(x - step)) / (2 * step), rtol=1e-6)

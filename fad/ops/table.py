@@ -32,7 +32,7 @@ def _multiply_shortcut(a: Atom, b: Atom) -> Atom | None:
     for x, other in ((a, b), (b, a)):
         if x.fill in (1, -1):
             return other if x.fill == 1 else -other
-    return square(a) if a is b and a.op is length else None
+    return a.operands[0] if a is b and a.op is length else None
 
 
 def _divide_shortcut(a: Atom, b: Atom) -> Atom | None:
