@@ -191,3 +191,20 @@ def test_arithmetic_on_python_numbers(expression, a, b):
         assert actual is expected
     else:
         assert actual[0] is expected[0] and actual[1] == pytest.approx(expected[1], rel=1e-14, abs=0)
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [lambda x: (x**7)[0, 0], lambda x: np.exp2(x)[0, 0], lambda x: np.sum(x, axis=0)[0]],
+    ids=["as products", "as a power", "summed in another order"],
+)
+def test_a_branch_that_rounding_decides(measure, backend):
+    """Native code, the simplified tape and a C-ordered copy each round differently from the trace."""
+
+    def f(x, threshold):
+        return 1.0 if measure(x) == threshold else 0.0
+
+    compiled = fad.jit(f, backend=backend)
+    for x in np.random.default_rng(0).random((20, 3, 50)):
+        compiled.cache_clear()
+        assert compiled(x.T, measure(x.T)) == 1

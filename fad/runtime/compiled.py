@@ -166,9 +166,10 @@ class Compiled:
         if variant is None:
             return self._search(args, kwargs)
         hidden, variant.first_hidden = variant.first_hidden, ()
+        as_traced, variant.as_traced = variant.as_traced, None
         result = variant.call(args, kwargs, variant.run_converted, lambda: hidden)
-        if result is MISS:  # native rounding put a guard on the other side of its threshold
-            exact = functools.partial(variant.run_converted, runner=interpreted(variant))
+        if result is MISS:  # rounding put a guard on the other side of its threshold
+            exact = functools.partial(variant.run_converted, runner=interpreted(variant, as_traced))
             result = variant.call(args, kwargs, exact, lambda: hidden)
         assert result is not MISS, "a trace must hold for the call that made it"
         return result

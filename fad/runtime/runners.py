@@ -18,7 +18,7 @@ from fad.runtime import disk, nans
 from fad.runtime.device_runner import DeviceRunner, Loaded
 from fad.runtime.variant import OUT_OF_MEMORY, Runner, Variant
 from fad.schedule.job import Job
-from fad.tape import interpreter
+from fad.tape import Tape, interpreter
 from fad.trace.guards import Failed
 from fad.trace.tracer import Kind
 
@@ -33,14 +33,15 @@ def checked_backend(backend: str | None) -> str | None:
     return backend
 
 
-def interpreted(variant: Variant) -> Runner:
+def interpreted(variant: Variant, as_traced: tuple[Tape, list[Any]] | None = None) -> Runner:
+    """`as_traced` is a tape with its inputs, to be run in place of the simplified one."""
     job, kinds = variant.job, variant.result_kinds
     interpret = nans.run if config.current.get().debug_nans else interpreter.run
 
     def run(*inputs: Any) -> Any:
         arrays = [np.asarray(x, var.dtype) for x, var in zip(inputs, job.tape.inputs, strict=True)]
         try:
-            results = [np.array(value, order="C") for value in interpret(job.tape, arrays)]
+            results = [np.array(value, order="C") for value in interpret(*as_traced or (job.tape, arrays))]
         except Failed as failure:
             return complex(
                 next(n for n, check in enumerate(job.checks) if check is failure.check), failure.detail

@@ -83,7 +83,8 @@ class Variant:
             stored = [results.kept(tracer) for tracer in self.captured.stored]
             self.written = [i for i, item in enumerate(inputs.items) if item.is_written]
             outputs = results.tracers + [inputs.items[i].tracer for i in self.written]
-            tape = simplify(trace.finish([tracer.atom for tracer in outputs])[0])
+            recorded = trace.finish([tracer.atom for tracer in outputs])[0]
+            tape = simplify(recorded)
 
         self.donated = [i for i in signature.donated if i not in self.written]
         arrays = [j for j in range(returned) if outputs[j].kind is Kind.ARRAY]
@@ -100,6 +101,8 @@ class Variant:
         self.devices = {i: view_of(leaf).device for i, leaf in inputs.on_gpu.items()}
         hidden = range(self.argument_count, len(values))
         self.first_hidden = tuple(inputs.on_gpu.get(i, values[i]) for i in hidden)
+        # Kept until the first call. Only this tape, on inputs of these layouts, is sure to pass its guards.
+        self.as_traced = None if assume_valid else (recorded, [trace.values[var] for var in recorded.inputs])
         self.volatile = trace.volatile
         self.key: Hashable = (tuple(signature.key), config.current.get(), *self.devices.items())
         self.missed_at: Source | None = None  # the line of the guard that failed last
