@@ -13,6 +13,7 @@ import numpy as np
 
 from fad.ops.linalg.matrices import Stacked
 from fad.tape.interpreter import Values
+from fad.trace.guards import Check
 
 VERDICTS = collections.Counter()
 _ULPS = 4
@@ -64,6 +65,10 @@ class _Errors:
 
     def step(self, values, equation):
         op, inputs = equation.op, [np.asarray(values[atom]) for atom in equation.inputs]
+        if (
+            isinstance(op, Check) and op.fault is None
+        ):  # noise may tip a guard, and would tip a new trace's too
+            return
         terms = _terms(op, inputs)
         results = op.evaluate(*(map(self.shaken, inputs) if terms else inputs))
         for var, result in zip(equation.outputs, results, strict=True):
