@@ -29,6 +29,15 @@ def a_part_of_a_computed_index_is_negative(x, column):
     return z.reshape(2, 2)[:, column]
 
 
+@case(numbers(64, 2100))
+def threaded_rows_too_long_for_the_stack_with_scalar_work_between(x):
+    row = np.log1p(np.abs(x))
+    scale = row[:, 0] + row[:, 1]
+    for k in range(20):
+        scale = np.sin(scale) + row[:, k]
+    return (row * scale[:, None]).sum(axis=1), scale
+
+
 @case(np.array([1e-103, 1.5e-103, 1e-104]))
 def a_small_number_over_a_subnormal_power(x):
     return np.log(1e-5 / x**3)

@@ -7,17 +7,40 @@ import collections
 import dataclasses
 import heapq
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 
-from fad.loops.exprs import Buffer, Role
-from fad.loops.index import Axis
-from fad.loops.statements import Block, Loop, Order, Program, Statement, private_buffers, with_blocks
+from fad.loops.exprs import Buffer, Rewriter, Role
+from fad.loops.index import Axis, Index
+from fad.loops.statements import Block, Loop, Order, Program, Statement, private_buffers, rewrite, with_blocks
 
 STACK_BYTES = 16 * 1024  # the largest buffer that one iteration of a kernel keeps on the stack
 _REGISTER_BYTES = 256  # smaller buffers are left to the compiler, which holds them in registers if it can
 _SECTION_LENGTH = 96  # statements
 _LINE = 64
 GROWING_SLOT = 16  # a growing buffer's address and capacity
+
+
+def copied_for_chunks(
+    buffers: Iterable[Buffer], chunk: Axis
+) -> Callable[[Buffer, Index], tuple[Buffer, Index]]:
+    """Sends each access to the chunk's own copy, which fills whole cache lines so that threads never share one."""
+    pitches = {b: b.size + -b.size % (_LINE // b.dtype.itemsize) for b in buffers}
+    copies = {
+        b: Buffer(pitch * chunk.extent, b.dtype, "one copy for each chunk of a threaded kernel", b.source)
+        for b, pitch in pitches.items()
+    }
+    return lambda b, index: (copies[b], index + Index.of(chunk) * pitches[b]) if b in copies else (b, index)
+
+
+def _off_the_threads_stacks(statement: Statement) -> Statement:
+    """The iterations of a chunk then reuse one copy of a large private buffer, so no later pass may reorder them."""
+    if isinstance(statement, Loop) and statement.order is Order.THREADS:
+        large = [buffer for buffer in private_buffers([statement]) if buffer.nbytes > STACK_BYTES]
+        how = Rewriter({}, relocate=copied_for_chunks(large, statement.axis))
+        return rewrite([statement], how)[0] if large else statement
+    if not statement.is_control:
+        return statement
+    return with_blocks(statement, [list(map(_off_the_threads_stacks, block)) for block in statement.blocks])
 
 
 def _in_sections(block: Block) -> Block:
@@ -96,7 +119,8 @@ def _lifetimes(block: Block) -> dict[Buffer, list[int]]:
 
 
 def plan(program: Program) -> Program:
-    body = (_assign_stack(Loop(Axis.fresh(1), _in_sections(program.body), Order.SECTION)),)
+    body = tuple(map(_off_the_threads_stacks, program.body))
+    body = (_assign_stack(Loop(Axis.fresh(1), _in_sections(body), Order.SECTION)),)
     private = set(private_buffers(body))
     return placed(Program(program.arguments, body), private)
 

@@ -24,7 +24,7 @@ from fad.loops.statements import (
     work,
 )
 from fad.schedule.dependence import shared_sums
-from fad.schedule.memory import STACK_BYTES
+from fad.schedule.memory import STACK_BYTES, copied_for_chunks
 from fad.schedule.sizes import ceil_div, power_of_two_below
 
 THREADED_WORK = 600_000  # scalar operations, some 20 microseconds: well above the cost of waking threads
@@ -72,21 +72,7 @@ def threaded(loop: Loop, outer: Collection[Axis]) -> tuple[Loop, ...]:
     chunk, step = Axis.fresh(ceil_div(extent, length)), Axis.fresh(length)
     first = Index.of(chunk) * length
 
-    too_large = [buffer for buffer in private_buffers([loop]) if buffer.nbytes > STACK_BYTES]
-    # Each copy is padded to whole cache lines, so that threads never write to the same one.
-    pitches = {b: b.size + -b.size % (64 // b.dtype.itemsize) for b in (*sums, *too_large)}
-    copies = {
-        b: Buffer(pitch * chunk.extent, b.dtype, "one copy for each chunk of a threaded kernel", b.source)
-        for b, pitch in pitches.items()
-    }
-
-    def relocate(buffer: Buffer, index: Index) -> tuple[Buffer, Index]:
-        return (
-            (copies[buffer], index + Index.of(chunk) * pitches[buffer])
-            if buffer in copies
-            else (buffer, index)
-        )
-
+    relocate = copied_for_chunks(sums, chunk)
     body = rewrite(loop.body, Rewriter({loop.axis: first + Index.of(step)}, relocate=relocate))
     limit = None if extent % length == 0 else Index(extent) - first
     starts, ends = [], []

@@ -22,6 +22,7 @@ from fad.loops.statements import (
     with_blocks,
 )
 from fad.schedule.dependence import by_buffer, suits_lanes
+from fad.schedule.memory import STACK_BYTES
 from fad.schedule.nests import REUSE
 
 
@@ -133,6 +134,7 @@ def with_lanes(statement: Statement) -> Statement:
         and is_free(statement)
         and statement.is_innermost
         and suits_lanes(statement)
+        and all(buffer.nbytes <= STACK_BYTES for buffer in statement.private)  # or iterations share it
     ):
         return dataclasses.replace(statement, order=Order.LANES)
     return with_blocks(statement, [[with_lanes(s) for s in block] for block in statement.blocks])
