@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from programs.cases import KINDS, generate, sample
 from programs.checks import check, subject
 from programs.rounding import assert_agree
+from programs.rows import check_rows
 
 import fad
 from fad.ops.elementwise import ROWS
@@ -65,6 +66,11 @@ def _primitives():
 def _family(row):
     """Rows such as polygamma3 are made on first use, for any order."""
     return "".join(itertools.filterfalse(str.isdigit, row)) if row.startswith(FAMILIES) else row
+
+
+@pytest.mark.parametrize("seed", range(60, 90))
+def test_programs_over_rows_agree(seed):
+    check_rows(seed)
 
 
 def test_the_generator_reaches_every_primitive_and_every_row(monkeypatch):

@@ -1,0 +1,102 @@
+"""Programs that alternate between work along rows and scalar work on each row, at sizes that are threaded and tiled.
+
+They stress the order of the scheduler's passes, which general random programs seldom line up for.
+`python -m programs.rows FIRST COUNT [BACKEND]` checks a range of seeds.
+"""
+
+import contextlib
+import random
+import sys
+
+import numpy as np
+
+import fad
+from programs.thresholds import low_thresholds
+
+# M is a matrix, R has a number for each row and C one for each column. K is a column's number.
+_FORMS = {
+    "M": [
+        "np.log1p(abs(M))",
+        "np.tanh(M) * M",
+        "np.sin(M + M)",
+        "M * np.cos(R)[:, None]",
+        "np.exp(M - M.max(axis=1, keepdims=True))",
+        "np.sin(M * C)",
+        "np.sin(R[:, None] - C)",
+        "np.cos(M[:, ::-1]) - M",
+        "np.sin(np.roll(M, 1, axis=1)) * M",
+        "np.cumsum(M, axis=1) / M.shape[1]",
+        "np.concatenate([np.sin(R)[:, None], M[:, 1:]], axis=1)",
+    ],
+    "R": [
+        "M.mean(axis=1)",
+        "(M * M).mean(axis=1)",
+        "np.sqrt(np.mean(M**2, axis=1) + 1)",
+        "M @ C / M.shape[1]",
+        "M[:, K] * R",
+        "np.sin(R) + M[:, K]",
+        "np.tanh(np.log1p(R**2) + np.sin(R)) * np.cos(R)",
+        "chain(R, M, 4)",
+        "chain(R, M, 20)",
+    ],
+    "C": ["M.mean(axis=0)", "R @ M / M.shape[0]", "np.sin(C)", "M[-1] * C"],
+}
+_SMALL = [(n, m) for n in (17, 37, 48, 130) for m in (2, 3, 5, 9, 33, 70, 200)]
+_LARGE = [(20_000, 3), (5001, 9), (1500, 70), (300, 513), (64, 2100), (100, 2049), (37, 4100), (9, 20_000)]
+
+
+def _chain(each, matrix, steps):
+    for k in range(steps):
+        each = 0.5 * np.sin(each) + matrix[:, k % matrix.shape[1]]
+    return each
+
+
+def _source(choose, columns):
+    names = {"M": ["x"], "R": ["r"], "C": ["c"]}
+
+    def filled(letter):
+        if letter == "K":
+            return str(choose.randrange(columns))
+        return choose.choice(names[letter][-2:] + names[letter]) if letter in names else letter
+
+    lines, made = [], []
+    for k in range(choose.randint(3, 8)):
+        kind = choose.choice("MMMRRRRC")
+        lines.append(f"    v{k} = {''.join(map(filled, choose.choice(_FORMS[kind])))}")
+        names[kind].append(f"v{k}")
+        made.append(f"v{k}")
+    results = [name for name in made if sum(name in line for line in lines) == 1 or choose.random() < 0.1]
+    return "\n".join(["def f(x, r, c):", *lines, f"    return [{', '.join(results)}]"])
+
+
+def check_rows(seed, backend="cpu"):
+    choose = random.Random(seed)
+    is_low = backend != "cpu" or choose.random() < 0.5
+    n, m = choose.choice(_SMALL if is_low else _LARGE)
+    source, names = _source(choose, m), {"np": np, "chain": _chain}
+    exec(source, names)
+    f = names["f"]
+    arguments = tuple(map(np.random.default_rng(seed).standard_normal, [(n, m), n, m]))
+    loss = lambda *a: sum(np.sum(np.sin(y)) for y in f(*a))
+    function = choose.choice([f, lambda *a: fad.jvp(f, a, a), fad.value_and_grad(loss, argnums=(0, 1, 2))])
+    with fad.options(disk_cache=False):
+        expected = (f if function is f else fad.jit(function, backend="numpy"))(*arguments)
+        with low_thresholds(seed) if is_low else contextlib.nullcontext():
+            actual = fad.jit(function, backend=backend)(*arguments)
+    for a, b in zip(fad.tree.leaves(actual), fad.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(
+            a, b, 0, 1e-9 * (1 + np.max(abs(b))), err_msg=f"seed {seed}, {n} x {m}\n{source}"
+        )
+
+
+if __name__ == "__main__":
+    first, count, failures = int(sys.argv[1]), int(sys.argv[2]), 0
+    for seed in range(first, first + count):
+        print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)
+        try:
+            check_rows(seed, *sys.argv[3:])
+        except Exception as error:
+            failures += 1
+            print(f"FAILED seed {seed}: {type(error).__name__}: {error}", flush=True)
+    print(f"{count} programs, {failures} failed")
+    sys.exit(bool(failures))
