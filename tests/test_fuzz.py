@@ -1,4 +1,4 @@
-"""A short run of random programs, and tests of their generator and judge. docs/limits.md has the long run."""
+"""A short run of random programs, and tests of their generator and judge. docs/testing.md has the long run."""
 
 import importlib
 import inspect
@@ -68,7 +68,7 @@ def _family(row):
     return "".join(itertools.filterfalse(str.isdigit, row)) if row.startswith(FAMILIES) else row
 
 
-@pytest.mark.parametrize("seed", range(60, 90))
+@pytest.mark.parametrize("seed", range(30))
 def test_programs_over_rows_agree(seed):
     check_rows(seed)
 

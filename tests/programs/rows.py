@@ -27,6 +27,12 @@ _FORMS = {
         "np.sin(np.roll(M, 1, axis=1)) * M",
         "np.cumsum(M, axis=1) / M.shape[1]",
         "np.concatenate([np.sin(R)[:, None], M[:, 1:]], axis=1)",
+        "np.tanh(M @ np.sin(np.outer(C, c[:7])) / len(c)) @ np.cos(np.outer(c[:7], C))",
+        "np.sin(M[:, :, None] * C[:3]).mean(axis=2)",
+        "M[np.argsort(r)] * np.where(x > r[:, None], M, C)",
+        "fad.scan(lambda s, row: (0.5 * s + row, np.sin(s)), C, M)[1]",
+        "fad.fori_loop(0, 3, lambda i, z: 0.5 * np.sin(z) + z.mean(axis=1, keepdims=True), M)",
+        "fad.vmap(lambda row, s: row * np.sin(s) - row.mean())(M, R)",
     ],
     "R": [
         "M.mean(axis=1)",
@@ -36,10 +42,17 @@ _FORMS = {
         "M[:, K] * R",
         "np.sin(R) + M[:, K]",
         "np.tanh(np.log1p(R**2) + np.sin(R)) * np.cos(R)",
+        "fad.scan(lambda s, column: (0.5 * s + np.sin(column), None), R, M.T)[0]",
         "chain(R, M, 4)",
         "chain(R, M, 20)",
     ],
-    "C": ["M.mean(axis=0)", "R @ M / M.shape[0]", "np.sin(C)", "M[-1] * C"],
+    "C": [
+        "M.mean(axis=0)",
+        "R @ M / M.shape[0]",
+        "np.sin(C)",
+        "M[-1] * C",
+        "fad.scan(lambda s, row: (0.9 * s + row[0] * row[1], None), C, (R, M))[0]",
+    ],
 }
 _SMALL = [(n, m) for n in (17, 37, 48, 130) for m in (2, 3, 5, 9, 33, 70, 200)]
 _LARGE = [(20_000, 3), (5001, 9), (1500, 70), (300, 513), (64, 2100), (100, 2049), (37, 4100), (9, 20_000)]
@@ -73,7 +86,7 @@ def check_rows(seed, backend="cpu"):
     choose = random.Random(seed)
     is_low = backend != "cpu" or choose.random() < 0.5
     n, m = choose.choice(_SMALL if is_low else _LARGE)
-    source, names = _source(choose, m), {"np": np, "chain": _chain}
+    source, names = _source(choose, m), {"np": np, "fad": fad, "chain": _chain}
     exec(source, names)
     f = names["f"]
     arguments = tuple(map(np.random.default_rng(seed).standard_normal, [(n, m), n, m]))
