@@ -53,9 +53,8 @@ class Watcher:
         self.seeded: set[int] = set()  # the random generators that were made here from a fixed seed
         self.filters = warnings.filters
         self.effects = 0
-        self.promote: Callable[[str, Any, Any], tuple[Any, Any]] | None = (
-            None  # operands, inside numba's code
-        )
+        # Inside numba's code, what converts an operator's operands.
+        self.promote: Callable[[str, Any, Any], tuple[Any, Any]] | None = None
         self.is_audited = False
         self.pausable: Any = None  # the audit's trace function, if it is cheap to switch off and on
 

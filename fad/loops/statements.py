@@ -217,6 +217,10 @@ def walk(block: Iterable[Statement]) -> Iterator[Statement]:
             yield from walk(inner)
 
 
+def is_free(statement: Statement) -> bool:
+    return isinstance(statement, Loop) and statement.order is Order.ANY
+
+
 def private_buffers(block: Iterable[Statement]) -> list[Buffer]:
     return [buffer for loop in walk(block) if isinstance(loop, Loop) for buffer in loop.private]
 

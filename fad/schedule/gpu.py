@@ -18,6 +18,7 @@ from fad.loops.statements import (
     Reserve,
     Statement,
     Store,
+    is_free,
     private_buffers,
     walk,
     with_blocks,
@@ -26,7 +27,7 @@ from fad.loops.statements import (
 from fad.schedule import gpu_lanes, gpu_products, gpu_routines, gpu_serial, gpu_sliding, memory, vectors
 from fad.schedule.gpu_kernels import kernels_for
 from fad.schedule.gpu_loads import with_early_loads
-from fad.schedule.gpu_nests import Nest, count, is_free, width
+from fad.schedule.gpu_nests import Nest, count, width
 from fad.schedule.gpu_statements import BLOCK, WARP, Kernel, Polled, Product, Settle
 from fad.schedule.gpu_teams import Team
 from fad.schedule.job import Job

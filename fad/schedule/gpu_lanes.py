@@ -27,13 +27,14 @@ from fad.loops.statements import (
     Order,
     Statement,
     Store,
+    is_free,
     private_buffers,
     rewrite,
     walk,
     with_blocks,
 )
 from fad.schedule.dependence import by_buffer, common_accumulation, is_partitioned
-from fad.schedule.gpu_nests import is_free, stores
+from fad.schedule.gpu_nests import stores
 from fad.schedule.shrinking import shrink_loop
 from fad.tape import BOOL
 

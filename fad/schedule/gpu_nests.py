@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from fad.loops.exprs import Buffer, Rewriter
 from fad.loops.index import Axis, Index, ravel, row_major, unravel
-from fad.loops.statements import Block, Loop, Order, Statement, Store, private_buffers, rewrite, walk
+from fad.loops.statements import Block, Loop, Statement, Store, is_free, private_buffers, rewrite, walk
 from fad.schedule.dependence import by_buffer, common_accumulation, is_partitioned
 
 
@@ -24,10 +24,6 @@ def number(axes: Sequence[Axis]) -> Index:
 
 def at_number(axes: Sequence[Axis], flat: Index) -> dict[Axis, Index]:
     return dict(zip(axes, unravel(flat, [axis.extent for axis in axes]), strict=True))
-
-
-def is_free(statement: Statement) -> bool:
-    return isinstance(statement, Loop) and statement.order is Order.ANY
 
 
 def stores(block: Iterable[Statement]) -> list[Store]:

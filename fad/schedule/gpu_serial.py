@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from fad.loops.exprs import Apply, Buffer, Load, Rewriter, apply, literal, load, position
 from fad.loops.index import ZERO, Axis, Index
-from fad.loops.statements import Block, Loop, Order, Statement, Store, rewrite, walk, with_blocks
-from fad.schedule.gpu_nests import count, is_free, number, over
+from fad.loops.statements import Block, Loop, Order, Statement, Store, is_free, rewrite, walk, with_blocks
+from fad.schedule.gpu_nests import count, number, over
 from fad.schedule.gpu_teams import start_of
 from fad.schedule.sizes import ceil_div
 from fad.tape import BOOL, INDEX

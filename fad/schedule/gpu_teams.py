@@ -17,12 +17,13 @@ from fad.loops.statements import (
     Require,
     Statement,
     Store,
+    is_free,
     private_buffers,
     walk,
     with_blocks,
 )
 from fad.schedule.dependence import by_buffer, common_accumulation
-from fad.schedule.gpu_nests import Nest, count, fit_registers, is_free, sums_of, width
+from fad.schedule.gpu_nests import Nest, count, fit_registers, sums_of, width
 from fad.schedule.gpu_statements import BLOCK, WARP, Atomic, Barrier, Kernel, Shuffle, Strided, shared_size
 from fad.schedule.sizes import ceil_div
 

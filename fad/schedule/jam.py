@@ -6,9 +6,9 @@ import dataclasses
 
 from fad.loops.exprs import Rewriter
 from fad.loops.index import Axis, Index
-from fad.loops.statements import Block, Loop, Order, Statement, rewrite, with_blocks, work
+from fad.loops.statements import Block, Loop, Order, Statement, is_free, rewrite, with_blocks, work
 from fad.schedule.dependence import shared_sums
-from fad.schedule.vectors import collapsed, is_free
+from fad.schedule.vectors import collapsed
 
 _MOST_COPIES = 8  # a longer chain of dependent instructions no longer overlaps with the next vector's
 _MOST_WORK = 64  # for one element, in all copies together. A costlier body does not wait for memory

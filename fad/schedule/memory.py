@@ -33,7 +33,7 @@ def copied_for_chunks(
 
 
 def _off_the_threads_stacks(statement: Statement) -> Statement:
-    """The iterations of a chunk then reuse one copy of a large private buffer, so no later pass may reorder them."""
+    """Gives each chunk one copy of its large private buffers. Its iterations share that, so no pass may follow."""
     if isinstance(statement, Loop) and statement.order is Order.THREADS:
         large = [buffer for buffer in private_buffers([statement]) if buffer.nbytes > STACK_BYTES]
         how = Rewriter({}, relocate=copied_for_chunks(large, statement.axis))

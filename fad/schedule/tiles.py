@@ -9,11 +9,10 @@ from collections.abc import Iterator, Mapping
 from fad.loops.arrays import SHORT
 from fad.loops.exprs import Apply, Buffer, Rewriter, load
 from fad.loops.index import Axis, Index
-from fad.loops.statements import Block, Loop, Statement, Store, private_buffers, rewrite, walk, work
+from fad.loops.statements import Block, Loop, Statement, Store, is_free, private_buffers, rewrite, walk, work
 from fad.schedule.dependence import by_buffer
 from fad.schedule.memory import STACK_BYTES
 from fad.schedule.sizes import ceil_div
-from fad.schedule.vectors import is_free
 
 _TILE = 32  # rows, where only the scalar work runs across them
 _WIDE_TILE = 128  # where everything does

@@ -16,6 +16,7 @@ from fad.loops.statements import (
     Order,
     Statement,
     Store,
+    is_free,
     private_buffers,
     rewrite,
     walk,
@@ -24,10 +25,6 @@ from fad.loops.statements import (
 from fad.schedule.dependence import by_buffer, suits_lanes
 from fad.schedule.memory import STACK_BYTES
 from fad.schedule.nests import REUSE
-
-
-def is_free(statement: Statement) -> bool:
-    return isinstance(statement, Loop) and statement.order is Order.ANY
 
 
 def _divides(block: Block) -> int:

@@ -65,10 +65,8 @@ class _Errors:
 
     def step(self, values, equation):
         op, inputs = equation.op, [np.asarray(values[atom]) for atom in equation.inputs]
-        if (
-            isinstance(op, Check) and op.fault is None
-        ):  # noise may tip a guard, and would tip a new trace's too
-            return
+        if isinstance(op, Check) and op.fault is None:
+            return  # noise may tip a guard, and would tip a new trace's too
         terms = _terms(op, inputs)
         results = op.evaluate(*(map(self.shaken, inputs) if terms else inputs))
         for var, result in zip(equation.outputs, results, strict=True):
