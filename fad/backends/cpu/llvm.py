@@ -123,20 +123,33 @@ def load_vector(b: ir.IRBuilder, pointer: ir.Value, count: int, mask: ir.Value |
     return call(b, name, kind, address, ir.Constant(I32, 1), mask, _zeros_for_masked_load(b, kind))
 
 
-def _zeros_for_masked_load(b: ir.IRBuilder, kind: ir.VectorType) -> ir.Value:
-    """On AVX, zeros that LLVM cannot see through.
-
-    LLVM 22 may turn the unused lanes of constant zeros into undefined ones, and then aborts the
-    process because AVX's masked load has no form for the mixture.
-    """
-    if target().vector_bytes != 32:
-        return ir.Constant(kind, None)
+def _hidden_zeros(b: ir.IRBuilder, kind: ir.Type) -> ir.Value:
+    """Zeros that LLVM cannot see through."""
     name = f"zeros.{suffix(kind)}"
     if name not in b.module.globals:
         zeros = ir.GlobalVariable(b.module, kind, name)
         zeros.linkage, zeros.initializer = "internal externally_initialized", ir.Constant(kind, None)
         zeros.global_constant = True
     return b.load(b.module.globals[name])
+
+
+def _zeros_for_masked_load(b: ir.IRBuilder, kind: ir.VectorType) -> ir.Value:
+    """LLVM 22 may turn the unused lanes of constant zeros into undefined ones.
+
+    It then aborts the process on AVX, whose masked load has no form for the mixture.
+    """
+    return _hidden_zeros(b, kind) if target().vector_bytes == 32 else ir.Constant(kind, None)
+
+
+def _mask_for_store(b: ir.IRBuilder, mask: ir.Value, kind: ir.Type) -> ir.Value:
+    """On AVX-512, a store of narrow integers gets a mask that LLVM cannot take for a constant.
+
+    LLVM 22 merges a truncation into the store. If it then finds that one lane is on, it stores that lane
+    at its width before the truncation. It also makes truncations of its own, so no such store is exempt.
+    """
+    if target().vector_bytes != 64 or not isinstance(kind, ir.IntType) or kind.width == 64:
+        return mask
+    return b.or_(mask, splat(b, _hidden_zeros(b, I1), lanes(mask)))
 
 
 def store_vector(b: ir.IRBuilder, value: ir.Value, pointer: ir.Value, mask: ir.Value | None = None) -> None:
@@ -147,6 +160,7 @@ def store_vector(b: ir.IRBuilder, value: ir.Value, pointer: ir.Value, mask: ir.V
     elif mask is None:
         b.store(value, address, align=1)
     else:
+        mask = _mask_for_store(b, mask, value.type.element)
         call(b, f"llvm.masked.store.{suffix(value.type)}.p0", VOID, value, address, ir.Constant(I32, 1), mask)
 
 
