@@ -187,6 +187,27 @@ class PerformanceWarning(UserWarning):
     __module__ = "fad"
 
 
+class GradientWarning(UserWarning):
+    """The derivative of the code may not be that of the function it computes, or a training loop misuses a gradient."""
+
+    __module__ = "fad"
+
+
+def _place(source: Source | None) -> tuple[str, int]:
+    return (source.file, source.line) if source else ("<fad>", 0)
+
+
 def warn_slow(what: str, advice: str, source: Source | None) -> None:
-    file, line = (source.file, source.line) if source else ("<fad>", 0)
-    warnings.warn_explicit(_message(what, advice, source), PerformanceWarning, file, line)
+    warnings.warn_explicit(_message(what, advice, source), PerformanceWarning, *_place(source))
+
+
+_shown: dict[str, dict[Any, Any]] = {}  # by file, what Python's default filter has let through
+
+
+def warn_gradient(what: str, advice: str, source: Source | None, warned: set[Any]) -> None:
+    """Warns once for a line and a cause. `warned` belongs to the function or optimiser that is concerned."""
+    if (source, advice) not in warned:
+        file, line = _place(source)
+        message = _message(what, advice, source)
+        warnings.warn_explicit(message, GradientWarning, file, line, registry=_shown.setdefault(file, {}))
+        warned.add((source, advice))  # not if a filter has made it an error, which every call must raise
