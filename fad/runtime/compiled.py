@@ -122,7 +122,10 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         name = name or name_of(function)
         self._transform, self.backend = transform, checked_backend(backend)
-        self._definition = Definition(transform(function), name, frozenset(donated), frozenset(static))
+        self._warned: set[Any] = set()
+        self._definition = Definition(
+            transform(function), name, frozenset(donated), frozenset(static), self._warned
+        )
         self._lock = threading.RLock()
         self.cache_clear()
         _alive.add(self)
@@ -133,7 +136,6 @@ class Compiled:
     _paths: dict[Hashable, dict[str, Any]]  # by signature, the runner of each tape
     _stopgap: Variant | None  # the latest variant that is interpreted because there are too many
     _stopgap_uses: int
-    _warned: set[str]
     _programs: Programs
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -290,7 +292,8 @@ class Compiled:
         """Forgets the traces and programs in memory, and resets `cache_info`."""
         with self._lock:
             self._variants, self._recent, self._paths = (), (), {}
-            self._stopgap, self._stopgap_uses, self._warned = None, 0, set()
+            self._stopgap, self._stopgap_uses = None, 0
+            self._warned.clear()
             self._info = CacheInfo()
             self._programs = Programs(self._info)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from fad import config, tree
 from fad.backends.cuda.views import view_of
 from fad.capture import Capture
 from fad.capture.script import listed
-from fad.errors import FadError, OutOfMemoryError, Source, user_source
+from fad.errors import FadError, OutOfMemoryError, Source, user_source, warn_gradient
 from fad.runtime.results import Results
 from fad.runtime.signature import Signature
 from fad.runtime.spendable import spent_here
@@ -23,6 +24,7 @@ from fad.trace.inputs import Inputs, overlaps
 from fad.trace.leaves import as_host, is_on_gpu, kind_of, type_of
 from fad.trace.trace import Trace
 from fad.trace.tracer import Kind
+from fad.transforms.notices import concerns_of, with_flags
 from fad.transforms.simplify import simplify
 
 MISS = object()
@@ -41,6 +43,7 @@ class Definition:
     name: str
     donated: frozenset[int] = frozenset()
     static: frozenset[int] = frozenset()
+    warned: set[Any] | None = field(default=None, compare=False)  # None if its calls cannot warn
 
 
 def among(argnums: frozenset[int], args: Sequence[Any]) -> set[int]:
@@ -84,14 +87,21 @@ class Variant:
             self.written = [i for i, item in enumerate(inputs.items) if item.is_written]
             outputs = results.tracers + [inputs.items[i].tracer for i in self.written]
             recorded = trace.finish([tracer.atom for tracer in outputs])[0]
+            self._flags = [] if definition.warned is None else concerns_of(recorded)
+            if self._flags:
+                recorded = with_flags(recorded, self._flags)
             tape = simplify(recorded)
 
         self.donated = [i for i in signature.donated if i not in self.written]
         arrays = [j for j in range(returned) if outputs[j].kind is Kind.ARRAY]
         homes = match_donations(tape, self.donated, arrays)
-        placed = (*(homes.get(j) for j in range(len(results.tracers))), *self.written)
+        placed = (
+            *(homes.get(j) for j in range(len(results.tracers))),
+            *self.written,
+            *[None] * len(self._flags),
+        )
         self.job = Job(tape, placed, frozenset(self.written))
-        self.result_kinds = [tracer.kind for tracer in outputs]
+        self.result_kinds = [tracer.kind for tracer in outputs] + [Kind.SCALAR] * len(self._flags)
         values = [item.value for item in inputs.items]
         self.expected = [
             Expected(i.tracer.type, i.tracer.kind, i.tracer.strides is not None) for i in inputs.items
@@ -102,7 +112,7 @@ class Variant:
         hidden = range(self.argument_count, len(values))
         self.first_hidden = tuple(inputs.on_gpu.get(i, values[i]) for i in hidden)
         # Kept until the first call. Only this tape, on inputs of these layouts, is sure to pass its guards.
-        self.as_traced = None if assume_valid else (recorded, [trace.values[var] for var in recorded.inputs])
+        self.as_traced = None if assume_valid else (recorded, [trace.values[var] for var in trace.inputs])
         self.volatile = trace.volatile
         self.key: Hashable = (tuple(signature.key), config.current.get(), *self.devices.items())
         self.missed_at: Source | None = None  # the line of the guard that failed last
@@ -164,6 +174,9 @@ class Variant:
                 for name, t in zip(stored, self.captured.stored, strict=True)
             ]
             text.lines.append(f"{text.constant(replay)}({listed(plain)})")
+        for j, concern in enumerate(self._flags, len(self.job.homes) - len(self._flags)):
+            warn = functools.partial(warn_gradient, *concern, self.definition.warned)
+            text.lines.append(f"if r{j}: {text.constant(warn)}()")
         text.lines.append("return result")
         return text.function("args, kwargs, run=None, load=captured")
 

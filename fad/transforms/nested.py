@@ -11,6 +11,7 @@ from fad.ops.gather import Gather, Scatter
 from fad.tape import DYNAMIC, Atom, Const, Primitive, Tape, Var, emit
 from fad.tape.builder import Names, close, keeping_source, replay
 from fad.trace.guards import Check
+from fad.trace.notices import Notice
 
 _T = TypeVar("_T")
 
@@ -92,6 +93,8 @@ def only_if(tape: Tape, active: Atom, inputs: Sequence[Atom]) -> list[Atom]:
         op, operands = equation.op, names.read(equation.inputs)
         if isinstance(op, Check):
             operands[0] = operands[0] | ~active
+        elif isinstance(op, Notice):
+            operands[0] = operands[0] & active
         elif isinstance(op, Gather | Scatter):  # an unchecked index could reach into another lane's array
             first = len(operands) - len(op.axes)
             operands[first:] = [i if i.depth < 0 else where(active, i, 0) for i in operands[first:]]

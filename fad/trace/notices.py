@@ -1,0 +1,59 @@
+"""The GradientWarnings that a traced function's calls will give: always, or where a traced condition holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fad.errors import Source, user_source
+from fad.tape import BOOL, Atom, Primitive, Type, current, emit, full
+
+
+class Concern(NamedTuple):
+    """The parts of a GradientWarning."""
+
+    what: str
+    advice: str
+    source: Source | None
+
+
+@dataclass(eq=False)
+class Notice(Primitive):
+    """Makes a call warn if any element of its first input is true. Further inputs are what the concern is about.
+
+    One that is not armed does nothing. It waits for a differentiation to find that it applies.
+    """
+
+    concern: Concern = field(repr=False)
+    is_armed: bool
+    foldable = False
+
+    @property
+    def has_effect(self) -> bool:
+        return True
+
+    def infer(self, *inputs: Type) -> Sequence[Type]:
+        assert inputs[0].dtype == BOOL
+        return ()
+
+    def evaluate(self, *inputs: Any) -> Sequence[Any]:
+        return ()
+
+    def batch(
+        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
+    ) -> tuple[Sequence[Atom], Sequence[bool]]:
+        return emit(self, *inputs), ()
+
+    def expand(self, *inputs: Atom) -> Sequence[Atom] | None:
+        return ()  # `transforms.notices` has made results of the armed ones
+
+
+def warn(what: str, advice: str, source: Source | None = None, where: Atom | None = None) -> None:
+    """Gives a GradientWarning, once for a line and a compiled function, from a trace or a derivative rule.
+
+    It comes on the first call in which any element of `where` is true, which costs no new trace and
+    works inside loops, branches and batches too. The line is by default that of the equation at hand.
+    """
+    concern = Concern(what, advice, source or current().source or user_source())
+    emit(Notice(concern, True), full(Type((), BOOL), True) if where is None else where)

@@ -1,0 +1,66 @@
+"""Turns the armed notices of a finished tape, however deep in its loops and branches, into results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fad import ops
+from fad.tape import BOOL, Atom, Primitive, Tape, Type, emit, full, subtape
+from fad.tape.builder import Names, replay
+from fad.trace.notices import Concern, Notice
+from fad.transforms.cond import Cond, cond
+from fad.transforms.loop import Loop, loop
+from fad.transforms.nested import split
+
+
+def concerns_of(*tapes: Tape) -> list[Concern]:
+    every = (e.op for tape in tapes for inner in tape.walk() for e in inner.equations)
+    return list(dict.fromkeys(op.concern for op in every if type(op) is Notice and op.is_armed))
+
+
+def with_flags(tape: Tape, concerns: Sequence[Concern]) -> Tape:
+    """The tape with a further output for each concern, which says whether it arose."""
+
+    def body(*inputs: Atom) -> list[Atom]:
+        return _inline(tape, inputs, dict.fromkeys(concerns, full(Type((), BOOL), False)))
+
+    return subtape(body, [var.type for var in tape.inputs])[0]
+
+
+def _inline(tape: Tape, inputs: Sequence[Atom], before: dict[Concern, Atom]) -> list[Atom]:
+    """Emits the tape. Gives its outputs, and then the flags as they are after it."""
+    names, flags = Names(zip(tape.inputs, inputs, strict=True)), dict(before)
+    for equation in replay(tape):
+        op, operands = equation.op, names.read(equation.inputs)
+        if type(op) is Notice:
+            if op.is_armed and operands[0].size:
+                flags[op.concern] = flags[op.concern] | ops.reduce("maximum", operands[0])
+        elif op.subtapes and (inside := concerns_of(*op.subtapes)):
+            results = _nested(op, operands, {concern: flags[concern] for concern in inside})
+            outputs, after = split(results, len(equation.outputs))
+            names.bind(equation.outputs, outputs)
+            flags.update(zip(inside, after, strict=True))
+        else:
+            names.bind(equation.outputs, emit(op, *operands))
+    return [*names.read(tape.outputs), *flags.values()]
+
+
+def _nested(op: Primitive, inputs: Sequence[Atom], flags: dict[Concern, Atom]) -> list[Atom]:
+    """Likewise for one equation that contains tapes."""
+    if isinstance(op, Cond):
+        return cond(
+            inputs[0], lambda: _inline(op.yes, inputs[1:], flags), lambda: _inline(op.no, inputs[1:], flags)
+        )
+    if not isinstance(op, Loop):  # it differs from its one tape only in how it is differentiated
+        return _inline(op.subtapes[0], inputs, flags)
+    consts, init, xs = op.parts(inputs)
+
+    def step(carry: list[Atom], slices: list[Atom]) -> tuple[list[Atom], list[Atom]]:
+        carry, before = split(carry, op.carries)
+        results = _inline(op.body, consts + carry + slices, dict(zip(flags, before, strict=True)))
+        carry, ys, after = split(results, op.carries, len(op.body.outputs) - op.carries)
+        return carry + after, ys
+
+    last, ys = loop(step, [*init, *flags.values()], xs, op.length_of(inputs), op.reverse)
+    carry, after = split(last, op.carries)
+    return carry + ys + after
