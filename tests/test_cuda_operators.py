@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 from cuda_support import assert_agrees, assert_same, case, needs_extra, program_of
+from guard_bytes import guarded
 from operators import ROWS
 from scipy import special
 
@@ -49,7 +50,8 @@ def group(number, dtype):
 
 def check_rows(number, dtype):
     rows, function, arguments = group(number, dtype)
-    found, expected = (fad.jit(function, backend=name)(arguments) for name in ("cuda", "numpy"))
+    with guarded():
+        found, expected = (fad.jit(function, backend=name)(arguments) for name in ("cuda", "numpy"))
     for row, own, wanted in zip(rows, found, expected, strict=True):
         assert_same(own, wanted, 30, row.name)
 

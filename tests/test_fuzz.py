@@ -12,6 +12,7 @@ from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 from programs.cases import KINDS, generate, sample
 from programs.checks import check, subject
+from programs.conversions import check_conversions
 from programs.rounding import assert_agree
 from programs.rows import check_rows
 
@@ -71,6 +72,17 @@ def _family(row):
 @pytest.mark.parametrize("seed", range(30))
 def test_programs_over_rows_agree(seed):
     check_rows(seed)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_conversions_agree(seed):
+    check_conversions(seed)
+
+
+@pytest.mark.usefixtures("simulator")
+@pytest.mark.parametrize("seed", range(5))
+def test_emulated_conversions_agree(seed):
+    check_conversions(seed, "cuda")
 
 
 def test_the_generator_reaches_every_primitive_and_every_row(monkeypatch):

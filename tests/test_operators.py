@@ -7,6 +7,7 @@ from operators import ROWS
 import fad
 from fad.tape.checker import check
 
+pytestmark = pytest.mark.usefixtures("guard_bytes")
 each_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 
 

@@ -5,6 +5,7 @@ import functools
 
 import numba
 import numpy as np
+from guard_bytes import guarded
 
 import fad
 from fad.tape.checker import check as check_tape
@@ -179,7 +180,7 @@ def check(case, backend="cpu"):
 
 
 def _check(case, backend):
-    with np.errstate(all="ignore"), fad.options(disk_cache=False):
+    with np.errstate(all="ignore"), guarded():
         if case.mode in ("jvp", "vjp"):
             _check_derivatives(case)
         function, arguments, counterpart = subject(case)

@@ -6,11 +6,12 @@ They stress the order of the scheduler's passes, which general random programs s
 
 import contextlib
 import random
-import sys
 
 import numpy as np
+from guard_bytes import guarded
 
 import fad
+from programs.seeds import check_range
 from programs.thresholds import low_thresholds
 
 # M is a matrix, R has a number for each row and C one for each column. K is a column's number.
@@ -92,7 +93,7 @@ def check_rows(seed, backend="cpu"):
     arguments = tuple(map(np.random.default_rng(seed).standard_normal, [(n, m), n, m]))
     loss = lambda *a: sum(np.sum(np.sin(y)) for y in f(*a))
     function = choose.choice([f, lambda *a: fad.jvp(f, a, a), fad.value_and_grad(loss, argnums=(0, 1, 2))])
-    with fad.options(disk_cache=False):
+    with guarded():
         expected = (f if function is f else fad.jit(function, backend="numpy"))(*arguments)
         with low_thresholds(seed) if is_low else contextlib.nullcontext():
             actual = fad.jit(function, backend=backend)(*arguments)
@@ -103,13 +104,4 @@ def check_rows(seed, backend="cpu"):
 
 
 if __name__ == "__main__":
-    first, count, failures = int(sys.argv[1]), int(sys.argv[2]), 0
-    for seed in range(first, first + count):
-        print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)
-        try:
-            check_rows(seed, *sys.argv[3:])
-        except Exception as error:
-            failures += 1
-            print(f"FAILED seed {seed}: {type(error).__name__}: {error}", flush=True)
-    print(f"{count} programs, {failures} failed")
-    sys.exit(bool(failures))
+    check_range(check_rows)

@@ -65,6 +65,14 @@ def cast(s):
     s.define(f"{name}.astype('{dtype}')")
 
 
+def convert(s):
+    """An assignment that changes the dtype."""
+    name, x = s.pick("fiub", 1, lambda x: np.ndim(x) and x.flags.writeable)
+    key = s.key(x, fancy=False)
+    value = s.operand(np.shape(s.evaluate(f"{name}[{key}]")), "fiub" if x.dtype.kind in "fb" else "iub")
+    s.add(f"{name}[{key}] = {value}.copy()")
+
+
 def outer(s):
     (first, x), (second, _) = s.array("f", 1), s.array("f", 1)
     line = f"{second}[{'0, ' * (s.values[second].ndim - 1)}:]"
@@ -188,6 +196,7 @@ WEIGHTS = {
     on_integers: 2,
     select: 3,
     cast: 2,
+    convert: 3,
     outer: 3,
     view: 9,
     stencil: 4,
