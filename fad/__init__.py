@@ -3,47 +3,50 @@
 The names in `__all__`, here and in the modules that it lists, are public. Everything else is private.
 """
 
-from fad import distributed, nn, optim, random, testing, tree
-from fad.api.batching import vmap
-from fad.api.branches import cond
-from fad.api.custom import custom_jvp, custom_vjp
-from fad.api.explain import explain
-from fad.api.gradients import grad, jit, value_and_grad
-from fad.api.jacobians import hessian, jacfwd, jacobian, jacrev
-from fad.api.loops import fori_loop, scan, while_loop
-from fad.api.products import hvp, jvp, vjp
-from fad.api.rules import checkpoint, stop_gradient
-from fad.backends.cuda.array import DeviceArray
-from fad.buffer.backward import backward
-from fad.buffer.gradbuffer import GradBuffer
-from fad.buffer.layout import Mode
-from fad.config import options
-from fad.errors import (
-    ArgumentError,
-    AxisError,
-    DeviceError,
-    DistributedError,
-    DivisionError,
-    DTypeError,
-    EmptyGradientError,
-    EscapedTracerError,
-    FadError,
-    FileFormatError,
-    GradientWarning,
-    IndexingError,
-    LinAlgError,
-    LossError,
-    NanError,
-    OutOfMemoryError,
-    PerformanceWarning,
-    RangeError,
-    ShapeError,
-    StaleGradientError,
-    TreeError,
-    UnsupportedError,
-)
-from fad.runtime.device import release_device_memory, to_device, to_host
-from fad.storage import load, save
+from fad import versions
+
+with versions.importing():
+    from fad import distributed, nn, optim, random, testing, tree
+    from fad.api.batching import vmap
+    from fad.api.branches import cond
+    from fad.api.custom import custom_jvp, custom_vjp
+    from fad.api.explain import explain
+    from fad.api.gradients import grad, jit, value_and_grad
+    from fad.api.jacobians import hessian, jacfwd, jacobian, jacrev
+    from fad.api.loops import fori_loop, scan, while_loop
+    from fad.api.products import hvp, jvp, vjp
+    from fad.api.rules import checkpoint, stop_gradient
+    from fad.backends.cuda.array import DeviceArray
+    from fad.buffer.backward import backward
+    from fad.buffer.gradbuffer import GradBuffer
+    from fad.buffer.layout import Mode
+    from fad.config import options
+    from fad.errors import (
+        ArgumentError,
+        AxisError,
+        DeviceError,
+        DistributedError,
+        DivisionError,
+        DTypeError,
+        EmptyGradientError,
+        EscapedTracerError,
+        FadError,
+        FileFormatError,
+        GradientWarning,
+        IndexingError,
+        LinAlgError,
+        LossError,
+        NanError,
+        OutOfMemoryError,
+        PerformanceWarning,
+        RangeError,
+        ShapeError,
+        StaleGradientError,
+        TreeError,
+        UnsupportedError,
+    )
+    from fad.runtime.device import release_device_memory, to_device, to_host
+    from fad.storage import load, save
 
 __version__ = "0.1.0"
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture import origins
+from fad.capture import lazy_imports, origins
 from fad.capture.holders import Holder
 from fad.capture.kinds import MISSING, class_entry, describe, is_field, is_inert, is_watchable, own_attribute
 from fad.capture.origins import Origin
@@ -168,6 +168,7 @@ def _of_tracer(watcher: Watcher, tracer: Tracer, name: str) -> Any:
 def _of_module(watcher: Watcher, module: types.ModuleType, name: str, site: Site | None) -> Any:
     if name == "__dict__":
         return watcher.holder(module)
+    lazy_imports.resolve_attribute(module, name)
     if origins.of_namespace(vars(module)) in (Origin.USER, Origin.FOREIGN):
         found = watcher.holder(module).get(name, site)
         if found is not MISSING:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture import attributes, operators, origins
+from fad.capture import attributes, lazy_imports, operators, origins
 from fad.capture.attributes import special
 from fad.capture.holders import Holder, Items
 from fad.capture.kinds import MISSING, is_inert
@@ -33,6 +33,7 @@ def _hook(function: Callable[..., Any]) -> Callable[..., Any]:
 @_hook
 def load_global(site: Site) -> Any:
     frame, watcher = sys._getframe(2), active()
+    lazy_imports.resolve_global(frame.f_globals, site.name)
     if watcher is None or site.in_library:
         found = frame.f_globals.get(site.name, MISSING)
         if watcher and not is_inert(found):

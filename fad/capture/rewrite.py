@@ -16,6 +16,9 @@ from typing import Any
 from bytecode import Bytecode, FreeVar, Instr
 from bytecode.instr import InstrLocation
 
+from fad.capture import opcodes
+from fad.errors import Source, UnsupportedError
+
 _VERSION = sys.version_info[:2]
 _OPERATORS = [symbol for _, symbol in dis._nb_ops]  # type: ignore[attr-defined]  # by BINARY_OP's argument
 STEMS = {
@@ -92,7 +95,7 @@ def _flagged(item: Instr) -> tuple[bool, str]:
     return (arg[0], arg[-1]) if isinstance(arg, tuple) else (item.name == "LOAD_METHOD", arg)
 
 
-_PUSHES = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")
+_PUSHES = ("LOAD_CONST", "LOAD_COMMON_CONSTANT", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")
 _COMBINES = ("LOAD_ATTR", "BINARY_OP", "BINARY_SUBSCR", "BUILD_TUPLE", "UNARY_NEGATIVE")
 
 
@@ -142,10 +145,23 @@ def _encodable(place: InstrLocation | None) -> InstrLocation | None:
     return InstrLocation(place.lineno, place.lineno, None, None)
 
 
+def _refuse_unknown(code: CodeType, items: Sequence[Any]) -> None:
+    """An instruction that fad does not know could read or change anything, unseen."""
+    for item in items:
+        if isinstance(item, Instr) and item.name not in opcodes.KNOWN:
+            line = item.lineno if isinstance(item.lineno, int) else code.co_firstlineno
+            raise UnsupportedError(
+                f"fad does not know the instruction {item.name} of Python {_VERSION[0]}.{_VERSION[1]}.",
+                "Write this line another way, or move it out of the compiled function.",
+                Source(code.co_filename, line, code.co_name),
+            )
+
+
 def _rewrite(code: CodeType, captured: frozenset[str], in_library: bool) -> CodeType:
     """`captured` names the free variables whose cells were made outside the trace."""
     program = Bytecode.from_code(code)
     items: list[Any] = list(program)
+    _refuse_unknown(code, items)
     written = {str(getattr(i.arg, "name", i.arg)) for i in items if _name(i) in _NAMED_STORES}
     rewritten: list[Any] = []
     for n, item in enumerate(items):
@@ -163,7 +179,7 @@ def _rewrite(code: CodeType, captured: frozenset[str], in_library: bool) -> Code
     program[:] = rewritten
     copy = program.to_code()
     # A class body reads globals by an instruction that has no hook, so it is left for the audit to find.
-    is_complete = not any(_name(item) in ("LOAD_NAME", "LOAD_CLASSDEREF") for item in items)
+    is_complete = not any(_name(item) in opcodes.UNHOOKED_READS for item in items)
     return copy.replace(co_consts=(*copy.co_consts, _HOOKED)) if is_complete else copy
 
 
