@@ -16,7 +16,7 @@ import numba
 import numpy as np
 
 from fad import config
-from fad.backends.cpu import jit
+from fad.backends.cpu import blas, jit
 
 MAX_BYTES = 256 * 2**20
 _SUFFIX = ".fad"
@@ -36,7 +36,9 @@ def folder() -> Path:
 def _toolchain() -> bytes:
     """A hash of everything but the program that the machine code depends on."""
     versions = numba.__version__, llvmlite.__version__, np.__version__, sys.version
-    digest = hashlib.sha256(repr((versions, jit.target(), int(numba.config.OPT))).encode())
+    digest = hashlib.sha256(
+        repr((versions, jit.target(), blas.INTEGER.width, int(numba.config.OPT))).encode()
+    )
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.digest()

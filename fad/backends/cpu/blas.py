@@ -11,9 +11,11 @@ from fad.backends.cpu import llvm
 from fad.backends.cpu.cpython import capsule_address
 from fad.backends.cpu.gemm import Product
 from fad.errors import ShapeError
+from fad.ops.linalg.matrices import INT
 
 _MODULES = {"fad_blas_": "scipy.linalg.cython_blas", "fad_lapack_": "scipy.linalg.cython_lapack"}
-_LARGEST_INT = 2**31 - 1
+INTEGER = llvm.memory_type(INT)
+_LARGEST_INT = 2 ** (INTEGER.width - 1) - 1
 
 
 def symbol(name: str) -> str:
@@ -43,7 +45,7 @@ def call(b: ir.IRBuilder, name: str, *arguments: ir.Value | str | int | float) -
             case int() if argument > _LARGEST_INT:
                 raise ShapeError(f"this matrix is too large for LAPACK's {name}, which has 32-bit sizes.")
             case int():
-                value = ir.Constant(llvm.I32, argument)
+                value = ir.Constant(INTEGER, argument)
             case float():
                 value = ir.Constant(llvm.F64, argument)
             case ir.Constant():

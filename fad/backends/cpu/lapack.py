@@ -68,7 +68,7 @@ def _getrf(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     blas.call(b, "dgetrf", n, n, a, n, pivots, _IGNORED)
     with llvm.counted(b, i64(0), i64(n)) as i:
         place = b.gep(pivots, [i])
-        b.store(b.sub(b.load(place), ir.Constant(llvm.I32, 1)), place)
+        b.store(b.sub(b.load(place), ir.Constant(blas.INTEGER, 1)), place)
 
 
 def _exchange_rows(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:

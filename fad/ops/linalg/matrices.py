@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 
 from fad.loops.arrays import SHORT, Array, Lowering
 from fad.ops.contract import contract
@@ -17,7 +18,9 @@ from fad.ops.table import equal
 from fad.ops.window import along, concatenate, window
 from fad.tape import FLOAT, Atom, Shape, Type, full
 
-INT = np.dtype(np.int32)  # LAPACK's integer
+# The integer of the BLAS and LAPACK that SciPy exports to Cython. Before SciPy 1.18 it always has 32 bits.
+_BLAS = scipy.show_config("dicts")["Build Dependencies"]["blas"]
+INT = np.dtype(np.int64 if _BLAS.get("cython blas ilp64") else np.int32)
 
 
 def product(*matrices: Atom) -> Atom:
