@@ -12,7 +12,9 @@ from cuda_fake_driver import CAPTURE_INVALIDATED, CAPTURE_UNSUPPORTED, LEGACY, O
 from cuda_support import assert_same, normal
 
 import fad
+from fad.backends.cpu.cpython import capsule_address
 from fad.backends.cuda import blas, dlpack, toolkit
+from fad.backends.cuda.driver import _api
 from fad.schedule import gpu
 
 
@@ -305,6 +307,22 @@ def test_results_go_out_without_a_copy_and_in_order(driver):
     driver.drain(stream)
     assert_same(seen, [np.ones((2, 3))])
     assert_same(np.from_dlpack(reused[0], device="cpu"), np.full((2, 3), 9.0))
+
+
+@pytest.mark.parametrize("device", [None, (dlpack.CPU, 0)])
+@pytest.mark.parametrize("copy", [None, True])
+def test_an_export_says_whether_it_is_a_copy(device, copy):
+    capsule = fad.to_device(np.ones(3)).__dlpack__(max_version=(1, 0), dl_device=device, copy=copy)
+    flags = ctypes.c_uint64.from_address(capsule_address(capsule) + 24).value  # of DLManagedTensorVersioned
+    assert flags == (2 if copy or device else 0)
+
+
+def test_an_old_driver_is_to_be_updated(monkeypatch):
+    from cuda.bindings import driver as bindings
+
+    monkeypatch.setattr(bindings, "cuDriverGetVersion", lambda: (0, 12080))
+    with pytest.raises(fad.DeviceError, match=r"supports CUDA 12[\s\S]*driver to one for CUDA 13\.$"):
+        _api.__wrapped__()
 
 
 def test_the_pool_is_emptied_when_a_module_finds_no_memory(driver):

@@ -179,7 +179,7 @@ class DeviceArray:
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             if dl_device[0] != dlpack.CPU or copy is False:
                 raise BufferError(f"this array is on {self.device}, and can be copied only to the host.")
-            return np.asarray(self).__dlpack__(max_version=max_version)
+            return dlpack.capsule_of_copy(np.asarray(self), max_version)
         array = self.copy() if copy else self
         array._memory.is_lent = True
         # None means the legacy stream, and so does the 0 that some libraries pass. -1 asks for no ordering.

@@ -79,6 +79,19 @@ class _Memory:
 _IS_COPIED = 2
 
 
+def _mark_copied(capsule: Any, max_version: Any) -> None:
+    if max_version and max_version[0] >= 1:  # earlier capsules have no flags
+        tensor, _ = _opened(capsule)
+        _Versioned.from_address(ctypes.addressof(tensor) - _Versioned.tensor.offset).flags |= _IS_COPIED
+
+
+def capsule_of_copy(copy: np.ndarray, max_version: Any) -> Any:
+    """For a copy on the host, which is the consumer's alone."""
+    capsule = copy.__dlpack__(max_version=max_version)
+    _mark_copied(capsule, max_version)
+    return capsule
+
+
 def capsule_for(
     interface: dict[str, Any], owner: Any, device: tuple[int, int], max_version: Any, is_copy: bool
 ) -> Any:
@@ -88,6 +101,6 @@ def capsule_for(
     tensor.device_type, tensor.device_number = device
     if 0 in interface["shape"]:
         tensor.data = 0
-    if is_copy and max_version and max_version[0] >= 1:
-        _Versioned.from_address(ctypes.addressof(tensor) - _Versioned.tensor.offset).flags |= _IS_COPIED
+    if is_copy:
+        _mark_copied(capsule, max_version)
     return capsule

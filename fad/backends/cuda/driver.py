@@ -39,7 +39,7 @@ def _api() -> Any:
         raise DeviceError(
             f"the NVIDIA driver supports CUDA {supported // 1000}, and the installed compiler is CUDA "
             f"{driver.CUDA_VERSION // 1000}'s.",
-            f"Update the driver, or install numba-cuda[cu{supported // 1000}] instead.",
+            f"Update the driver to one for CUDA {driver.CUDA_VERSION // 1000}.",
         )
     return driver
 
