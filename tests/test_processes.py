@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import pickle
+import signal
 import sys
 import threading
 import tracemalloc
@@ -40,6 +41,26 @@ def test_eight_threads_compile_and_call_one_function():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
     assert slope.cache_info().traces == 2
+
+
+def test_threads_never_share_scratch_memory(tmp_path):
+    """Short calls, so that on a free-threaded Python many take and return a block at the same moment."""
+    script = """
+        middle = fad.jit(lambda x: np.sort(np.cumsum(x))[1500] if x[0] else x[0])
+        rest = fad.jit(lambda x, n: fad.fori_loop(0, n, lambda i, x: np.sort(-x), x)[0])
+        wrong = []
+
+        def work(k):
+            x = np.full(3000, float(k))
+            wrong.extend(k for _ in range(300) if middle(x) != 1501 * k)
+            wrong.extend(k for _ in range(20_000) if rest(x, 0) != k)
+
+        threads = [threading.Thread(target=work, args=(k,)) for k in range(1, 5)]
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+        print(wrong, rest.cache_info().traces)
+    """
+    assert run(tmp_path, script) == "[] 1"
 
 
 def test_threads_compile_different_functions_at_once():
@@ -107,6 +128,38 @@ def test_results_do_not_depend_on_the_number_of_threads():
         results.append([leaf.tobytes() for leaf in fad.tree.leaves(loss(*arguments))])
     numba.set_num_threads(before)
     assert results[0] == results[1] == results[2]
+
+
+@on_linux
+@pytest.mark.parametrize("is_set_first", [False, True])
+def test_numba_says_how_many_threads_work(tmp_path, is_set_first):
+    """A worker that is given no chunks sleeps on, so the system never has to switch to it."""
+    script = f"""
+        import numba, pathlib
+
+        def woken():
+            def switches():
+                time.sleep(0.3)
+                return [(task / "status").read_text().split("voluntary_ctxt_switches")[1] for task in workers]
+
+            before = switches()
+            total(x)
+            return sum(a != b for a, b in zip(before, switches()))
+
+        tasks = lambda: set(pathlib.Path("/proc/self/task").iterdir())
+        total, x = fad.jit(lambda x: np.sum(np.sin(x))), np.ones(1_000_000)
+        if {is_set_first}:
+            numba.set_num_threads(3)
+        others = tasks()
+        total(x)
+        workers = tasks() - others
+        counts = [len(workers), woken()]
+        for threads in (1, 2):
+            numba.set_num_threads(threads)
+            counts.append(woken())
+        print(counts)
+    """
+    assert run(tmp_path, script, NUMBA_NUM_THREADS=3) == "[2, 2, 0, 1]"
 
 
 @on_linux
@@ -214,7 +267,74 @@ def test_pools_of_processes(tmp_path):
     assert run(tmp_path, script) == "right"
 
 
+@on_linux
+def test_a_threaded_kernel_leaves_numbas_threads_and_the_start_method_alone(tmp_path):
+    script = """
+        import multiprocessing, numba
+
+        @numba.njit(parallel=True)
+        def total(x):
+            return x.sum()
+
+        slope, x = fad.grad(lambda x: np.sum(np.sin(x) ** 2)), np.ones(1_000_000)
+        assert "threads" in str(fad.explain(slope, x))
+        slope(x)
+        multiprocessing.set_start_method("spawn")
+        if os.fork() == 0:
+            os._exit(int(total(x) != x.size or not np.allclose(slope(x), np.sin(2))))
+        print(os.wait()[1])
+    """
+    assert run(tmp_path, script, NUMBA_NUM_THREADS=2) == "0"
+
+
 # ---- Interrupts
+
+
+@on_linux
+def test_compiling_keeps_native_signal_handlers(tmp_path):
+    script = """
+        import faulthandler
+
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, lambda number, frame: print("Python's", flush=True))
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+            faulthandler.register(number, sys.stdout, all_threads=False, chain=number != signal.SIGINT)
+        with fad.options(disk_cache=False):
+            fad.grad(np.sin)(1.0)
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+            signal.raise_signal(number)
+    """
+    output = run(tmp_path, script)
+    assert output.count("most recent call first") == 3 and output.count("Python's") == 2
+
+
+@on_linux
+@pytest.mark.filterwarnings("error::fad.PerformanceWarning")
+def test_a_signal_handler_is_no_part_of_the_trace_that_it_interrupts():
+    """It fires in the function and in a loop's body, changes what it has captured, and calls a compiled function."""
+    seen, double = [], fad.jit(lambda x: 2 * x, backend="numpy")
+
+    def handler(number, frame):
+        seen.append(double(np.ones(1)))
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.002)
+
+    def slowly(x):
+        for _ in range(300):
+            x = -x
+        return x
+
+    slope = fad.grad(lambda x: fad.fori_loop(0, 2, lambda i, y: slowly(y) * y, slowly(x)))
+    double(np.ones(1))
+    before = signal.signal(signal.SIGVTALRM, handler)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.002)
+        assert [slope(2.0), slope(1.0)] == [32, 4]
+        assert signal.getsignal(signal.SIGVTALRM) is handler
+    finally:
+        signal.signal(signal.SIGVTALRM, signal.SIG_IGN)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    assert slope.cache_info().traces == 1 and {(type(x), x[0]) for x in seen} == {(np.ndarray, 2)}
 
 
 def test_an_interrupted_trace_leaves_no_trace():

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fad import config, tree
+from fad.backends import signals
 from fad.backends.cuda.views import view_of
 from fad.capture import Capture
 from fad.capture.script import listed
@@ -22,7 +23,7 @@ from fad.tape import Type
 from fad.trace.guards import Failed
 from fad.trace.inputs import Inputs, overlaps
 from fad.trace.leaves import as_host, is_on_gpu, kind_of, type_of
-from fad.trace.trace import Trace
+from fad.trace.trace import Trace, suspended
 from fad.trace.tracer import Kind
 from fad.transforms.notices import concerns_of, with_flags
 from fad.transforms.simplify import simplify
@@ -58,6 +59,12 @@ class Expected:
     is_dense: bool  # the trace relied on C order
 
 
+def _outside_trace(handler: signals.Handler, number: int, frame: Any) -> None:
+    """A signal's handler is no part of the function that it interrupts."""
+    with suspended():
+        handler(number, frame)
+
+
 class Variant:
     """`call(args, kwargs)` gives the function's result, or MISS if this trace does not hold for the call."""
 
@@ -73,7 +80,7 @@ class Variant:
         signature = Signature(inputs)
         self.definition = definition
         self._caller = user_source()  # what fad's own functions take for their line. Later calls have others
-        with trace.running():
+        with signals.intercepted(_outside_trace), trace.running():
             traced_args, traced_kwargs = self._read_arguments(signature, args, kwargs)
             capture = Capture(inputs, (traced_args, traced_kwargs))
             with capture.watching():

@@ -43,6 +43,11 @@ _DATA, _NDIM, _SHAPE, _DTYPE, _FLAGS = (_BODY + offset for offset in (0, 8, 16, 
 _TABLE = bytes.__basicsize__ - 1
 
 
+def _swap(b: ir.IRBuilder, word: ir.Value, value: ir.Value) -> ir.Value:
+    """Atomic, since a free-threaded Python has no GIL to guard the word."""
+    return b.atomic_rmw("xchg", word, value, "acq_rel")
+
+
 class _Caller:
     """Objects and addresses are all int64 here."""
 
@@ -57,6 +62,7 @@ class _Caller:
         total = b.add(self.given, self.results)
         self.pointers, self.cells = b.alloca(I64, total), b.alloca(I64, total)  # cells hold scalars
         self.detail, self.overflow, self.next = b.alloca(F64), b.alloca(I32), b.alloca(I64)
+        self.block = b.alloca(I64)
         self.refusal = b.append_basic_block("refusal")
 
     def peek(self, address: ir.Value, offset: int = 0, kind: ir.Type = I64) -> ir.Value:
@@ -169,15 +175,15 @@ class _Caller:
                     self.point(place, self.peek(item, _DATA))
 
     def run(self, results: ir.Value) -> None:
-        """The pool is one word, which the GIL guards: a free block of this size, or 0."""
+        """The pool is one word: a free block of this size, or 0. Whoever swaps a block out of it owns that."""
         b = self.b
         pool = b.inttoptr(self.head(Head.POOL), I64.as_pointer())
-        with b.if_then(self.equal(b.load(pool), 0), likely=False):
-            b.store(self.api("PyMem_RawMalloc", b.add(self.head(Head.SCRATCH_BYTES), i64(64))), pool)
-            with b.if_then(self.equal(b.load(pool), 0)):
+        b.store(_swap(b, pool, i64(0)), self.block)
+        with b.if_then(self.equal(b.load(self.block), 0), likely=False):
+            b.store(self.api("PyMem_RawMalloc", b.add(self.head(Head.SCRATCH_BYTES), i64(64))), self.block)
+            with b.if_then(self.equal(b.load(self.block), 0)):
                 self.fail(results, i64(codegen.NO_MEMORY))
-        block = b.load(pool)
-        b.store(i64(0), pool)
+        block = b.load(self.block)
         thread = self.api("PyEval_SaveThread")
         program = b.inttoptr(self.head(Head.PROGRAM), codegen.SIGNATURE.as_pointer())
         scratch = b.inttoptr(b.and_(b.add(block, i64(63)), i64(-64)), BYTES)
@@ -185,9 +191,9 @@ class _Caller:
             b.call(program, [b.bitcast(self.pointers, BYTES.as_pointer()), scratch, self.detail]), I64
         )
         self.api("PyEval_RestoreThread", thread, result=VOID)
-        with b.if_then(b.not_(self.equal(b.load(pool), 0)), likely=False):
-            self.api("PyMem_RawFree", b.load(pool), result=VOID)
-        b.store(block, pool)
+        spare = _swap(b, pool, block)
+        with b.if_then(b.not_(self.equal(spare, 0)), likely=False):
+            self.api("PyMem_RawFree", spare, result=VOID)
         with b.if_then(b.not_(self.equal(status, 0)), likely=False):
             with b.if_then(self.equal(status, interrupts.INTERRUPTED)):
                 self.give_up(results, i64(0))

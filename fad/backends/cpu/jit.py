@@ -9,8 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import signal
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +17,8 @@ from llvmlite import binding, ir
 from numba.core import config
 from numba.core.codegen import JITCodeLibrary, JITCPUCodegen, get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
+
+from fad.backends import signals
 
 # A child must not inherit LLVM from the middle of another thread's compile.
 if hasattr(os, "register_at_fork"):
@@ -36,21 +36,8 @@ def _compiler() -> Iterator[None]:
     LLVM hands machine code over through ctypes callbacks. A KeyboardInterrupt raised in one is lost,
     and the code with it.
     """
-    is_main = threading.current_thread() is threading.main_thread()
-    handlers: dict[int, Any] = (
-        {n: h for n in signal.valid_signals() if callable(h := signal.getsignal(n))} if is_main else {}
-    )
-    arrived: list[tuple[int, Any]] = []
-    try:
-        for number in handlers:
-            signal.signal(number, lambda number, frame: arrived.append((number, frame)))
-        with global_compiler_lock:
-            yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for received, frame in arrived:
-            handlers[received](received, frame)
+    with signals.postponed(), global_compiler_lock:
+        yield
 
 
 @dataclass(frozen=True)

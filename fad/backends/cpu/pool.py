@@ -16,6 +16,7 @@ from typing import Any
 
 import numba
 from llvmlite import binding, ir
+from numba.np.ufunc import parallel
 
 from fad.backends.cpu import jit, llvm
 from fad.backends.cpu.cpython import python_function
@@ -26,6 +27,7 @@ _CHUNK = ir.FunctionType(VOID, [I64, BYTES])
 
 # The shared state is int64 words. Those that different threads write are a cache line or two apart.
 _TAKEN = 0  # a caller has the pool, so another runs its chunks itself
+_COUNTER = 1  # the address of numba's get_num_threads, or 0 until its threading layer is launched
 # The first unclaimed chunk, and above _HALF bits the end. The caller takes the first and workers the last.
 _UNCLAIMED = 16
 _FUNCTION, _CONTEXT, _HELPERS = 17, 18, 19  # set before _UNCLAIMED, and fixed until all chunks are done
@@ -70,6 +72,17 @@ class _Pool:
         """The words that say whether a worker sleeps, and on which lock."""
         first = self.b.add(i64(_WORKERS), self.b.mul(number, i64(_WORKER_WORDS)))
         return first, self.b.add(first, i64(1))
+
+    def allowed_threads(self, default: int) -> ir.Value:
+        """What `numba.get_num_threads` would give in the calling thread."""
+        b = self.b
+        counter, before = self.get(_COUNTER), b.block
+        with b.if_then(self.is_set(counter)):
+            asked = b.sext(b.call(b.inttoptr(counter, ir.FunctionType(I32, []).as_pointer()), []), I64)
+        threads = b.phi(I64)
+        threads.add_incoming(i64(default), before)
+        threads.add_incoming(asked, asked.parent)
+        return threads
 
     def ends(self, unclaimed: ir.Value) -> tuple[ir.Value, ir.Value]:
         return self.b.and_(unclaimed, i64(2**_HALF - 1)), self.b.lshr(unclaimed, i64(_HALF))
@@ -135,7 +148,7 @@ def _emit_worker(module: ir.Module, address: int) -> None:
 def _emit_run(module: ir.Module, address: int, workers: int) -> None:
     pool = _Pool(module, "run", [BYTES, I64, BYTES], address)
     b, (function, count, context) = pool.b, pool.b.function.args
-    threads = llvm.intrinsic(b, "smin", b.sext(llvm.call(b, "get_num_threads", I32), I64), count)
+    threads = llvm.intrinsic(b, "smin", pool.allowed_threads(workers + 1), count)
     helpers = llvm.intrinsic(b, "smin", b.sub(threads, i64(1)), i64(workers))
     with (
         b.if_then(b.icmp_signed(">", helpers, i64(0))),
@@ -166,12 +179,32 @@ def _emit_run(module: ir.Module, address: int, workers: int) -> None:
     b.ret_void()
 
 
+def _follow_numba(state: Any) -> None:
+    """Has the pool ask numba for the number of threads, from when numba's threading layer is launched.
+
+    Asking sooner would launch it, which fixes multiprocessing's start method and makes OpenMP kill a forked
+    child. `numba.set_num_threads` launches it, so until then the answer is NUMBA_NUM_THREADS. numba has no
+    event for the launch, so its last step is wrapped.
+    """
+    last_step = parallel._load_threading_functions
+
+    def load_and_follow(layer: Any) -> None:
+        last_step(layer)
+        state[_COUNTER] = layer.get_num_threads
+
+    with parallel._backend_init_thread_lock:
+        if parallel._is_initialized:
+            state[_COUNTER] = binding.address_of_symbol("get_num_threads")
+        else:
+            parallel._load_threading_functions = load_and_follow
+
+
 @functools.cache
 def link() -> None:
     """Starts the workers. They are threads of the operating system's, of which Python knows nothing."""
-    numba.get_num_threads()  # registers that function with LLVM
     workers, pointer = numba.config.NUMBA_NUM_THREADS - 1, ctypes.c_void_p
     state = (ctypes.c_int64 * (_WORKERS + workers * _WORKER_WORDS))()
+    _follow_numba(state)
     acquire = python_function("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)
     if sys.platform == "win32":
         offer_core = ctypes.windll.kernel32.SwitchToThread
