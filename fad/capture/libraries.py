@@ -87,6 +87,7 @@ def _first_that_works(watcher: Watcher, function: Any, ways: list[Any], tracers:
 
     outer = errors.refusals.log
     failures: list[FadError] = []
+    by_form = 0  # how many of them a traced form raised
     for way in ways:
         before = effects()
         refused = errors.refusals.log = []
@@ -105,12 +106,20 @@ def _first_that_works(watcher: Watcher, function: Any, ways: list[Any], tracers:
         finally:
             errors.refusals.log = outer
         failures += refused
+        by_form = by_form if isinstance(way, functools.partial) else len(failures)
         if effects() != before:  # another way would repeat them
             break
-    first, name = failures[0], untraced.shown(function)
+    raise _refusal(function, failures[0], by_form > 0) from None
+
+
+def _refusal(function: Any, first: FadError, by_form: bool) -> FadError:
+    """Names the function that was called. What stopped fad inside a library is told only if the user can act on it."""
+    name = untraced.shown(function)
+    if not by_form and REWRITE in first.advice and first.source == errors.user_source():
+        return UnsupportedError(f"fad cannot trace {name}.", REWRITE)
     cause = first.what.split(", because ", 1)[-1]  # that of the innermost call
     what = cause if name.rpartition(" ")[2] in cause else f"fad cannot trace {name}, because {cause}"
-    raise type(first)(what, first.advice, first.source) from None
+    return type(first)(what, first.advice, first.source)
 
 
 def _is_float(value: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import warnings
 from typing import Any
 
@@ -12,12 +13,12 @@ import numpy as np
 from fad.capture.kinds import CONTAINERS, is_named_tuple
 from fad.capture.values import mapped
 from fad.capture.watcher import Watcher
-from fad.errors import FadError, UnsupportedError, user_source
+from fad.errors import FadError, UnsupportedError, is_library, user_source
 from fad.numpy.core import wrap
 from fad.numpy.undecided import decided
 from fad.tape.builder import state
 from fad.trace.trace import suspended
-from fad.trace.tracer import Tracer
+from fad.trace.tracer import REWRITE, Tracer
 
 
 def displayed(value: Any) -> Any:
@@ -80,9 +81,10 @@ def exception(kind: type, /, *args: Any, **kwargs: Any) -> Any:
 def error_setting(function: Any, watcher: Watcher, /, *args: Any, **settings: Any) -> Any:
     """np.errstate and its kin. Compiled code is always quiet, so they can ask for nothing else."""
     if any(setting in ("raise", "call", "error") for setting in (*args[:1], *settings.values())):
+        is_users = not is_library(sys._getframe(1).f_code.co_filename)
         raise UnsupportedError(
             f"compiled code does not trap floating-point errors, as {function.__name__} asks here.",
-            "Test the result with np.isfinite instead.",
+            "Test the result with np.isfinite instead." if is_users else REWRITE,
         )
     if function is np.seterr:
         deferred(watcher, function, *args, **settings)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import array
+import contextlib
 import inspect
+import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from fad.capture import origins, reports
 from fad.capture.attributes import Member
-from fad.capture.kinds import fields_of, is_inert, is_loadable, is_watchable
+from fad.capture.kinds import fields_of, is_inert, is_loadable, is_watchable, reachable
 from fad.capture.loans import Loan
 from fad.capture.values import inside, mapped, settled
 from fad.capture.watcher import Watcher
-from fad.errors import ArgumentError, UnsupportedError
+from fad.errors import ArgumentError, FadError, UnsupportedError, refusals
 from fad.numpy.core import lift
 from fad.trace.trace import require
 from fad.trace.tracer import REWRITE, Kind, Tracer, name_of
@@ -30,6 +33,8 @@ _BY_ADDRESS = origins.names(
 def shown(function: Any) -> str:
     if isinstance(function, Member):
         return f"the {'method' if function.is_method else 'attribute'} {function.__name__}"
+    if type(function) is np.ufunc and origins.module_name(function) == "scipy.special":
+        return f"scipy.special.{function.__name__}"
     is_free = isinstance(getattr(function, "__self__", None), types.ModuleType | None)
     if is_free and hasattr(function, "__name__"):
         parts = name_of(function).split(".")
@@ -59,7 +64,7 @@ def is_pure(watcher: Watcher, function: Any, bound: Any, arguments: list[Any]) -
         seeds = list(inside(arguments))
         is_fixed = lambda seed: isinstance(seed, int | np.integer | Tracer) or id(seed) in watcher.seeded
         return bool(seeds) and all(map(is_fixed, seeds))
-    return origins.is_pure(function)
+    return function is array.array or origins.is_pure(function)
 
 
 def shifted_draw(watcher: Watcher, function: Any, bound: Any) -> Callable[..., Any] | None:
@@ -118,7 +123,7 @@ def evaluate(watcher: Watcher, function: Any, arguments: Any, is_pure: bool, out
 
     watcher.loans += [Loan(tracers[key], copy) for key, copy in copies.items() if type(copy) is np.ndarray]
     args, kwargs = mapped(lambda item: copies.get(id(item), item), arguments)
-    result = function(*args, **kwargs)
+    result = _for_real(watcher, function, args, kwargs)
 
     enter = settled if is_guarded else lambda value: _input(watcher, value)
     watcher.loans = [loan for loan in watcher.loans if loan.settle(enter)]
@@ -135,7 +140,7 @@ def evaluate(watcher: Watcher, function: Any, arguments: Any, is_pure: bool, out
             return lift(item.tolist())
         if not is_inert(item) and not is_loadable(item):
             return watcher.own(item)
-        if type(item) is np.ndarray and any(np.may_share_memory(item, array) for array in plain):
+        if type(item) is np.ndarray and any(np.may_share_memory(item, other) for other in plain):
             return item
         for loan in watcher.loans if type(item) is np.ndarray else ():
             if loan.is_shown_by(item):
@@ -143,6 +148,35 @@ def evaluate(watcher: Watcher, function: Any, arguments: Any, is_pure: bool, out
         return enter(item)
 
     return mapped(received, result) if is_pure else enter(result)
+
+
+def _for_real(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> Any:
+    """Tracers may still reach a library's compiled code, from a callback or inside an object. It cannot take them."""
+    is_numeric = origins.of(function) is origins.Origin.NUMERIC
+    try:
+        with _refusals_unprinted() if is_numeric else contextlib.nullcontext():
+            return function(*args, **kwargs)
+    except (AttributeError, BufferError, TypeError, ValueError) as error:
+        given = inside((args, kwargs, getattr(function, "__self__", function)))
+        made = [x for x in given if id(x) in watcher.owned and origins.of(type(x)) is origins.Origin.NUMERIC]
+        if isinstance(error, FadError) or not any(type(x) is Tracer for x in reachable(made, [id(watcher)])):
+            raise
+        raise UnsupportedError(f"fad cannot trace {shown(function)}.", REWRITE) from None
+
+
+@contextlib.contextmanager
+def _refusals_unprinted() -> Iterator[None]:
+    """MINPACK and its kin print the error of a failed conversion. The trace has logged it, and raises it later."""
+
+    def hook(kind: Any, error: BaseException, traceback: Any) -> None:
+        if error not in (refusals.log or ()):
+            previous(kind, error, traceback)
+
+    previous, sys.excepthook = sys.excepthook, hook
+    try:
+        yield
+    finally:
+        sys.excepthook = previous
 
 
 def _input(watcher: Watcher, value: Any) -> Any:
