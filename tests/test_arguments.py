@@ -258,3 +258,34 @@ def test_more_elements_than_an_int32_counts():
     assert (total, place, picked.tolist(), corner) == (4, n - 7, [1, 3, 3], 3)
     assert columns.tolist() == [0, 3, 0, 0, 0, 1, 0, 0]
     assert flipped[[0, 6, n - 6, n - 1]].tolist() == [1, 4, 2, 1]
+
+
+def _cycles():
+    items, entries, node = [np.ones(2)], {"x": np.ones(2)}, dataclasses.make_dataclass("Node", ["link"])(None)
+    items.append((items,))
+    entries["self"] = entries
+    node.link = node
+    return [(items, r"\[1\]\[0\]"), (entries, r"\['self'\]"), (node, r"\['link'\]")]
+
+
+@pytest.mark.parametrize("transform", [fad.jit, fad.grad, fad.vmap])
+def test_an_argument_that_contains_itself_is_refused(transform):
+    for cycle, path in _cycles():
+        with pytest.raises(fad.TreeError, match=f"argument 0 contains itself, at {path}") as caught:
+            transform(lambda tree: 1.0)(cycle)
+        assert caught.value.source[0] == __file__
+
+
+def test_a_container_may_be_in_an_argument_twice():
+    shared = [2.0]
+    assert fad.jit(lambda tree: tree[0][0] * tree[1][0])([shared, shared]) == 4
+
+
+def test_a_result_that_contains_itself_is_refused():
+    def knot(x):
+        items = [x]
+        items.append(items)
+        return items
+
+    with pytest.raises(fad.TreeError, match="contains itself"):
+        fad.jit(knot)(1.0)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture.kinds import is_loadable
+from fad.capture.kinds import is_loadable, reachable
+from fad.errors import TreeError
 from fad.numpy.core import taken_over
 from fad.numpy.operators import is_masked
 from fad.numpy.undecided import decided
@@ -48,7 +49,12 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
         or (issubclass(kind, tuple) and (kind is tuple or hasattr(kind, "_make")))
     ):
         old = list(value.values()) if kind is dict else value
-        new = [mapped(function, item) for item in old]
+        try:
+            new = [mapped(function, item) for item in old]
+        except RecursionError:
+            if any(item is value for item in reachable(list(old), ())):
+                raise TreeError(f"a {kind.__name__} that contains itself is passed on or returned.") from None
+            raise
         if all(a is b for a, b in zip(old, new, strict=True)):
             return value
         if kind is dict:

@@ -16,7 +16,7 @@ import numpy as np
 from fad import tree
 from fad.backends.cuda.array import DeviceArray
 from fad.capture.script import listed
-from fad.errors import DTypeError
+from fad.errors import DTypeError, TreeError
 from fad.runtime.methods import BoundCompiled, Opaque
 from fad.runtime.spendable import Mark, Spendable, Spent
 from fad.trace.inputs import Inputs
@@ -128,10 +128,18 @@ class Signature:
         self.names: dict[int, str] = {}  # of the caller's object that each traced one stands for
         self.containers: list[tuple[str, Any, Any, list[Any]]] = []  # variable, copy, and its contents
         self.buffers: list[_Given] = []
+        self._above: set[int] = set()  # the containers around the node that is being read
 
     def read(self, name: str, node: Any, path: tuple[Any, ...], static: bool, donated: bool) -> Any:
         """The traced copy of the tree in the variable `name`."""
+        if id(node) in self._above:
+            raise TreeError(
+                f"argument {path[0]} contains itself, at {tree.show_path(path[1:])}.",
+                "Pass lists, dicts and dataclasses without the link back, or let the function capture them.",
+            )
+        self._above.add(id(node))
         copy = self._read(name, node, path, static, donated)
+        self._above.remove(id(node))
         self.names[id(copy)] = name
         return copy
 
