@@ -1,5 +1,7 @@
 """Masked arrays, the statistics module and orthogonal polynomials give their libraries' values and slopes."""
 
+import array
+import collections
 import importlib
 import sys
 
@@ -90,3 +92,52 @@ def test_a_helper_in_another_module_is_traced_and_watched(tmp_path, monkeypatch,
 def test_a_masked_array_is_not_returned():
     with pytest.raises(fad.FadError, match="masked"):
         fad.grad(lambda x: (x[0], np.ma.masked_invalid(x)), has_aux=True, backend="numpy")(X)
+
+
+def test_an_array_of_the_standard_library_that_the_function_makes_is_a_constant():
+    def f(x):
+        weights = array.array("d", [1, 2])
+        y = x * weights
+        weights[0] = 5
+        return np.sum(y + x * weights)
+
+    gradient = fad.grad(f)
+    for _ in range(2):
+        np.testing.assert_array_equal(gradient(np.ones(2)), [6, 4])
+    product = fad.jit(lambda x: x * array.array("d", [1, 2]))
+    assert [product(np.ones(2)).tolist() for _ in range(2)] == [[1, 2]] * 2
+    assert product.cache_info().traces == 1
+
+
+def _updated(target, other):
+    target *= other
+    return target
+
+
+@pytest.mark.filterwarnings("ignore::fad.PerformanceWarning")
+@pytest.mark.parametrize(
+    "make", [lambda v: array.array("d", v), lambda v: memoryview(array.array("f", v)), collections.deque]
+)
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda x, s: x * s,
+        lambda x, s: s * x,
+        lambda x, s: s + x,
+        lambda x, s: s @ x,
+        lambda x, s: x[0] / s,
+        lambda x, s: x * (x < s),
+        lambda x, s: _updated(x * 1, s),
+        lambda x, s: _updated(s, x),
+    ],
+)
+def test_the_standard_librarys_sequences_are_operands(make, combine):
+    data, x = make([1.0, 2, 4]), np.array([0.5, 3, 2])
+    captured = lambda x: np.sum(combine(x, data) ** 2)
+    passed = lambda x, data: np.sum(combine(x, data) ** 2)
+    local = lambda x: np.sum(combine(x, make([1.0, 2, 4])) ** 2)
+    calls = [(f, fad.grad(f, backend="numpy"), rest) for f, *rest in ([captured], [passed, data], [local])]
+    for data[0] in (1.0, 7.0):
+        for f, gradient, rest in calls:
+            expected = [(f(x + step, *rest) - f(x - step, *rest)) / 2e-6 for step in 1e-6 * np.eye(3)]
+            np.testing.assert_allclose(gradient(x, *rest), expected, 1e-6, 1e-6)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import array
+import collections
 import operator
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -40,6 +42,13 @@ def _is_foreign_number(value: Any) -> bool:
     )
 
 
+def _takes_as_array(stem: str, x: Any, other: Any) -> bool:
+    """Whether NumPy's operator converts this sequence of the standard library's. A scalar would repeat it."""
+    if type(x) is not Tracer or type(other) not in (array.array, memoryview, collections.deque):
+        return False
+    return x.kind is Kind.ARRAY or (x.kind is Kind.SCALAR and stem not in ("mul", "imul"))
+
+
 def binary(watcher: Watcher, stem: str, a: Any, b: Any) -> Any:
     operation = OPERATIONS[stem]
     if watcher.promote:
@@ -57,6 +66,8 @@ def binary(watcher: Watcher, stem: str, a: Any, b: Any) -> Any:
         return result if result is a else settled(result)
     if {type(a), type(b)} == {Tracer, Fraction} and (a if type(a) is Tracer else b).dtype.kind == "f":
         return operation(*(float(x) if type(x) is Fraction else x for x in (a, b)))
+    if _takes_as_array(stem, a, b) or _takes_as_array(stem, b, a):
+        return operation(a, b)
     plain = stem.removeprefix("i")
     turns = [(a, f"__{plain}__", b), (b, f"__r{plain}__", a)]
     if type(a) is type(b):

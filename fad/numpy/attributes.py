@@ -10,7 +10,8 @@ import numpy as np
 from fad import ops
 from fad.errors import UnsupportedAttributeError, UnsupportedError
 from fad.numpy import steps
-from fad.numpy.core import Array, as_array, convert, lift, wrap
+from fad.numpy.casting import stored
+from fad.numpy.core import Array, as_array, lift, wrap
 from fad.numpy.registry import attribute, implements
 from fad.numpy.selection import cycled
 from fad.numpy.shapes import is_contiguous, transpose, with_layout
@@ -49,7 +50,7 @@ class Flat(Tracer):
         return wrap(FUNCTIONS[operator.getitem](self, key).atom)
 
     def __setitem__(self, key: Any, value: Array) -> None:
-        new = convert(value, self.dtype)
+        new = stored(value, self.dtype)
         if new.size > 1:  # too few values are repeated, and too many cut off
             places = self[key]
             new = ops.reshape(cycled(new, places.size), places.shape)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,11 +20,12 @@ from fad.errors import (
     RangeError,
     ShapeError,
     UnsupportedError,
+    user_source,
 )
 from fad.loops.index import row_major
 from fad.tape import FLOAT, Atom, Shape, constant
 from fad.trace.leaves import as_host, checked_dtype, kind_of
-from fad.trace.trace import assume, require
+from fad.trace.trace import assume, require, this_trace
 from fad.trace.tracer import Kind, Tracer
 from fad.trace.views import Cell
 
@@ -51,7 +53,15 @@ def is_ordered(x: Any) -> bool:
 
 
 def has_tracer(x: Any) -> bool:
-    return isinstance(x, Tracer) or (isinstance(x, list | tuple) and any(map(has_tracer, x)))
+    return isinstance(x, Tracer) or (isinstance(x, list | tuple | deque) and any(map(has_tracer, x)))
+
+
+def joined(items: Sequence[Atom]) -> Atom:
+    """The array that a list of these makes. They have one dtype."""
+    if len({item.shape for item in items}) > 1:
+        shapes = ", ".join(dict.fromkeys(str(item.shape) for item in items))
+        raise ShapeError(f"an array cannot be made of items with different shapes: {shapes}.")
+    return ops.concatenate([ops.reshape(item, (1, *item.shape)) for item in items])
 
 
 def lift(x: Array) -> Tracer:
@@ -60,11 +70,8 @@ def lift(x: Array) -> Tracer:
         return x
     if has_tracer(x):
         items = [lift(item) for item in x]
-        if len({item.shape for item in items}) > 1:
-            shapes = ", ".join(dict.fromkeys(str(item.shape) for item in items))
-            raise ShapeError(f"an array cannot be made of items with different shapes: {shapes}.")
         dtype = np.result_type(*{item.dtype for item in items})
-        return wrap(ops.concatenate([ops.reshape(ops.cast(i.atom, dtype), (1, *i.shape)) for i in items]))
+        return wrap(joined([ops.cast(item.atom, dtype) for item in items]))
     if type(x) is int and 2**63 <= x < 2**64:
         return wrap(constant(np.uint64(x)), Kind.NUMBER)
     tracer = taken_over(
@@ -146,6 +153,8 @@ def numpy_errors() -> Iterator[None]:
         raise
     except IndexError as error:
         raise IndexingError(str(error)) from None
+    except OverflowError as error:
+        raise RangeError(str(error)) from None
     except ValueError as error:
         raise ArgumentError(str(error)) from None
     except TypeError as error:
@@ -181,10 +190,22 @@ def convert(x: Array, dtype: np.dtype) -> Atom:
     return ops.cast(value, dtype)
 
 
+def note_widening(operands: Sequence[Array], dtype: np.dtype) -> None:
+    """Records the user's line if nothing but a scalar makes float32 arrays compute in float64."""
+    tracers = [x for x in operands if isinstance(x, Tracer)] if dtype == FLOAT else []
+    arrays = [x for x in tracers if x.size > 1]
+    if arrays and np.result_type(*[x.dtype for x in arrays]) == np.float32:
+        trace = this_trace()
+        is_active = lambda group: any(trace.carries_derivative(x.atom) for x in group)
+        if (is_active(arrays) or not is_active(tracers)) and (source := user_source()):
+            trace.widenings.add(source)  # not where float32 data meet a float64 parameter
+
+
 def promoted(*operands: Array) -> list[Atom]:
     """The operands in their common dtype."""
     operands = tuple(x if type(x) in (int, float) else lift(x) for x in operands)
     dtype = result_type(*operands)
+    note_widening(operands, dtype)
     return [convert(x, dtype) for x in operands]
 
 

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from fad.errors import ArgumentError, ShapeError, UnsupportedError
 from fad.numpy import numbers
+from fad.numpy.casting import require_same_value, stored
 from fad.numpy.core import (
     Array,
     as_dtype,
@@ -24,7 +25,9 @@ from fad.numpy.core import (
     fitted,
     guarded,
     is_fixed,
+    is_ordered,
     lift,
+    numpy_errors,
     wrap,
 )
 from fad.numpy.registry import implements
@@ -76,7 +79,10 @@ def array(
     subok: bool = False,
     ndmin: int = 0,
 ) -> Tracer:
-    x = lift(object)
+    is_whole = (
+        dtype is not None and np.dtype(dtype).kind in "iu" and not isinstance(object, Tracer | np.ndarray)
+    )
+    x = wrap(stored(object, as_dtype(dtype)), ordered=is_ordered(object)) if is_whole else lift(object)
     dtype, order = as_dtype(dtype, x.dtype), as_order(order, "K")
     is_free = order in "KA" or x.size < 2
     if not (is_free or copy) and x.strides is None and x.kind is Kind.ARRAY and dtype == x.dtype:
@@ -85,7 +91,7 @@ def array(
     if copy or x.kind is not Kind.ARRAY or dtype != x.dtype or not has_order:
         if copy is False:
             raise ArgumentError("unable to avoid a copy while creating this array.")
-        x = laid_out(convert(x, dtype), order, x)
+        x = laid_out(stored(x, dtype), order, x)
     return x.reshape((1,) * (ndmin - x.ndim) + x.shape) if x.ndim < ndmin else x
 
 
@@ -144,8 +150,10 @@ def astype(
     x: Array, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
 ) -> Tracer:
     x, dtype = lift(x), as_dtype(dtype)
-    if not np.can_cast(x.dtype, dtype, casting):
-        raise DTypeError(f"cannot cast from {x.dtype} to {dtype} by the rule {casting!r}.")
+    with numpy_errors():
+        np.zeros(0, x.dtype).astype(dtype, casting=casting)
+    if casting == "same_value":
+        require_same_value(x.atom, dtype)
     return (
         array(x, dtype, copy=copy or None, order=order)
         if x.kind is Kind.ARRAY
@@ -174,7 +182,7 @@ def _float_range(dtype: Any, start: Any = 0.0, stop: Any = None, step: Any = 1) 
     start, stop = (lift(0.0), start) if stop is None else (lift(start), stop)
     length = max(int(np.ceil(np.divide(np.subtract(stop, start), step))), 0)
     dtype = as_dtype(dtype)  # NumPy gives float64 even for float32 bounds
-    first, second = convert(start, dtype), convert(start + step, dtype)
+    first, second = stored(start, dtype), stored(start + step, dtype)
     return wrap(first + ops.cast(ops.iota((length,)), dtype) * (second - first))
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from fad import ops
 from fad.errors import ArgumentError, ShapeError
 from fad.numpy import steps
-from fad.numpy.core import Array, as_array, as_dtype, as_order, wrap
+from fad.numpy.casting import check_casts
+from fad.numpy.core import Array, as_array, as_dtype, as_order, wrap, writable, write_out
 from fad.numpy.registry import implements
 from fad.tape import Atom
 from fad.trace.tracer import Tracer
@@ -143,8 +144,9 @@ def _diagonals(x: Tracer, labels: list[Any]) -> tuple[Tracer, list[Any]]:
 
 @implements(np.einsum, view=True)
 def einsum(
-    *arguments: Any, optimize: Any = False, dtype: Any = None, order: str = "K", casting: str = "safe"
-) -> Tracer:
+    *arguments: Any, out: Any = None, optimize: Any = False, dtype: Any = None, order: str = "K",
+    casting: str = "safe",
+) -> Tracer:  # fmt: skip
     operands, subscripts, wanted = _subscripts(arguments)
     if len(operands) != len(subscripts):
         raise ArgumentError(f"einsum has subscripts for {len(subscripts)} operands, but got {len(operands)}.")
@@ -158,9 +160,15 @@ def einsum(
     if len(set(output)) < len(output) or not unnamed <= set(output) <= set(used):
         raise ArgumentError(f"the result's subscripts {wanted} do not fit those of einsum's operands.")
     views, labels = map(list, zip(*map(_diagonals, arrays, labels), strict=True))
-    if len(views) == 1 and output and len(output) == len(labels[0]) and dtype is None:
+    if len(views) == 1 and output and len(output) == len(labels[0]) and out is None:
         return steps.permuted(views[0], [labels[0].index(label) for label in output])  # type: ignore[arg-type]
-    dtype = as_dtype(dtype, np.result_type(*[x.dtype for x in arrays]))
-    result = sum_of_products([ops.cast(x.atom, dtype) for x in views], labels, output)  # type: ignore[attr-defined]
+    targets = [] if out is None else [writable(out)]
+    common = as_dtype(dtype, np.result_type(*[x.dtype for x in arrays + targets]))
+    result = sum_of_products([ops.cast(x.atom, common) for x in views], labels, output)  # type: ignore[attr-defined]
+    if targets or dtype is not None or casting != "safe":
+        rules = {"optimize": optimize, "dtype": dtype, "casting": casting}
+        check_casts(np.einsum, arguments, rules, wrap(result), out)
+    if targets:
+        return write_out(out, wrap(result), "unsafe")
     order = as_order(order, "K")  # by default, NumPy chooses the layout as suits its loops
     return steps.laid_out(result, order) if output and order in "CF" else wrap(result, ordered=False)

@@ -11,8 +11,9 @@ import numpy as np
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, IndexingError
 from fad.loops.index import row_major
-from fad.numpy import numbers, steps
-from fad.numpy.core import Array, atom, common_shape, convert, fitted, lift, wrap
+from fad.numpy import steps
+from fad.numpy.casting import stored, stored_item
+from fad.numpy.core import Array, atom, common_shape, fitted, lift, wrap
 from fad.numpy.registry import implements
 from fad.ops import table
 from fad.ops.movement import Iota
@@ -243,21 +244,16 @@ def getitem(x: Array, key: Any) -> Tracer:
 def setitem(x: Tracer, key: Any, value: Array) -> None:
     if x.kind is not Kind.ARRAY:
         raise DTypeError(f"{x.kind.value} does not support item assignment.")
-    new = convert(value, x.dtype)
     mask: Any = _entry(key) if isinstance(key, Tracer | np.ndarray) else None
-    if (
-        _is_mask(mask)
-        and mask.shape == x.shape[: mask.ndim]
-        and (new.ndim <= x.ndim - mask.ndim or new.size == 1)
-    ):
-        # Every selected place gets the same value, so their number does not matter.
-        row = fitted(new, x.shape[mask.ndim :])
-        x.write(ops.where(ops.reshape(mask.atom, mask.shape + (1,) * row.ndim), row, x.atom))
-        return
-    view = select(x, key)[0]
-    if x.dtype.kind in "iu" and not (view.shape or new.shape) and lift(value).dtype.kind == "f":
-        new = convert(numbers.whole(value), x.dtype)  # one element goes through `int`, which refuses a NaN
-    view.write(fitted(new, view.shape))
+    if _is_mask(mask) and mask.shape == x.shape[: mask.ndim]:
+        new = stored(value, x.dtype)
+        if new.ndim <= x.ndim - mask.ndim or new.size == 1:
+            # Every selected place gets the same value, so their number does not matter.
+            row = fitted(new, x.shape[mask.ndim :])
+            x.write(ops.where(ops.reshape(mask.atom, mask.shape + (1,) * row.ndim), row, x.atom))
+            return
+    view, is_view = select(x, key)
+    view.write(fitted((stored_item if is_view or not view.shape else stored)(value, x.dtype), view.shape))
 
 
 def _delitem(x: Tracer, key: Any) -> None:

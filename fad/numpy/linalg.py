@@ -244,7 +244,9 @@ def matrix_rank(A: Array, tol: Array = None, hermitian: bool = False, *, rtol: A
     return ops.reduce("add", ops.cast(_significant(s, *bounds), INDEX), [s.ndim - 1])
 
 
-def least_squares(a: Array, b: Array, relative: Array) -> tuple[Atom, Atom, Atom, Atom]:
+def least_squares(
+    a: Array, b: Array, relative: Array, keeps_shape: bool = False
+) -> tuple[Atom, Atom, Atom, Atom]:
     x, right = matrices(a, False), doubles(b)
     if x.ndim != 2 or right.ndim not in (1, 2) or right.shape[0] != x.shape[0]:
         raise LinAlgError(f"Incompatible dimensions for least squares: {x.shape} and {right.shape}.")
@@ -253,7 +255,7 @@ def least_squares(a: Array, b: Array, relative: Array) -> tuple[Atom, Atom, Atom
     solution = ops.contract(inverse, columns)
     squares = ops.reduce("add", table.square(columns - ops.contract(x, solution)), [0])
     is_full = table.equal(rank, n)
-    if m <= n or (is_full.depth <= 0 and not assume(is_full, "the rank")):
+    if m <= n or (not keeps_shape and is_full.depth <= 0 and not assume(is_full, "the rank")):
         squares = full(Type((0,), FLOAT), 0)
     else:  # in a compiled loop the shape cannot follow the rank
         squares = ops.where(is_full, squares, math.nan)

@@ -10,6 +10,7 @@ import numpy as np
 from fad import ops
 from fad.errors import ShapeError, UnsupportedError
 from fad.numpy import steps
+from fad.numpy.casting import stored
 from fad.numpy.core import (
     Array,
     as_array,
@@ -101,7 +102,7 @@ def diag(v: Array, k: int = 0) -> Array:
 
 @implements(np.fill_diagonal)
 def fill_diagonal(a: Array, val: Array, wrap: bool = False) -> None:
-    x, values = writable(a).atom, convert(val, a.dtype)
+    x, values = writable(a).atom, stored(val, a.dtype)
     if x.ndim < 2 or (x.ndim > 2 and len(set(x.shape)) > 1):
         raise ShapeError(f"an array of shape {x.shape} has no main diagonal.")
     if wrap and x.shape[0] > x.shape[1] + 1:

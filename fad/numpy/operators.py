@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import array
 import math
 import operator
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -42,7 +44,8 @@ UFUNCS: dict[str, np.ufunc] = {
     "abs": np.absolute,
     "invert": np.invert,
 }
-_ARRAY_LIKE = (Tracer, int, float, complex, np.ndarray, np.generic, list, tuple, range)
+_SEQUENCES = (list, tuple, range, array.array, memoryview, deque)
+_ARRAY_LIKE = (Tracer, int, float, complex, np.ndarray, np.generic, *_SEQUENCES)
 
 
 def is_masked(x: Any) -> bool:
@@ -61,13 +64,13 @@ def _operator(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
         if is_masked(operands[-1]):
             return NotImplemented
         is_number = len(tracers) == 1 and tracers[0].kind is not Kind.ARRAY
-        if is_number and name == "mul" and any(isinstance(x, list | tuple | str) for x in operands):
-            return operation(*(operator.index(x) if isinstance(x, Tracer) else x for x in operands))
         if (
             is_number
-            and tracers[0].kind is Kind.NUMBER
-            and any(isinstance(x, list | tuple | range) for x in operands)
+            and name == "mul"
+            and any(isinstance(x, list | tuple | str | array.array | deque) for x in operands)
         ):
+            return operation(*(operator.index(x) if isinstance(x, Tracer) else x for x in operands))
+        if is_number and tracers[0].kind is Kind.NUMBER and any(isinstance(x, _SEQUENCES) for x in operands):
             return NotImplemented
         if not all(isinstance(x, _ARRAY_LIKE) or hasattr(x, "__array__") for x in operands):
             return _foreign(name, operands)

@@ -8,6 +8,7 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, UnsupportedError
+from fad.numpy.casting import stored_item
 from fad.numpy.core import (
     Array,
     as_array,
@@ -36,7 +37,7 @@ def _margin(x: Atom, axis: int, width: int, is_after: bool, mode: str, value: Ar
     """The padding on one side, in the modes that do not copy the array's elements."""
     shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
     if mode in ("constant", "empty"):
-        return fitted(convert(value, x.dtype), shape)
+        return fitted(stored_item(value, x.dtype), shape)
     if mode == "linear_ramp":
         edge = np.take(as_array(wrap(x)), -1 if is_after else 0, axis)
         ramp = FUNCTIONS[np.linspace](value, edge, width, endpoint=False, dtype=x.dtype, axis=axis)
@@ -50,12 +51,13 @@ def pad(
     array: Array,
     pad_width: Any,
     mode: str = "constant",
-    *,
-    constant_values: Array = 0,
-    end_values: Array = 0,
-    reflect_type: str = "even",
+    **options: Any,
 ) -> Atom:
-    x = atom(array)
+    x, reflect_type = atom(array), options.get("reflect_type", "even")
+    if callable(mode) or options.get("stat_length") is not None:
+        raise UnsupportedError("fad cannot trace np.pad with a function or a `stat_length`.", REWRITE)
+    with numpy_errors():  # each mode has its own keywords
+        np.pad(np.zeros(1), 0, mode, **dict.fromkeys(options, 1))  # type: ignore[call-overload]
     if isinstance(pad_width, dict):
         by_axis = {axis_number(d, x.ndim): width for d, width in pad_width.items()}
         pad_width = [np.broadcast_to(guarded(by_axis.get(d, 0), "a padding"), 2) for d in range(x.ndim)]
@@ -63,7 +65,7 @@ def pad(
         widths = np.broadcast_to(guarded(pad_width, "the width of a padding"), (x.ndim, 2))
     if widths.dtype.kind not in "iu" or np.any(widths < 0):
         raise ArgumentError(f"pad_width must hold whole numbers of 0 or more, not {widths.tolist()}.")
-    values = _pairs(end_values if mode == "linear_ramp" else constant_values, x.ndim)
+    values = _pairs(options.get("end_values", options.get("constant_values", 0)), x.ndim)
     for axis, pair in enumerate(widths.tolist()):
         if mode in ("edge", "wrap", "reflect", "symmetric") and reflect_type == "even":
             with numpy_errors():

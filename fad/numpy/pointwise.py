@@ -9,7 +9,7 @@ import numpy as np
 
 from fad import ops
 from fad.errors import UnsupportedError
-from fad.numpy.core import Array, as_array, as_floats, atom, convert, is_weak, lift, wrap
+from fad.numpy.core import Array, as_array, as_floats, atom, convert, is_weak, lift, promotion_type, wrap
 from fad.numpy.registry import attribute, implements
 from fad.ops import special, table
 from fad.ops.formula import polynomial
@@ -33,6 +33,14 @@ def i0(x: Array) -> Atom:
     return special.bessel(0, False)(as_floats(x).atom)
 
 
+def _within(bound: Any, dtype: np.dtype, limit: np.ufunc) -> Any:
+    """A Python int that clips nothing need not fit the dtype."""
+    pick, end = (max, np.iinfo(dtype).min) if limit is np.maximum else (min, np.iinfo(dtype).max)
+    if type(bound) is int:
+        return pick(bound, end)
+    return wrap(limit(bound, min(end, 2**63 - 1)).atom, Kind.NUMBER)
+
+
 @implements(np.clip, method=True)
 def clip(a: Array, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tracer:
     result: Any = wrap(atom(a))
@@ -40,8 +48,8 @@ def clip(a: Array, a_min: Any = None, a_max: Any = None, *, min: Any = None, max
         (min if a_min is None else a_min, np.maximum),
         (max if a_max is None else a_max, np.minimum),
     ):
-        if type(bound) is int and result.dtype.kind in "iu":
-            bound = sorted([np.iinfo(result.dtype).min, bound, np.iinfo(result.dtype).max])[1]
+        if bound is not None and result.dtype.kind in "iu" and promotion_type(bound) is int:
+            bound = _within(bound, result.dtype, limit)
         result = result if bound is None else limit(result, bound)
     return result
 

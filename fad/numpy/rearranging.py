@@ -9,13 +9,13 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ShapeError
+from fad.numpy.casting import stored
 from fad.numpy.core import (
     Array,
     along_one_axis,
     as_shape,
     atom,
     axis_number,
-    convert,
     fitted,
     flattened,
     guarded,
@@ -70,7 +70,7 @@ def delete(arr: Array, obj: Any, axis: Any = None) -> Atom:
 @implements(np.insert, ordered=False)
 def insert(arr: Array, obj: Any, values: Array, axis: Any = None) -> Atom:
     x, axis = along_one_axis(arr, axis)
-    n, new, places = x.shape[axis], convert(values, x.dtype), guarded(obj, "where np.insert inserts")
+    n, new, places = x.shape[axis], stored(values, x.dtype), guarded(obj, "where np.insert inserts")
     with numpy_errors():
         count = int(np.sum(np.insert(np.zeros(n, bool), places, True)))
         if count == 1:  # any number of slabs may go to a single place

@@ -11,6 +11,7 @@ import numpy as np
 from fad import ops
 from fad.errors import AxisError, ShapeError
 from fad.loops.exprs import neutral
+from fad.numpy.casting import stored_item
 from fad.numpy.core import (
     Array,
     along_one_axis,
@@ -46,7 +47,7 @@ def reduction(
         x = ops.where(fitted(convert(where, BOOL), x.shape), x, neutral(kind, x.dtype))
     result = ops.reduce(kind, x, axes)
     if initial is not None:
-        result = ROWS[kind](convert(initial, x.dtype), result)
+        result = ROWS[kind](stored_item(initial, x.dtype), result)
     return ops.reshape(result, kept_shape(x.shape, axes)) if keepdims else result
 
 

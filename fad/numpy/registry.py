@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Container
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from fad.errors import (
     UnsupportedError,
 )
+from fad.numpy.casting import check_casts
 from fad.numpy.core import is_ordered, wrap, writable, write_out
 from fad.tape import Atom
 from fad.trace.tracer import ATTRIBUTES, FUNCTIONS, REWRITE, Kind, Tracer, name_of
@@ -32,19 +34,24 @@ def _fresh(result: Any, ordered: bool) -> Any:
 
 
 @functools.cache
-def _from_out_on(function: Any) -> tuple[int, list[str]]:
-    """The position of a NumPy function's `out` parameter, and the names of the positional ones from there."""
+def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    """Those of the installed library's function, where it tells them."""
     try:
-        parameters = inspect.signature(function).parameters.values()
+        return inspect.signature(function).parameters
     except (TypeError, ValueError):
-        return 0, []
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return (names.index("out"), names[names.index("out") :]) if "out" in names else (0, [])
+        return {}
 
 
-def _changes_the_work(result: Tracer, out: Any) -> bool:
+def _positional(parameters: Mapping[str, inspect.Parameter]) -> list[str]:
+    return [p.name for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _has(parameters: Mapping[str, inspect.Parameter], kind: Any) -> bool:
+    return any(p.kind is kind for p in parameters.values())
+
+
+def _changes_the_work(result: Tracer, target: Tracer) -> bool:
     """Whether NumPy may compute in the dtype of `out`, or refuse it. Each function has its own rule."""
-    target = writable(out[0] if isinstance(out, tuple) else out)
     return target.dtype.kind.replace("u", "i") != result.dtype.kind.replace("u", "i")
 
 
@@ -57,23 +64,31 @@ def implements(
     tracers, in tuples or lists. They are given memory of their own, unless `view` says that the
     function deals with aliasing itself. They are taken to be in C order if the arguments are, unless
     `ordered` is false. `out` is served here, and the parameters that follow it in NumPy's signature
-    arrive as keywords.
+    arrive as keywords. An argument that it has no parameter for is refused by name, unless it has the
+    library's default value.
     """
 
     def register(body: _F) -> _F:
         parameters = inspect.signature(body).parameters
         serves_out = "out" not in parameters
         called = name_of(functions[0]) if functions else f"ndarray.{method}" if method else "this call"
+        is_ufunc = any(isinstance(function, np.ufunc) for function in functions)
+        places = (
+            math.inf if _has(parameters, inspect.Parameter.VAR_POSITIONAL) else len(_positional(parameters))
+        )
 
         @functools.wraps(body)
         def traced(*arguments: Any, **options: Any) -> Any:
-            if serves_out and functions and len(arguments) > 1:
-                start, names = _from_out_on(functions[0])
-                if 0 < len(arguments) - start <= len(names):
-                    options.update(zip(names, arguments[start:], strict=False))
-                    arguments = arguments[:start]
+            theirs = _parameters(functions[0]) if functions and (options or len(arguments) > 1) else {}
+            names = _positional(theirs)
+            start = int(min(names.index("out") if serves_out and "out" in names else len(names), places))
+            if start < len(arguments) <= len(names):
+                options.update(zip(names[start:], arguments[start:], strict=False))
+                arguments = arguments[:start]
             out = options.pop("out", None) if serves_out else None
-            options = {name: x for name, x in options.items() if not _says_nothing(name, x, parameters)}
+            options = {
+                name: x for name, x in options.items() if not _says_nothing(name, x, parameters, theirs)
+            }
             try:
                 result = body(*arguments, **options)
             except TypeError as error:
@@ -85,7 +100,10 @@ def implements(
                 ) from None
             if not view:
                 result = _fresh(result, ordered and is_ordered(arguments))
-            if out is not None and _changes_the_work(result, out):
+            target = None if out is None else writable(out[0] if isinstance(out, tuple) else out)
+            if serves_out and (is_ufunc or "out" in theirs or (functions and target is not None)):
+                check_casts(functions[0], arguments, options, result, target)
+            if target is not None and _changes_the_work(result, target):
                 raise UnsupportedError(
                     f"fad cannot trace {called} with an `out` that is not {result.dtype}.",
                     "Assign the result to the array instead.",
@@ -101,8 +119,11 @@ def implements(
     return register
 
 
-def _says_nothing(name: str, value: Any, parameters: Container[str]) -> bool:
-    """Whether a keyword only spells out NumPy's default."""
+def _says_nothing(name: str, value: Any, parameters: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
+    """Whether a keyword only spells out the library's default."""
+    is_unknown = name not in parameters and not _has(parameters, inspect.Parameter.VAR_KEYWORD)
+    if is_unknown and name in theirs and value is theirs[name].default:
+        return True
     if name in ("device", "like", "order") and name not in parameters:
         return value is None or (name == "device" and value == "cpu")
     return value is np._NoValue  # type: ignore[attr-defined]

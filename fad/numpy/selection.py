@@ -11,6 +11,7 @@ import numpy as np
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, IndexingError, ShapeError, UnsupportedError
 from fad.loops.index import row_major
+from fad.numpy.casting import stored
 from fad.numpy.core import (
     Array,
     along_one_axis,
@@ -25,6 +26,7 @@ from fad.numpy.core import (
     is_ordered,
     is_weak,
     kept_shape,
+    numpy_errors,
     promoted,
     result_type,
     wrap,
@@ -102,7 +104,7 @@ def take_along_axis(arr: Array, indices: Array, axis: Any = -1) -> Atom:
 def put_along_axis(arr: Array, indices: Array, values: Array, axis: Any) -> None:
     x, along = along_one_axis(writable(arr), axis)
     points = _points(x, _checked_along(x, indices, along), along)
-    updated = ops.scatter(x, fitted(convert(values, x.dtype), points[0].shape), points, range(x.ndim))
+    updated = ops.scatter(x, fitted(stored(values, x.dtype), points[0].shape), points, range(x.ndim))
     arr.write(ops.reshape(updated, arr.shape))
 
 
@@ -117,7 +119,7 @@ def cycled(values: Atom, count: int) -> Atom:
 
 @implements(np.put, method=True)
 def put(a: Array, ind: Array, v: Array, mode: str = "raise") -> None:
-    x, values = flattened(writable(a).atom), convert(v, a.dtype)
+    x, values = flattened(writable(a).atom), stored(v, a.dtype)
     index = _by_mode(flattened(_integers(ind)), x.size, mode)
     if values.size:
         a.write(ops.reshape(ops.scatter(x, cycled(values, index.size), [index], [0]), a.shape))
@@ -132,14 +134,14 @@ def _mask_for(a: Tracer, mask: Array) -> Atom:
 
 @implements(np.putmask)
 def putmask(a: Array, mask: Array, values: Array) -> None:
-    chosen, new = _mask_for(writable(a), mask), convert(values, a.dtype)
+    chosen, new = _mask_for(writable(a), mask), stored(values, a.dtype)
     if new.size:
         a.write(ops.reshape(ops.where(chosen, cycled(new, a.size), flattened(a.atom)), a.shape))
 
 
 @implements(np.place)
 def place(arr: Array, mask: Array, vals: Array) -> None:
-    chosen, new = _mask_for(writable(arr), mask), flattened(convert(vals, arr.dtype))
+    chosen, new = _mask_for(writable(arr), mask), flattened(stored(vals, arr.dtype))
     if not new.size:
         require(~chosen, lambda _: ArgumentError("cannot insert from an empty array."))
         return
@@ -233,6 +235,8 @@ def trim_zeros(filt: Array, trim: str = "fb") -> Array:
     x = as_array(filt)
     if x.ndim != 1:
         raise UnsupportedError(f"fad traces trim_zeros of a vector, not of shape {x.shape}.", REWRITE)
+    with numpy_errors():
+        np.trim_zeros(np.ones(1), trim)  # type: ignore[arg-type]
     if not np.any(x):
         return x[:0]
     start = int(np.argmax(x != 0)) if "f" in trim.lower() else 0

@@ -11,6 +11,7 @@ from fad.numpy.core import (
     Array,
     as_array,
     atom,
+    numpy_errors,
     wrap,
 )
 from fad.numpy.registry import implements
@@ -57,6 +58,8 @@ def isin(
     kind: Any = None,
 ) -> Array:
     x, members = as_array(element), np.sort(as_array(test_elements), axis=None)
+    with numpy_errors():
+        np.isin(np.zeros(1, x.dtype), np.zeros(1, members.dtype), kind=kind)
     if not members.size:
         return np.full_like(x, invert, bool)
     nearest = ops.gather(

@@ -14,6 +14,8 @@ from fad.numpy.core import (
     as_array,
     as_shape,
     atom,
+    guarded,
+    numpy_errors,
     promoted,
     writable,
 )
@@ -27,38 +29,53 @@ from fad.trace.trace import require
 # ---- Sorting. Every sort is stable, which is one of the orders that each of NumPy's kinds may give.
 
 
-def _order(x: Atom, axis: int) -> Atom:
+def _order(x: Atom, axis: int, descending: Any = False) -> Atom:
+    if descending:  # NaNs stay last, and ties keep their order
+        x = -x if x.is_float else ~x
     return ops.move_axis(Argsort()(ops.move_axis(x, axis, -1)), -1, axis)
 
 
+def _check_kind(kind: Any, stable: Any, descending: Any) -> None:
+    """The installed NumPy says which of these it has, and which go together."""
+    direction: dict[str, Any] = {} if descending is None else {"descending": bool(descending)}
+    with numpy_errors():
+        np.sort(np.zeros(1), kind=kind, stable=guarded(stable, "the kind of a sort"), **direction)
+
+
 @implements(np.argsort, method=True)
-def argsort(a: Array, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Atom:
-    return _order(*along_one_axis(a, axis))
+def argsort(
+    a: Array, axis: Any = -1, kind: Any = None, *, stable: Any = None, descending: Any = None
+) -> Atom:
+    _check_kind(kind, stable, descending)
+    return _order(*along_one_axis(a, axis), descending)
 
 
 @implements(np.sort)
-def sort(a: Array, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Atom:
+def sort(a: Array, axis: Any = -1, kind: Any = None, *, stable: Any = None, descending: Any = None) -> Atom:
+    _check_kind(kind, stable, descending)
     if axis is not None and not atom(a).shape:
         raise AxisError("an array without axes cannot be sorted along one.")
     x, along = along_one_axis(a, axis)
-    return gather_along(x, _order(x, along), along)
+    return gather_along(x, _order(x, along, descending), along)
 
 
-def _check_ranks(a: Array, kth: Any, axis: Any) -> None:
+def _check_ranks(a: Array, kth: Any, axis: Any, kind: Any) -> None:
+    with numpy_errors():
+        np.partition(np.zeros(1), 0, kind=kind)
     x, along = along_one_axis(a, axis)
     if x.size and not all(-x.shape[along] <= k < x.shape[along] for k in as_shape(kth)):
         raise ArgumentError(f"kth={as_shape(kth)} is out of bounds for an axis of size {x.shape[along]}.")
 
 
 @implements(np.partition)
-def partition(a: Array, kth: Any, axis: Any = -1, kind: Any = None) -> Array:
-    _check_ranks(a, kth, axis)
+def partition(a: Array, kth: Any, axis: Any = -1, kind: Any = "introselect") -> Array:
+    _check_ranks(a, kth, axis, kind)
     return sort(a, axis)
 
 
 @implements(np.argpartition, method=True)
-def argpartition(a: Array, kth: Any, axis: Any = -1, kind: Any = None) -> Array:
-    _check_ranks(a, kth, axis)
+def argpartition(a: Array, kth: Any, axis: Any = -1, kind: Any = "introselect") -> Array:
+    _check_ranks(a, kth, axis, kind)
     return argsort(a, axis)
 
 

@@ -16,6 +16,7 @@ from fad.numpy.core import (
     convert,
     is_weak,
     lift,
+    note_widening,
     promotion_type,
     wrap,
     write_out,
@@ -59,6 +60,8 @@ def define(ufunc: np.ufunc, rule: Callable[..., Any]) -> None:
         out = inputs[ufunc.nin :] or out
         operands = [x if type(x) in (int, float) else lift(x) for x in inputs[: ufunc.nin]]
         dtypes = _loop_dtypes(ufunc, operands, dtype, casting)
+        if dtype is None and out is None:
+            note_widening(operands, dtypes[0])
         atoms = [convert(x, d) for x, d in zip(operands, dtypes, strict=True)]
         shape = common_shape(*[x.shape for x in atoms])
         values = rule(*[ops.broadcast(x, shape) for x in atoms])

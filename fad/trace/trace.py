@@ -33,6 +33,7 @@ class Trace(Builder):
         self.values = Values()
         self.ranges: dict[Atom, tuple[int, int]] = {}  # of integers such as loop counters; they spare checks
         self.underived: set[Atom] = set()  # known to carry no derivative
+        self.widenings: set[Source] = set()  # the lines where a scalar makes a float32 array float64
         self.volatile: Volatility | None = None
 
     @contextlib.contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,19 @@ import scipy.linalg
 from fad import ops
 from fad.errors import ArgumentError, ShapeError, UnsupportedError
 from fad.numpy import linalg, linalg_norms
-from fad.numpy.core import Array, as_array, atom, common_shape, promoted, wrap
+from fad.numpy.core import (
+    Array,
+    as_array,
+    atom,
+    common_shape,
+    doubles,
+    promoted,
+    wrap,
+)
 from fad.numpy.linalg import apply_solver, cholesky_factor, matrices, require_regular, rounded
 from fad.numpy.linalg_exponential import exponential
 from fad.numpy.registry import implements
+from fad.numpy.scipy.dtypes import with_lapack_dtypes
 from fad.ops import table
 from fad.ops.linalg import square
 from fad.ops.linalg.matrices import INT, from_blocks, identity, mirrored, offset, swap
@@ -25,7 +34,10 @@ from fad.tape import FLOAT, Atom, Type, emit, full
 from fad.trace.trace import require
 from fad.trace.tracer import REWRITE
 
-_implements = functools.partial(implements, ordered=False)  # most results are in LAPACK's order
+
+def _implements(function: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Most results are in LAPACK's order."""
+    return lambda body: implements(function, ordered=False)(with_lapack_dtypes(function, body))
 
 
 def _check(check_finite: bool, *arrays: Array) -> None:
@@ -72,6 +84,10 @@ def solve_triangular(
 
 
 _BANDS = {"diagonal": 0, "tridiagonal": 1}
+_STRUCTURES = (
+    None, "gen", "general", "banded", "pos", "positive definite", "lower triangular", "upper triangular",
+    "sym", "symmetric", "her", "hermitian", *_BANDS,
+)  # fmt: skip
 
 
 @_implements(scipy.linalg.solve)
@@ -82,6 +98,11 @@ def solve(
     _check(check_finite, a, b)
     x = matrices(np.atleast_2d(as_array(a)))
     right = np.atleast_1d(as_array(b))
+    if assume_a not in _STRUCTURES:
+        raise ArgumentError(f"{assume_a!r} is not a matrix structure that solve knows.")
+    if x.size == 1:  # SciPy divides by it, whatever the shape of the other side
+        require_regular(x)
+        return rounded(doubles(right) / (ops.reshape(x, x.shape[:-1]) if right.ndim == 1 else x), a, b)
     match assume_a:
         case "pos" | "positive definite":
             return rounded(_cholesky_solve(cholesky_factor(x if lower else swap(x)), right), a, b)
@@ -91,10 +112,6 @@ def solve(
             x = mirrored(x if lower else swap(x))
         case "diagonal" | "tridiagonal":
             x = ops.where(table.absolute(offset(x.shape)) <= _BANDS[assume_a], x, 0)
-        case None | "gen" | "general" | "banded":
-            pass
-        case _:
-            raise ArgumentError(f"{assume_a!r} is not a matrix structure that solve knows.")
     return rounded(linalg.solved(x, right, bool(transposed)), a, b)
 
 
@@ -240,6 +257,12 @@ def pinvh(
     return pinv(whole, atol=atol, rtol=rtol, return_rank=return_rank, check_finite=False)
 
 
+@functools.cache
+def _has_nan_residues() -> bool:
+    """Whether the residues of a matrix of deficient rank are NaN, as from SciPy 1.18 on, rather than empty."""
+    return bool(scipy.linalg.lstsq(np.zeros((2, 1)), np.zeros(2))[1].size)
+
+
 @_implements(scipy.linalg.lstsq)
 def lstsq(
     a: Array, b: Array, cond: Array = None, overwrite_a: bool = False, overwrite_b: bool = False,
@@ -249,7 +272,9 @@ def lstsq(
     _refuse("lstsq", a=atom(a).ndim > 2, b=atom(b).ndim > 2, cond=np.ndim(cond) > 0)
     _refuse("lstsq", lapack_driver=lapack_driver not in (None, "gelsd", "gelss"))
     eps = float(np.finfo(linalg.result_dtype(a, b)).eps)
-    solution, squares, rank, s = linalg.least_squares(a, b, eps if cond is None else cond)
+    solution, squares, rank, s = linalg.least_squares(
+        a, b, eps if cond is None else cond, _has_nan_residues()
+    )
     return solution, ops.reshape(squares, ()) if squares.size and solution.ndim == 1 else squares, rank, s
 
 

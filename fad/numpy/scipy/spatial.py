@@ -10,13 +10,14 @@ from scipy.spatial import distance
 
 from fad import ops
 from fad.errors import ArgumentError, ShapeError, UnsupportedError
-from fad.numpy.core import Array, atom, doubles, wrap
+from fad.numpy.core import Array, atom, doubles, is_fixed, wrap
 from fad.numpy.linalg_norms import norm
 from fad.numpy.registry import implements
 from fad.ops import table
 from fad.ops.linalg.matrices import diagonal, swap
 from fad.tape import Atom, Shape, Type, constant, full
 from fad.trace.trace import require
+from fad.trace.tracer import REWRITE
 
 _ORDERS = {"euclidean": 2, "cityblock": 1, "chebyshev": math.inf, "minkowski": 2}
 
@@ -36,7 +37,16 @@ def _lengths(differences: Atom, metric: Any, p: Any) -> Atom:
         )
     if metric == "sqeuclidean":
         return ops.reduce("add", table.square(differences), [differences.ndim - 1])
-    return atom(norm(wrap(differences), _ORDERS[metric] if p is None else p, -1))
+    order = _ORDERS[metric] if p is None else p
+    if is_fixed(order) and not order > 0:
+        raise UnsupportedError(
+            f"fad cannot trace the metric {metric!r} with a `p` that is not positive.", REWRITE
+        )
+    if not is_fixed(order) or order == math.inf:  # SciPy's largest difference passes over NaNs
+        differences = ops.where(
+            table.isnan(differences) & table.equal(doubles(order), math.inf), 0, differences
+        )
+    return atom(norm(wrap(differences), order, -1))
 
 
 @implements(distance.cdist)
