@@ -256,6 +256,12 @@ class Compiled:
                 "Decide with np.where, fad.cond or fad.while_loop, which compile once for all values.",
                 next(lines, None) or user_source(),
             )
+        if variant.widened_at:
+            self._warn(
+                f"a NumPy scalar turns a large float32 array into float64 in {name}, and with it the work that follows.",
+                "Make the scalar a Python float, as with float(...) or math.sqrt. If float64 is meant, use astype.",
+                variant.widened_at,
+            )
         if variant.volatile:
             self._warn(
                 f"{name} is traced again on every call, because {variant.volatile.reason}.",

@@ -18,6 +18,7 @@ from fad.errors import FadError, OutOfMemoryError, Source, user_source, warn_gra
 from fad.runtime.results import Results
 from fad.runtime.signature import Signature
 from fad.runtime.spendable import spent_here
+from fad.runtime.widening import costly_widening
 from fad.schedule.job import Job, match_donations
 from fad.tape import Type
 from fad.trace.guards import Failed
@@ -121,6 +122,7 @@ class Variant:
         # Kept until the first call. Only this tape, on inputs of these layouts, is sure to pass its guards.
         self.as_traced = None if assume_valid else (recorded, [trace.values[var] for var in trace.inputs])
         self.volatile = trace.volatile
+        self.widened_at = costly_widening(recorded, trace.widenings) if trace.widenings else None
         self.key: Hashable = (tuple(signature.key), config.current.get(), *self.devices.items())
         self.missed_at: Source | None = None  # the line of the guard that failed last
         self.runner: Runner = _not_ready
