@@ -272,7 +272,7 @@ UNWATCHED = {
         "import os; os.environ['FAD_K'] = '2'\nf = lambda x: float(os.environ['FAD_K']) * x[0]",
         "os.environ['FAD_K'] = '3'",
     ),
-    "globals()": ("K = 2.0\nf = lambda x: globals()['K'] * x[0]", "K = 3.0"),
+    "globals()": ("K = 2.0\ndef f(x):\n names = globals()\n return names['K'] * x[0]", "K = 3.0"),
     "eval": ("K = 2.0\nf = lambda x: eval('K * x[0]')", "K = 3.0"),
     "__eq__": (
         "K = 1\nclass A:\n def __eq__(self, o): return o == K\nf = lambda x: x[0] if 1 in [A()] else x[1]",

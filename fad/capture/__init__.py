@@ -31,7 +31,7 @@ from fad.trace.tracer import Tracer
 class Captured:
     """What a traced function reads from outside its arguments, and what it does there."""
 
-    load: Callable[[], tuple[Any, ...] | None] | None = None  # the hidden inputs, or None if a guard fails
+    load: Callable[..., tuple[Any, ...] | None] | None = None  # the hidden inputs, or None if a guard fails
     stored: Sequence[Tracer] = ()  # the traced values that its side effects need
     replay: Callable[..., None] | None = None  # performs them, given those values, after each successful run
 
@@ -70,7 +70,7 @@ class Capture:
         replay = effects.function()
         return Captured(watcher.script.loader(watcher.hidden), effects.stored, replay)
 
-    def containers(self, kinds: set[type], changed: set[type]) -> Callable[[], Any] | None:
+    def containers(self, kinds: set[type], changed: set[type]) -> Callable[..., Any] | None:
         """A function that gives the captured containers that an argument must not be: the changed ones, and all.
 
         The arguments hold containers of the types `kinds`, and the function changes some of the types `changed`.

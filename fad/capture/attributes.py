@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 import functools
 import logging
+import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable
@@ -12,15 +14,28 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture import lazy_imports, origins
-from fad.capture.holders import Holder
-from fad.capture.kinds import MISSING, class_entry, describe, is_field, is_inert, is_watchable, own_attribute
+from fad.capture import lazy_imports, origins, subclasses
+from fad.capture.holders import Holder, Members, Namespace
+from fad.capture.kinds import (
+    MISSING,
+    class_entry,
+    describe,
+    dict_of,
+    has_dict,
+    is_field,
+    is_inert,
+    is_watchable,
+    native_base,
+    own_attribute,
+)
 from fad.capture.origins import Origin
-from fad.capture.rewrite import Site
+from fad.capture.rewrite import Site, is_hooked
 from fad.capture.values import plain_type, settled
 from fad.capture.watcher import Watcher
 from fad.errors import UnsupportedError
 from fad.trace.tracer import ATTRIBUTES, Kind, Tracer
+
+_SETTABLE = ("data", "dtype", "imag", "real", "strides")  # beside shape and flat, which a tracer has too
 
 
 class Member:
@@ -77,20 +92,22 @@ def _written_by_user(kind: type, name: str) -> bool:
     return isinstance(found, types.FunctionType) and origins.of(found) in (Origin.USER, Origin.NUMERIC)
 
 
+def _has_usual_lookup(kind: type) -> bool:
+    """Whether a class's `__getattribute__` is known to do what one of the `load_` functions here does."""
+    found = class_entry(kind, "__getattribute__")
+    if type(found) is not types.WrapperDescriptorType:
+        return False
+    base = found.__objclass__
+    return base is threading.local or origins.of(base) in (Origin.STRUCTURAL, Origin.NUMERIC)
+
+
 def load(watcher: Watcher, owner: Any, name: str, site: Site | None = None) -> Any:
     """`owner.name`. A captured container comes as its holder."""
     kind = type(owner)
     if kind is Tracer:
         return _of_tracer(watcher, owner, name)
-    if issubclass(kind, types.ModuleType):
-        return _of_module(watcher, owner, name, site)
-    if issubclass(kind, type):
-        is_generic = name in vars(type) and name not in ("__call__", "__init__", "__new__")
-        found = MISSING if is_generic else in_classes(watcher, owner.__mro__, name, site)
-        if found is not MISSING:
-            return _bound(watcher, found, None, owner)
-        found = MISSING if is_generic else in_classes(watcher, kind.__mro__, name, site)  # of the metaclass
-        return getattr(owner, name) if found is MISSING else _bound(watcher, found, owner, kind)
+    if kind is types.ModuleType:
+        return load_of_module(watcher, owner, name, site)
     if name == "value" and issubclass(kind, enum.Enum) and class_entry(kind, name) is vars(enum.Enum)[name]:
         name = "_value_"
     if kind is super:
@@ -106,12 +123,14 @@ def load(watcher: Watcher, owner: Any, name: str, site: Site | None = None) -> A
         return watcher.obtained(getattr(owner, name))
     if kind in weakref.ProxyTypes:
         watcher.refuse_pending({name}.__contains__, "a weakref.proxy")
-    if _is_fixed(kind) and not is_watchable(kind):
+    if _is_fixed(kind) and not is_watchable(kind) and not issubclass(kind, type | types.ModuleType):
         return _of_opaque(watcher, owner, name)
     try:
-        if _written_by_user(kind, "__getattribute__"):
+        if not _has_usual_lookup(kind):
             return special(watcher, owner, "__getattribute__")(name)  # type: ignore[misc]
-        return load_generic(watcher, owner, name, site)
+        if issubclass(kind, types.ModuleType):
+            return load_of_module(watcher, owner, name, site)
+        return (load_of_class if issubclass(kind, type) else load_generic)(watcher, owner, name, site)
     except UnsupportedError:
         raise
     except AttributeError:
@@ -125,12 +144,13 @@ def load_generic(watcher: Watcher, owner: Any, name: str, site: Site | None = No
     """`object.__getattribute__`."""
     kind = type(owner)
     static, is_owned = class_entry(kind, name), watcher.is_owned(owner)
-    if name == "__class__":
+    if name == "__class__" and static is vars(object)[name]:
+        watcher.guard_class(owner)
         return kind
-    if name == "__dict__" and static is not MISSING and not is_owned:
+    if name == "__dict__" and has_dict(kind) and not is_owned:
         return watcher.holder(owner).whole()
     in_slot = is_field(kind, name)
-    if in_slot or (kind.__dictoffset__ and not hasattr(type(static), "__set__")):
+    if in_slot or (has_dict(kind) and not hasattr(type(static), "__set__")):
         own = own_attribute(owner, name) if is_owned else _holder(watcher, owner).get(name, site)
         if own is not MISSING:
             return own
@@ -138,6 +158,34 @@ def load_generic(watcher: Watcher, owner: Any, name: str, site: Site | None = No
     if found is MISSING:
         raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}", name=name, obj=owner)
     return _bound(watcher, found, owner, kind, name)
+
+
+def load_of_class(watcher: Watcher, owner: type, name: str, site: Site | None = None) -> Any:
+    """`type.__getattribute__`."""
+    kind = type(owner)
+    may_change = origins.is_mutable(owner) and origins.of(owner) in (Origin.USER, Origin.FOREIGN)
+    static = class_entry(kind, name)
+    if may_change and name == "__dict__":
+        members = watcher.holder(owner)
+        assert isinstance(members, Members)
+        return types.MappingProxyType(Namespace(members))
+    if is_field(kind, name):  # such as `__name__` and `__mro__`
+        if may_change and name in watcher.holder(owner).written:
+            return watcher.holder(owner).written[name]
+        is_watched = may_change and name != "__class__" and hasattr(owner, name)
+        return watcher.asked(getattr, owner, name) if is_watched else getattr(owner, name)
+    found = MISSING
+    if not hasattr(type(static), "__set__"):  # a property of the metaclass comes first
+        found = watcher.holder(owner).get(name, site) if may_change else MISSING
+        found = in_classes(watcher, owner.__mro__, name, site) if found is MISSING else found
+    if found is not MISSING:
+        return _bound(watcher, found, None, owner)
+    found = in_classes(watcher, kind.__mro__, name, site)
+    if found is MISSING:
+        raise AttributeError(
+            f"type object {owner.__name__!r} has no attribute {name!r}", name=name, obj=owner
+        )
+    return _bound(watcher, found, owner, kind)
 
 
 def _holder(watcher: Watcher, owner: Any) -> Holder:
@@ -151,8 +199,13 @@ def _of_tracer(watcher: Watcher, tracer: Tracer, name: str) -> Any:
         return load(watcher, tracer.decided(), name)
     kind = plain_type(tracer)
     if name == "__class__":
-        return kind
+        return class_of(watcher, tracer)
+    real = subclasses.argument(watcher, tracer)
+    if real is not None and not hasattr(kind, name):
+        return _of_subclass(watcher, tracer, real, name)
+    subclasses.check_inherited(watcher, tracer, name)
     if not hasattr(kind, name):
+        _guard_absence(watcher, name)
         raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
     if name in ("shape", "dtype", "ndim", "size"):
         return getattr(tracer, name)
@@ -165,17 +218,67 @@ def _of_tracer(watcher: Watcher, tracer: Tracer, name: str) -> Any:
     return watcher.callee(Member(name, False))(tracer)
 
 
-def _of_module(watcher: Watcher, module: types.ModuleType, name: str, site: Site | None) -> Any:
+def class_of(watcher: Watcher, value: Any) -> type:
+    """`type(value)`. To NumPy's and SciPy's own code, every traced array is a plain one."""
+    watcher.guard_class(value)
+    if type(value) is Tracer and watcher.inputs.subclassed and not _is_for_library():
+        if (real := subclasses.argument(watcher, value)) is not None:
+            return type(real)
+        subclasses.check(watcher, value, "the type of an array that is computed from it", lambda _: True)
+    return plain_type(value)
+
+
+def _is_for_library() -> bool:
+    frame: Any = sys._getframe()
+    while frame and not is_hooked(frame.f_code):
+        frame = frame.f_back
+    return frame is not None and origins.of_namespace(frame.f_globals) is Origin.NUMERIC
+
+
+def _guard_absence(watcher: Watcher, name: str) -> None:
+    """Another array of the same subclass may have an attribute that this call's lacks."""
+    script = watcher.script
+    for real in watcher.inputs.subclassed.values():
+        fetch = f"{script.constant(own_attribute)}({script.parameters[id(real)]}, {script.constant(name)})"
+        if own_attribute(real, name) is MISSING:
+            script.guard(f"{fetch} is {script.constant(MISSING)}")
+
+
+def _of_subclass(watcher: Watcher, tracer: Tracer, real: Any, name: str) -> Any:
+    """An attribute that plain arrays lack, of an argument of a subclass of ndarray."""
+    kind = type(real)
+    if id(real) not in watcher.holders:
+        watcher.holder(real, watcher.script.variable(watcher.script.parameters[id(real)], real))
+    if name == "__dict__":
+        return watcher.holder(real).whole()
+    found = MISSING if type(class_entry(kind, name)) is property else watcher.holder(real).get(name)
+    if found is not MISSING:
+        return found
+    found = MISSING if is_field(kind, name) else in_classes(watcher, kind.__mro__, name)
+    if found is not MISSING:
+        return _bound(watcher, found, tracer, kind)
+    if class_entry(kind, "__getattr__") is not MISSING:
+        subclasses.refuse("its __getattr__", real)
+    raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
+
+
+def load_of_module(watcher: Watcher, module: types.ModuleType, name: str, site: Site | None = None) -> Any:
+    """`ModuleType.__getattribute__`."""
+    kind, namespace = type(module), dict_of(module)
     if name == "__dict__":
         return watcher.holder(module)
     lazy_imports.resolve_attribute(module, name)
-    if origins.of_namespace(vars(module)) in (Origin.USER, Origin.FOREIGN):
-        found = watcher.holder(module).get(name, site)
+    if origins.of_namespace(namespace) in (Origin.USER, Origin.FOREIGN):
+        holder, is_property = watcher.holder(module), hasattr(type(class_entry(kind, name)), "__set__")
+        found = MISSING if is_property else holder.get(name, site)
         if found is not MISSING:
             return found
-        if "__getattr__" not in vars(module) or name in vars(module):
-            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-        return watcher.callee(module.__getattr__)(name)
+        watcher.asked(type, module)
+        if (found := in_classes(watcher, kind.__mro__, name, site)) is not MISSING:
+            return _bound(watcher, found, module, kind, name)
+        if (fallback := holder.get("__getattr__")) is MISSING:
+            raise AttributeError(f"module {namespace.get('__name__')!r} has no attribute {name!r}")
+        return watcher.callee(fallback)(name)
     # A library's own objects, such as np.pi and scipy.stats.norm, are constants.
     found, holder = getattr(module, name), watcher.holder(module)
     if name in holder.read:
@@ -188,7 +291,7 @@ def _of_module(watcher: Watcher, module: types.ModuleType, name: str, site: Site
 
 def _of_opaque(watcher: Watcher, owner: Any, name: str) -> Any:
     found = getattr(owner, name)
-    may_change = id(owner) in watcher.captured or isinstance(owner, logging.Logger)
+    may_change = id(owner) in watcher.captured or isinstance(owner, logging.Logger | types.FrameType)
     if not may_change or isinstance(found, types.MethodType | types.BuiltinMethodType):
         return found
     watcher.only_this_call(f"it uses {describe(owner)}, whose contents fad cannot watch")
@@ -200,6 +303,10 @@ def store(watcher: Watcher, owner: Any, name: str, value: Any) -> None:
     kind, given = type(owner), () if value is MISSING else (value,)
     method = "__setattr__" if given else "__delattr__"
     if kind is Tracer and name not in ("shape", "flat"):
+        if name not in _SETTABLE or not given or owner.kind is not Kind.ARRAY:
+            subclasses.check(watcher, owner, f"an assignment to its {name}", lambda _: True)
+            blank = owner.decided()
+            (setattr if given else delattr)(blank.blank() if type(blank) is Tracer else blank, name, *given)  # type: ignore[operator]
         raise UnsupportedError(
             f"fad cannot trace an assignment to ndarray.{name}.", "Make a new array instead."
         )
@@ -227,10 +334,11 @@ def store_generic(watcher: Watcher, owner: Any, name: str, value: Any) -> None:
 def store_own(watcher: Watcher, owner: Any, name: str, value: Any) -> None:
     kind = type(owner)
     is_namespace = issubclass(kind, types.ModuleType) or (issubclass(kind, type) and not _is_fixed(owner))
-    has_room = kind.__dictoffset__ or is_field(kind, name)
+    has_room = has_dict(kind) or is_field(kind, name)
     is_direct = not has_room or issubclass(kind, BaseException | np.ndarray)
     if watcher.is_owned(owner) or (is_direct and id(owner) not in watcher.captured):
-        object.__delattr__(owner, name) if value is MISSING else object.__setattr__(owner, name, value)
+        base = native_base(kind)
+        base.__delattr__(owner, name) if value is MISSING else base.__setattr__(owner, name, value)
     elif is_namespace or (has_room and (is_watchable(kind) or not _is_fixed(kind))):
         holder = _holder(watcher, owner)
         if value is MISSING and holder.get(name) is MISSING:

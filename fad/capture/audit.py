@@ -7,7 +7,9 @@ coverage tool's trace function keeps getting its events.
 from __future__ import annotations
 
 import contextlib
+import dis
 import gc
+import inspect
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -24,6 +26,16 @@ _trusted: dict[int, dict[str, Any]] = {}  # the namespaces of fad's own modules,
 _MACHINERY = ("importlib", "_frozen_importlib", "warnings", "_py_warnings", "linecache", "bytecode")
 
 
+def _is_fads_question(frame: FrameType) -> bool:
+    """Whether fad itself asks an object for something like its `__class__`, as `isinstance` does."""
+    code = frame.f_code
+    if code.co_name not in ("__getattribute__", "__getattr__") or not code.co_argcount or not frame.f_back:
+        return False
+    name = frame.f_locals.get(code.co_varnames[code.co_argcount - 1])
+    asker = frame.f_back.f_globals
+    return type(name) is str and name.startswith("__") and (id(asker) in _trusted or asker is vars(inspect))
+
+
 def _is_machinery(frame: FrameType | None) -> bool:
     """Whether a frame runs for an import, a warning or a finaliser, rather than for the function's result."""
     if (
@@ -36,8 +48,10 @@ def _is_machinery(frame: FrameType | None) -> bool:
     while frame is not None and not is_hooked(frame.f_code):
         if str(frame.f_globals.get("__name__")).startswith(_MACHINERY) or frame.f_code.co_name == "__del__":
             return True
+        if _is_fads_question(frame):
+            return True
         frame = frame.f_back
-    return False
+    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "IMPORT_NAME"
 
 
 def _examine(watcher: Watcher, frame: FrameType) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import inspect
 import logging
@@ -13,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from fad import tree
-from fad.capture import attributes, jitted, libraries, origins, reports, rewrite, standard, trees
+from fad.capture import attributes, jitted, libraries, origins, reflection, reports, rewrite, standard, trees
 from fad.capture.attributes import Member, special
-from fad.capture.kinds import class_entry, is_compiled
+from fad.capture.kinds import MISSING, class_entry, is_compiled
 from fad.capture.maths import MATHS, call_maths
 from fad.capture.origins import Origin
 from fad.capture.substitutes import SUBSTITUTES
@@ -30,8 +31,8 @@ _LASTING = (types.FunctionType, type, np.ufunc, type(np.sum))
 _CACHED = type(functools.cache(len))
 
 # These run no code of the user's, or have to be called from the user's own frame.
-_UNTOUCHED = frozenset({super, range, slice, callable, id, issubclass, divmod, property, logging.getLogger})
-_UNWATCHED = frozenset({globals, locals, eval, exec, sys._getframe})
+_UNTOUCHED = frozenset({super, range, slice, callable, divmod, property, logging.getLogger})
+_UNWATCHED = frozenset({globals, locals, eval, exec, sys._getframe, inspect.currentframe, inspect.stack})
 _LOGGING = frozenset({"debug", "info", "warning", "error", "critical", "exception", "log"})
 
 
@@ -66,6 +67,8 @@ class Caller(Watcher):
             self.only_this_call(f"it calls {function.__name__}, which fad cannot watch")
             self.refuse_pending(lambda name: True, function.__name__)
             return function
+        if reflection.is_dispatch(function):
+            return functools.partial(self.asked, function)
         if issubclass(kind, type):
             return self._class(function)
         if kind in _BUILTINS and not isinstance(function.__self__, types.ModuleType | None):
@@ -118,6 +121,14 @@ class Caller(Watcher):
             return self.callee(function.__func__)
         if kind is operator.attrgetter:
             return functools.partial(self._attributes, function.__reduce__()[1])
+        if kind is operator.methodcaller:
+            make, held = function.__reduce__()[:2]
+            named = (
+                (*getattr(make, "args", ()), *held),
+                getattr(make, "keywords", {}),
+            )  # a partial, if it has keywords
+            (name, *args), kwargs = self.own(named) if self.is_owned(function) else self.obtained(named)
+            return functools.partial(self._method_of, name, args, kwargs)
         if kind is types.MethodDescriptorType and function.__objclass__ is np.ndarray:
             return functools.partial(self._unbound, function.__name__)
         if kind is Member:
@@ -133,9 +144,12 @@ class Caller(Watcher):
         name = method.__name__
         if type(bound) is np.ndarray and name == "dot" and bound.dtype.kind in "biuf":
             return functools.partial(libraries.call, self, Member(name, True), lift(bound))
-        generic: Any = vars(object).get(name)
-        if standard.is_among(generic, SUBSTITUTES) and method == generic.__get__(bound):
-            return functools.partial(SUBSTITUTES[generic], self, bound)
+        for base in type(bound).__mro__:
+            unbound: Any = vars(base).get(name)
+            if standard.is_among(unbound, SUBSTITUTES) and method == unbound.__get__(bound):
+                return functools.partial(SUBSTITUTES[unbound], self, bound)
+        if type(bound) is contextvars.ContextVar and name == "get":
+            return functools.partial(self._variable, bound)
         if name == "__call__" and isinstance(bound, type):
             return functools.partial(self.instantiate, bound)
         if id(bound) in self.names and name in standard.MUTATORS:
@@ -206,6 +220,10 @@ class Caller(Watcher):
             self.adopt(value, f"{constant(function)}(*{constant(args)}, **{constant(kwargs)})")
         )
 
+    def _variable(self, variable: contextvars.ContextVar[Any], *default: Any) -> Any:
+        value = self.asked(variable.get, MISSING) if default else self.asked(variable.get)
+        return default[0] if value is MISSING else value
+
     def _vectorized(self, function: np.vectorize, /, *args: Any, **kwargs: Any) -> Any:
         twin = object.__new__(np.vectorize)
         pyfunc = (
@@ -217,6 +235,9 @@ class Caller(Watcher):
     def _attributes(self, names: tuple[str, ...], owner: Any) -> Any:
         found = tuple(functools.reduce(self.callee(getattr), name.split("."), owner) for name in names)
         return found if len(found) > 1 else found[0]
+
+    def _method_of(self, name: str, args: Any, kwargs: Any, owner: Any) -> Any:
+        return self._unbound(name, owner, *args, **kwargs)
 
     def _unbound(self, name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.callee(attributes.load(self, owner, name))(*args, **kwargs)

@@ -40,7 +40,7 @@ def _emptied(container: Any) -> Any:
 
 def _assign(target: Any, key: str, *value: Any) -> None:
     """Sets or deletes an attribute. The class's own `__setattr__` has already run, in the trace."""
-    base: Any = type if isinstance(target, type) else object
+    base: Any = kinds.native_base(type(target))
     if value:
         base.__setattr__(target, key, *value)
     elif (key in vars(target)) if base is type else (kinds.own_attribute(target, key) is not MISSING):

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import collections
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from fad.capture.kinds import MISSING, class_entry, fields_of, is_field, is_long_data, own_attribute
+from fad.capture.kinds import MISSING, class_entry, fields_of, has_dict, is_field, is_long_data, own_attribute
 from fad.capture.rewrite import Site
 from fad.errors import Source, user_source
 from fad.trace.tracer import Tracer
@@ -201,7 +201,7 @@ class Attributes(Holder):
 
     def lacks(self, key: Any) -> str:
         constant, kind = self.watcher.script.constant, type(self.real)
-        if self.is_plain and kind.__dictoffset__ and not is_field(kind, key):
+        if self.is_plain and has_dict(kind) and not is_field(kind, key):
             return f"{constant(key)} not in {self.name}.__dict__"
         return f"{self._fetch(key)} is {constant(MISSING)}"
 
@@ -234,3 +234,30 @@ class Members(Holder):
 
     def peek(self, key: Any) -> Any:
         return vars(self.real).get(key, MISSING)
+
+    def present_keys(self) -> list[str]:
+        keys = tuple(vars(self.real))
+        self.watcher.script.guard(f"(*{self.name},) == {self.watcher.script.constant(keys)}")
+        return [key for key in dict.fromkeys([*keys, *self.written]) if self.written.get(key) is not MISSING]
+
+
+class Namespace(Mapping[str, Any]):
+    """What lies behind a class's `__dict__` in a trace."""
+
+    def __init__(self, members: Members) -> None:
+        self._members = members
+
+    def __getitem__(self, key: str) -> Any:
+        found = self._members.get(key)
+        if found is MISSING:
+            raise KeyError(key)
+        return self._members.watcher.opened(found)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members.present_keys())
+
+    def __len__(self) -> int:
+        return len(self._members.present_keys())
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)

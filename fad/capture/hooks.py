@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture import attributes, lazy_imports, operators, origins
+from fad.capture import attributes, lazy_imports, operators, origins, reflection
 from fad.capture.attributes import special
 from fad.capture.holders import Holder, Items
 from fad.capture.kinds import MISSING, is_inert
@@ -177,9 +177,9 @@ def identity(site: Site, a: Any, b: Any) -> bool:
 
 @_hook
 def match_class(site: Site, subject: Any, kind: type, keywords: tuple[str, ...]) -> tuple[Any, ...] | None:
-    if not (issubclass(plain_type(subject), kind) if type(subject) is Tracer else isinstance(subject, kind)):
-        return None
     watcher, names = active(), getattr(kind, "__match_args__", None)
+    if not (watcher.callee(isinstance) if watcher else isinstance)(subject, kind):
+        return None
     matches_itself = site.name == 1 and names is None and issubclass(kind, tuple(SIMPLE))
     if not matches_itself and site.name > len(names or ()):
         raise TypeError(
@@ -222,4 +222,15 @@ def manager(site: Site, value: Any) -> Any:
 @_hook
 def callee(site: Site, function: Any) -> Any:
     watcher = active()
+    if watcher and function is globals and site.is_lazy and not site.in_library:
+        holder = watcher.holder(sys._getframe(2).f_globals)
+        return lambda: holder
     return watcher.callee(function) if watcher else function
+
+
+@_hook
+def examined(site: Site, value: Any) -> Any:
+    """An operand of a comparison or of an f-string. A search in a dict does not look at its values."""
+    if (watcher := active()) and not (site.name == "CONTAINS_OP" and type(value) is dict):
+        reflection.note_contents(watcher, value)
+    return value

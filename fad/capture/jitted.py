@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fad.capture import frozen
 from fad.capture.kinds import is_compiled
 from fad.capture.values import settled
 from fad.capture.watcher import Watcher
@@ -27,10 +28,19 @@ def route(watcher: Watcher, function: Any) -> Callable[..., Any] | None:
         return functools.partial(_elementwise, watcher, function)
     if not hasattr(function, "py_func"):
         return None
-    body = functools.partial(_as_in_numba, watcher, watcher.callee(function.py_func))
+    body = functools.partial(_compiled, watcher, function)
     signatures = function.nopython_signatures
     is_declared = not function._can_compile and len(signatures) == 1
     return functools.partial(_declared, watcher, body, signatures[0]) if is_declared else body
+
+
+def _compiled(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    twin = frozen.frozen(watcher, function, args)
+    given = frozen.plain_values(watcher, (args, kwargs)) if twin.doubtful else None
+    result = _as_in_numba(watcher, watcher.callee(twin.function), *args, **kwargs)
+    if twin.doubtful:
+        frozen.confirm(watcher, function, given, (result, (args, kwargs)), twin.doubtful)
+    return result
 
 
 def _as_in_numba(watcher: Watcher, body: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,8 +107,14 @@ def _elementwise(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) 
     with suspended():
         function(*(np.zeros(0, dtype) for dtype in dtypes))  # numba now has a loop for them
         *inputs, output = function.ufunc.resolve_dtypes((*dtypes, None))
+    twin = frozen.frozen(watcher, function._dispatcher, ())
     vectorized = np.vectorize(
-        functools.partial(_as_in_numba, watcher, watcher.callee(function._dispatcher.py_func)), [output]
+        functools.partial(_as_in_numba, watcher, watcher.callee(twin.function)), [output]
     )
     converted = [x.astype(dtype) for x, dtype in zip(arrays, inputs, strict=True)]
-    return settled(FUNCTIONS[np.vectorize.__call__](vectorized, *converted)[()])
+    result = settled(FUNCTIONS[np.vectorize.__call__](vectorized, *converted)[()])
+    if twin.doubtful:
+        frozen.confirm(
+            watcher, function, frozen.plain_values(watcher, (converted, {})), [result], twin.doubtful
+        )
+    return result

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import abc
 import collections
+import contextvars
+import decimal
 import enum
 import functools
 import gc
@@ -11,12 +14,13 @@ import sys
 import threading
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from fad.capture import origins
 from fad.capture.origins import Origin
+from fad.errors import UnsupportedError
 from fad.trace.tracer import Tracer
 
 MISSING: Any = object()
@@ -34,9 +38,10 @@ _MARKERS = (
     type(sys.float_info),
     type(sys.version_info),
     type(np._NoValue),
+    type(vars(abc.ABC)["_abc_impl"]),
 )  # type: ignore[attr-defined]
 _CODE = (types.ModuleType, types.CodeType, type, functools.partial, np.ufunc, type(np.sum))
-_SERVICES = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
+_SERVICES = (logging.Logger, type(threading.Lock()), type(threading.RLock()), contextvars.ContextVar)
 _VALUE_MODULES = ("fractions", "decimal", "re", "typing", "datetime", "pathlib", "dataclasses")
 _PLAIN_BASES = ("abc", "typing", "collections.abc", "argparse", "contextlib")
 
@@ -53,7 +58,7 @@ def is_inert(value: Any) -> bool:
     kind, origin = type(value), origins.of(type(value))
     if issubclass(kind, _VALUES + _MARKERS + _CODE + _SERVICES) or kind is object or origin is Origin.FAD:
         return kind is not np.void  # which is a view of a record
-    if origin is Origin.USER:
+    if origin is Origin.USER or kind is decimal.Context:
         return False
     is_routine = origin is Origin.STRUCTURAL and any(name in vars(kind) for name in ("__call__", "__get__"))
     return is_routine or is_compiled(value) or origins.module_name(kind).partition(".")[0] in _VALUE_MODULES
@@ -68,7 +73,7 @@ def is_watchable(kind: type) -> bool:
     """Whether all of an instance's state is in attributes, which only Python code reads."""
 
     def is_plain(base: type) -> bool:
-        if base in (object, types.SimpleNamespace, types.FunctionType, types.CellType):
+        if base in (object, types.SimpleNamespace, types.FunctionType, types.CellType, threading.local):
             return True
         is_python = not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
         is_known = origins.of(base) in (Origin.USER, Origin.NUMERIC) or base.__module__ in _PLAIN_BASES
@@ -107,6 +112,22 @@ def is_field(kind: type, name: str) -> bool:
     return isinstance(class_entry(kind, name), types.MemberDescriptorType | types.GetSetDescriptorType)
 
 
+def native_base(kind: type) -> Any:
+    """The class whose C code finds and sets the attributes of an instance."""
+    return (
+        threading.local if issubclass(kind, threading.local) else type if issubclass(kind, type) else object
+    )
+
+
+def has_dict(kind: type) -> bool:
+    return bool(kind.__dictoffset__) or issubclass(kind, threading.local)
+
+
+def dict_of(instance: Any) -> dict[str, Any]:
+    kind = type(instance)
+    return native_base(kind).__getattribute__(instance, "__dict__") if has_dict(kind) else {}
+
+
 def own_attribute(instance: Any, name: str) -> Any:
     """An attribute in an instance's slots or `__dict__`, or MISSING. No code of the user's is run."""
     if is_field(type(instance), name):
@@ -114,8 +135,7 @@ def own_attribute(instance: Any, name: str) -> Any:
             return object.__getattribute__(instance, name)
         except (AttributeError, ValueError):  # the latter for an empty cell
             return MISSING
-    has_dict = type(instance).__dictoffset__
-    return object.__getattribute__(instance, "__dict__").get(name, MISSING) if has_dict else MISSING
+    return dict_of(instance).get(name, MISSING)
 
 
 def fields_of(instance: Any) -> dict[str, Any]:
@@ -125,7 +145,7 @@ def fields_of(instance: Any) -> dict[str, Any]:
     slots = [
         name for name, entry in entries if type(entry) is types.MemberDescriptorType and name != "__dict__"
     ]
-    names = [*(object.__getattribute__(instance, "__dict__") if kind.__dictoffset__ else ()), *slots]
+    names = [*dict_of(instance), *slots]
     return {name: value for name in names if (value := own_attribute(instance, name)) is not MISSING}
 
 
@@ -145,6 +165,10 @@ def reachable(value: Any, outside: Iterable[int]) -> Iterator[Any]:
             pending += list(item.flat)
         elif not (issubclass(kind, Tracer) or (kind is dict and "__builtins__" in item)):
             pending += gc.get_referents(item)
+
+
+def refuse_frame(name: str) -> NoReturn:
+    raise UnsupportedError(f"fad cannot trace {name}() without an argument.", "Call locals() instead.")
 
 
 def describe(value: Any) -> str:

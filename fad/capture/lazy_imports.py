@@ -6,6 +6,7 @@ import sys
 import types
 from typing import Any
 
+from fad.capture.kinds import dict_of
 from fad.trace.trace import suspended
 
 _LAZY = getattr(types, "LazyImportType", None)
@@ -20,7 +21,7 @@ def resolve_global(namespace: dict[str, Any], name: str) -> None:
 
 def resolve_attribute(module: types.ModuleType, name: str) -> None:
     """Likewise. After `lazy import a.b`, `a` has no entry for `b` until that is read."""
-    namespace = vars(module)
+    namespace = dict_of(module)
     resolve_global(namespace, name)
     if _LAZY and name not in namespace and f"{namespace.get('__name__')}.{name}" in sys.lazy_modules:  # type: ignore[attr-defined]
         with suspended():

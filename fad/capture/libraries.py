@@ -12,7 +12,7 @@ import numpy as np
 from numpy._globals import _CopyMode
 
 from fad import errors
-from fad.capture import attributes, origins, sparse, untraced
+from fad.capture import attributes, origins, sparse, subclasses, trusted, untraced
 from fad.capture.attributes import Member
 from fad.capture.kinds import class_entry, describe, fields_of, is_watchable
 from fad.capture.origins import Origin
@@ -32,6 +32,8 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Tries each way to call `function`, beginning with the one that gives the best program."""
     if any(map(undecided.is_undecided, inside((args, kwargs)))):
         return _with_undecided(watcher, function, (args, kwargs))
+    if args and type(function) is type(np.sum):  # which may hand the work to the method of the same name
+        subclasses.check_inherited(watcher, args[0], function.__name__)
     is_ufunc = type(function) is np.ufunc and function.nout == 1 and function in FUNCTIONS
     if is_ufunc and not kwargs and OPERANDS.issuperset(map(type, args)) and all(map(_is_float, args)):
         return settled(watcher.unaudited(function, *args))
@@ -52,7 +54,7 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         for item in outside:
             if item is not bound:
                 watcher.only_this_call(f"it passes {describe(item)} to {untraced.shown(function)}")
-        return mapped(settled, result)
+        return mapped(lambda item: subclasses.converted(watcher, settled(item)), result)
 
     ways = [functools.partial(untraced.evaluate, watcher, function, hooked, is_pure, outside)]
     if source := _source(watcher, function):
@@ -76,7 +78,7 @@ def _with_undecided(watcher: Watcher, function: Any, arguments: Any) -> Any:
         return call(watcher, function, *args, **kwargs)
 
     operands = list(filter(is_operand, inside(arguments)))
-    if not origins.is_pure(function) and not isinstance(function, Member):  # it may not be repeated
+    if not trusted.is_pure(function) and not isinstance(function, Member):  # it may not be repeated
         return with_operands(*map(undecided.decided, operands))
     return undecided.apply(function, with_operands, operands)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture import untraced
+from fad.capture import reflection, subclasses, untraced
 from fad.capture.attributes import special
 from fad.capture.holders import Holder, Items
 from fad.capture.kinds import CONTAINERS, MISSING, describe, is_loadable
@@ -55,6 +55,8 @@ def binary(watcher: Watcher, stem: str, a: Any, b: Any) -> Any:
         a, b = watcher.promote(stem, a, b)
     if type(a) in OPERANDS and type(b) in OPERANDS:
         return settled(watcher.unaudited(operation, a, b))
+    if type(a) is str:
+        reflection.note_contents(watcher, b)
     if type(a) in SIMPLE and type(b) in SIMPLE:
         if type(a) is str and stem.endswith("mod"):
             b = displayed(b)
@@ -121,6 +123,7 @@ def _held(watcher: Watcher, container: Any) -> Any:
 
 
 def load_item(watcher: Watcher, container: Any, key: Any, site: Site | None = None) -> Any:
+    subclasses.check_inherited(watcher, container, "__getitem__")
     if type(container) is Tracer and type(key) is int:
         return settled(watcher.unaudited(operator.getitem, container, key))
     container, key = _held(watcher, container), mapped(decided, key)
@@ -131,6 +134,8 @@ def load_item(watcher: Watcher, container: Any, key: Any, site: Site | None = No
         found = container.get(key, site) if is_entry else MISSING
         if found is not MISSING:
             return watcher.opened(found, site)
+        if type(container.real) is dict:
+            raise KeyError(key)
         container, kind = container.whole(), type(container.real)
     if kind is np.ndarray and any(type(item) is Tracer for item in inside(key)):
         is_constant = container.dtype.kind not in "biuf"
@@ -157,6 +162,7 @@ def _pick(items: Any, index: Tracer) -> Any:
 
 def store_item(watcher: Watcher, container: Any, key: Any, value: Any) -> None:
     """`container[key] = value`, or `del container[key]` if the value is MISSING."""
+    subclasses.check_inherited(watcher, container, "__setitem__")
     if type(container) is Tracer and type(key) is int and type(value) in OPERANDS:
         watcher.unaudited(operator.setitem, container, key, value)
         return
@@ -191,6 +197,7 @@ def iterable(watcher: Watcher, value: Any) -> Any:
     """Something that yields what `value` does, without running any code that is not hooked."""
     kind = type(value)
     if kind is Tracer:
+        subclasses.check_inherited(watcher, value, "__iter__")
         return map(settled, value)
     if kind in SIMPLE or (kind.__module__ in ("builtins", "itertools") and id(value) not in watcher.captured):
         return value

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import inspect
 import os
 import sys
 import types
@@ -31,7 +30,7 @@ def names(text: str) -> frozenset[str]:
 
 
 _STRUCTURAL = names(
-    "abc bisect builtins collections collections_abc contextlib contextvars copy copyreg dataclasses decimal "
+    "abc bisect builtins collections collections_abc contextlib copy copyreg dataclasses decimal "
     "enum fractions functools heapq inspect itertools numbers operator optree re string struct textwrap types typing "
     "warnings py_warnings pytest"
 )
@@ -41,22 +40,6 @@ _FOREIGN = names(
     "IPython PIL astropy bytecode coverage cupy dask f2py h5py jax jaxlib llvmlite loguru matplotlib mpi4py mpmath "
     "numba pandas pint polars pyarrow pytest rich sklearn sympy tensorflow torch tqdm wandb xarray"
 )
-_PURE_SCIPY = names(
-    "_lib _external constants differentiate fft fftpack integrate interpolate linalg ndimage optimize signal "
-    "sparse spatial special stats"
-)
-_IMPURE_MODULES = (
-    "numpy.random",
-    "numpy.lib._npyio",
-    "numpy.testing",
-    "scipy.stats._qmc",
-    "scipy.stats._sam",
-)
-_IMPURE_NAMES = names(
-    "check_random_state dump fromfile fromregex genfromtxt load load_npz loadtxt memmap open_memmap save "
-    "save_npz savetxt savez savez_compressed set_printoptions seterr seterrcall tofile rvs sample resample"
-)
-_RANDOM_PARAMETERS = names("rng seed random_state")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -131,18 +114,3 @@ def of(thing: Any) -> Origin:
         return Origin.FOREIGN
     name = module_name(thing)
     return _origin(name, getattr(sys.modules.get(name), "__dict__", {}).get("__file__"))
-
-
-def is_pure(function: Any) -> bool:
-    """Whether a function of NumPy or SciPy is known to depend on nothing but its arguments."""
-    module = module_name(function)
-    top, _, rest = module.partition(".")
-    if top not in _NUMERIC or module.startswith(_IMPURE_MODULES):
-        return False
-    if top == "scipy" and rest.partition(".")[0] not in _PURE_SCIPY:
-        return False
-    code = getattr(inspect.unwrap(getattr(function, "__func__", function)), "__code__", None)
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
-    return getattr(function, "__name__", "") not in _IMPURE_NAMES and _RANDOM_PARAMETERS.isdisjoint(
-        parameters
-    )

@@ -203,7 +203,8 @@ def _hooks_for(
         return [*_through(Site(hook, key), count), Instr("POP_TOP")]
 
     if depth := _callee_depth(items, n):
-        return [*_replacing(Site("callee"), depth), item]
+        after = n + 1 + (name == "PRECALL")
+        return [*_replacing(Site("callee", is_lazy=_is_lazy(items[after : after + 15])), depth), item]
     match name:
         case "LOAD_GLOBAL":
             return load("load_global", 0, *_flagged(item)[::-1])
@@ -241,6 +242,12 @@ def _hooks_for(
             return _through(Site("negative"), 1)
         case "IS_OP":
             return _through(Site("identity", bool(arg)), 2)
+        case "COMPARE_OP" | "CONTAINS_OP":
+            return [*_replacing(Site("examined"), 2), *_replacing(Site("examined", name), 1), item]
+        case "FORMAT_WITH_SPEC":
+            return [*_replacing(Site("examined"), 2), item]
+        case "FORMAT_VALUE" | "FORMAT_SIMPLE" | "CONVERT_VALUE":
+            return [*_replacing(Site("examined"), 2 if name == "FORMAT_VALUE" and arg & 4 else 1), item]
         case "MATCH_CLASS":
             return _through(Site("match_class", arg), 3)
         case "GET_ITER" | "GET_YIELD_FROM_ITER" | "UNPACK_SEQUENCE" | "UNPACK_EX" | "LIST_EXTEND":

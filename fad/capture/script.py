@@ -17,7 +17,10 @@ def listed(names: Iterable[str]) -> str:
 class Script:
     """The reads of one trace, in order. Each puts a value in a variable, or tests one."""
 
-    def __init__(self) -> None:
+    def __init__(self, arguments: Sequence[Any] = ()) -> None:
+        """The generated functions take `arguments` first. They are those that have more to read than numbers."""
+        self.parameters = {id(value): f"p{n}" for n, value in enumerate(arguments)}
+        self._header = listed(f"p{n}" for n in range(len(arguments)))
         self.lines: list[str] = []
         self.values: dict[str, Any] = {}  # of the variables, on the call that is traced
         self._constants: dict[str, Any] = {}
@@ -44,7 +47,7 @@ class Script:
     def guard(self, condition: str) -> None:
         self.lines.append(f"if not ({condition}): return None")
 
-    def loader(self, hidden: Sequence[str]) -> Callable[[], tuple[Any, ...] | None]:
+    def loader(self, hidden: Sequence[str]) -> Callable[..., tuple[Any, ...] | None]:
         body = [*self.lines, f"return ({listed(hidden)})"]
         # Anything may have taken the place of what the trace saw, so any error is a failed guard.
         return self.function("", ["try:", *(f"    {line}" for line in body), "except Exception: return None"])
@@ -60,7 +63,7 @@ class Script:
         return fetches[::-1]
 
     def function(self, header: str, lines: Sequence[str]) -> Callable[..., Any]:
-        source = "\n    ".join([f"def run({header}):", *lines])
+        source = "\n    ".join([f"def run({self._header}{header}):", *lines])
         used = set(re.findall(r"\bc\d+", source))
         namespace = {name: self._constants[name] for name in used}
         exec(compile(source, "<fad captured state>", "exec"), namespace)

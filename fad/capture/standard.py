@@ -1,6 +1,7 @@
 """Calls of builtins and of the standard modules that handle a tracer like any other object.
 
-They run as they are, on arguments that let them run none of the user's code unhooked.
+They run as they are, on arguments that let them run none of the user's code unhooked. A call of one that is
+not on the list in trusted.py holds for one call only.
 """
 
 from __future__ import annotations
@@ -9,13 +10,14 @@ import collections
 import contextlib
 import functools
 import itertools
+import operator
 import types
 from collections.abc import Container
 from typing import Any
 
 import numpy as np
 
-from fad.capture import origins
+from fad.capture import origins, reflection, trusted
 from fad.capture.kinds import describe
 from fad.capture.operators import SIMPLE, iterable
 from fad.capture.origins import Origin
@@ -28,7 +30,14 @@ MUTATORS = origins.names(
     "add append appendleft clear discard extend insert pop popitem popleft remove reverse rotate setdefault "
     "sort update"
 )
-_ROUTINES = (types.BuiltinFunctionType, types.FunctionType, types.WrapperDescriptorType, type(np.sum))
+_SHOWING = origins.names("__repr__ __str__ ascii contains count eq format index ne remove")
+_ROUTINES = (
+    types.BuiltinFunctionType,
+    types.FunctionType,
+    types.WrapperDescriptorType,
+    types.MethodDescriptorType,
+    type(np.sum),
+)
 _ITERATING = {
     list,
     tuple,
@@ -43,7 +52,15 @@ _ITERATING = {
     itertools.chain,
 }
 _FUNCTION_FIRST = {
-    *(map, filter, functools.reduce, itertools.starmap, itertools.takewhile, itertools.dropwhile),
+    *(
+        map,
+        filter,
+        functools.reduce,
+        itertools.starmap,
+        itertools.takewhile,
+        itertools.dropwhile,
+        itertools.filterfalse,
+    ),
     *(collections.defaultdict, contextlib._GeneratorContextManager),
 }
 
@@ -54,15 +71,28 @@ def is_among(function: Any, functions: Container[Any]) -> bool:
 
 
 def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if function is contextlib._GeneratorContextManager or (is_among(function, _FUNCTION_FIRST) and args):
+    if function is operator.call and args:
+        return watcher.callee(args[0])(*args[1:], **kwargs)
+    if function is iter and len(args) == 2:
+        args = (watcher.callee(args[0]), args[1])
+    elif function is contextlib._GeneratorContextManager or (is_among(function, _FUNCTION_FIRST) and args):
         sequences = 2 if function is functools.reduce else len(args)
         args = (watcher.callee(args[0]), *(_items(watcher, x) for x in args[1:sequences]), *args[sequences:])
     elif is_among(function, _ITERATING) or (function is iter and len(args) == 1):
         args = tuple(_items(watcher, x) for x in args)
-    elif function is itertools.accumulate and len(args) > 1:
+    elif is_among(function, (itertools.accumulate, itertools.groupby)) and len(args) > 1:
         args = (args[0], watcher.callee(args[1]), *args[2:])
     kwargs = {name: watcher.callee(x) if name in ("key", "func") else x for name, x in kwargs.items()}
     name = getattr(function, "__name__", "")
+    if not trusted.is_standard(function):
+        watcher.only_this_call(f"it calls {name or describe(function)}, which fad cannot watch")
+        for item in inside((args, kwargs, getattr(function, "__self__", None))):
+            if type(item) is not Tracer:
+                watcher.refuse_if_changed(vars(item) if type(item) is types.ModuleType else item, name)
+    if name in _SHOWING:
+        reflection.note_contents(watcher, (args, getattr(function, "__self__", None)))
+    if origins.module_name(function).lstrip("_") == "decimal":
+        reflection.guard_rounding(watcher)
     if isinstance(function, types.FunctionType | types.MethodType) and name not in ("fields", "is_dataclass"):
         for item in inside((args, kwargs)):  # Python code may look inside an object
             if id(item) in watcher.captured:

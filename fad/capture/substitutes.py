@@ -6,9 +6,12 @@ import copy
 import dataclasses
 import functools
 import importlib.util
+import inspect
 import itertools
 import operator
 import sys
+import threading
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,15 +19,14 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.capture import attributes, libraries, operators, reports, standard, trees
+from fad.capture import attributes, libraries, operators, reflection, reports, standard, subclasses, trees
 from fad.capture.attributes import special
 from fad.capture.copies import copied
-from fad.capture.kinds import CONTAINERS, MISSING, is_inert
+from fad.capture.kinds import CONTAINERS, MISSING, is_inert, refuse_frame
 from fad.capture.maths import real
 from fad.capture.operators import SIMPLE, iterable
 from fad.capture.values import inside, mapped, plain_type, settled
 from fad.capture.watcher import Watcher
-from fad.errors import UnsupportedError
 from fad.numpy import numbers, undecided
 from fad.numpy.core import is_ordered, is_weak, lift, wrap
 from fad.numpy.operators import is_masked
@@ -49,13 +51,20 @@ def _replaces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., A
 
 @_replaces(type)
 def _type(watcher: Watcher, *args: Any, **kwargs: Any) -> Any:
-    return plain_type(args[0]) if len(args) == 1 else type(*args, **kwargs)
+    return attributes.class_of(watcher, args[0]) if len(args) == 1 else type(*args, **kwargs)
 
 
 @_replaces(isinstance)
 def _isinstance(watcher: Watcher, value: Any, kinds: Any) -> bool:
     is_traced = type(value) is Tracer or is_masked(value)
-    return issubclass(plain_type(value), kinds) if is_traced else isinstance(value, kinds)
+    if not is_traced:
+        return reflection.is_instance(watcher, value, kinds)
+    if (real := subclasses.argument(watcher, value)) is not None:
+        return reflection.is_subclass(watcher, type(real), kinds)
+    verdict = reflection.is_subclass(watcher, plain_type(value), kinds)
+    attempt = "the type of an array that is computed from it"
+    subclasses.check(watcher, value, attempt, lambda real: isinstance(real, kinds) != verdict)
+    return verdict
 
 
 def _blank(value: Any) -> Any:
@@ -86,8 +95,8 @@ def _getattr(watcher: Watcher, owner: Any, name: str, default: Any = MISSING) ->
 
 @_replaces(hasattr)
 def _hasattr(watcher: Watcher, owner: Any, name: str) -> bool:
-    if type(owner) is Tracer:
-        return hasattr(plain_type(owner), name)
+    if type(owner) is Tracer and hasattr(plain_type(owner), name):
+        return True
     try:
         attributes.load(watcher, owner, name)
     except AttributeError:
@@ -98,7 +107,7 @@ def _hasattr(watcher: Watcher, owner: Any, name: str) -> bool:
 @_replaces(vars)
 def _vars(watcher: Watcher, *owner: Any) -> Any:
     if not owner:
-        raise UnsupportedError("fad cannot trace vars() without an argument.", "Call locals() instead.")
+        refuse_frame("vars")
     return _getattr(watcher, *owner, "__dict__")
 
 
@@ -110,12 +119,27 @@ SUBSTITUTES.update(
         object.__delattr__: lambda watcher, owner, name: attributes.store_generic(
             watcher, owner, name, MISSING
         ),
-        object.__getattribute__: lambda watcher, *args: watcher.opened(
-            attributes.load_generic(watcher, *args)
-        ),
+        str.format: reflection.format_,
+        str.format_map: reflection.format_map,
+        issubclass: reflection.is_subclass,
+        id: reflection.identity,
+        dir: reflection.directory,
         object.__init__: lambda watcher, *args, **kwargs: object.__init__(*args, **kwargs),
     }
 )
+
+
+for _base, _load in {
+    object: attributes.load_generic,
+    threading.local: attributes.load_generic,
+    type: attributes.load_of_class,
+    types.ModuleType: attributes.load_of_module,
+}.items():
+    SUBSTITUTES[_base.__getattribute__] = lambda watcher, *args, load=_load: watcher.opened(
+        load(watcher, *args)
+    )
+for _reader in (inspect.signature, inspect.getfullargspec):
+    SUBSTITUTES[_reader] = functools.partial(reflection.signature, _reader)
 
 
 @_replaces(importlib.import_module)

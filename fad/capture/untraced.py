@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture import origins, reports
+from fad.capture import origins, reports, trusted
 from fad.capture.attributes import Member
 from fad.capture.kinds import fields_of, is_inert, is_loadable, is_watchable, reachable
 from fad.capture.loans import Loan
@@ -64,7 +64,9 @@ def is_pure(watcher: Watcher, function: Any, bound: Any, arguments: list[Any]) -
         seeds = list(inside(arguments))
         is_fixed = lambda seed: isinstance(seed, int | np.integer | Tracer) or id(seed) in watcher.seeded
         return bool(seeds) and all(map(is_fixed, seeds))
-    return function is array.array or origins.is_pure(function)
+    return (function is array.array or trusted.is_pure(function)) and not trusted.names_the_time(
+        inside(arguments)
+    )
 
 
 def shifted_draw(watcher: Watcher, function: Any, bound: Any) -> Callable[..., Any] | None:

@@ -18,11 +18,12 @@ from fad.capture.holders import Attributes, Holder, Items, Members
 from fad.capture.kinds import CONTAINERS, MAPPINGS, describe
 from fad.capture.loans import Loan, outdated
 from fad.capture.rewrite import Site, is_hooked
-from fad.capture.script import Script
+from fad.capture.script import Script, listed
 from fad.errors import UnsupportedError
 from fad.tape.builder import state
 from fad.trace.inputs import Inputs
 from fad.trace.leaves import is_on_gpu
+from fad.trace.trace import suspended
 from fad.trace.tracer import Tracer
 
 _BY_VALUE = (int, str, bytes, range, frozenset)
@@ -38,7 +39,7 @@ class Watcher:
     instantiate: Callable[..., Any]
 
     def __init__(self, inputs: Inputs) -> None:
-        self.inputs, self.trace, self.script = inputs, inputs.trace, Script()
+        self.inputs, self.trace, self.script = inputs, inputs.trace, Script(inputs.watched)
         self.hidden: list[str] = []
         self.holders: dict[int, Holder] = {}
         self.names: dict[int, str] = {}  # for each stand-in, the expression for what it stands for
@@ -51,6 +52,8 @@ class Watcher:
         self.snapshots: dict[int, tuple[np.ndarray, bytes]] | None = None  # once unknown code has run
         self.loans: list[Loan] = []
         self.seeded: set[int] = set()  # the random generators that were made here from a fixed seed
+        self.answers: dict[tuple[Any, ...], Any] = {}  # of `asked`
+        self.has_namespaces = False  # whether a SimpleNamespace is among the captured objects
         self.filters = warnings.filters
         self.effects = 0
         # Inside numba's code, what converts an operator's operands.
@@ -71,7 +74,7 @@ class Watcher:
 
     def holder(self, real: Any, name: str | None = None) -> Holder:
         if issubclass(type(real), types.ModuleType):
-            real = vars(real)
+            real = kinds.dict_of(real)
         if id(real) not in self.holders:
             kind: type[Holder] = Attributes
             if type(real) in MAPPINGS:
@@ -122,6 +125,10 @@ class Watcher:
         if id(value) in self.owned or kinds.is_inert(value):
             return
         self.captured[id(value)] = value
+        self.has_namespaces |= issubclass(type(value), types.SimpleNamespace)
+        if issubclass(type(value), threading.local):
+            with suspended():  # a thread's first use of it runs its `__init__`
+                kinds.fields_of(value)
         if not kinds.is_watchable(type(value)):
             self.only_this_call(f"it uses {describe(value)}, whose contents fad cannot watch")
 
@@ -212,6 +219,24 @@ class Watcher:
     def obtained(self, value: Any) -> Any:
         """The stand-in for a value that stays the same object, though its contents may change."""
         return self.opened(self.adopt(value, self.script.constant(value)))
+
+    def asked(self, question: Callable[..., Any], *args: Any) -> Any:
+        """The stand-in for the answer of a function that only reads. Each call asks it again."""
+        key = (question, *(tuple(map(id, x)) if type(x) is tuple else id(x) for x in args))
+        if key not in self.answers or self.trace.volatile:
+            try:
+                answer = question(*args)
+            except Exception:
+                self.only_this_call(f"it goes on after an error in {question.__name__}")
+                raise
+            source = f"{self.script.constant(question)}({listed(map(self.script.constant, args))})"
+            self.answers[key] = self.adopt(answer, source)
+        return self.opened(self.answers[key])
+
+    def guard_class(self, value: Any) -> None:
+        """An object's class can be assigned, and its holder has a guard for that."""
+        if id(value) in self.captured and kinds.is_watchable(type(value)):
+            self.holder(value)
 
     def are_one(self, a: Any, b: Any) -> bool:
         """`a is b`, for two stand-ins. What they stand for may be one object on some calls only."""

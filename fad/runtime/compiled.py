@@ -169,10 +169,10 @@ class Compiled:
             return self._search(args, kwargs)
         hidden, variant.first_hidden = variant.first_hidden, ()
         as_traced, variant.as_traced = variant.as_traced, None
-        result = variant.call(args, kwargs, variant.run_converted, lambda: hidden)
+        result = variant.call(args, kwargs, variant.run_converted, lambda *_: hidden)
         if result is MISS:  # rounding put a guard on the other side of its threshold
             exact = functools.partial(variant.run_converted, runner=interpreted(variant, as_traced))
-            result = variant.call(args, kwargs, exact, lambda: hidden)
+            result = variant.call(args, kwargs, exact, lambda *_: hidden)
         assert result is not MISS, "a trace must hold for the call that made it"
         return result
 

@@ -75,7 +75,7 @@ class Results:
         fetch = captured(kinds, changed_kinds)
         if fetch or (changed and len(mutable) > 1):
             written, given = (listed([name for name, _ in pairs]) for pairs in (changed, mutable))
-            others = f"*{self.text.constant(fetch)}()" if fetch else ""
+            others = f"*{self.text.constant(fetch)}({listed(self._signature.watched)})" if fetch else ""
             self.text.lines.append(f"{self.text.constant(_check_apart)}(({written}), ({given}), {others})")
 
     def build(self, node: Any, keep_arguments: bool = False) -> str:

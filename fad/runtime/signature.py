@@ -20,6 +20,7 @@ from fad.errors import DTypeError, TreeError
 from fad.runtime.methods import BoundCompiled, Opaque
 from fad.runtime.spendable import Mark, Spendable, Spent
 from fad.trace.inputs import Inputs
+from fad.trace.leaves import subclass_of
 from fad.trace.tracer import Tracer
 
 _BY_VALUE = (
@@ -129,6 +130,7 @@ class Signature:
         self.containers: list[tuple[str, Any, Any, list[Any]]] = []  # variable, copy, and its contents
         self.buffers: list[_Given] = []
         self._above: set[int] = set()  # the containers around the node that is being read
+        self.watched: list[str] = []  # the variables of `inputs.watched`
 
     def read(self, name: str, node: Any, path: tuple[Any, ...], static: bool, donated: bool) -> Any:
         """The traced copy of the tree in the variable `name`."""
@@ -196,6 +198,16 @@ class Signature:
         self.containers.append((name, copy, *contents(copy)))
         return copy
 
+    def _watch(self, name: str, leaf: Any) -> Any:
+        """Lets capture read from an argument on each call."""
+        self.text.miss_if(f"type({name}) is not {self.text.constant(type(leaf))}")
+        for other, earlier in zip(self.watched, self.inputs.watched, strict=True):
+            if earlier is leaf:
+                self.text.miss_if(f"{name} is not {other}")
+        self.watched.append(name)
+        self.inputs.watched.append(leaf)
+        return leaf
+
     def _leaf(self, name: str, leaf: Any, where: str, static: bool, donated: bool) -> Any:
         text = self.text
         if tree.is_numeric(leaf) and not static:
@@ -204,6 +216,8 @@ class Signature:
             self.leaves.append(name)
             tracer = self.inputs.read(leaf, where)
             self.key += [tracer.type, tracer.kind]
+            if subclass_of(leaf):
+                self.inputs.subclassed[tracer.atom] = self._watch(name, leaf)
             return tracer
         if isinstance(leaf, np.ndarray | DeviceArray):
             raise DTypeError(f"{where} is static, but it is an array.", "Take it out of static_argnums.")

@@ -23,7 +23,7 @@ from fad.schedule.job import Job, match_donations
 from fad.tape import Type
 from fad.trace.guards import Failed
 from fad.trace.inputs import Inputs, overlaps
-from fad.trace.leaves import as_host, is_on_gpu, kind_of, type_of
+from fad.trace.leaves import as_host, is_on_gpu, kind_of, subclass_of, type_of
 from fad.trace.trace import Trace, suspended
 from fad.trace.tracer import Kind
 from fad.transforms.notices import concerns_of, with_flags
@@ -114,6 +114,7 @@ class Variant:
         self.expected = [
             Expected(i.tracer.type, i.tracer.kind, i.tracer.strides is not None) for i in inputs.items
         ]
+        self._subclasses = [subclass_of(inputs.subclassed.get(item.var)) for item in inputs.items]
         self.overlaps = overlaps(values, self.written)
         self.argument_count, self.input_names = len(signature.leaves), inputs.names
         self.devices = {i: view_of(leaf).device for i, leaf in inputs.on_gpu.items()}
@@ -155,7 +156,7 @@ class Variant:
         text, load, replay = signature.text, self.captured.load, self.captured.replay
         text.constants.update(MISS=MISS, captured=load)
         if load is not None:
-            text.lines.append("hidden = load()")
+            text.lines.append(f"hidden = load({listed(signature.watched)})")
             text.miss_if("hidden is None")
         results.guard_marks()
         results.refuse_shared(capture.containers)
@@ -182,7 +183,7 @@ class Variant:
                 f"{name}.item()" if t.kind is Kind.NUMBER else name
                 for name, t in zip(stored, self.captured.stored, strict=True)
             ]
-            text.lines.append(f"{text.constant(replay)}({listed(plain)})")
+            text.lines.append(f"{text.constant(replay)}({listed(signature.watched + plain)})")
         for j, concern in enumerate(self._flags, len(self.job.homes) - len(self._flags)):
             warn = functools.partial(warn_gradient, *concern, self.definition.warned)
             text.lines.append(f"if r{j}: {text.constant(warn)}()")
@@ -215,6 +216,8 @@ class Variant:
 
     def run_converted(self, *leaves: Any, runner: Runner | None = None) -> Any:
         """Runs on inputs of any layout or library: copies what the runner cannot take, and writes updates back."""
+        if any(subclass_of(leaf) is not kind for leaf, kind in zip(leaves, self._subclasses, strict=False)):
+            return None
         if self.on_device:
             return self.runner(*leaves, runner=runner)
         values = []

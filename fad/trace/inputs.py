@@ -58,6 +58,8 @@ class Inputs:
         self.trace = trace
         self.items: list[Input] = []
         self.names: dict[int, str] = {}
+        self.watched: list[Any] = []  # the arguments that capture reads from, as it does from captured state
+        self.subclassed: dict[Atom, Any] = {}  # those of a subclass of ndarray, by their inputs
         self.on_gpu: dict[int, Any] = {}  # the leaves for which the trace holds a copy
 
     def read(self, leaf: Any, what: str) -> Tracer:

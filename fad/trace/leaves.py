@@ -12,7 +12,10 @@ from fad.errors import DTypeError, RangeError, UnsupportedDTypeError
 from fad.tape import FLOAT, INDEX, Type
 from fad.trace.tracer import Kind, Tracer
 
-_ARITHMETIC = "array_ufunc array_function add sub mul truediv pow matmul neg eq lt".split()  # noqa: SIM905
+_ARITHMETIC = (
+    *("array_ufunc", "array_function", "neg", "eq", "ne", "lt", "le", "gt", "ge"),
+    *(side + stem for stem in ("add", "sub", "mul", "truediv", "pow", "matmul") for side in ("", "r", "i")),
+)
 
 readers: dict[str, Callable[[Any, str], Any]] = {}  # the runtime adds how to copy a GPU's array to the host
 
@@ -32,6 +35,11 @@ def _has_own_arithmetic(kind: type) -> bool:
     if kind is np.ndarray or not issubclass(kind, np.ndarray):
         return False
     return any(getattr(kind, f"__{name}__") is not getattr(np.ndarray, f"__{name}__") for name in _ARITHMETIC)
+
+
+def subclass_of(leaf: Any) -> type | None:
+    """The class of an array that may have attributes or methods of its own."""
+    return type(leaf) if isinstance(leaf, np.ndarray) and type(leaf) not in (np.ndarray, np.memmap) else None
 
 
 def is_on_gpu(leaf: Any) -> bool:
