@@ -26,8 +26,8 @@ from fad.tape.builder import close
 from fad.trace.leaves import as_host
 from fad.trace.tracer import Kind, Tracer
 from fad.trace.views import Cell
-from fad.transforms import vjp
-from fad.transforms.jvp import active_variables, jvp
+from fad.transforms import limit, vjp
+from fad.transforms.jvp import active_variables
 from fad.transforms.loop import Loop
 
 
@@ -170,11 +170,12 @@ class Recording:
     def reverse(
         self, run: vjp.Forward, cotangents: Sequence[Maybe], totals: Sequence[Maybe] = ()
     ) -> list[Maybe]:
-        return run.reverse(cotangents, [*[None] * len(self.outer), *totals])[len(self.outer) :]
+        start = [*[None] * len(self.outer), *totals]
+        return limit.reverse(run, self.tape.inputs, cotangents, start)[len(self.outer) :]
 
     def jvp(self, tangents: Sequence[Maybe]) -> tuple[list[Atom], list[Maybe]]:
         self._replayed([tangent is not None for tangent in tangents])
-        return jvp(self.tape, self.tape.inputs, [*[None] * len(self.outer), *tangents])
+        return limit.jvp(self.tape, self.tape.inputs, [*[None] * len(self.outer), *tangents])
 
     def by_argument(self, values: Sequence[Any]) -> list[list[Any]]:
         """Values for all differentiated leaves, split up by argument."""

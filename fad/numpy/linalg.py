@@ -16,11 +16,12 @@ from fad.numpy.core import Array, as_array, atom, common_shape, doubles, is_orde
 from fad.numpy.products import dot, matmul
 from fad.numpy.registry import implements
 from fad.ops import table
+from fad.ops.elementwise import Cast
 from fad.ops.linalg import orthogonal, square
 from fad.ops.linalg.matrices import as_column, as_row, block, diagonal, identity, mirrored, swap, upper_part
 from fad.ops.linalg.triangular import Cholesky
 from fad.ops.movement import StopGradient
-from fad.tape import FLOAT, INDEX, Atom, Primitive, Type, emit, full
+from fad.tape import FLOAT, INDEX, Atom, Maybe, Primitive, Type, emit, full
 from fad.trace.trace import assume, require
 
 _NAMED = importlib.import_module("numpy.linalg._linalg")  # NumPy's named tuples
@@ -130,9 +131,14 @@ def cholesky(a: Array, *, upper: bool = False) -> Atom:
     return rounded(swap(cholesky_factor(swap(x))) if upper else cholesky_factor(x), a)
 
 
-def eigensystem(a: Atom, is_lower: bool = True, driver: str = "syevd") -> Sequence[Atom]:
-    """The values and the vectors. Vectors that nothing uses are not computed."""
-    info, *results = emit(orthogonal.Eigh(driver, is_lower), a)
+def _is_single(a: Atom) -> bool:
+    """Whether this result of `matrices` has no more digits than a float32."""
+    return isinstance(a.op, Cast) and a.operands[0].dtype == np.float32
+
+
+def eigensystem(a: Atom, is_lower: bool = True, driver: str = "syevd", like: Maybe = None) -> Sequence[Atom]:
+    """The values and the vectors. Vectors that nothing uses are not computed. `a` is as precise as `like`."""
+    info, *results = emit(orthogonal.Eigh(driver, is_lower, is_single=_is_single(like or a)), a)
     _require_converged(table.equal(info, 0), "Eigenvalues")
     return results
 
@@ -154,7 +160,8 @@ def singular_system(a: Atom, complete: bool = False) -> Sequence[Atom]:
     m, n = a.shape[-2:]
     is_finite = table.isfinite(a)  # LAPACK may never return from an inf
     _require_converged(is_finite, "SVD")
-    info, s, u, vt = emit(orthogonal.SVD("A" if complete and m != n else "S"), ops.where(is_finite, a, 0))
+    factorise = orthogonal.SVD("A" if complete and m != n else "S", _is_single(a))
+    info, s, u, vt = emit(factorise, ops.where(is_finite, a, 0))
     _require_converged(table.equal(info, 0), "SVD")
     if not a.size:
         return identity(u.shape), s, identity(vt.shape)

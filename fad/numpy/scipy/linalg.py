@@ -193,7 +193,7 @@ def eigh(
     else:
         factor = cholesky_factor(matrices(b) if lower else swap(matrices(b)))
         half = apply_solver(LOWER, (factor,), wrap(mirrored(x if lower else swap(x))))
-        w, v = linalg.eigensystem(apply_solver(LOWER, (factor,), wrap(swap(half))), bool(lower))
+        w, v = linalg.eigensystem(apply_solver(LOWER, (factor,), wrap(swap(half))), bool(lower), like=x)
         v = apply_solver(UPPER, (swap(factor),), wrap(v))
     if subset_by_index is not None:
         first, last = map(int, subset_by_index)

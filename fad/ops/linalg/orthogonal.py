@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -36,20 +36,22 @@ from fad.ops.linalg.matrices import (
     swap,
     upper_part,
 )
+from fad.ops.linalg.repeated import Factors, Poles, splitting
 from fad.ops.linalg.triangular import UPPER
 from fad.ops.movement import StopGradient, or_zeros, plus
 from fad.ops.reduce import reduce
-from fad.ops.table import equal
+from fad.ops.table import equal, isfinite
 from fad.ops.window import concatenate
-from fad.tape import FLOAT, Atom, Maybe, Primitive, Sweep, Type, emit
+from fad.tape import FLOAT, Atom, Maybe, Primitive, Sweep, Type, emit, full
 
 _BLOCK = 64  # workspace for each row or column, which lets LAPACK use its blocked algorithms
 Pruned = tuple[Primitive, Sequence[bool], Sequence[bool]] | None
 
 
-def _off_diagonal_inverse(x: Atom) -> Atom:
+def _off_diagonal_inverse(x: Atom, values: Atom, is_single: bool) -> Atom:
+    """Of the sums or differences `x` of some values."""
     is_diagonal = equal(offset(x.shape), 0)
-    return where(is_diagonal, 0, 1 / where(is_diagonal, 1, x))
+    return Poles(is_single)(where(is_diagonal, 0, 1 / where(is_diagonal, 1, x)), values)
 
 
 def _column_products(a: Atom, b: Atom) -> Atom:
@@ -57,16 +59,23 @@ def _column_products(a: Atom, b: Atom) -> Atom:
     return reduce("add", a * b, [a.ndim - 2])
 
 
+def _signs(vectors: Atom, like: Atom) -> Atom:
+    """For each column, the factor that turns it towards the same column of `like`."""
+    return where(_column_products(vectors, like) < 0, -1, full(Type((), FLOAT), 1))
+
+
 @dataclass(frozen=True)
 class Eigh(Stacked):
     """LAPACK's info, the rising eigenvalues and, if `vectors`, the eigenvectors; from one triangle.
 
     NumPy's `driver` is syevd and SciPy's is syevr. Their vectors differ in sign.
+    `is_single` says that the matrix has been rounded to float32.
     """
 
     driver: str = "syevd"
     is_lower: bool = True
     vectors: bool = True
+    is_single: bool = False
 
     def infer(self, *inputs: Type) -> Sequence[Type]:
         (a,) = inputs
@@ -79,12 +88,22 @@ class Eigh(Stacked):
 
     def prune(self, needed: Sequence[bool]) -> Pruned:
         if self.vectors and not needed[2]:
-            return Eigh(self.driver, self.is_lower, False), (True,), (True, True, False)
+            return replace(self, vectors=False), (True,), (True, True, False)
         return None
 
     def forward(self, inputs: Sequence[Atom], active: Sequence[bool]) -> Sweep:
-        outputs = emit(Eigh(self.driver, self.is_lower), *inputs)
-        return Sweep(inputs, active, outputs[: 2 + self.vectors], outputs[1:])
+        op = replace(self, vectors=True)
+        info, *factors = emit(op, *inputs)
+        saved = emit(Factors(op), *inputs, *factors)
+        return Sweep(inputs, active, (info, *saved)[: 2 + self.vectors], saved)
+
+    def nearby(self, a: Atom, factors: Sequence[Atom], step: Atom, tolerance: float) -> Sequence[Atom]:
+        w, v = factors
+        _, values, vectors = emit(self, a + product(v, splitting(w, tolerance), swap(v)) * step)
+        return values, vectors * as_row(_signs(vectors, v))
+
+    def _turn(self, w: Atom, numerators: Atom) -> Atom:
+        return times(numerators, _off_diagonal_inverse(as_row(w) - as_column(w), w, self.is_single))
 
     def jvp(
         self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
@@ -93,14 +112,14 @@ class Eigh(Stacked):
         sweep = self.forward(inputs, [True])
         w, v = sweep.saved
         moved = contract(mirrored(tangents[0] if self.is_lower else swap(tangents[0])), v)
-        turn = times(contract(swap(v), moved), _off_diagonal_inverse(as_row(w) - as_column(w)))
+        turn = self._turn(w, contract(swap(v), moved))
         return sweep.outputs, (None, _column_products(v, moved), contract(v, turn))[: 2 + self.vectors]
 
     def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
         w, v = sweep.saved
         left = cotangents[1] and v * as_row(cotangents[1])
         if self.vectors and cotangents[2] is not None:
-            turn = times(contract(swap(v), cotangents[2]), _off_diagonal_inverse(as_row(w) - as_column(w)))
+            turn = self._turn(w, contract(swap(v), cotangents[2]))
             left = contract(v, turn, left)
         assert left is not None
         share = folded(contract(left, swap(v)))
@@ -128,6 +147,7 @@ class SVD(Stacked):
     """
 
     job: str = "S"
+    is_single: bool = False  # as for `Eigh`
 
     @property
     def _count(self) -> int:
@@ -145,19 +165,41 @@ class SVD(Stacked):
 
     def prune(self, needed: Sequence[bool]) -> Pruned:
         if self.job != "N" and not any(needed[2:]):
-            return SVD("N"), (True,), (True, True, False, False)
+            return replace(self, job="N"), (True,), (True, True, False, False)
         return None
 
     def forward(self, inputs: Sequence[Atom], active: Sequence[bool]) -> Sweep:
-        _, s, u, vt = outputs = emit(SVD() if self.job == "N" else self, *inputs)
+        op = replace(self, job="S") if self.job == "N" else self
+        info, *factors = emit(op, *inputs)
+        _, s, u, vt = outputs = info, *emit(Factors(op), *inputs, *factors)
         leading = slice(s.shape[-1])
         saved = s, block(u, columns=leading), swap(block(vt, leading))
         return Sweep(inputs, active, outputs[: self._count], saved)
 
-    @staticmethod
-    def _turns(s: Atom, first: Atom, second: Atom) -> tuple[Atom, Atom]:
-        gaps = _off_diagonal_inverse(as_row(s) - as_column(s))
-        sums = _off_diagonal_inverse(as_row(s) + as_column(s))
+    def nearby(self, a: Atom, factors: Sequence[Atom], step: Atom, tolerance: float) -> Sequence[Atom]:
+        s, u, vt = factors
+        (m, n), leading = a.shape[-2:], slice(s.shape[-1])
+        parting = product(block(u, columns=leading), splitting(s, tolerance, m != n), block(vt, leading))
+        moved = a + parting * step
+        _, values, left, right = emit(self, where(isfinite(moved), moved, 0))  # LAPACK may hang on an inf
+        of_u, of_v = as_row(_signs(left, u)), as_row(_signs(swap(right), swap(vt)))
+        # A pair turns together. It follows the shorter vector, which keeps its direction as its value passes 0.
+        shared = block(of_v if m >= n else of_u, columns=leading)
+        of_u, of_v = (
+            concatenate([shared, block(x, columns=slice(s.shape[-1], None))], s.ndim) for x in (of_u, of_v)
+        )
+        return values, left * of_u, right * swap(of_v)
+
+    def _outside(self, basis: Atom, x: Atom, s: Atom) -> Maybe:
+        """The part of x outside the span of `basis`, with its columns divided by s."""
+        if basis.shape[-1] == basis.shape[-2]:
+            return None
+        reciprocals = Poles(self.is_single, at_zero=True)(as_row(1 / s), s)
+        return times(x - contract(basis, contract(swap(basis), x)), reciprocals)
+
+    def _turns(self, s: Atom, first: Atom, second: Atom) -> tuple[Atom, Atom]:
+        gaps = _off_diagonal_inverse(as_row(s) - as_column(s), s, self.is_single)
+        sums = _off_diagonal_inverse(as_row(s) + as_column(s), s, self.is_single)
         return times(first, gaps * 0.5), times(second, sums * 0.5)
 
     def jvp(
@@ -171,8 +213,8 @@ class SVD(Stacked):
         if self.job != "N":
             p = contract(swap(u), moved)
             together, apart = self._turns(s, p + swap(p), p - swap(p))
-            du = plus(contract(u, together + apart), _outside(u, moved, s))
-            dv = plus(contract(v, together - apart), _outside(v, contract(swap(tangents[0]), u), s))
+            du = plus(contract(u, together + apart), self._outside(u, moved, s))
+            dv = plus(contract(v, together - apart), self._outside(v, contract(swap(tangents[0]), u), s))
             slopes += [_widened(du, sweep.outputs[2]), swap(_widened(dv, swap(sweep.outputs[3])))]
         return sweep.outputs, slopes
 
@@ -189,8 +231,8 @@ class SVD(Stacked):
         together, apart = self._turns(s, p + q, p - q)
         middle = plus(together + swap(together) + (apart - swap(apart)), to_s and on_diagonal(to_s))
         assert middle is not None
-        total = contract(contract(u, middle, to_u and _outside(u, to_u, s)), swap(v), totals[0])
-        right = to_v and _outside(v, to_v, s)
+        total = contract(contract(u, middle, to_u and self._outside(u, to_u, s)), swap(v), totals[0])
+        right = to_v and self._outside(v, to_v, s)
         return (total if right is None else contract(u, swap(right), total),)
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Sequence[Array]:
@@ -205,13 +247,6 @@ class SVD(Stacked):
         outputs = overwritable(lowering, a, "overwritten by the SVD"), s, u, vt, *work, info
         lowering.call("gesdd", self.job, (), outputs, 20 * m * n * k, len(info.shape))
         return (info, s, u, vt)[: self._count]
-
-
-def _outside(basis: Atom, x: Atom, s: Atom) -> Maybe:
-    """The part of x outside the span of `basis`, with its columns divided by s."""
-    if basis.shape[-1] == basis.shape[-2]:
-        return None
-    return times(x - contract(basis, contract(swap(basis), x)), as_row(1 / s))
 
 
 def _widened(x: Maybe, like: Atom) -> Atom:
