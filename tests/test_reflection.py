@@ -34,19 +34,37 @@ META = "class M(type):\n {}\nclass A(metaclass=M):\n k = 1.0\nf = lambda x: A.{}
 WATCHED = {
     "thread-local flag": ("x[0] if mode.training else x[1]", 2, "del mode.training"),
     "thread-local float": ("mode.rate * x[0]", 2, "mode.rate = 3.0", "mode.rate = 4.0"),
-    "bare thread-local": ("here = threading.local(); here.k = 2.0\nf = lambda x: vars(here)['k'] * here.k * x[0]", 1, "here.k = 3.0"),
+    "bare thread-local": (
+        "here = threading.local(); here.k = 2.0\nf = lambda x: vars(here)['k'] * here.k * x[0]",
+        1,
+        "here.k = 3.0",
+    ),
     "thread-local that is set": ("def f(x):\n mode.rate = mode.rate * 2\n return mode.rate * x[0]", 2, ""),
     "vars of a class": ("vars(Config)['k'] * x[0]", 1, "Config.k = 3.0"),
     "__dict__ of a class": ("Config.__dict__['w'] @ x", 1, "Config.w[0] = 4", "Config.w = -Config.w"),
-    "items of a class": ("sum(v for v in vars(Config).values() if isinstance(v, float)) * x[0]", 2, "Config.k = 3.0", "Config.j = 1.0"),
+    "items of a class": (
+        "sum(v for v in vars(Config).values() if isinstance(v, float)) * x[0]",
+        2,
+        "Config.k = 3.0",
+        "Config.j = 1.0",
+    ),
     "get from a class": ("Config.__dict__.get('j', 1.0) * x[0]", 2, "Config.j = 3.0"),
     "name of a class": ("len(Config.__name__) * x[0]", 2, "Config.__name__ = 'C'"),
     "type.__getattribute__": ("type.__getattribute__(Config, 'k') * x[0]", 1, "Config.k = 3.0"),
     "format": ("float('{0.a}'.format(obj)) * x[0]", 2, "obj.a = 3"),
-    "format, unnumbered": ("float(str.format('{.n:0{}}{[0].a!r}', Config, 3, [obj])) * x[0]", 3, "Config.n = 3", "obj.a = 4"),
+    "format, unnumbered": (
+        "float(str.format('{.n:0{}}{[0].a!r}', Config, 3, [obj])) * x[0]",
+        3,
+        "Config.n = 3",
+        "obj.a = 4",
+    ),
     "format_map": ("float('{c.n}'.format_map({'c': Config()})) * x[0]", 2, "Config.n = 3"),
     "attrgetter on a class": ("operator.attrgetter('k')(Config) * x[0]", 1, "Config.k = 3.0"),
-    "methodcaller": ("operator.methodcaller('__getattribute__', 'k')(obj) * operator.methodcaller('sum', axis=0)(x)", 1, "Config.k = 3.0"),
+    "methodcaller": (
+        "operator.methodcaller('__getattribute__', 'k')(obj) * operator.methodcaller('sum', axis=0)(x)",
+        1,
+        "Config.k = 3.0",
+    ),
     "operator.call": ("operator.call(getattr, Config, 'k') * x[0]", 1, "Config.k = 3.0"),
     "dir": ("len(dir(obj)) * x[0]", 3, "obj.b = 1", "Config.c = 1"),
     "signature": ("inspect.signature(g).parameters['k'].default * x[0]", 2, "g.__defaults__ = (3.0,)"),
@@ -54,21 +72,56 @@ WATCHED = {
     "entry of globals()": ("K = 2.0\nf = lambda x: globals()['K'] * x[0]", 1, "K = 3.0"),
     "assigned class": ("x[0] if isinstance(obj, Config) else x[1]", 2, "obj.__class__ = Other"),
     "type of an object": ("type(obj).k * x[0]", 2, "obj.__class__ = Other"),
-    "registered class": ("class A(abc.ABC): pass\nf = lambda x: x[isinstance(Config(), A) + issubclass(Other, A)]", 3, "A.register(Config)", "A.register(Other)"),
-    "protocol": ("@typing.runtime_checkable\nclass P(typing.Protocol):\n b: int\nf = lambda x: x[0] if isinstance(obj, P) else x[1]", 2, "obj.b = 1"),
+    "registered class": (
+        "class A(abc.ABC): pass\nf = lambda x: x[isinstance(Config(), A) + issubclass(Other, A)]",
+        3,
+        "A.register(Config)",
+        "A.register(Other)",
+    ),
+    "protocol": (
+        "@typing.runtime_checkable\nclass P(typing.Protocol):\n b: int\n"
+        "f = lambda x: x[0] if isinstance(obj, P) else x[1]",
+        2,
+        "obj.b = 1",
+    ),
     "singledispatch": (DISPATCH + "f = lambda x: h(x)[0]", 2, "h.register(np.ndarray, lambda v: v * v)"),
     "singledispatch, asked": (DISPATCH + "f = lambda x: h.dispatch(int)(x[0])", 2, "h.register(int, np.sin)"),
-    "context variable": ("var = contextvars.ContextVar('k')\nf = lambda x: var.get(2.0) * x[0]", 2, "var.set(3.0)", "var.set(4.0)"),
-    "__getattribute__": ("class A:\n def __getattribute__(self, name): return Config.k if name == 'k' else super().__getattribute__(name)\na = A()\nf = lambda x: a.k * x[0]", 1, "Config.k = 3.0"),
-    "metaclass __getattribute__": (META.format("def __getattribute__(cls, name): return Config.k * super().__getattribute__(name) if name == 'k' else super().__getattribute__(name)", "k"), 1, "Config.k = 3.0"),
-    "metaclass __getattr__": (META.format("def __getattr__(cls, name): return getattr(Config, name)", "n"), 2, "Config.n = 3"),
+    "context variable": (
+        "var = contextvars.ContextVar('k')\nf = lambda x: var.get(2.0) * x[0]",
+        2,
+        "var.set(3.0)",
+        "var.set(4.0)",
+    ),
+    "__getattribute__": (
+        "class A:\n def __getattribute__(self, name): return Config.k if name == 'k' else "
+        "super().__getattribute__(name)\na = A()\nf = lambda x: a.k * x[0]",
+        1,
+        "Config.k = 3.0",
+    ),
+    "metaclass __getattribute__": (
+        META.format(
+            "def __getattribute__(cls, name): return Config.k * super().__getattribute__(name) if name == 'k' "
+            "else super().__getattribute__(name)",
+            "k",
+        ),
+        1,
+        "Config.k = 3.0",
+    ),
+    "metaclass __getattr__": (
+        META.format("def __getattr__(cls, name): return getattr(Config, name)", "n"),
+        2,
+        "Config.n = 3",
+    ),
     "metaclass property": (META.format("k = property(lambda cls: Config.k)", "k"), 1, "Config.k = 3.0"),
-}  # fmt: skip
+}
 
 UNWATCHED = {
     "getattr_static": ("inspect.getattr_static(Config, 'k') * x[0]", "Config.k = 3.0"),
     "getmembers": ("dict(inspect.getmembers(Config))['k'] * x[0]", "Config.k = 3.0"),
-    "getclosurevars": ("K = 2.0\nh = lambda: K\nf = lambda x: inspect.getclosurevars(h).globals['K'] * x[0]", "K = 3.0"),
+    "getclosurevars": (
+        "K = 2.0\nh = lambda: K\nf = lambda x: inspect.getclosurevars(h).globals['K'] * x[0]",
+        "K = 3.0",
+    ),
     "frame": ("K = 2.0\nf = lambda x: inspect.currentframe().f_globals.get('K') * x[0]", "K = 3.0"),
     "Formatter": ("float(string.Formatter().format('{0.n}', Config)) * x[0]", "Config.n = 3"),
     "__subclasses__": ("len(Other.__subclasses__()) * x[0]", "class B(Other): pass"),
@@ -78,14 +131,21 @@ UNWATCHED = {
     "namespace in a list": ("x[0] if types.SimpleNamespace(a=2) in [space] else x[1]", "space.a = 3"),
     "namespace shown": ("len(f'{space}') * x[0]", "space.a = 30"),
     "namespace in a template": ("len('%s' % space) * x[0]", "space.a = 30"),
-    "context": ("var = contextvars.ContextVar('k'); var.set(2.0)\nf = lambda x: contextvars.copy_context()[var] * x[0]", "var.set(3.0)"),
+    "context": (
+        "var = contextvars.ContextVar('k'); var.set(2.0)\nf = lambda x: contextvars.copy_context()[var] * x[0]",
+        "var.set(3.0)",
+    ),
     "cache_info": ("h = functools.cache(abs)\nf = lambda x: (1 + h.cache_info().currsize) * x[0]", "h(1)"),
     "decimal context": ("c = decimal.Context(5)\nf = lambda x: c.prec * x[0]", "c.prec = 6"),
     "sentinel": ("random.seed(0)\nf = lambda x: next(iter(random.random, None)) * x[0]",),
     "matlib": ("import numpy.matlib; np.random.seed(0)\nf = lambda x: np.matlib.rand(1)[0, 0] * x[0]",),
-    "buffer size": ("np.setbufsize(8192)\nf = lambda x: np.getbufsize() * x[0]", "np.setbufsize(1024)", "np.setbufsize(8192)"),
+    "buffer size": (
+        "np.setbufsize(8192)\nf = lambda x: np.getbufsize() * x[0]",
+        "np.setbufsize(1024)",
+        "np.setbufsize(8192)",
+    ),
     "id": ("id(x) * 0 + x[0]",),
-}  # fmt: skip
+}
 
 
 def program(text):
@@ -167,12 +227,29 @@ def find(name):
 """
 PACKAGES = {
     "function": "__getattr__ = find",
-    "function that caches": "def __getattr__(name):\n value = find(name)\n if name == 'maths': globals()[name] = value\n return value",
-    "subclass": "class M(types.ModuleType):\n def __getattr__(self, name): return find(name)\nsys.modules[__name__].__class__ = M",
-    "properties": "class M(types.ModuleType):\n k = property(lambda _: find('k'))\n maths = property(lambda _: find('maths'))\nsys.modules[__name__].__class__ = M",
-    "proxy": "__getattr__ = find\nclass P:\n def __init__(self, module): self._module = module\n def __getattr__(self, name): return getattr(self._module, name)\nsys.modules[__name__] = P(sys.modules[__name__])",
-    "proxy that is a module": "__getattr__ = find\nclass P(types.ModuleType):\n def __init__(self, module): self._module = module\n def __getattr__(self, name): return getattr(self._module, name)\nsys.modules[__name__] = P(sys.modules[__name__])",
-}  # fmt: skip
+    "function that caches": (
+        "def __getattr__(name):\n value = find(name)\n if name == 'maths': globals()[name] = value\n"
+        " return value"
+    ),
+    "subclass": (
+        "class M(types.ModuleType):\n def __getattr__(self, name): return find(name)\n"
+        "sys.modules[__name__].__class__ = M"
+    ),
+    "properties": (
+        "class M(types.ModuleType):\n k = property(lambda _: find('k'))\n"
+        " maths = property(lambda _: find('maths'))\nsys.modules[__name__].__class__ = M"
+    ),
+    "proxy": (
+        "__getattr__ = find\nclass P:\n def __init__(self, module): self._module = module\n"
+        " def __getattr__(self, name): return getattr(self._module, name)\n"
+        "sys.modules[__name__] = P(sys.modules[__name__])"
+    ),
+    "proxy that is a module": (
+        "__getattr__ = find\nclass P(types.ModuleType):\n def __init__(self, module): self._module = module\n"
+        " def __getattr__(self, name): return getattr(self._module, name)\n"
+        "sys.modules[__name__] = P(sys.modules[__name__])"
+    ),
+}
 USES = [
     "import on_demand as p\nf = lambda x: p.k * p.scaled(p.maths.sin(x[0])) + hasattr(p, 'absent')",
     "def f(x):\n import on_demand\n from on_demand import k, maths, scaled\n return k * scaled(maths.sin(x[0]))",

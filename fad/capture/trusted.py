@@ -108,7 +108,8 @@ _NUMPY_MODULES = tuple(
     )
 )
 _NUMPY_NAMES = names(
-    "__array_namespace_info__ _array_converter _monotonicity _place _unique_hash arange array asanyarray asarray ascontiguousarray "
+    "__array_namespace_info__ _array_converter _monotonicity _place _unique_hash "
+    "arange array asanyarray asarray ascontiguousarray "
     "asfortranarray bincount broadcast c_einsum correlate correlate2 count_nonzero datetime_data dtype empty errstate "
     "finfo flagsobj flatiter format_float_positional format_float_scientific from_dlpack frombuffer fromiter "
     "frompyfunc fromstring iinfo interp interp_complex matrix ndarray ndenumerate ndindex nditer nested_iters "
