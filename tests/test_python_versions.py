@@ -72,12 +72,12 @@ def test_lazy_imports_that_are_first_used_in_a_trace(tmp_path, keyword, mode):
         (tmp_path / name).write_text(text)
     script = f"""
         {keyword}import kit.tools, warnings
-        {keyword}from scipy.special import erf
+        {keyword}from scipy.special import erf, eval_legendre
         {keyword}from rates import ONES
 
         warnings.simplefilter("error", fad.PerformanceWarning)
         loop = lambda x: fad.fori_loop(0, 1, lambda i, x: x * ONES.sum(), x)
-        slope = fad.grad(lambda x: loop(x) + kit.tools.RATE * kit.tools.wave(x) + erf(x))
+        slope = fad.grad(lambda x: loop(x) + kit.tools.RATE * kit.tools.wave(x) + erf(x) + eval_legendre(2, x))
         assert "rates" not in sys.modules
         assert np.isclose(slope(0.0), 2 + 3 + 2 / np.sqrt(np.pi))
         kit.tools.RATE = 5.0

@@ -41,6 +41,7 @@ class Capture:
 
     def __init__(self, inputs: Inputs, arguments: Any) -> None:
         self._watcher = Caller(inputs)
+        self.references = self._watcher.script.references
         for leaf in tree.leaves(trees.own_trees(self._watcher, arguments)):
             self._watcher.meet(getattr(leaf, "__self__", leaf) if inspect.isroutine(leaf) else leaf)
 

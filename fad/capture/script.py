@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from fad.capture.references import References
+
 
 def listed(names: Iterable[str]) -> str:
     return "".join(f"{name}, " for name in names)
@@ -23,6 +25,7 @@ class Script:
         self._header = listed(f"p{n}" for n in range(len(arguments)))
         self.lines: list[str] = []
         self.values: dict[str, Any] = {}  # of the variables, on the call that is traced
+        self.references = References()
         self._constants: dict[str, Any] = {}
         self._attributes: dict[str, str] = {}
         self._fetches: dict[str, str] = {}
@@ -47,6 +50,11 @@ class Script:
     def guard(self, condition: str) -> None:
         self.lines.append(f"if not ({condition}): return None")
 
+    def found(self, source: str, value: Any) -> None:
+        """Notes that a guard requires `value` at `source`, so that the code need not keep it alive."""
+        if source not in self._constants:
+            self.references.add_captured(value)
+
     def loader(self, hidden: Sequence[str]) -> Callable[..., tuple[Any, ...] | None]:
         body = [*self.lines, f"return ({listed(hidden)})"]
         # Anything may have taken the place of what the trace saw, so any error is a failed guard.
@@ -63,9 +71,10 @@ class Script:
         return fetches[::-1]
 
     def function(self, header: str, lines: Sequence[str]) -> Callable[..., Any]:
-        source = "\n    ".join([f"def run({self._header}{header}):", *lines])
-        used = set(re.findall(r"\bc\d+", source))
-        namespace = {name: self._constants[name] for name in used}
+        namespace = {name: self._constants[name] for name in re.findall(r"\bc\d+", " ".join(lines))}
+        source = "\n    ".join(
+            [f"def run({self._header}{header}):", *self.references.weaken(namespace, "None"), *lines]
+        )
         exec(compile(source, "<fad captured state>", "exec"), namespace)
         run = namespace.pop("run")
         names = tuple(self._attributes.get(name, name) for name in run.__code__.co_names)

@@ -117,6 +117,7 @@ class Watcher:
             script.guard(f"{source} is {same} or {script.constant(_is_equal)}({source}, {same})")
             return value
         script.guard(f"{source} is {same}")
+        script.found(source, value)
         self.meet(value)
         return value
 
@@ -208,6 +209,7 @@ class Watcher:
             script.guard(f"{source} is {script.constant(method)}")
             return method
         script.guard(f"{source} == {script.constant(method)}")
+        script.found(source, bound)
         stand_in = self.opened(self.adopt(bound, script.constant(bound)))
         if stand_in is bound:
             return method

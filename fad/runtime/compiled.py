@@ -88,6 +88,11 @@ def forget_traces() -> None:
         compiled._variants, compiled._recent = (), ()
 
 
+def _on_death(reference: weakref.ref[Compiled], _: Any) -> None:
+    if (compiled := reference()) is not None:
+        compiled._drop_obsolete()
+
+
 def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
@@ -136,6 +141,7 @@ class Compiled:
     _paths: dict[Hashable, dict[str, Any]]  # by signature, the runner of each tape
     _stopgap: Variant | None  # the latest variant that is interpreted because there are too many
     _stopgap_uses: int
+    _dropped: int  # how often variants have outlived an object that they were for
     _programs: Programs
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -167,12 +173,14 @@ class Compiled:
             variant = None if newer else self._prepare(args, kwargs)
         if variant is None:
             return self._search(args, kwargs)
-        hidden, variant.first_hidden = variant.first_hidden, ()
-        as_traced, variant.as_traced = variant.as_traced, None
-        result = variant.call(args, kwargs, variant.run_converted, lambda *_: hidden)
-        if result is MISS:  # rounding put a guard on the other side of its threshold
-            exact = functools.partial(variant.run_converted, runner=interpreted(variant, as_traced))
-            result = variant.call(args, kwargs, exact, lambda *_: hidden)
+        hidden, as_traced = variant.first_hidden, variant.as_traced
+        try:
+            result = variant.call(args, kwargs, variant.run_converted, lambda *_: hidden)
+            if result is MISS:  # rounding put a guard on the other side of its threshold
+                exact = functools.partial(variant.run_converted, runner=interpreted(variant, as_traced))
+                result = variant.call(args, kwargs, exact, lambda *_: hidden)
+        finally:
+            variant.let_go()
         assert result is not MISS, "a trace must hold for the call that made it"
         return result
 
@@ -199,8 +207,23 @@ class Compiled:
     def _keep(self, variant: Variant, dropped: Variant | None = None) -> None:
         """Puts a variant first. The tuples are replaced whole, so that other threads may read them meanwhile."""
         others = (other for other in self._variants if other is not variant and other is not dropped)
-        self._variants = (variant, *others)[:MAX_VARIANTS]
-        self._recent = tuple(kept.call for kept in self._variants[:MAX_PATHS] if kept is not self._stopgap)
+        self._set_variants((variant, *others)[:MAX_VARIANTS])
+
+    def _set_variants(self, variants: tuple[Variant, ...]) -> None:
+        self._variants = variants
+        self._recent = tuple(kept.call for kept in variants[:MAX_PATHS] if kept is not self._stopgap)
+
+    def _drop_obsolete(self) -> None:
+        """This runs wherever an object dies, so it takes no lock. A lost update costs a trace at most."""
+        obsolete = [variant for variant in self._variants if variant.is_obsolete]
+        if not obsolete:
+            return
+        self._set_variants(tuple(variant for variant in self._variants if variant not in obsolete))
+        self._dropped += 1
+        for variant in obsolete:
+            variant.retire()
+            if variant.has_lost_argument:
+                self._paths.pop(variant.key, None)
 
     def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
         """A trace for example arguments, which is neither kept nor counted. Private."""
@@ -210,10 +233,12 @@ class Compiled:
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], assume_valid: bool = False) -> Variant:
         started = time.perf_counter()
         self._info.traces += 1
+        self._drop_obsolete()
         variant, name = Variant(self._definition, args, kwargs, assume_valid), self._definition.name
+        variant.watch(functools.partial(_on_death, weakref.ref(self)))
         paths = self._paths.setdefault(variant.key, {})
         if len(self._paths) > MAX_VARIANTS:
-            del self._paths[next(iter(self._paths))]
+            self._paths.pop([*self._paths][0], None)  # noqa: RUF015  # an object's death may change it meanwhile
             self._warn(
                 f"{name} has been compiled for more than {MAX_VARIANTS} different shapes or static arguments.",
                 "Pad arrays to a few sizes, and do not create a new function or object for each call.",
@@ -224,6 +249,12 @@ class Compiled:
                 f"{name} has been traced more than {MAX_VARIANTS} times for the same shapes, "
                 "because something that it reads from outside its arguments keeps changing.",
                 "Keep captured functions, objects and strings the same, and pass what changes as arrays or floats.",
+                user_source(),
+            )
+        elif self._dropped >= MAX_VARIANTS:
+            self._warn(
+                f"{name} has been traced more than {MAX_VARIANTS} times, for objects that were then discarded.",
+                "Do not create a new function or object for each call. Pass arrays in a tuple, dict or dataclass.",
                 user_source(),
             )
         if self._info.traces == 1 and _count_wrapping(self.__wrapped__, variant.job.digest) == MAX_WRAPPINGS:
@@ -284,7 +315,7 @@ class Compiled:
     def compile(self, /, *args: Any, **kwargs: Any) -> None:
         """Compiles for arguments like these, without running."""
         with self._lock:
-            self._prepare(args, kwargs, assume_valid=True).first_hidden = ()
+            self._prepare(args, kwargs, assume_valid=True).let_go()
 
     def as_numba(self, *example_args: Any) -> Any:
         """A function that `@numba.njit` code can call with arguments of these shapes and dtypes.
@@ -298,7 +329,7 @@ class Compiled:
         """Forgets the traces and programs in memory, and resets `cache_info`."""
         with self._lock:
             self._variants, self._recent, self._paths = (), (), {}
-            self._stopgap, self._stopgap_uses = None, 0
+            self._stopgap, self._stopgap_uses, self._dropped = None, 0, 0
             self._warned.clear()
             self._info = CacheInfo()
             self._programs = Programs(self._info)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import weakref
 from collections.abc import Callable
@@ -94,6 +95,8 @@ class Programs:
         self._on_devices: weakref.WeakValueDictionary[tuple[str, Device], Loaded] = (
             weakref.WeakValueDictionary()
         )
+        # A trace goes with the objects that it is for, and the next such trace is likely to have the same tape.
+        self._latest: collections.deque[Any] = collections.deque(maxlen=16)
 
     def program(self, job: Job) -> native.Native:
         program = self._loaded.get(job.digest)
@@ -101,6 +104,7 @@ class Programs:
             program = self._loaded[job.digest] = _cached(
                 job.digest, lambda: native.compile_job(job), self.info
             )
+            self._latest.append(program)
         return program
 
     def device_runner(self, variant: Variant, device: Device) -> Runner:
@@ -116,6 +120,7 @@ class Programs:
             hits = self.info.disk_hits
             loaded = self._on_devices[variant.job.digest, device] = Loaded(variant.job, device, cached)
             self.info.compiles += self.info.disk_hits == hits
+            self._latest.append(loaded)
         return DeviceRunner(variant, device, loaded)
 
     def runner(self, variant: Variant) -> Runner:

@@ -15,6 +15,8 @@ import numpy as np
 
 from fad import tree
 from fad.backends.cuda.array import DeviceArray
+from fad.capture.kinds import is_inert
+from fad.capture.references import References
 from fad.capture.script import listed
 from fad.errors import DTypeError, TreeError
 from fad.runtime.methods import BoundCompiled, Opaque
@@ -23,25 +25,22 @@ from fad.trace.inputs import Inputs
 from fad.trace.leaves import subclass_of
 from fad.trace.tracer import Tracer
 
-_BY_VALUE = (
-    str,
-    bytes,
-    int,
-    range,
-    frozenset,
-    set,
-    np.dtype,
-    enum.Enum,
-    types.MethodType,
-    types.BuiltinMethodType,
-    BoundCompiled,
-)
+_BY_VALUE = (str, bytes, int, range, frozenset, set, np.dtype, enum.Enum, types.BuiltinMethodType)
+
+
+def _parts(method: Any) -> tuple[Any, ...]:
+    """A method's function, and its instance if it is bound."""
+    if isinstance(method, BoundCompiled):
+        return method._compiled, *method._bound
+    return method.__func__, method.__self__
 
 
 def static_key(value: Any) -> Any:
     """Equal for two static leaves if a trace for one serves the other."""
     if isinstance(value, Opaque):
         return id(value.value)
+    if isinstance(value, types.MethodType | BoundCompiled):
+        return type(value), *map(id, _parts(value))
     if isinstance(value, float | complex | np.generic | slice):
         return type(value), repr(value)
     if isinstance(value, _BY_VALUE):
@@ -75,8 +74,9 @@ class Text:
     def miss_if(self, condition: str) -> None:
         self.lines.append(f"if {condition}: return MISS")
 
-    def function(self, header: str) -> Callable[..., Any]:
-        source = "\n    ".join([f"def call({header}):", *self.lines])
+    def function(self, header: str, references: References) -> Callable[..., Any]:
+        fetches = references.weaken(self.constants, "MISS")
+        source = "\n    ".join([f"def call({header}):", *fetches, *self.lines])
         exec(compile(source, "<fad fast path>", "exec"), self.constants)
         return self.constants.pop("call")
 
@@ -131,6 +131,7 @@ class Signature:
         self.buffers: list[_Given] = []
         self._above: set[int] = set()  # the containers around the node that is being read
         self.watched: list[str] = []  # the variables of `inputs.watched`
+        self.objects: list[Any] = []  # those that count by their identity, and that the caller may let go of
 
     def read(self, name: str, node: Any, path: tuple[Any, ...], static: bool, donated: bool) -> Any:
         """The traced copy of the tree in the variable `name`."""
@@ -221,8 +222,23 @@ class Signature:
             return tracer
         if isinstance(leaf, np.ndarray | DeviceArray):
             raise DTypeError(f"{where} is static, but it is an array.", "Take it out of static_argnums.")
-        key, same = static_key(leaf), text.constant(leaf)
-        self.key.append(key)
-        differs = f"{text.constant(static_key)}({name}) != {text.constant(key)}"
-        text.miss_if(differs if isinstance(leaf, set) else f"{name} is not {same} and {differs}")
+        self.key.append(static_key(leaf))
+        text.miss_if(self._differs(name, leaf))
         return leaf
+
+    def _differs(self, name: str, leaf: Any) -> str:
+        """The condition that the variable `name` holds another static leaf than this."""
+        constant, key = self.text.constant, static_key(leaf)
+        if isinstance(leaf, Opaque):
+            self.objects.append(leaf.value)
+            return f"type({name}) is not {constant(Opaque)} or {name}.value is not {constant(leaf.value)}"
+        if type(key) is int:
+            self.objects += [leaf] if callable(leaf) or not is_inert(leaf) else []
+            return f"{name} is not {constant(leaf)}"
+        differs = f"{constant(static_key)}({name}) != {constant(key)}"
+        if isinstance(leaf, types.MethodType | BoundCompiled):
+            self.objects += _parts(leaf)[1:]
+            for part in _parts(leaf):
+                constant(part)  # the code runs only while its constants are alive, so their ids stay theirs
+            return differs
+        return differs if isinstance(leaf, set) else f"{name} is not {constant(leaf)} and {differs}"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import gc
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +15,7 @@ from fad import config, tree
 from fad.backends import signals
 from fad.backends.cuda.views import view_of
 from fad.capture import Capture
+from fad.capture.references import Reference, References, is_abandoned
 from fad.capture.script import listed
 from fad.errors import FadError, OutOfMemoryError, Source, user_source, warn_gradient
 from fad.runtime.results import Results
@@ -86,6 +89,7 @@ class Variant:
             capture = Capture(inputs, (traced_args, traced_kwargs))
             with capture.watching():
                 result = definition.function(*traced_args, **traced_kwargs)
+                capture.references.settle(signature.objects)
                 self.captured = capture.finish(result)
             results = Results(signature, self._caller)
             self.result_text = results.build(result)
@@ -129,6 +133,35 @@ class Variant:
         self.runner: Runner = _not_ready
         self.on_device = False  # its runner then does all that `run_converted` does
         self.call = self._generate(signature, results, capture, effects, stored)
+        self.captured = dataclasses.replace(self.captured, stored=())  # tracers hold the call's values
+        self.first_objects = tuple(capture.references.objects.values())  # kept until the first call is over
+        self._given = [References.to(value) for value in signature.objects]
+        self._watched: list[Reference] = []
+
+    def watch(self, on_death: Callable[[Any], None]) -> None:
+        """Has `on_death` called when an object that the trace is for goes, if it takes a weak reference."""
+        self._watched = [References.to(value, on_death) for value in self.first_objects]
+
+    def let_go(self) -> None:
+        """Drops what only the first call needed."""
+        self.first_hidden, self.first_objects, self.as_traced = (), (), None
+        if self.volatile:
+            self.retire()
+        if self._watched and gc.isenabled():
+            gc.collect(0)  # what is left of the tracing holds the objects, in cycles that are still young
+
+    @property
+    def is_obsolete(self) -> bool:
+        return any(map(is_abandoned, self._watched))
+
+    @property
+    def has_lost_argument(self) -> bool:
+        """Then no call can have this signature again."""
+        return any(map(is_abandoned, self._given))
+
+    def retire(self) -> None:
+        """Breaks its cycles, so that its memory goes at once. Calls that are under way end as usual, or miss."""
+        self.call, self.runner = lambda *arguments: MISS, _not_ready
 
     def _read_arguments(
         self, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -179,6 +212,8 @@ class Variant:
             *gone,
         ]
         if replay is not None:
+            for value in capture.references.objects.values():
+                text.constant(value)  # the call then holds it, though another thread may let go
             plain = [
                 f"{name}.item()" if t.kind is Kind.NUMBER else name
                 for name, t in zip(stored, self.captured.stored, strict=True)
@@ -188,7 +223,7 @@ class Variant:
             warn = functools.partial(warn_gradient, *concern, self.definition.warned)
             text.lines.append(f"if r{j}: {text.constant(warn)}()")
         text.lines.append("return result")
-        return text.function("args, kwargs, run=None, load=captured")
+        return text.function("args, kwargs, run=None, load=captured", capture.references)
 
     def bind(self, runner: Runner, takes_any_input: bool) -> None:
         """Sets what runs the tape. Unless it `takes_any_input` it checks its inputs, and `call` uses it directly."""

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from fad import versions
 from fad.errors import DTypeError, UnsupportedAttributeError, UnsupportedError
 from fad.tape import Atom, Shape, Type
 from fad.tape.types import Typed
@@ -49,7 +50,8 @@ def load_deferred() -> None:
     """Adds the functions of those libraries that the user has imported by now. They are slow to import."""
     for library in DEFERRED.keys() & sys.modules.keys():
         if module := DEFERRED.get(library):  # another thread may have been quicker
-            importlib.import_module(module)
+            with versions.importing():
+                importlib.import_module(module)
             DEFERRED.pop(library, None)
 
 
