@@ -20,6 +20,7 @@ import subprocesses
 
 import fad
 from fad import GradBuffer, Mode
+from fad.storage.replacing import replacing
 
 DATA = pathlib.Path(__file__).parent / "data"
 Pair = collections.namedtuple("Pair", "left right")
@@ -211,7 +212,70 @@ fad.save(sys.argv[1], np.ones(100_000))
 """
     result = python(code, path)
     assert "is unchanged" in result.stdout and result.returncode == -signal.SIGXFSZ
-    assert fad.load(path) == "earlier"
+    assert fad.load(path) == "earlier" and len(os.listdir(path.parent)) == 2
+    fad.save(path.with_name("next"), 1)
+    assert sorted(os.listdir(path.parent)) == ["next", path.name]
+
+
+@posix
+def test_a_save_leaves_alone_what_may_be_in_use(path):
+    remote = path.with_name(".fad-0123456789abcdef.partial")
+    remote.mkdir()
+    (remote / "owner").write_text("another host\n")
+    with replacing(str(path)) as partial:
+        pathlib.Path(partial).write_text("in progress")
+        fad.save(path, 1)
+    assert path.read_text() == "in progress" and remote.exists()
+    os.utime(remote, (0, 0))
+    fad.save(path, 1)
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_load_that_a_save_overtakes_reads_one_whole_file(path, monkeypatch):
+    fad.save(path, {"old": np.ones(9)})
+    real = safetensors.safe_open
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        fad.save(path, {"newer": np.arange(3.0)})
+        return real(*arguments)
+
+    monkeypatch.setattr(safetensors, "safe_open", overtaken)
+    np.testing.assert_equal(fad.load(path), {"newer": np.arange(3.0)})
+
+
+def test_a_header_may_be_as_long_as_safetensors_allows(path):
+    safetensors.numpy.save_file({"w": W}, path, {"notes": "x" * 17_000_000})
+    np.testing.assert_equal(fad.load(path), {"w": W})
+    with path.open("r+b") as stream:
+        stream.write((100_000_008).to_bytes(8, "little"))
+        stream.truncate(100_000_016)
+    with pytest.raises(fad.FileFormatError, match="has a header of 100,000,008 bytes, and the limit"):
+        fad.load(path)
+
+
+@posix
+def test_a_load_without_enough_memory_raises_memory_error(tmp_path):
+    def write(name, header, size):
+        write_raw(tmp_path / name, header)
+        os.truncate(tmp_path / name, (tmp_path / name).stat().st_size + size)
+
+    for name, dtype, width, size in [("1", "F64", 8, 60), ("2", "BF16", 2, 60), ("3", "F64", 8, 200)]:
+        size *= 2**20
+        write(name, {"w": {"dtype": dtype, "shape": [size // width], "data_offsets": [0, size]}}, size)
+    write("4", {str(i): {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]} for i in range(200_000)}, 0)
+    code = """
+import pathlib, resource, sys, fad, safetensors.numpy
+limit = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + 100 * 2**20
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
+    try:
+        print(fad.load(path)["w"].nbytes // 2**20)
+    except fad.OutOfMemoryError:
+        print("short")
+"""
+    result = python(code, tmp_path)
+    assert (result.stdout.split(), result.stderr) == (["60", "short", "short", "short"], "")
 
 
 def test_every_truncation_is_refused(path):
