@@ -21,8 +21,8 @@ import numpy as np
 from fad import tree as trees
 from fad.buffer.gradbuffer import GradBuffer
 from fad.buffer.layout import Layout, Mode
-from fad.buffer.ledger import Ledger
-from fad.buffer.values import zeros
+from fad.buffer.ledger import Ledger, in_one_unit
+from fad.buffer.values import rescaled, zeros
 from fad.errors import ArgumentError, DistributedError, DTypeError, FadError, UnsupportedError
 from fad.runtime.device import placed_like
 from fad.trace.trace import active
@@ -32,10 +32,21 @@ __all__ = ["allreduce", "broadcast", "rank", "size"]
 # Launchers give a process one of these, which is also how the MPI library finds the other ranks.
 _LAUNCHED_BY = ("PMI_RANK", "PMI_ID", "PMI_FD", "PMI_PORT", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 _EXITING = "is exiting"
+_PIECE = 2**30  # bytes in one message. MPI-3 counts in 32 bits
+
+
+def _announced_size() -> int:
+    """How many processes the launcher says that it started. Slurm's PMI-1 sets no variable but Slurm's own."""
+    given = os.environ
+    names = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"]
+    # A batch script runs once, outside any step, and yet sees itself as task 0 of the job's.
+    is_script = "SLURM_JOB_ID" in given and given.get("SLURM_PROCID") == "0"
+    names += ["SLURM_NTASKS"] * ("SLURM_PROCID" in given and not is_script)
+    return next((int(given[name]) for name in names if given.get(name, "").isdecimal()), 1)
 
 
 def _is_launched() -> bool:
-    return any(name in os.environ for name in _LAUNCHED_BY)
+    return any(name in os.environ for name in _LAUNCHED_BY) or _announced_size() > 1
 
 
 def _running_mpi() -> Any:
@@ -73,10 +84,22 @@ def _mpi() -> Any:
     return MPI
 
 
+def _all_ranks() -> Any:
+    """An MPI library that does not understand the launcher starts each process as a job of its own."""
+    world = _mpi().COMM_WORLD
+    if world.size == 1 and (size := _announced_size()) > 1:
+        raise DistributedError(
+            f"this is one of {size} processes that were launched together, but MPI has not connected it to the others.",
+            "Launch with the mpiexec of the library that mpi4py loads, or with srun --mpi=pmi2 or --mpi=pmix. "
+            "If each process is to train alone, pass comm=MPI.COMM_SELF.",
+        )
+    return world
+
+
 @functools.cache
 def _world() -> Any:
     """A communicator of fad's own over all ranks. Making it is collective."""
-    world, process = _mpi().COMM_WORLD.Dup(), os.getpid()
+    world, process = _all_ranks().Dup(), os.getpid()
 
     @atexit.register
     def announce_exit() -> None:
@@ -96,7 +119,7 @@ def _communicator(comm: Any, collective: bool) -> Any:
         return comm
     if "mpi4py.MPI" not in sys.modules:
         return _world() if _is_launched() else None  # starting MPI is collective anyway
-    return _world() if collective else _mpi().COMM_WORLD
+    return _world() if collective else _all_ranks()
 
 
 def rank(comm: Any = None) -> int:
@@ -134,6 +157,11 @@ def _exchange(comm: Any, doing: str, offer: Callable[[], Any]) -> list[Any]:
         if isinstance(reply, FadError):
             raise type(reply)(f"on rank {other}, {reply.what}", reply.advice, reply.source)
     return [reply for _, reply in replies]
+
+
+def _pieces(array: np.ndarray) -> list[np.ndarray]:
+    flat, length = array.reshape(-1), _PIECE // array.itemsize
+    return [flat[start : start + length] for start in range(0, flat.size, length)]
 
 
 @functools.lru_cache(maxsize=16)
@@ -176,12 +204,17 @@ def allreduce(buf: GradBuffer, comm: Any = None) -> GradBuffer:
     _check_outlines(outlines)
     layout = buf._layout.storing(np.any(stored, axis=0).tolist())
     no_overwrite = [False] * len(layout.slots)
-    ledger = functools.reduce(lambda a, b: a.followed_by(b, no_overwrite), map(Ledger.unpack, ledgers))
+    with np.errstate(all="ignore"):
+        parts, factors = zip(*in_one_unit(list(map(Ledger.unpack, ledgers)), no_overwrite), strict=True)
+        ledger = functools.reduce(lambda a, b: a.followed_by(b, no_overwrite), parts)
+        own_sums = [rescaled(total, factors[comm.rank]) for total in buf._sums]
     sums = []
-    for slot, own, is_present in zip(layout.slots, buf._sums, ledger.present, strict=True):
+    for slot, own, is_present in zip(layout.slots, own_sums, ledger.present, strict=True):
         if slot.is_stored and is_present:
             total = np.empty(*slot.type)
-            comm.Allreduce(np.ascontiguousarray(zeros(slot.type) if own is None else own), total.reshape(-1))
+            share = np.ascontiguousarray(zeros(slot.type) if own is None else own)
+            for sent, received in zip(_pieces(share), _pieces(total), strict=True):
+                comm.Allreduce(sent, received)
         else:
             total = zeros(slot.type, absent=True)
         sums.append(total)
@@ -193,24 +226,22 @@ def _functions(tree: Any) -> list[Any]:
     return [leaf for leaf in trees.leaves(tree) if isinstance(leaf, types.FunctionType)]
 
 
-def _pickled(tree: Any) -> bytes:
+def _pickle(tree: Any, stream: io.BytesIO) -> None:
     places = {id(function): place for place, function in enumerate(_functions(tree))}
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: Any) -> int | None:
             return places.get(id(value))
 
-    stream = io.BytesIO()
     try:
         Pickler(stream, protocol=4).dump(tree)  # later protocols would keep an array read-only
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise DTypeError(
             f"the tree cannot be sent: {error}", "Define its classes at the top of a module."
         ) from None
-    return stream.getvalue()
 
 
-def _unpickled(data: bytes, own: Any) -> Any:
+def _unpickled(stream: io.BytesIO, own: Any) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, place: int) -> Any:
             if place >= len(functions := _functions(own)):
@@ -220,23 +251,31 @@ def _unpickled(data: bytes, own: Any) -> Any:
                 )
             return functions[place]
 
-    return Unpickler(io.BytesIO(data)).load()
+    stream.seek(0)
+    return Unpickler(stream).load()
 
 
 def broadcast(tree: Any, root: int = 0, comm: Any = None) -> Any:
     """A copy of the root's tree, on every rank. The others may pass None, unless the tree holds functions."""
     comm = _communicator(comm, collective=True)
     own, ranks = (0, 1) if comm is None else (comm.rank, comm.size)
-    data = b""
+    stream = io.BytesIO()
 
-    def prepare() -> None:
-        nonlocal data
+    def prepare() -> int:
         if not isinstance(root, int | np.integer) or not 0 <= root < ranks:
             raise ArgumentError(f"root must be a rank from 0 to {ranks - 1}, not {root!r}.")
-        data = _pickled(tree) if own == root else b""
+        if own == root:
+            _pickle(tree, stream)
+        return stream.tell()
 
-    _exchange(comm, f"called broadcast with root {root}", prepare)
-    return _unpickled(data if comm is None else comm.bcast(data, root), tree)
+    length = _exchange(comm, f"called broadcast with root {root}", prepare)[root]
+    if comm is not None:
+        if own != root:
+            stream.seek(length - 1)
+            stream.write(b"\0")
+        for piece in _pieces(np.frombuffer(stream.getbuffer(), np.uint8)):
+            comm.Bcast(piece, root)
+    return _unpickled(stream, tree)
 
 
 if _is_launched():

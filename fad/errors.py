@@ -204,8 +204,18 @@ def warn_slow(what: str, advice: str, source: Source | None) -> None:
 _shown: dict[str, dict[Any, Any]] = {}  # by file, what Python's default filter has let through
 
 
-def warn_gradient(what: str, advice: str, source: Source | None, warned: set[Any]) -> None:
-    """Warns once for a line and a cause. `warned` belongs to the function or optimiser that is concerned."""
+_ownerless: list[Any] = [None, set()]  # the warning filters, and what has been said under them
+
+
+def warn_gradient(what: str, advice: str, source: Source | None, warned: set[Any] | None = None) -> None:
+    """Warns once for a line and a cause. `warned` belongs to the function or optimiser that is concerned.
+
+    A value such as a buffer has no lasting owner. Its record lasts as long as the filters do, like Python's own.
+    """
+    if warned is None:
+        if _ownerless[0] is not warnings.filters:
+            _ownerless[:] = warnings.filters, set()
+        warned = _ownerless[1]
     if (source, advice) not in warned:
         file, line = _place(source)
         message = _message(what, advice, source)

@@ -45,6 +45,15 @@ def test_an_embedding_lookup_touches_only_its_rows(keywords):
     assert len(small.kernels) == len(large.kernels) and 0 < max(extents) <= 32 * 8
 
 
+def test_a_mean_buffer_is_filled_in_place_too():
+    (loss, gradient), buf = LOSSES["x @ w"], GradBuffer.like(W, reduction="mean").accumulate(W)
+    backward, memory = fad.backward(loss, donate=True), fad.tree.leaves(buf)[0]
+    assert fad.explain(backward, buf, W, X, weight=3).scratch_bytes < W.nbytes / 8
+    _, buf = backward(buf, W, X, weight=3)
+    assert fad.tree.leaves(buf)[0] is memory
+    np.testing.assert_allclose(buf.grads, (W + 3 * gradient) / 4, atol=1e-10)
+
+
 def test_memory_does_not_grow_with_the_number_of_micro_batches():
     backward = fad.backward(LOSSES["x @ w"][0], donate=True)
     _, buf = backward(GradBuffer.like(W), W, X, weight=6)

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -85,6 +86,34 @@ def broadcast_sends_any_tree(rank):
     assert distributed.broadcast([rank, own]) == [0, own]
 
 
+def no_message_exceeds_the_limit(rank):
+    from mpi4py import MPI
+
+    sizes = []
+
+    class Measuring(MPI.Intracomm):
+        def Bcast(self, data, root):
+            sizes.append(data.nbytes)
+            super().Bcast(data, root)
+
+        def Allreduce(self, sent, received):
+            sizes.append(sent.nbytes)
+            super().Allreduce(sent, received)
+
+    comm, x = Measuring(MPI.COMM_WORLD), np.arange(1001.0).reshape(7, 143)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(distributed, "_PIECE", 1000)
+        assert np.array_equal(distributed.broadcast(x if rank else None, 1, comm), x)
+        assert np.array_equal(distributed.allreduce(GradBuffer.like(x).accumulate(x), comm).grads, 2 * x)
+    assert max(sizes) == 1000 and sum(sizes) > 2 * x.nbytes
+
+
+def tiny_weights_keep_their_ratio(rank):
+    buf = GradBuffer.like(np.float32(0), reduction="mean")
+    buf = buf.accumulate(np.float32(4 * rank), weight=3e-50 if rank else 1e-50)
+    assert distributed.allreduce(buf).grads == pytest.approx(3)
+
+
 def a_communicator_limits_the_sum(rank):
     from mpi4py import MPI
 
@@ -102,6 +131,8 @@ def works():
         flags_and_reports_add,
         disagreement_is_refused_on_every_rank,
         broadcast_sends_any_tree,
+        no_message_exceeds_the_limit,
+        tiny_weights_keep_their_ratio,
         a_communicator_limits_the_sum,
     ):
         check(distributed.rank())
@@ -161,6 +192,41 @@ def test_a_launched_process_without_mpi4py_does_not_train_alone(monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     with pytest.raises(fad.DistributedError, match="`mpi` extra"):
         distributed.size()
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "SLURM_PROCID=1 SLURM_NTASKS=4",
+        "SLURM_PROCID=0 SLURM_NTASKS=4",
+        "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=4",
+        "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4",
+    ],
+)
+def test_tasks_that_mpi_has_not_connected_do_not_train_alone(launcher, monkeypatch):
+    for setting in launcher.split():
+        monkeypatch.setenv(*setting.split("="))
+    alone = types.SimpleNamespace(COMM_WORLD=types.SimpleNamespace(rank=0, size=1))
+    monkeypatch.setattr(distributed, "_mpi", lambda: alone)
+    for call in (distributed.rank, distributed.size, lambda: distributed.allreduce(GradBuffer.like(1.0))):
+        with pytest.raises(fad.DistributedError, match="one of 4 processes"):
+            call()
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=4",
+        "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=1",
+        "SLURM_JOB_ID=7 SLURM_NTASKS=4",
+    ],
+    ids=["batch script", "step of one task", "allocation"],
+)
+def test_a_lone_process_in_a_slurm_job_needs_no_mpi(launcher, monkeypatch):
+    for setting in launcher.split():
+        monkeypatch.setenv(*setting.split("="))
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    assert (distributed.rank(), distributed.size()) == (0, 1)
 
 
 if __name__ == "__main__":

@@ -114,7 +114,8 @@ def test_update_and_zero_are_one_pass_a_leaf_in_place(opt, reduction):
 def test_two_optimisers_share_one_buffer():
     params = {"a": 1.0, "b": 1.0}
     fast, slow = optim.sgd(0.1), optim.sgd(0.01)
-    first, second = fast.init(params, only={"a": True, "b": False}), slow.init(params, lambda p: p == ("b",))
+    first = fast.init(params, only={"a": True, "b": False}, carry=True)
+    second = slow.init(params, lambda p: p == ("b",))
     buf = GradBuffer.like(params)
     for _ in range(3):
         params, first, buf = fast.step(params, first, buf.accumulate({"a": 1.0, "b": 2.0}))

@@ -46,6 +46,7 @@ def with_own_marks(rebuilt: Any, others: Sequence[Spendable] = ()) -> Any:
     buffers = buffers_in(rebuilt)
     for buffer, other in zip(buffers, others or buffers, strict=True):
         buffer._mark, buffer._sparse = [None], buffer._sparse or other._sparse
+        buffer._audited()
         if not active():
             buffer._release()
     return rebuilt

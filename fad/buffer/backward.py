@@ -42,15 +42,24 @@ def _check_keywords(f: Function, given: Mapping[str, Any]) -> None:
             )
 
 
+def _rescaled(sums: list[Maybe], factor: Atom) -> list[Maybe]:
+    """The factor is nearly always 1, and then no sum is touched."""
+    scaled = lambda: [None if total is None else total * ops.cast(factor, total.dtype) for total in sums]
+    return sums if factor.fill == 1 else cond(factor < 1, scaled, lambda: sums)
+
+
 def _swept_into(buf: GradBuffer, recording: Recording, run: Forward, weight: Any) -> GradBuffer:
     """Seeds the sweep with the weight, so that each rule adds straight into the buffer."""
     loss, slots = run.outputs[0], buf._layout.slots
     sums: list[Maybe] = [None if total is None else lift(total).atom for total in buf._sums]
     kept = [None if slot.mode is Mode.OVERWRITE else total for slot, total in zip(slots, sums, strict=True)]
+    ledger, factor = buf._with_room_for(weight, np.True_)
+    kept = _rescaled(kept, lift(factor).atom)
+    relative = weight / ledger.unit if buf._layout.reduction == "mean" else weight
     has_entry: list[bool] = []
 
     def sweep() -> list[Maybe]:
-        seed = ops.reshape(ops.cast(lift(weight).atom, loss.dtype), loss.shape)
+        seed = ops.reshape(ops.cast(lift(relative).atom, loss.dtype), loss.shape)
         is_direct = [
             x.dtype == slot.type.dtype for x, slot in zip(recording.arguments[0].numbers, slots, strict=True)
         ]
@@ -71,7 +80,7 @@ def _swept_into(buf: GradBuffer, recording: Recording, run: Forward, weight: Any
         wrap(or_zeros(total, slot.type)) if slot.is_stored else None
         for total, slot in zip(updated, slots, strict=True)
     ]
-    return buf._after_gradient(new_sums, weight, np.True_, has_entry)
+    return buf._derived(new_sums, buf._after_gradient(ledger, weight, np.True_, has_entry, has_entry))
 
 
 def _backward(has_aux: bool, f: Function) -> Function:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fad import tree
 from fad.buffer.layout import Layout, Mode, Slot, make_layout
-from fad.buffer.ledger import Ledger
+from fad.buffer.ledger import EMPTY, Ledger
 from fad.buffer.values import zeros
 from fad.tape import Type
 
@@ -20,9 +20,10 @@ class Leaf:
     type: Type
     mode: Mode
     total: np.ndarray | None  # None if the leaf is absent, or has always been frozen
-    weight: float
+    weight: float  # in the buffer's unit, as `total` is
     seen: float  # NOTHING, SKIPPED or TAKEN
     is_present: bool
+    held: float = EMPTY  # or FRESH or CARRIED. The defaults here serve pickles that lack the field
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,24 @@ class Contents:
     weight: float
     count: int
     skipped: int
+    unit: float = 1.0
 
     @staticmethod
     def of(layout: Layout, sums: Sequence[Any], ledger: Ledger) -> Contents:
-        rows = zip(layout.slots, sums, ledger.weights, ledger.seen, ledger.present, strict=True)
+        rows = zip(layout.slots, sums, ledger.weights, ledger.seen, ledger.present, ledger.held, strict=True)
         leaves = [
-            Leaf(slot.type, slot.mode, total if present else None, float(weight), float(seen), bool(present))
-            for slot, total, weight, seen, present in rows
+            Leaf(
+                slot.type,
+                slot.mode,
+                total if present else None,
+                float(weight),
+                float(seen),
+                bool(present),
+                float(held),
+            )
+            for slot, total, weight, seen, present, held in rows
         ]
-        reports = float(ledger.weight), int(ledger.count), int(ledger.skipped)
+        reports = float(ledger.weight), int(ledger.count), int(ledger.skipped), float(ledger.unit)
         return Contents(layout.tree_of(leaves), layout.reduction, *reports)
 
     def parts(self) -> tuple[Layout, list[Any], Ledger]:
@@ -53,6 +63,6 @@ class Contents:
         ]
         leaves = by_place.values()
         sums = [zeros(leaf.type, absent=True) if leaf.total is None else leaf.total for leaf in leaves]
-        columns = np.array([(leaf.weight, leaf.seen, leaf.is_present) for leaf in leaves], float).T
-        ledger = Ledger(*columns, *np.array([self.weight, self.count, self.skipped], float))
+        columns = np.array([(leaf.weight, leaf.seen, leaf.is_present, leaf.held) for leaf in leaves], float).T
+        ledger = Ledger(*columns, *np.array([self.weight, self.count, self.skipped, self.unit, 0], float))
         return make_layout(structure, slots, self.reduction), sums, ledger

@@ -5,7 +5,7 @@ Its methods are plain NumPy without updates in place, so they mean the same insi
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -14,24 +14,28 @@ import numpy as np
 
 from fad import tree
 from fad.api.operands import check
+from fad.buffer import mistakes
 from fad.buffer.contents import Contents
-from fad.buffer.layout import Layout, Mode, Slot, float_leaves, make_layout, per_leaf
-from fad.buffer.ledger import NOTHING, TAKEN, Ledger
+from fad.buffer.layout import Layout, Mode, Slot, per_leaf
+from fad.buffer.ledger import NOTHING, TAKEN, Ledger, in_one_unit
 from fad.buffer.values import (
+    all_finite,
     as_dtype,
     as_stored,
+    may_be_nonzero,
     non_negative,
     quietly,
+    rescaled,
     scalar,
     unshared,
     where_it_lies,
     zeros,
 )
-from fad.errors import ArgumentError, DTypeError, EmptyGradientError, user_source
+from fad.errors import ArgumentError, DTypeError, EmptyGradientError, RangeError, user_source
 from fad.runtime.device import placed_like, to_device, to_host
 from fad.runtime.spendable import Mark, Spendable, Spent
-from fad.tape import FLOAT, Type
-from fad.trace.leaves import checked_dtype, is_on_gpu
+from fad.tape import FLOAT
+from fad.trace.leaves import is_on_gpu
 from fad.trace.trace import active
 from fad.trace.tracer import Tracer
 
@@ -58,23 +62,10 @@ class GradBuffer(Spendable):
         With reduction="mean", `grads` divides each sum by its weight. `mode` is one Mode, a prefix
         tree of them or a function of a leaf's path. `dtype` may be wider than the parameters'.
         """
-        if reduction not in ("sum", "mean"):
-            raise ArgumentError(f"reduction must be 'sum' or 'mean', not {reduction!r}.")
-        structure, types = float_leaves(params)
-        if dtype is not None:
-            dtype = checked_dtype(dtype, "the buffer")
-            if not all(dtype.kind == "f" and np.can_cast(type.dtype, dtype) for type in types.values()):
-                raise DTypeError(
-                    f"a buffer of {dtype} cannot hold these parameters' gradients.",
-                    "Choose a float at least as wide.",
-                )
-            types = {place: Type(type.shape, dtype) for place, type in types.items()}
-        modes = per_leaf(mode, structure, list(types), Mode, "mode")
-        slots = [
-            Slot(k, type, m, m is not Mode.FROZEN) for (k, type), m in zip(types.items(), modes, strict=True)
-        ]
-        sums = [zeros(slot.type) if slot.is_stored else None for slot in slots]
-        empty = cls._assemble(make_layout(structure, slots, reduction), sums, Ledger.empty(len(slots)))
+        layout = Layout.of(params, reduction, mode, dtype)
+        mistakes.warn_if_tied(params, {slot.place: slot.is_stored for slot in layout.slots})
+        sums = [zeros(slot.type) if slot.is_stored else None for slot in layout.slots]
+        empty = cls._assemble(layout, sums, Ledger.empty(len(sums)))
         return placed_like(empty, params)
 
     @classmethod
@@ -87,7 +78,8 @@ class GradBuffer(Spendable):
         sparse: bool = False,
     ) -> GradBuffer:
         stored = [total for total, slot in zip(sums, layout.slots, strict=True) if slot.is_stored]
-        made = cls._make(layout, [as_stored(array) for array in (*stored, ledger.pack())], mark, sparse)
+        arrays = [as_stored(array) for array in (*stored, ledger.pack())]
+        made = cls._make(layout, arrays, mark, sparse)._audited()
         return made if active() else made._release()
 
     def _derived(
@@ -113,9 +105,19 @@ class GradBuffer(Spendable):
             self._arrays = (*stored, self._arrays[-1])
         return self
 
+    def _audited(self) -> Self:
+        packed = self._arrays[-1]
+        # Reading a GPU's would wait for the device, so that is left to the next step.
+        may_leak = packed[-1] if type(packed) is np.ndarray else type(packed) is Tracer
+        if may_leak and mistakes.report_leak(self._layout, packed[-1]):
+            self._arrays = (*self._arrays[:-1], as_stored(np.concatenate([packed[:-1], np.zeros(1)])))
+        return self
+
     @classmethod
-    def _from_contents(cls, contents: Contents, spent: Spent | None = None) -> GradBuffer:
-        return cls._assemble(*contents.parts(), [spent])
+    def _from_contents(cls, contents: Contents, spent: Spent | None) -> GradBuffer:
+        """Pickles name this. Out of band, their arrays are views of memory that is not ours to donate."""
+        layout, sums, ledger = contents.parts()
+        return cls._assemble(layout, [unshared(total) for total in sums], ledger, [spent])
 
     def _contents(self) -> Contents:
         here = to_host(self) if is_on_gpu(self._arrays[-1]) else self
@@ -147,11 +149,24 @@ class GradBuffer(Spendable):
             choice, self._layout.structure, [slot.place for slot in self._layout.slots], kind, what
         )
 
+    def _picked(self, only: Any, method: str) -> list[bool]:
+        picked = self._per_leaf(True if only is None else only, bool, "only")
+        mistakes.warn_if_none_picked(picked, method)
+        return picked
+
     def _after_gradient(
-        self, sums: Sequence[Any], weight: Any, taken: Any, has_entry: Sequence[bool]
-    ) -> GradBuffer:
+        self, ledger: Ledger, weight: Any, taken: Any, has_entry: Sequence[bool], is_nonzero: Sequence[bool]
+    ) -> Ledger:
+        mistakes.warn_if_all_frozen(self._layout)
         modes = self._in_mode(Mode.ACCUMULATE), self._in_mode(Mode.OVERWRITE)
-        return self._derived(sums, self._ledger.after_gradient(weight, taken, *modes, has_entry))
+        is_mean = self._layout.reduction == "mean"
+        return ledger.after_gradient(weight, taken, *modes, has_entry, is_nonzero, is_mean)
+
+    def _with_room_for(self, weight: Any, taken: Any) -> tuple[Ledger, Any]:
+        """The ledger that one more gradient is to be added to, and the factor for the sums so far."""
+        if self._layout.reduction == "sum":
+            return self._ledger, 1.0
+        return self._ledger.with_room_for(weight, taken, self._in_mode(Mode.OVERWRITE))
 
     # ---- Filling and emptying
 
@@ -165,15 +180,18 @@ class GradBuffer(Spendable):
             for slot, entry in zip(self._layout.slots, self._layout.entries(grads, "gradient"), strict=True)
         ]
         weight = non_negative(weight, "gradient's weight")
-        taken = _all_finite(entries) if skip_nonfinite else np.True_
-        adds, sums = taken & (weight > 0), []
-        for (_, slot, total), entry in zip(self._slots(), entries, strict=True):
-            term = None if entry is None else np.where(adds, entry * as_dtype(weight, entry.dtype), 0)
+        taken = all_finite(entries) if skip_nonfinite else np.True_
+        ledger, factor = self._with_room_for(weight, taken)
+        adds, relative, sums = taken & (weight > 0), weight / ledger.unit, []
+        for (_, slot, old), entry in zip(self._slots(), entries, strict=True):
+            total = rescaled(old, factor)
+            term = None if entry is None else np.where(adds, entry * as_dtype(relative, entry.dtype), 0)
             if slot.mode is Mode.OVERWRITE:
                 sums.append(np.where(taken, 0 if term is None else term, total))
             else:
                 sums.append(total if term is None else total + term)
-        return self._after_gradient(sums, weight, taken, [entry is not None for entry in entries])
+        flags = [entry is not None for entry in entries], [may_be_nonzero(entry) for entry in entries]
+        return self._derived(sums, self._after_gradient(ledger, weight, taken, *flags))
 
     @where_it_lies
     def zero(self, set_to_none: bool = False, only: Any = None) -> GradBuffer:
@@ -183,14 +201,14 @@ class GradBuffer(Spendable):
                 f"set_to_none must be True or False, not {tree.describe(set_to_none)}.",
                 "To pick leaves, write buf.zero(only=...).",
             )
-        return self._zeroed(self._per_leaf(True if only is None else only, bool, "only"), bool(set_to_none))
+        return self._zeroed(self._picked(only, "zero"), bool(set_to_none))
 
-    def _zeroed(self, picked: Sequence[bool], set_to_none: bool) -> GradBuffer:
+    def _zeroed(self, picked: Sequence[bool], set_to_none: bool, carries: bool = False) -> GradBuffer:
         sums = [
             zeros(slot.type, set_to_none) if picked[i] and slot.is_stored else total
             for i, slot, total in self._slots()
         ]
-        return self._derived(sums, self._ledger.zeroed(picked, set_to_none), sparse=set_to_none)
+        return self._derived(sums, self._ledger.zeroed(picked, set_to_none, carries), sparse=set_to_none)
 
     def take(self) -> tuple[Any, GradBuffer]:
         """(grads, a zeroed buffer), for hand-written updates. This buffer is then spent."""
@@ -236,7 +254,12 @@ class GradBuffer(Spendable):
         for operand in (self, later):
             operand._check_unspent("added to")
         layout, seen, sums = self._layout.joined(later._layout), later._ledger.seen, []
-        for (i, slot, total), other in zip(self._slots(), later._sums, strict=True):
+        replaces, sides = self._in_mode(Mode.OVERWRITE), [(self._ledger, 1.0), (later._ledger, 1.0)]
+        if layout.reduction == "mean":
+            sides = in_one_unit([self._ledger, later._ledger], replaces)
+        (first, factor), (second, later_factor) = sides
+        for (i, slot, own), theirs in zip(self._slots(), later._sums, strict=True):
+            total, other = rescaled(own, factor), rescaled(theirs, later_factor)
             if total is None or other is None:
                 either = other if total is None else total
                 sums.append(None if either is None else unshared(either))
@@ -244,7 +267,7 @@ class GradBuffer(Spendable):
                 sums.append(np.where(seen[i] == TAKEN, other, total))
             else:
                 sums.append(total + other)
-        ledger = self._ledger.followed_by(later._ledger, self._in_mode(Mode.OVERWRITE))
+        ledger = first.followed_by(second, replaces)
         return self._assemble(layout, sums, ledger, sparse=self._sparse or later._sparse)
 
     def __radd__(self, other: Any) -> GradBuffer:
@@ -260,10 +283,21 @@ class GradBuffer(Spendable):
             np.where(ledger.weights[i] > 0, ledger.weights[i], 1.0), self._layout.slots[i].type.dtype
         )
 
+    def _check_divisors(self, weights: Any) -> None:
+        """All leaves share one unit of weight, so one that was zeroed apart may weigh too little beside the others."""
+        least = [0 if s.mode is Mode.FROZEN else np.finfo(s.type.dtype).tiny for s in self._layout.slots]
+        fault = lambda _: RangeError(
+            "the leaves of this mean buffer hold total weights that are too far apart for its dtype.",
+            "Zero all leaves together, or make the buffer with dtype=np.float64.",
+        )
+        check(np.all((weights == 0) | (weights >= np.array(least, float))), None, fault)
+
     @where_it_lies
     def _values(self) -> list[Any]:
         """Each leaf's sum or mean, with zeros if it is absent and None if it is frozen."""
         ledger, is_mean = self._ledger, self._layout.reduction == "mean"
+        if is_mean:
+            self._check_divisors(ledger.weights)
         return [
             None if slot.mode is Mode.FROZEN else total / self._divisor(ledger, i) if is_mean else total * 1
             for i, slot, total in self._slots()
@@ -298,14 +332,18 @@ class GradBuffer(Spendable):
 
     @where_it_lies
     @quietly
-    def norm(self) -> Any:
-        """The Euclidean norm of all of `grads`, in float64."""
-        squares = (np.sum(np.square(as_dtype(x, FLOAT))) for x in self._values() if x is not None)
+    def norm(self, only: Any = None) -> Any:
+        """The Euclidean norm of all of `grads`, or of the leaves that `only` picks, in float64."""
+        return self._norm(self._picked(only, "norm"))
+
+    def _norm(self, picked: Sequence[bool]) -> Any:
+        values = itertools.compress(self._values(), picked)
+        squares = (np.sum(np.square(as_dtype(x, FLOAT))) for x in values if x is not None)
         return np.sqrt(sum(squares, np.float64(0)))
 
     @where_it_lies
     def _finite(self) -> Any:
-        return _all_finite(self._values())
+        return all_finite(self._values())
 
     @quietly
     def is_finite(self) -> Any:
@@ -317,21 +355,24 @@ class GradBuffer(Spendable):
     @quietly
     def scale(self, c: Any) -> GradBuffer:
         """The buffer with `grads` multiplied by `c`. Weights stay."""
+        return self._scaled(scalar(c, "factor"), [True] * len(self._layout.slots))
+
+    def _scaled(self, factor: Any, picked: Sequence[bool]) -> GradBuffer:
         # An absent leaf must go on holding zeros, even if the factor is not finite.
-        factors = np.where(self._ledger.present > 0, scalar(c, "factor"), 1.0)
+        factors = np.where(self._ledger.present > 0, factor, 1.0)
         sums = [
-            total if slot.mode is Mode.FROZEN else total * as_dtype(factors[i], slot.type.dtype)
+            rescaled(total, factors[i]) if picked[i] and slot.mode is not Mode.FROZEN else total
             for i, slot, total in self._slots()
         ]
         return self._derived(sums, self._ledger, self._mark)
 
     @where_it_lies
     @quietly
-    def clip(self, max_norm: Any) -> GradBuffer:
-        """The buffer scaled so that `norm()` is at most `max_norm`, as by torch's clip_grad_norm_."""
-        limit = scalar(max_norm, "max_norm")
+    def clip(self, max_norm: Any, only: Any = None) -> GradBuffer:
+        """The buffer with the picked leaves scaled so that `norm(only)` is at most `max_norm`, as by clip_grad_norm_."""
+        limit, picked = scalar(max_norm, "max_norm"), self._picked(only, "clip")
         check(limit >= 0, limit, lambda found: ArgumentError(f"max_norm must be 0 or more, not {found}."))
-        return self.scale(np.minimum(limit / (self.norm() + 1e-6), 1.0))
+        return self._scaled(np.minimum(limit / (self._norm(picked) + 1e-6), 1.0), picked)
 
     def _shown(self) -> Any:
         return self.grads
@@ -352,7 +393,8 @@ class GradBuffer(Spendable):
                 stays = (new == old) | (ledger.present[i] == 0)
                 sums.append(np.where(stays, total, new * self._divisor(ledger, i)))
         kept = np.array([entry is not None for entry in entries]) | np.array(self._in_mode(Mode.FROZEN))
-        return self._derived(sums, ledger._replace(present=ledger.present * kept), self._mark, not kept.all())
+        ledger = ledger._replace(present=ledger.present * kept, held=ledger.held * kept)
+        return self._derived(sums, ledger, self._mark, not kept.all())
 
     def __repr__(self) -> str:
         layout, spent = self._layout, self._mark[0]
@@ -369,7 +411,7 @@ class GradBuffer(Spendable):
         ledger = self._ledger
         leaves = (
             f"  {layout.path(slot)}: {slot.type}, {slot.mode.value}, "
-            + (f"weight {ledger.weights[i]:g}" if ledger.present[i] else "absent")
+            + (f"weight {float(ledger.weights[i]) * float(ledger.unit):g}" if ledger.present[i] else "absent")
             for i, slot in enumerate(layout.slots)
         )
         return "\n".join(
@@ -380,11 +422,6 @@ class GradBuffer(Spendable):
         if is_on_gpu(self._arrays[-1]):
             return to_device, (to_host(self), str(self._arrays[-1].device))
         return GradBuffer._from_contents, (self._contents(), self._mark[0])
-
-
-def _all_finite(arrays: Sequence[Any]) -> Any:
-    finite = (np.all(np.isfinite(array)) for array in arrays if array is not None)
-    return functools.reduce(np.logical_and, finite, np.True_)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from fad import capture, tree
 from fad.backends.cuda.views import view_of
 from fad.errors import ArgumentError, DTypeError, ShapeError, TreeError
 from fad.tape import Type
-from fad.trace.leaves import as_host, is_on_gpu, type_of
+from fad.trace.leaves import as_host, checked_dtype, is_on_gpu, type_of
 from fad.trace.trace import active
 from fad.trace.tracer import Tracer
 
@@ -45,6 +45,25 @@ class Layout:
     structure: tree.Structure
     slots: tuple[Slot, ...]
     reduction: str
+
+    @staticmethod
+    def of(params: Any, reduction: str = "sum", mode: Any = Mode.ACCUMULATE, dtype: Any = None) -> Layout:
+        if reduction not in ("sum", "mean"):
+            raise ArgumentError(f"reduction must be 'sum' or 'mean', not {reduction!r}.")
+        structure, types = float_leaves(params)
+        if dtype is not None:
+            dtype = checked_dtype(dtype, "the buffer")
+            if not all(dtype.kind == "f" and np.can_cast(type.dtype, dtype) for type in types.values()):
+                raise DTypeError(
+                    f"a buffer of {dtype} cannot hold these parameters' gradients.",
+                    "Choose a float at least as wide.",
+                )
+            types = {place: Type(type.shape, dtype) for place, type in types.items()}
+        modes = per_leaf(mode, structure, list(types), Mode, "mode")
+        slots = [
+            Slot(k, type, m, m is not Mode.FROZEN) for (k, type), m in zip(types.items(), modes, strict=True)
+        ]
+        return make_layout(structure, slots, reduction)
 
     def path(self, slot: Slot) -> str:
         return tree.show_path(self.structure.paths()[slot.place])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -69,6 +69,24 @@ def unshared(total: Any) -> Any:
 
 def as_dtype(value: Any, dtype: np.dtype) -> Any:
     return value.astype(dtype) if isinstance(value, Tracer) else np.asarray(value, dtype)
+
+
+def all_finite(arrays: Sequence[Any]) -> Any:
+    finite = (np.all(np.isfinite(array)) for array in arrays if array is not None)
+    return functools.reduce(np.logical_and, finite, np.True_)
+
+
+def may_be_nonzero(entry: Any) -> bool:
+    if isinstance(entry, Tracer):
+        return entry.atom.fill != 0
+    return entry is not None and entry.size > 0 and bool(entry.flat[0] or entry.any())
+
+
+def rescaled(total: Any, factor: Any) -> Any:
+    """`total * factor` in the sum's dtype, or the sum itself if the factor is known to be 1."""
+    if total is None or (not isinstance(factor, Tracer) and factor == 1):
+        return total
+    return total * as_dtype(factor, total.dtype)
 
 
 def scalar(value: Any, what: str) -> Any:

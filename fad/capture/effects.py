@@ -187,7 +187,7 @@ class Replay:
         elif kinds.is_buffer(value):
             parts = [constant(value._layout), self.build(value._arrays), self.build(value._mark)]
             self.lines.append(
-                f"{name} = {constant(kind._make)}({listed(parts)}){'._release()' * value._sparse}"
+                f"{name} = {constant(kind._make)}({listed(parts)})._audited(){'._release()' * value._sparse}"
             )
         else:
             base: Any = types.SimpleNamespace if issubclass(kind, types.SimpleNamespace) else object

@@ -9,14 +9,16 @@ import numpy as np
 
 from fad import capture, tree
 from fad.api.recording import traced
+from fad.buffer import mistakes
 from fad.buffer.gradbuffer import GradBuffer
-from fad.buffer.layout import float_leaves, per_leaf
+from fad.buffer.layout import Layout, float_leaves, per_leaf
 from fad.buffer.values import as_dtype, non_negative
 from fad.errors import ArgumentError, DTypeError, ShapeError, TreeError, UnsupportedError
 from fad.numpy.core import lift, wrap
 from fad.optim.schedules import Schedule, checked_rate
 from fad.runtime.compiled import Compiled
 from fad.runtime.device import placed_like
+from fad.trace.trace import this_trace
 from fad.trace.tracer import Kind
 
 _FROM_INIT = "Make the state from the same parameters, with this optimiser's init."
@@ -48,6 +50,12 @@ class State(NamedTuple):
     moments: Any  # the parameters' tree, with a tuple of arrays for each leaf that is optimised and None for the others
 
 
+class CarryingState(State):
+    """A state from `init(carry=True)`. Its class says so, which every operation on trees keeps."""
+
+    __slots__ = ()
+
+
 def _weak(value: Any) -> Any:
     return wrap(lift(value).atom, Kind.NUMBER)
 
@@ -76,16 +84,21 @@ class Optimiser:
     def __reduce__(self) -> tuple[Any, ...]:
         return Optimiser, (self._rule, self._lr)
 
-    def init(self, params: Any, only: Any = None) -> State:
-        """The state before the first step. With `only`, this optimiser updates and zeroes just the leaves it picks."""
+    def init(self, params: Any, only: Any = None, *, carry: bool = False) -> State:
+        """The state before the first step. With `only`, this optimiser updates and zeroes just the leaves it picks.
+
+        `carry` says that the other leaves' gradients are meant to go on accumulating across its steps.
+        """
         structure, types = float_leaves(params)
         owned = per_leaf(True if only is None else only, structure, list(types), bool, "only")
         if not any(owned):
             raise ArgumentError("`only` picks none of the parameters.")
+        mistakes.warn_if_tied(params, dict(zip(types, owned, strict=True)))
         moments: list[Any] = [None] * structure.num_leaves
         for (place, type), is_owned in zip(types.items(), owned, strict=True):
             moments[place] = tuple(np.zeros(*type) for _ in range(self._rule.moments)) if is_owned else None
-        return placed_like(State(np.zeros(len(types) + 1, np.int64), structure.unflatten(moments)), params)
+        kind = CarryingState if carry else State
+        return placed_like(kind(np.zeros(len(types) + 1, np.int64), structure.unflatten(moments)), params)
 
     def update(self, params: Any, state: State, grads: Any, *, lr: Any = None) -> tuple[Any, State]:
         """(params, state) after one step along a tree of gradients. A leaf whose gradient is None is skipped."""
@@ -112,7 +125,7 @@ class Optimiser:
             raise DTypeError(
                 "update needs a tree of gradients, not a GradBuffer.", "For a buffer, call step."
             )
-        gradients = GradBuffer.like(params)._layout.entries(grads, "gradient")
+        gradients = Layout.of(params).entries(grads, "gradient")
         return self._advance(params, state, gradients, np.ones(len(gradients), bool), lr)
 
     def _step(
@@ -131,7 +144,9 @@ class Optimiser:
         params, state = self._advance(params, state, gradients, (ledger.present > 0) & has_weight, lr)
         if keep:
             return params, state, buf
-        zeroed = buf._zeroed(owned, set_to_none)
+        carries = not (all(owned) or isinstance(state, CarryingState))
+        this_trace().carries_gradients |= carries
+        zeroed = buf._zeroed(owned, set_to_none, carries)
         buf._spend("step")
         return params, state, zeroed
 
@@ -186,4 +201,5 @@ class Optimiser:
                 np.where(moves[i], new, old) for new, old in zip(after, before, strict=True)
             )
         counted = steps + np.concatenate([moves, np.reshape(np.any(moves), 1)])
-        return structure.unflatten(leaves), State(counted, structure.unflatten(new_moments))
+        made = CarryingState if isinstance(state, CarryingState) else State
+        return structure.unflatten(leaves), made(counted, structure.unflatten(new_moments))

@@ -89,7 +89,7 @@ class Results:
             node._check_owned()
             arrays = listed([self.build(array) for array in node._arrays])
             built = f"{text.constant(kind._make)}({text.constant(node._layout)}, ({arrays}), {self._mark(node._mark)})"
-            return f"{built}._release()" if node._sparse else built
+            return f"{built}._audited(){'._release()' * node._sparse}"
         if is_masked(node):
             raise UnsupportedError("fad cannot return a masked array.", "Return its .filled(value) instead.")
         if tree.children(node)[1].is_leaf():

@@ -161,8 +161,10 @@ class Signature:
         if isinstance(node, Spendable):
             node._check_owned()
             layout, spent = text.constant(node._layout), node._mark[0]
-            text.miss_if(
-                f"type({name}) is not {text.constant(kind)} or {name}._mark[0] != {text.constant(spent)}"
+            text.miss_if(f"type({name}) is not {text.constant(kind)}")
+            # Another thread may donate it at any time, even between a trace and its first run.
+            text.lines.append(
+                f"if {name}._mark[0] != {text.constant(spent)}: {name}._check_owned(); return MISS"
             )
             text.miss_if(f"{name}._layout is not {layout} and {name}._layout != {layout}")
             self.key += [kind, node._layout, spent]

@@ -62,11 +62,12 @@ def spent_here(name: str, donated: bool) -> Spent:
 class Spendable(Sealed):
     """A tree node of a static layout, arrays and a mark, in slots that generated code reads and sets."""
 
-    __slots__ = ("_arrays", "_layout", "_mark", "_sparse")
+    __slots__ = ("_arrays", "_layout", "_mark", "_sparse", "_unclaimed")
     _arrays: tuple[Any, ...]
     _layout: Any
     _mark: Mark
     _sparse: bool  # some arrays may turn out to need no memory, once their values are known
+    _unclaimed: None  # deleted by a call that it is donated to. That is atomic, so only one thread succeeds
 
     @classmethod
     def _make(
@@ -74,6 +75,7 @@ class Spendable(Sealed):
     ) -> Self:
         made = object.__new__(cls)
         made._layout, made._arrays, made._mark, made._sparse = layout, tuple(arrays), mark or [None], sparse
+        made._unclaimed = None
         return made
 
     def _check_owned(self) -> None:
@@ -88,3 +90,28 @@ class Spendable(Sealed):
     def _release(self) -> Self:
         """Gives up the memory of the arrays that need none."""
         return self
+
+    def _audited(self) -> Self:
+        """Warns of any mistake that compiled code has noted in the arrays."""
+        return self
+
+
+def claim(*donated: Spendable) -> None:
+    """Reserves the arguments for this thread's call, or raises if another's has one of them."""
+    for place, node in enumerate(donated):
+        try:
+            del node._unclaimed
+        except AttributeError:
+            if node not in donated[:place]:
+                unclaim(*donated[:place])
+                node._check_owned()
+                raise StaleGradientError(
+                    "this gradient buffer is being donated to a call on another thread, and was donated again at",
+                    "Give each thread a buffer of its own, and add them with +.",
+                ) from None
+
+
+def unclaim(*donated: Spendable) -> None:
+    """For a call that has written nothing."""
+    for node in set(donated):
+        node._unclaimed = None

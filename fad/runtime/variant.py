@@ -20,13 +20,13 @@ from fad.capture.script import listed
 from fad.errors import FadError, OutOfMemoryError, Source, user_source, warn_gradient
 from fad.runtime.results import Results
 from fad.runtime.signature import Signature
-from fad.runtime.spendable import spent_here
+from fad.runtime.spendable import claim, spent_here, unclaim
 from fad.runtime.widening import costly_widening
 from fad.schedule.job import Job, match_donations
 from fad.tape import Type
 from fad.trace.guards import Failed
 from fad.trace.inputs import Inputs, overlaps
-from fad.trace.leaves import as_host, is_on_gpu, kind_of, subclass_of, type_of
+from fad.trace.leaves import as_host, is_on_gpu, kind_of, subclass_of, type_of, warn_if_recorded
 from fad.trace.trace import Trace, suspended
 from fad.trace.tracer import Kind
 from fad.transforms.notices import concerns_of, with_flags
@@ -199,11 +199,14 @@ class Variant:
         ]
         run = f"out = run({listed(signature.leaves)}{'*hidden' if load else ''})"
         if_interrupted = ["except BaseException:", *(f"    {line}" for line in gone), "    raise"]
-        text.lines += [f"try: {run}", *if_interrupted] if gone else [run]
+        donated = listed(signature.donated_nodes)
+        text.lines += (
+            [f"{text.constant(claim)}({donated})", f"try: {run}", *if_interrupted] if gone else [run]
+        )
         text.lines += [
             "if type(out) is not tuple:",
             f"    error = {text.constant(self._failure)}(out)",
-            "    if error is None: return MISS",
+            f"    if error is None: {f'{text.constant(unclaim)}({donated}); ' * bool(gone)}return MISS",
             *(f"    {line}" for line in gone),
             "    raise error",
             f"({listed([f'r{j}' for j in range(len(self.job.homes))])}) = out",
@@ -253,6 +256,9 @@ class Variant:
         """Runs on inputs of any layout or library: copies what the runner cannot take, and writes updates back."""
         if any(subclass_of(leaf) is not kind for leaf, kind in zip(leaves, self._subclasses, strict=False)):
             return None
+        for i, leaf in enumerate(leaves[: self.argument_count]):
+            if type(leaf) is not np.ndarray:
+                warn_if_recorded(leaf, self.input_names[i])
         if self.on_device:
             return self.runner(*leaves, runner=runner)
         values = []

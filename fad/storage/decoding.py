@@ -18,8 +18,8 @@ from fad.buffer.contents import Contents, Leaf
 from fad.buffer.gradbuffer import GradBuffer
 from fad.buffer.layout import Mode, Slot
 from fad.errors import ArgumentError, DTypeError, FadError, ShapeError, TreeError
-from fad.optim import State
-from fad.storage.encoding import SEEN, container_kind, dotted, fields_of, static
+from fad.optim.optimiser import CarryingState, State
+from fad.storage.encoding import HELD, SEEN, container_kind, dotted, fields_of, static
 from fad.storage.files import File
 from fad.tape import Type
 from fad.trace.leaves import as_host
@@ -28,6 +28,7 @@ from fad.tree import Path
 MAX_FIELDS = 10_000  # over all the classes that are made to stand in for the user's
 _SAME = "Pass a `like` with the tree, shapes and dtypes of what was saved."
 _SEEN = {word: code for code, word in SEEN.items()}
+_HELD = {word: code for code, word in HELD.items()}
 _DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bhiqBHIQefdFD"}
 
 
@@ -129,7 +130,9 @@ class Decoder:
                 return self._record(name, fields, items, like, path)
             case {"kind": "optimiser state", "steps": steps, "moments": moments}:
                 self._check_kind("optimiser state", like, path)
-                return State(*self._items([steps, moments], like, State._fields, path))
+                carries = node.get("carry") is True or isinstance(like, CarryingState)
+                fields = self._items([steps, moments], like, State._fields, path)
+                return CarryingState(*fields) if carries else State(*fields)
             case {"kind": "buffer"} if not self._in_buffer:
                 self._check_kind("buffer", like, path)
                 return self._buffer(node, like, path)
@@ -276,8 +279,10 @@ class Decoder:
         kinds = {type(leaf) for leaf in tree.flatten(leaves, lambda x: isinstance(x, Leaf))[0]}
         if kinds - {type(None)} != {Leaf}:
             raise self._invalid(path)
-        weight = self._weight(node.get("weight"), path)
-        return GradBuffer._from_contents(Contents(leaves, reduction, weight, count, skipped))
+        weight, unit = self._weight(node.get("weight"), path), self._weight(node.get("unit", 1.0), path)
+        if not 0 < unit < math.inf or (reduction == "sum" and unit != 1):
+            raise self._invalid(path)
+        return GradBuffer._assemble(*Contents(leaves, reduction, weight, count, skipped, unit).parts())
 
     def _gradient(self, node: Any, like: Any, path: Path) -> Leaf:
         match node:
@@ -299,7 +304,11 @@ class Decoder:
         is_missing = total is None and is_present and mode != "frozen"
         if is_missing or (total is not None and (not is_present or _type_of(total) != type)):
             raise self._invalid(path)
-        return Leaf(type, Mode(mode), total, self._weight(node.get("weight"), path), _SEEN[seen], is_present)
+        held = node.get("held", "fresh" if total is not None and total.any() else "nothing")
+        if held not in HELD.values():
+            raise self._invalid(path)
+        weight = self._weight(node.get("weight"), path)
+        return Leaf(type, Mode(mode), total, weight, _SEEN[seen], is_present, _HELD[held])
 
 
 def _described(like: Any) -> str:

@@ -15,13 +15,14 @@ from fad import tree
 from fad.buffer.contents import Leaf
 from fad.buffer.gradbuffer import GradBuffer
 from fad.buffer.layout import Mode
-from fad.buffer.ledger import NOTHING, SKIPPED, TAKEN
+from fad.buffer.ledger import CARRIED, EMPTY, FRESH, NOTHING, SKIPPED, TAKEN
 from fad.errors import DTypeError
-from fad.optim import State
+from fad.optim.optimiser import CarryingState, State
 from fad.trace.leaves import as_host
 from fad.tree import Path
 
 SEEN = {NOTHING: "nothing", SKIPPED: "skipped", TAKEN: "taken"}
+HELD = {EMPTY: "nothing", FRESH: "fresh", CARRIED: "carried"}
 _CONTAINERS: dict[type, str] = {
     list: "list",
     tuple: "tuple",
@@ -30,6 +31,7 @@ _CONTAINERS: dict[type, str] = {
     collections.defaultdict: "dict",
     collections.OrderedDict: "ordered dict",
     State: "optimiser state",
+    CarryingState: "optimiser state",
     GradBuffer: "buffer",
 }
 
@@ -103,7 +105,8 @@ class Encoder:
                 return {"kind": kind, "keys": keys, "items": self._items(value.values(), value, path)}
             case "optimiser state":
                 steps, moments = self._items(value, value._fields, path)
-                return {"kind": kind, "steps": steps, "moments": moments}
+                carry = type(value) is CarryingState
+                return {"kind": kind, "steps": steps, "moments": moments, "carry": carry}
         items, structure = tree.children(value)
         keys = fields_of(value) if kind == "record" else structure.entries()
         node = {"kind": kind, "items": self._items(items, keys, path)}
@@ -138,6 +141,7 @@ class Encoder:
             "weight": static(contents.weight, path),
             "count": contents.count,
             "skipped": contents.skipped,
+            "unit": contents.unit,
             "leaves": self.node(contents.leaves, path),
         }
 
@@ -149,6 +153,7 @@ class Encoder:
             "mode": leaf.mode.value,
             "weight": static(leaf.weight, path),
             "seen": SEEN[leaf.seen],
+            "held": HELD[leaf.held],
             "present": leaf.is_present,
             "tensor": None if leaf.total is None else self._tensor(leaf.total, path),
         }

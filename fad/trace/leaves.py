@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from fad.errors import DTypeError, RangeError, UnsupportedDTypeError
+from fad.errors import DTypeError, RangeError, UnsupportedDTypeError, user_source, warn_gradient
 from fad.tape import FLOAT, INDEX, Type
 from fad.trace.tracer import Kind, Tracer
 
@@ -81,6 +82,18 @@ def as_host(leaf: Any, what: str = "an argument") -> Any:
             raise DTypeError(f"{what} is {shown} that NumPy cannot read: {error}") from None
     checked_dtype(np.asarray(leaf).dtype, what)
     return leaf if isinstance(leaf, np.generic) else np.asarray(leaf)
+
+
+def warn_if_recorded(leaf: Any, what: str) -> None:
+    """For a tensor in torch's graph, which ends where fad reads the tensor's memory."""
+    torch = getattr(leaf, "requires_grad", False) and sys.modules.get("torch")
+    if torch and isinstance(leaf, torch.Tensor) and torch.is_grad_enabled():
+        warn_gradient(
+            f"{what} is a torch tensor that requires grad, but torch's backward cannot see through this call.",
+            "Wrap the function in fad.to_torch. If no gradient is to flow, pass tensor.detach() "
+            "or call it under torch.no_grad().",
+            user_source(),
+        )
 
 
 def kind_of(value: Any) -> Kind:

@@ -35,6 +35,7 @@ class Trace(Builder):
         self.underived: set[Atom] = set()  # known to carry no derivative
         self.widenings: set[Source] = set()  # the lines where a scalar makes a float32 array float64
         self.volatile: Volatility | None = None
+        self.carries_gradients = False  # an optimiser's step has left some behind in a buffer
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
