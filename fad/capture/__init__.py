@@ -15,11 +15,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from fad import tree
-from fad.capture import hooks, reports, trees  # noqa: F401
+from fad.capture import hooks, queries, reports, trees  # noqa: F401
 from fad.capture.audit import auditing
 from fad.capture.calls import Caller
 from fad.capture.effects import Replay, has_state
 from fad.capture.kinds import describe, is_inert
+from fad.capture.labelled import Labelled
 from fad.capture.script import listed
 from fad.capture.watcher import active, running
 from fad.errors import UnsupportedError
@@ -43,7 +44,10 @@ class Capture:
         self._watcher = Caller(inputs)
         self.references = self._watcher.script.references
         for leaf in tree.leaves(trees.own_trees(self._watcher, arguments)):
-            self._watcher.meet(getattr(leaf, "__self__", leaf) if inspect.isroutine(leaf) else leaf)
+            if type(leaf) is Labelled:
+                queries.stand_in(self._watcher, leaf, self._watcher.script.parameters[id(leaf.real)])
+            else:
+                self._watcher.meet(getattr(leaf, "__self__", leaf) if inspect.isroutine(leaf) else leaf)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

@@ -28,6 +28,7 @@ from fad.capture.kinds import (
     native_base,
     own_attribute,
 )
+from fad.capture.labelled import Labelled
 from fad.capture.origins import Origin
 from fad.capture.rewrite import Site, is_hooked
 from fad.capture.values import plain_type, settled
@@ -106,6 +107,8 @@ def load(watcher: Watcher, owner: Any, name: str, site: Site | None = None) -> A
     kind = type(owner)
     if kind is Tracer:
         return _of_tracer(watcher, owner, name)
+    if kind is Labelled:
+        return _of_labelled(watcher, owner, name)
     if kind is types.ModuleType:
         return load_of_module(watcher, owner, name, site)
     if name == "value" and issubclass(kind, enum.Enum) and class_entry(kind, name) is vars(enum.Enum)[name]:
@@ -218,6 +221,14 @@ def _of_tracer(watcher: Watcher, tracer: Tracer, name: str) -> Any:
     return watcher.callee(Member(name, False))(tracer)
 
 
+def _of_labelled(watcher: Watcher, owner: Labelled, name: str) -> Any:
+    if name == "__class__":
+        return owner.plain_type
+    if callable(class_entry(owner.plain_type, name)):
+        return types.MethodType(Member(name, True), owner)
+    return watcher.callee(Member(name, False))(owner)
+
+
 def class_of(watcher: Watcher, value: Any) -> type:
     """`type(value)`. To NumPy's and SciPy's own code, every traced array is a plain one."""
     watcher.guard_class(value)
@@ -310,7 +321,9 @@ def store(watcher: Watcher, owner: Any, name: str, value: Any) -> None:
         raise UnsupportedError(
             f"fad cannot trace an assignment to ndarray.{name}.", "Make a new array instead."
         )
-    if origins.of(kind) is Origin.FAD:
+    if kind is Labelled:
+        watcher.callee(Member(method, True))(owner, name, *given)
+    elif origins.of(kind) is Origin.FAD:
         (setattr if given else delattr)(owner, name, *given)  # type: ignore[operator]
     elif _written_by_user(kind, method):
         special(watcher, owner, method)(name, *given)  # type: ignore[misc]

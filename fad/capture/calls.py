@@ -14,9 +14,22 @@ from typing import Any
 import numpy as np
 
 from fad import tree
-from fad.capture import attributes, jitted, libraries, origins, reflection, reports, rewrite, standard, trees
+from fad.capture import (
+    attributes,
+    frames,
+    jitted,
+    libraries,
+    origins,
+    queries,
+    reflection,
+    reports,
+    rewrite,
+    standard,
+    trees,
+)
 from fad.capture.attributes import Member, special
 from fad.capture.kinds import MISSING, class_entry, is_compiled
+from fad.capture.labelled import Labelled, is_pandas
 from fad.capture.maths import MATHS, call_maths
 from fad.capture.origins import Origin
 from fad.capture.substitutes import SUBSTITUTES
@@ -48,6 +61,11 @@ class Caller(Watcher):
         if type(function) in _LASTING or (is_builtin and function not in _UNWATCHED):
             self.routes[id(function)] = function, route
         return route
+
+    def adopt(self, value: Any, source: str, varies: bool = False) -> Any:
+        if is_pandas(value):
+            return queries.stand_in(self, Labelled(type(value), value), source)
+        return value if type(value) is Labelled else super().adopt(value, source, varies)
 
     def _route(self, function: Any) -> Any:
         kind = type(function)
@@ -201,6 +219,8 @@ class Caller(Watcher):
     def _trusted(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if function is tree.map and args:
             args = (self.callee(args[0]), *args[1:])
+        if frames.converts(function):
+            args, kwargs = frames.unlabelled(self, (args, kwargs))
         args, kwargs = trees.exposed(self, (args, kwargs))
         return trees.own_trees(self, mapped(settled, function(*args, **kwargs)))
 

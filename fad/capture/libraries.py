@@ -12,9 +12,10 @@ import numpy as np
 from numpy._globals import _CopyMode
 
 from fad import errors
-from fad.capture import attributes, origins, sparse, subclasses, trusted, untraced
+from fad.capture import attributes, frames, origins, sparse, subclasses, trusted, untraced
 from fad.capture.attributes import Member
 from fad.capture.kinds import class_entry, describe, fields_of, is_watchable
+from fad.capture.labelled import Labelled
 from fad.capture.origins import Origin
 from fad.capture.values import OPERANDS, inside, mapped, settled
 from fad.capture.watcher import Watcher
@@ -30,7 +31,12 @@ _COPY_MODES = {"ALWAYS": True, "NEVER": False, "IF_NEEDED": None}
 
 def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Tries each way to call `function`, beginning with the one that gives the best program."""
-    if any(map(undecided.is_undecided, inside((args, kwargs)))):
+    given = inside((args, kwargs))
+    if Labelled in map(type, given):
+        source = None if isinstance(function, Member) else _source(watcher, function)
+        args, kwargs = mapped(undecided.decided, (args, kwargs))
+        return frames.call(watcher, function, args, kwargs, source)
+    if any(map(undecided.is_undecided, given)):
         return _with_undecided(watcher, function, (args, kwargs))
     if args and type(function) is type(np.sum):  # which may hand the work to the method of the same name
         subclasses.check_inherited(watcher, args[0], function.__name__)

@@ -11,16 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture import reflection, subclasses, untraced
+from fad.capture import frames, reflection, subclasses, untraced
 from fad.capture.attributes import special
 from fad.capture.holders import Holder, Items
 from fad.capture.kinds import CONTAINERS, MISSING, describe, is_loadable
+from fad.capture.labelled import Labelled
 from fad.capture.reports import displayed
 from fad.capture.rewrite import STEMS, Site
 from fad.capture.values import OPERANDS, inside, mapped, settled
 from fad.capture.watcher import Watcher
 from fad.errors import UnsupportedError
 from fad.numpy.core import has_tracer, lift
+from fad.numpy.operators import UFUNCS
 from fad.numpy.undecided import decided
 from fad.trace.tracer import Kind, Tracer
 
@@ -71,6 +73,8 @@ def binary(watcher: Watcher, stem: str, a: Any, b: Any) -> Any:
     if _takes_as_array(stem, a, b) or _takes_as_array(stem, b, a):
         return operation(a, b)
     plain = stem.removeprefix("i")
+    if plain != stem and type(a) is Tracer and a.kind is Kind.ARRAY and type(b) is Labelled:
+        return watcher.callee(UFUNCS[plain])(a, b, out=a)
     turns = [(a, f"__{plain}__", b), (b, f"__r{plain}__", a)]
     if type(a) is type(b):
         turns.pop()
@@ -128,6 +132,8 @@ def load_item(watcher: Watcher, container: Any, key: Any, site: Site | None = No
         return settled(watcher.unaudited(operator.getitem, container, key))
     container, key = _held(watcher, container), mapped(decided, key)
     kind = type(container)
+    if kind is Tracer or kind is np.ndarray:
+        key = frames.unlabelled(watcher, key)
     if issubclass(kind, Holder):
         key = key if type(key) is Tracer and key.atom.depth > 0 else _key(key)
         is_entry = not isinstance(container, Items) or container.has_entry(key)
@@ -167,6 +173,8 @@ def store_item(watcher: Watcher, container: Any, key: Any, value: Any) -> None:
         watcher.unaudited(operator.setitem, container, key, value)
         return
     container, key = _held(watcher, container), mapped(decided, key)
+    if type(container) is Tracer or (type(container) is np.ndarray and container.dtype != object):
+        key, value = frames.unlabelled(watcher, (key, value))
     if issubclass(type(container), Holder):
         key = _key(key)
         if value is not MISSING and (not isinstance(container, Items) or container.has_entry(key, True)):
@@ -174,7 +182,7 @@ def store_item(watcher: Watcher, container: Any, key: Any, value: Any) -> None:
             container.set(key, value)
             return
         container = container.whole()
-    if id(container) in watcher.names and type(container) is not Tracer:
+    if id(container) in watcher.names and type(container) not in (Tracer, Labelled):
         watcher.note_effect()
     name, given = ("__delitem__", ()) if value is MISSING else ("__setitem__", (value,))
     if type(container) is dict:

@@ -9,7 +9,7 @@ import inspect
 import string
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast, get_args
 
 from fad.capture import kinds, origins
 from fad.capture.kinds import class_entry, describe, is_inert
@@ -72,7 +72,7 @@ def _is_open(kinds: Any) -> bool:
 def _members(kinds: Any) -> list[Any]:
     if type(kinds) is not tuple and type(kinds) is not types.UnionType:
         return [kinds]
-    return [kind for item in getattr(kinds, "__args__", kinds) for kind in _members(item)]
+    return [kind for item in get_args(kinds) or cast(Any, kinds) for kind in _members(item)]
 
 
 def is_subclass(watcher: Watcher, kind: Any, kinds: Any) -> bool:

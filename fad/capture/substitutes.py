@@ -19,17 +19,28 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.capture import attributes, libraries, operators, reflection, reports, standard, subclasses, trees
+from fad.capture import (
+    attributes,
+    frames,
+    libraries,
+    operators,
+    reflection,
+    reports,
+    standard,
+    subclasses,
+    trees,
+)
 from fad.capture.attributes import special
 from fad.capture.copies import copied
 from fad.capture.kinds import CONTAINERS, MISSING, is_inert, refuse_frame
+from fad.capture.labelled import Labelled
 from fad.capture.maths import real
 from fad.capture.operators import SIMPLE, iterable
 from fad.capture.values import inside, mapped, plain_type, settled
 from fad.capture.watcher import Watcher
 from fad.numpy import numbers, undecided
 from fad.numpy.core import is_ordered, is_weak, lift, wrap
-from fad.numpy.operators import is_masked
+from fad.numpy.operators import is_stand_in
 from fad.numpy.shapes import with_layout
 from fad.tape import FLOAT
 from fad.trace.trace import suspended
@@ -56,7 +67,7 @@ def _type(watcher: Watcher, *args: Any, **kwargs: Any) -> Any:
 
 @_replaces(isinstance)
 def _isinstance(watcher: Watcher, value: Any, kinds: Any) -> bool:
-    is_traced = type(value) is Tracer or is_masked(value)
+    is_traced = type(value) is Tracer or is_stand_in(value)
     if not is_traced:
         return reflection.is_instance(watcher, value, kinds)
     if (real := subclasses.argument(watcher, value)) is not None:
@@ -67,13 +78,16 @@ def _isinstance(watcher: Watcher, value: Any, kinds: Any) -> bool:
     return verdict
 
 
-def _blank(value: Any) -> Any:
+def _blank(watcher: Watcher, value: Any) -> Any:
     value = undecided.decided(value)
+    if type(value) is Labelled:
+        value = frames.unlabelled(watcher, value)
     return value.blank() if type(value) is Tracer else value
 
 
 def _question(ask: Callable[..., Any], watcher: Watcher, /, *args: Any, **kwargs: Any) -> Any:
-    return ask(*mapped(_blank, args), **mapped(_blank, kwargs))
+    args, kwargs = mapped(functools.partial(_blank, watcher), (args, kwargs))
+    return ask(*args, **kwargs)
 
 
 for _function in (np.isscalar, np.iterable, np.result_type, np.iscomplexobj, np.isrealobj):
@@ -195,6 +209,7 @@ _converting(repr, "__repr__")
 
 def _scalar_type(kind: type) -> Callable[..., Any]:
     def substitute(watcher: Watcher, *args: Any) -> Any:
+        args = frames.unlabelled(watcher, args)
         if not any(type(item) is Tracer for item in inside(args)):
             return settled(kind(*args))
         array = FUNCTIONS[np.asarray](args[0], kind)
@@ -294,7 +309,9 @@ def _nditer(watcher: Watcher, op: Any, *args: Any, **kwargs: Any) -> Any:
 @_replaces(print)
 def _print(watcher: Watcher, /, *args: Any, **options: Any) -> None:
     """An object becomes text now, since the function may go on to change it."""
-    is_data = lambda x: type(x) in (*SIMPLE, *CONTAINERS) or isinstance(x, tuple) or is_inert(x)
+    is_data = lambda x: (
+        type(x) in (*SIMPLE, *CONTAINERS) or isinstance(x, tuple) or (is_inert(x) and not is_stand_in(x))
+    )
     texts = [x if is_data(x) else watcher.callee(str)(x) for x in args]
     reports.deferred(watcher, print, *texts, **options)
 

@@ -10,7 +10,7 @@ import numpy as np
 from fad.capture.kinds import is_loadable, reachable
 from fad.errors import TreeError
 from fad.numpy.core import taken_over
-from fad.numpy.operators import is_masked
+from fad.numpy.operators import is_stand_in
 from fad.numpy.undecided import decided
 from fad.tape import Const
 from fad.trace.tracer import Kind, Tracer
@@ -23,7 +23,7 @@ def plain_type(value: Any) -> type:
     """The type that the plain function would see."""
     value = decided(value)
     if type(value) is not Tracer:
-        return value.plain_type if is_masked(value) else type(value)
+        return value.plain_type if is_stand_in(value) else type(value)
     if value.kind is Kind.ARRAY:
         return np.ndarray
     return value.dtype.type if value.kind is Kind.SCALAR else _PYTHON_TYPES[value.dtype.kind]

@@ -52,6 +52,11 @@ def is_masked(x: Any) -> bool:
     return type(x).__module__ == "fad.numpy.masked"  # which is loaded only once np.ma is
 
 
+def is_stand_in(x: Any) -> bool:
+    """Whether this stands for a masked array or a pandas object. It has a `plain_type`, and operators of its own."""
+    return is_masked(x) or type(x).__module__ == "fad.capture.labelled"
+
+
 def _operator(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
     operation = getattr(operator, f"__{name}__")
 
@@ -61,7 +66,7 @@ def _operator(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
             return undecided.apply(operation, operation, operands)
         if len(operands) == 3:  # pow with a modulus
             return pow(*map(operator.index, operands))
-        if is_masked(operands[-1]):
+        if is_stand_in(operands[-1]):
             return NotImplemented
         is_number = len(tracers) == 1 and tracers[0].kind is not Kind.ARRAY
         if (

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from fad import tree
+from fad.capture.labelled import Labelled
 from fad.capture.script import listed
 from fad.errors import Source, UnsupportedError
 from fad.numpy.core import lift
 from fad.numpy.operators import is_masked
 from fad.runtime.signature import Signature, contents, instance
 from fad.runtime.spendable import Mark, Spendable, spent_here
+from fad.trace.trace import this_trace
 from fad.trace.tracer import Kind, Tracer
 
 
@@ -90,6 +92,9 @@ class Results:
             arrays = listed([self.build(array) for array in node._arrays])
             built = f"{text.constant(kind._make)}({text.constant(node._layout)}, ({arrays}), {self._mark(node._mark)})"
             return f"{built}._audited(){'._release()' * node._sparse}"
+        if kind is Labelled:
+            this_trace().only_this_call(f"it returns a {node.plain_type.__name__}")
+            return text.constant(node.plain(to_show=True))
         if is_masked(node):
             raise UnsupportedError("fad cannot return a masked array.", "Return its .filled(value) instead.")
         if tree.children(node)[1].is_leaf():

@@ -16,6 +16,7 @@ import numpy as np
 from fad import tree
 from fad.backends.cuda.array import DeviceArray
 from fad.capture.kinds import is_inert
+from fad.capture.labelled import Labelled, is_pandas
 from fad.capture.references import References
 from fad.capture.script import listed
 from fad.errors import DTypeError, TreeError
@@ -222,6 +223,9 @@ class Signature:
             if subclass_of(leaf):
                 self.inputs.subclassed[tracer.atom] = self._watch(name, leaf)
             return tracer
+        if is_pandas(leaf):
+            self.key += [type(leaf), getattr(leaf, "shape", None)]
+            return Labelled(type(leaf), self._watch(name, leaf))
         if isinstance(leaf, np.ndarray | DeviceArray):
             raise DTypeError(f"{where} is static, but it is an array.", "Take it out of static_argnums.")
         self.key.append(static_key(leaf))
