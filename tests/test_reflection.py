@@ -68,6 +68,18 @@ WATCHED = {
     "operator.call": ("operator.call(getattr, Config, 'k') * x[0]", 1, "Config.k = 3.0"),
     "dir": ("len(dir(obj)) * x[0]", 3, "obj.b = 1", "Config.c = 1"),
     "signature": ("inspect.signature(g).parameters['k'].default * x[0]", 2, "g.__defaults__ = (3.0,)"),
+    "default in a signature": (
+        "W = np.ones(3)\ndef h(v: float | None, w=W): pass\n"
+        "f = lambda x: inspect.signature(h).parameters['w'].default @ inspect.getfullargspec(h).defaults[0] * x[0]",
+        1,
+        "W[0] = 3",
+    ),
+    "signatures of other callables": (
+        "class A:\n def __init__(s): pass\n def __call__(s, a): pass\nothers = A, A(), functools.partial(g, 1), np.sum\n"
+        "f = lambda x: sum(len(inspect.signature(h).parameters) for h in others) * x[0]",
+        2,
+        "A.__call__ = lambda s: 0",
+    ),
     "bound signature": ("g(*inspect.signature(g).bind(x[0]).args)", 1),
     "entry of globals()": ("K = 2.0\nf = lambda x: globals()['K'] * x[0]", 1, "K = 3.0"),
     "assigned class": ("x[0] if isinstance(obj, Config) else x[1]", 2, "obj.__class__ = Other"),

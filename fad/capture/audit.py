@@ -23,7 +23,15 @@ from fad.capture.watcher import Watcher, active
 from fad.errors import Source, UnsupportedError
 
 _trusted: dict[int, dict[str, Any]] = {}  # the namespaces of fad's own modules, by id
-_MACHINERY = ("importlib", "_frozen_importlib", "warnings", "_py_warnings", "linecache", "bytecode")
+_MACHINERY = (
+    "importlib",
+    "_frozen_importlib",
+    "warnings",
+    "_py_warnings",
+    "linecache",
+    "bytecode",
+    "typing_extensions",
+)
 
 
 def _is_fads_question(frame: FrameType) -> bool:

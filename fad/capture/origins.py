@@ -84,7 +84,9 @@ def module_name(thing: Any) -> str:
             return str(getattr(thing, "__module__", "builtins"))
         return module_name(bound if issubclass(type(bound), type) else type(bound))
     if kind is np.ufunc:  # one from np.frompyfunc may do anything
-        return getattr(thing, "__module__", None) or ("" if thing.types[0][0] == "O" else "scipy.special")
+        return getattr(thing, "__module__", None) or (
+            "" if "".join(thing.types)[:1] == "O" else "scipy.special"
+        )
     if kind.__name__ == "fortran":  # from f2py, whose type names no module
         return "f2py"
     if kind is type(np.sum) or kind.__name__ == "cython_function_or_method":

@@ -105,10 +105,15 @@ def _makings(function: Any) -> list[Any] | None:
     """All that a function's signature is made from, or None for any other callable."""
     if type(function) is types.MethodType:
         return _makings(function.__func__)
-    if type(function) is type:
-        return _makings(class_entry(function, "__init__"))
+    if type(function) is functools.partial:
+        inner = _makings(function.func)
+        return inner and [*inner, *function.args, *function.keywords.values()]
     if type(function) is not types.FunctionType:
-        return None
+        if type(wrapped := getattr(function, "__wrapped__", None)) is types.FunctionType:
+            return _makings(wrapped)
+        is_class = isinstance(function, type)
+        entry = class_entry(function, "__init__") if is_class else class_entry(type(function), "__call__")
+        return _makings(entry) if type(entry) is types.FunctionType else None
     own = vars(function)
     inner = _makings(own["__wrapped__"]) if "__wrapped__" in own else []
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
@@ -121,15 +126,22 @@ def _fingerprint(function: Any) -> str:
 
 
 def signature(read: Callable[..., Any], watcher: Watcher, function: Any, /, **options: Any) -> Any:
-    """`inspect.signature` and its kin."""
-    if origins.of(function) is Origin.USER and not watcher.is_owned(function):
-        parts = _makings(function)
-        if parts is None or not all(is_inert(x) or type(x) is inspect.Signature for x in inside(parts)):
-            watcher.only_this_call("it reads a signature whose parts fad cannot watch")
-        else:
-            watcher.script.guard(f"{watcher.script.constant(parts)}")  # which keeps their ids theirs
-            watcher.asked(_fingerprint, function)
-    return read(function, **options)
+    """`inspect.signature` and `inspect.getfullargspec`. A default that can change comes as its stand-in."""
+    found = read(function, **options)
+    while type(function) is functools.partial and watcher.is_owned(function):
+        function = function.func
+    is_library = origins.of(function) is not Origin.USER and type(function) is not functools.partial
+    if watcher.is_owned(function) or (is_library and origins.of(inspect.unwrap(function)) is not Origin.USER):
+        return found
+    if (parts := _makings(function)) is None:
+        watcher.only_this_call("it reads a signature whose parts fad cannot watch")
+        return found
+    watcher.script.guard(watcher.script.constant(parts))  # always true. It keeps their ids theirs
+    watcher.asked(_fingerprint, function)
+    seen = lambda x: x if is_inert(x) else watcher.obtained(x)
+    if type(found) is not inspect.Signature:
+        return found._replace(defaults=seen(found.defaults), kwonlydefaults=seen(found.kwonlydefaults))
+    return found.replace(parameters=[p.replace(default=seen(p.default)) for p in found.parameters.values()])
 
 
 def _listing(value: Any) -> str:
