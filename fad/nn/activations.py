@@ -8,8 +8,9 @@ import numpy as np
 
 from fad.api.operands import Array, choice, floats, whole
 from fad.api.rules import stop_gradient
-from fad.numpy.core import axis_number, wrap
+from fad.numpy.core import atom, axis_number, wrap
 from fad.ops import pooling, special, table
+from fad.ops import softmax as normalised
 from fad.ops.elementwise import Elementwise
 from fad.trace.tracer import Tracer
 
@@ -43,16 +44,37 @@ def below_maximum(x: Array, axis: int) -> Array:
     return x - stop_gradient(np.max(x, axis=axis, keepdims=True)) if x.size else x
 
 
-def _shifted(x: Array, axis: int, dim: int | None) -> tuple[Array, int | None]:
+def log_parts(shifted: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """Scores from `below_maximum` and the logarithm of their exponentials' sum, whose difference is `log_softmax`."""
+    if isinstance(shifted, Tracer):
+        scores = normalised.anchored(shifted.atom, axes)
+        return wrap(scores), wrap(normalised.log_total(scores, axes))
+    is_top = np.asarray(shifted == 0, shifted.dtype)  # its 1 would swamp the small terms
+    rest, tops = (np.sum(x, axis=axes, keepdims=True) for x in (np.exp(shifted) - is_top, is_top))
+    return shifted, np.log1p(rest + (tops - 1))
+
+
+def surprise(shifted: Array, is_label: Array, axis: int) -> Array:
+    """Minus the `log_softmax` of the one score along `axis` that `is_label` picks."""
+    if isinstance(shifted, Tracer):
+        return np.squeeze(wrap(normalised.surprise(shifted.atom, atom(is_label), (axis,))), axis)
+    return np.squeeze(log_parts(shifted, (axis,))[1], axis) - np.sum(
+        np.where(is_label, shifted, 0), axis=axis
+    )
+
+
+def _shifted(x: Array, axis: int, dim: int | None) -> tuple[Array, tuple[int, ...]]:
     (x,) = floats({"x": x})
     axis = axis_number(whole(axis if dim is None else dim, "axis"), max(x.ndim, 1))
-    return (below_maximum(x, axis), axis) if x.ndim else (x - stop_gradient(x), None)
+    return (below_maximum(x, axis), (axis,)) if x.ndim else (x - stop_gradient(x), ())
 
 
 def softmax(x: Array, axis: int = -1, *, dim: int | None = None) -> Array:
     """exp(x), scaled to sum to 1 along `axis`, for which `dim` is torch's name."""
     with np.errstate(all="ignore"):
         shifted, along = _shifted(x, axis, dim)
+        if isinstance(shifted, Tracer):
+            return wrap(normalised.softmax(shifted.atom, along))
         powers = np.exp(shifted)
         return powers / np.sum(powers, axis=along, keepdims=True)
 
@@ -60,5 +82,5 @@ def softmax(x: Array, axis: int = -1, *, dim: int | None = None) -> Array:
 def log_softmax(x: Array, axis: int = -1, *, dim: int | None = None) -> Array:
     """The logarithm of `softmax`, accurate also where that underflows."""
     with np.errstate(all="ignore"):
-        shifted, along = _shifted(x, axis, dim)
-        return shifted - np.log(np.sum(np.exp(shifted), axis=along, keepdims=True))
+        scores, normaliser = log_parts(*_shifted(x, axis, dim))
+        return scores - normaliser

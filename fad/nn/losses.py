@@ -8,7 +8,7 @@ import numpy as np
 
 from fad.api.operands import Array, array, check, choice, converted, floats, setting, whole
 from fad.errors import ArgumentError, DTypeError, IndexingError, ShapeError
-from fad.nn.activations import below_maximum
+from fad.nn.activations import below_maximum, log_parts, surprise
 from fad.numpy.core import axis_number, common_shape
 from fad.tape import INDEX
 
@@ -88,8 +88,8 @@ def cross_entropy(
 
     with np.errstate(all="ignore"):
         shifted = below_maximum(logits, axis)
-        normaliser = np.log(np.sum(np.exp(shifted), axis=axis))
-        surprises = np.expand_dims(normaliser, axis) - shifted
+        scores, normaliser = log_parts(shifted, (axis,))
+        surprises = normaliser - scores
         surprises = surprises if weight is None else surprises * weight
         if labels.dtype.kind == "f" and labels.shape == logits.shape:
             if ignore_index >= 0:
@@ -100,7 +100,7 @@ def cross_entropy(
             numbers, counts = _counted_labels(labels, logits, axis, ignore_index)
             # A comparison fuses with the softmax in both sweeps, where a gather and its scatter would not.
             is_label = np.expand_dims(numbers, axis) == np.arange(classes).reshape(by_class)
-            losses = normaliser - np.sum(np.where(is_label, shifted, 0), axis=axis)
+            losses = surprise(shifted, is_label, axis)
             shares = counts
             if weight is not None:
                 shares = np.sum(np.where(is_label, weight, 0), axis=axis) * counts

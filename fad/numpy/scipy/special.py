@@ -17,6 +17,7 @@ from fad.numpy.core import Array, as_floats, axis_numbers, common_shape, doubles
 from fad.numpy.registry import implements
 from fad.numpy.scipy import orthogonal  # noqa: F401
 from fad.numpy.ufuncs import define
+from fad.ops import softmax as normalised
 from fad.ops import special, table, where
 from fad.ops.elementwise import strong_multiply
 from fad.ops.formula import in_double, polynomial
@@ -237,12 +238,6 @@ def _shift(x: Atom, axes: tuple[int, ...]) -> Atom:
     return where(table.isfinite(top), top, 0)
 
 
-def _log_total(shifted: Atom, axes: tuple[int, ...]) -> Atom:
-    """log(sum(exp(shifted))). The leading 1 is kept out of the sum, where it would swamp small terms."""
-    is_top = ops.cast(equal(shifted, 0), shifted.dtype)
-    return table.log1p(_fold("add", exp(shifted) - is_top, axes) + (_fold("add", is_top, axes) - 1))
-
-
 @implements(scipy.special.logsumexp)
 def logsumexp(
     a: Array, axis: Any = None, b: Array = None, keepdims: bool = False, return_sign: bool = False
@@ -256,7 +251,7 @@ def logsumexp(
         result, sign = log(table.absolute(total) if return_sign else total) + shift, table.sign(total)
     else:
         shift = _shift(x, axes)
-        result = _log_total(x - shift, axes) + shift
+        result = normalised.log_total(x - shift, axes) + shift
         sign = where(isnan(result), result, ops.cast(result > -math.inf, x.dtype))
     shape = result.shape if keepdims else [n for d, n in enumerate(x.shape) if d not in axes]
     result, sign = ops.reshape(result, shape), ops.reshape(sign, shape)
@@ -267,13 +262,11 @@ def logsumexp(
 def softmax(x: Array, axis: Any = None) -> Atom:
     scores = as_floats(x).atom
     axes = axis_numbers(axis, scores.ndim)
-    weights = exp(scores - _fold("maximum", StopGradient()(scores), axes))
-    return weights / _fold("add", weights, axes)
+    return normalised.softmax(scores - _fold("maximum", StopGradient()(scores), axes), axes)
 
 
 @implements(scipy.special.log_softmax)
 def log_softmax(x: Array, axis: Any = None) -> Atom:
     scores = as_floats(x).atom
     axes = axis_numbers(axis, scores.ndim)
-    shifted = scores - _shift(scores, axes)
-    return shifted - _log_total(shifted, axes)
+    return normalised.log_softmax(scores - _shift(scores, axes), axes)
