@@ -108,10 +108,3 @@ def test_a_zero_factor_hides_the_slope_of_a_squared_root(backend):
     assert slope() == 0
     with fad.options(strong_zero=False):
         assert np.isnan(slope())
-
-
-def test_a_zero_factor_does_not_reach_inside_a_matrix_product(backend):
-    design = np.array([[1.0, 2], [NAN, 3]])
-    after = fad.grad(lambda w: np.nansum(design @ w), backend=backend)(np.ones(2))
-    before = fad.grad(lambda w: np.sum(design[:1] @ w), backend=backend)(np.ones(2))
-    np.testing.assert_array_equal([after, before], [[NAN, 2], [1, 2]])

@@ -133,7 +133,7 @@ class Lowering(Protocol):
         """
 
     def call(self, routine: str, parameters: Any, inputs: Sequence[Array], outputs: Sequence[Array],
-             work: int, batch: int = 0) -> None:  # fmt: skip
+             work: int, batch: int = 0, zero_wins: bool = False) -> None:  # fmt: skip
         """Runs a back end's routine on stored arrays, once for each position along their first `batch` axes."""
 
     def block(self, tape: Tape, inputs: Sequence[Array], targets: Sequence[Array]) -> Block:

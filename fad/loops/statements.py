@@ -191,6 +191,7 @@ class Call(Statement):
     outputs: tuple[Region, ...]  # it may read these too
     work: int  # roughly the number of scalar operations
     source: Source | None = None
+    zero_wins: bool = False  # in a matrix product: a term is 0 if either factor is
 
     def own_exprs(self) -> Iterable[Expr]:
         return [expr for region in self.inputs + self.outputs for expr in region.start.exprs]
@@ -259,10 +260,16 @@ def _rewrite(statement: Statement, how: Rewriter) -> Block:
             return (Require(how.expr(test), number, tuple(map(how.expr, details))),)
         case Reserve(buffer, size):
             return (Reserve(buffer, how.index(size)),)
-        case Call(routine, parameters, inputs, outputs, work, source):
+        case Call(routine, parameters, inputs, outputs, work, source, zero_wins):
             return (
                 Call(
-                    routine, parameters, tuple(map(region, inputs)), tuple(map(region, outputs)), work, source
+                    routine,
+                    parameters,
+                    tuple(map(region, inputs)),
+                    tuple(map(region, outputs)),
+                    work,
+                    source,
+                    zero_wins,
                 ),
             )
     raise TypeError(statement)

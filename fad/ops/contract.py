@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 
 from fad.loops.arrays import SHORT, Array, Lowering
 from fad.loops.exprs import apply
+from fad.loops.index import Index
+from fad.ops.elementwise import zero_wins
 from fad.ops.movement import move_axis, plus, reshape
 from fad.ops.reduce import Reduce
 from fad.tape import Atom, Maybe, Primitive, Type, full
@@ -19,10 +22,27 @@ def swap(x: Atom) -> Atom:
     return move_axis(x, -1, -2)
 
 
+def multiplied(a: np.ndarray, b: np.ndarray, zero_wins: bool) -> np.ndarray:
+    """a @ b by NumPy. If `zero_wins`, a term is 0 if either factor is."""
+    plain = np.matmul(a, b)
+    if not (zero_wins and np.isnan(plain).any()):
+        return plain
+    meet = lambda left, right: np.matmul(left.astype(np.float32), right.astype(np.float32)) > 0
+    result = np.matmul(*(np.where(np.isfinite(x), x, 0) for x in (a, b)))
+    for s, t in itertools.product((1, -1), repeat=2):
+        result[meet(s * a == np.inf, t * b > 0) | meet(s * a > 0, t * b == np.inf)] += s * t * np.inf
+    result[meet(np.isnan(a), b != 0) | meet(a != 0, np.isnan(b))] = np.nan
+    return result
+
+
 @dataclass(frozen=True)
 class Contract(Primitive):
-    """a @ b, for a[..., m, k] and b[..., k, n] with the same leading axes, plus a third input if there is one."""
+    """a @ b, for a[..., m, k] and b[..., k, n] with the same leading axes, plus a third input if there is one.
 
+    If `zero_wins`, each term is the product that derivative rules use.
+    """
+
+    zero_wins: bool = False
     overwrites = 2
 
     def result(self, *inputs: Type) -> Type:
@@ -34,7 +54,8 @@ class Contract(Primitive):
 
     def compute(self, *inputs: Any) -> Any:
         a, b, *total = inputs
-        return total[0] + np.matmul(a, b) if total else np.matmul(a, b)
+        product = multiplied(a, b, self.zero_wins)
+        return total[0] + product if total else product
 
     def simplify(self, *inputs: Atom) -> Atom | None:
         a, b, *total = inputs
@@ -46,14 +67,14 @@ class Contract(Primitive):
         a, b, *_ = inputs
         total = tangents[2] if len(tangents) > 2 else None
         if tangents[0] is not None:
-            total = contract(tangents[0], b, total)
-        return total if tangents[1] is None else contract(a, tangents[1], total)
+            total = _chained(tangents[0], b, total)
+        return total if tangents[1] is None else _chained(a, tangents[1], total)
 
     def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         a, b, *_ = inputs
         if i == 0:
-            return contract(cotangent, swap(b), total)
-        return contract(swap(a), cotangent, total) if i == 1 else plus(total, cotangent)
+            return _chained(cotangent, swap(b), total)
+        return _chained(swap(a), cotangent, total) if i == 1 else plus(total, cotangent)
 
     def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
         a, b, *total = inputs
@@ -88,7 +109,7 @@ class Contract(Primitive):
             result = lowering.allocate(self.result(a.type, b.type), "the result of a matrix product")
             for start in total:
                 lowering.assign(result, start)
-        lowering.call("matmul", bool(total), (a, b), (result,), 2 * m * n * k, len(front))
+        lowering.call("matmul", bool(total), (a, b), (result,), 2 * m * n * k, len(front), self.zero_wins)
         return result
 
     def _as_loops(self, lowering: Lowering, a: Array, b: Array, total: Array | None = None) -> Array:
@@ -101,9 +122,22 @@ class Contract(Primitive):
             b = lowering.store(b, "an operand of a matrix product")
         shape = (*front, m, k, n)
         left, right = a.view(shape, lambda at: at[:-1]), b.view(shape, lambda at: (*at[:-3], *at[-2:]))
-        terms = Array(shape, apply("multiply", a.dtype, left.expr, right.expr))
-        product = Reduce("add", (len(front) + 1,)).lower(lowering, terms)
+        if self.zero_wins and 1 < k <= SHORT:
+            factors = lambda at: [x.at((*at[:-1], Index(j), at[-1])) for j in range(k) for x in (left, right)]
+            product = Array.of(
+                (*front, m, n), lambda at: apply("strong_dot", a.dtype, *factors(at), weight=2 * k)
+            )
+        else:
+            multiply = "strong_multiply" if self.zero_wins else "multiply"
+            terms = Array(shape, apply(multiply, a.dtype, left.expr, right.expr))
+            product = Reduce("add", (len(front) + 1,)).lower(lowering, terms)
         return Array(total.shape, apply("add", a.dtype, total.expr, product.expr)) if total else product
+
+
+def _chained(a: Atom, b: Atom, total: Maybe) -> Atom:
+    """The product of the chain rule."""
+    op = Contract(zero_wins())
+    return op(a, b) if total is None else op(a, b, total)
 
 
 def contract(a: Atom, b: Atom, total: Maybe = None) -> Atom:

@@ -26,6 +26,8 @@ import numpy as np
 
 from fad.loops.arrays import Array, Lowering, placeholders
 from fad.loops.index import ZERO
+from fad.ops.contract import multiplied
+from fad.ops.elementwise import zero_wins
 from fad.ops.movement import move_axis, plus, reshape
 from fad.tape import Atom, Maybe, Primitive, Shape, Type, full
 
@@ -96,6 +98,7 @@ class Convolution(Primitive):
     rows: Slide
     columns: Slide
     adds: bool = False
+    zero_wins: bool = False  # as in `Contract`
     overwrites = 2
 
     @property
@@ -123,23 +126,28 @@ class Convolution(Primitive):
     def compute(self, *inputs: Any) -> Any:
         a, b, *total = inputs
         result = np.zeros(self.shape(self.gives, self.extents(a.shape, b.shape)), a.dtype)
+        matmul = lambda left, right: multiplied(left, right, self.zero_wins)
         for i, j in itertools.product(range(self.rows.taps), range(self.columns.taps)):
             if self.gives == "x":
                 (h, u), (w, v) = self.rows.windows(i), self.columns.windows(j)
                 part = result[..., h, w]
-                part += (a[..., i, j].mT @ _flat(padded_part(b, u, v))).reshape(part.shape)
+                part += matmul(a[..., i, j].mT, _flat(padded_part(b, u, v))).reshape(part.shape)
                 continue
             met = _flat(padded_part(a, self.rows.elements(i), self.columns.elements(j)))
             if self.gives == "y":
-                result += (np.ascontiguousarray(b[..., i, j]) @ met).reshape(result.shape)
+                result += matmul(np.ascontiguousarray(b[..., i, j]), met).reshape(result.shape)
             else:
-                result[..., i, j] = np.sum(_flat(b) @ met.mT, axis=0)
+                result[..., i, j] = np.sum(matmul(_flat(b), met.mT), axis=0)
         return total[0] + result if total else result
 
     def giving(self, name: str, a: Atom, b: Atom, total: Maybe = None) -> Atom:
         """Emits one of the three arrays, plus `total`."""
         op = dataclasses.replace(self, gives=name, adds=total is not None)
         return op(a, b) if total is None else op(a, b, total)
+
+    @property
+    def _chained(self) -> Convolution:
+        return dataclasses.replace(self, zero_wins=zero_wins())
 
     def simplify(self, *inputs: Atom) -> Atom | None:
         a, b, *total = inputs
@@ -151,15 +159,15 @@ class Convolution(Primitive):
         a, b, *_ = inputs
         total = tangents[2] if self.adds else None
         if tangents[0] is not None:
-            total = self.giving(self.gives, tangents[0], b, total)
-        return total if tangents[1] is None else self.giving(self.gives, a, tangents[1], total)
+            total = self._chained.giving(self.gives, tangents[0], b, total)
+        return total if tangents[1] is None else self._chained.giving(self.gives, a, tangents[1], total)
 
     def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         if i == 2:
             return plus(total, cotangent)
         known = {self.gives: cotangent, self.takes[1 - i]: inputs[1 - i]}
         a, b = (known[name] for name in _LEADING_AXES if name in known)
-        return self.giving(self.takes[i], a, b, total)
+        return self._chained.giving(self.takes[i], a, b, total)
 
     def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
         """The lanes join the axis that just the mapped operands share with the result."""

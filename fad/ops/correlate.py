@@ -10,6 +10,7 @@ import numpy as np
 
 from fad.loops.arrays import Array, Lowering, Point
 from fad.loops.exprs import Expr, apply, inside, literal
+from fad.ops.elementwise import strong_multiply, zero_wins
 from fad.ops.movement import Rowwise, plus
 from fad.ops.reduce import Reduce, flip
 from fad.ops.window import along, concatenate, window
@@ -25,6 +26,7 @@ class Correlate(Rowwise):
 
     start: int
     length: int
+    zero_wins: bool = False  # as in `Contract`
 
     def result(self, *inputs: Type) -> Type:
         x, v = inputs
@@ -34,6 +36,7 @@ class Correlate(Rowwise):
     def compute(self, *inputs: Any) -> Any:
         x, v = inputs
         y = np.zeros((*x.shape[:-1], self.length), x.dtype)
+        multiply = strong_multiply.function if self.zero_wins else np.multiply
         # Python loops over the shorter of i and j, and NumPy over the other.
         shorter, longer = sorted((self.length, v.shape[-1]))
         for k in range(shorter):
@@ -42,20 +45,21 @@ class Correlate(Rowwise):
             high = max(min(longer, x.shape[-1] - offset), low)
             piece = x[..., offset + low : offset + high] if high > low else x[..., :0]
             if shorter == self.length:
-                y[..., k] = np.add.reduce(piece * v[..., low:high], -1, x.dtype)
+                y[..., k] = np.add.reduce(multiply(piece, v[..., low:high]), -1, x.dtype)
             else:
-                y[..., low:high] += piece * v[..., k, None]
+                y[..., low:high] += multiply(piece, v[..., k, None])
         return y
 
     def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         (x, v), (dx, dv) = inputs, tangents
-        return plus(dx and self(dx, v), dv and self(x, dv))
+        chained = Correlate(self.start, self.length, zero_wins())
+        return plus(dx and chained(dx, v), dv and chained(x, dv))
 
     def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         x, v = inputs
         if i == 1:
-            return plus(total, Correlate(self.start, v.shape[-1])(x, cotangent))
-        backwards = Correlate(1 - v.shape[-1] - self.start, x.shape[-1])
+            return plus(total, Correlate(self.start, v.shape[-1], zero_wins())(x, cotangent))
+        backwards = Correlate(1 - v.shape[-1] - self.start, x.shape[-1], zero_wins())
         return plus(total, backwards(cotangent, flip(v, v.ndim - 1)))
 
     def expand(self, *inputs: Atom) -> Sequence[Atom] | None:
@@ -66,11 +70,10 @@ class Correlate(Rowwise):
         if longer < _LONG or not 0.75 * longer < len(inner) < longer:
             return None
         spans, last = [s for s in (range(inner.start), inner, range(inner.stop, longer)) if s], x.ndim - 1
+        part = lambda span, length: Correlate(self.start + span.start, length, self.zero_wins)
         if longer == self.length:
-            return (concatenate([Correlate(self.start + s.start, len(s))(x, v) for s in spans], last),)
-        parts = [
-            Correlate(self.start + s.start, shorter)(x, window(v, along(v.shape, last, s))) for s in spans
-        ]
+            return (concatenate([part(s, len(s))(x, v) for s in spans], last),)
+        parts = [part(s, shorter)(x, window(v, along(v.shape, last, s))) for s in spans]
         return (sum(parts[1:], parts[0]),)
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:
@@ -79,7 +82,12 @@ class Correlate(Rowwise):
         def term(at: Point) -> Expr:
             *front, i, j = at
             place = i + j + self.start
-            product = apply("multiply", x.dtype, x.at((*front, place)), v.at((*front, j)))
+            product = apply(
+                "strong_multiply" if self.zero_wins else "multiply",
+                x.dtype,
+                x.at((*front, place)),
+                v.at((*front, j)),
+            )
             return apply("where", x.dtype, inside(place, x.shape[-1]), product, literal(0, x.dtype))
 
         terms = Array.of((*x.shape[:-1], self.length, v.shape[-1]), term)

@@ -203,8 +203,13 @@ strong_multiply = row(
 )
 
 
+def zero_wins() -> bool:
+    """Whether a derivative rule that is emitted here lets a zero factor win."""
+    return config.current.get().strong_zero
+
+
 def times(a: Atom, factor: Operand) -> Atom:
     """The product that derivative rules use: zero if either factor is, even against inf or NaN."""
     if isinstance(factor, Atom) and isinstance(factor.op, Cast) and factor.operands[0].dtype == BOOL:
         return where(factor.operands[0], a, 0)
-    return strong_multiply(a, factor) if config.current.get().strong_zero else a * factor
+    return strong_multiply(a, factor) if zero_wins() else a * factor

@@ -39,7 +39,9 @@ def product_nests(call: Call, batch: Sequence[Axis]) -> Block:
     i, j, k = Axis.fresh(c.shape[0]), Axis.fresh(c.shape[1]), Axis.fresh(a.shape[1])
     dtype, at = c.buffer.dtype, place(c, i, j)
     zero = Store(c.buffer, at, literal(0, dtype), source=call.source)
-    term = apply("multiply", dtype, element(a, i, k), element(b, k, j))
+    term = apply(
+        "strong_multiply" if call.zero_wins else "multiply", dtype, element(a, i, k), element(b, k, j)
+    )
     adding = Store(c.buffer, at, term, "add", source=call.source)
     order = [i, j, k] if b.strides[0] == 1 and k.extent > j.extent else [i, k, j]
     return (*(() if call.parameters else over([*batch, i, j], (zero,))), *over([*batch, *order], (adding,)))

@@ -270,6 +270,7 @@ class Lowerer:
         outputs: Sequence[Array],
         work: int,
         batch: int = 0,
+        zero_wins: bool = False,
     ) -> None:
         shape = outputs[0].shape[:batch]
         if math.prod(shape) == 0:
@@ -284,7 +285,13 @@ class Lowerer:
             return Region(buffer, start + ravel(at, strides[:batch]), extents[batch:], strides[batch:])
 
         call = Call(
-            routine, parameters, tuple(map(region, inputs)), tuple(map(region, outputs)), work, self._source
+            routine,
+            parameters,
+            tuple(map(region, inputs)),
+            tuple(map(region, outputs)),
+            work,
+            self._source,
+            zero_wins,
         )
         self.add(Loop(axis, (call,)) if axis.extent > 1 else call)
 

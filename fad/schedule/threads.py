@@ -137,7 +137,10 @@ def _product_by_depth(call: Call) -> Block:
         left = a._replace(start=a.start + Index.of(chunk) * (length * a.strides[1]), shape=(m, size))
         right = b._replace(start=b.start + Index.of(chunk) * (length * b.strides[0]), shape=(size, n))
         own = Region(parts, Index.of(chunk) * pitch, (m, n), (n, 1))
-        return (Call(call.routine, False, (left, right), (own,), call.work * size // depth, call.source),)
+        share = call.work * size // depth
+        return (
+            dataclasses.replace(call, parameters=False, inputs=(left, right), outputs=(own,), work=share),
+        )
 
     row, column = Axis.fresh(m), Axis.fresh(n)
     place = c.start + Index.of(row) * c.strides[0] + Index.of(column) * c.strides[1]

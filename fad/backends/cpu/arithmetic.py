@@ -6,6 +6,7 @@ has the same bits in both. Every operation is defined for every input.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -74,7 +75,27 @@ def _on_floats(b: ir.IRBuilder, name: str, *x: ir.Value) -> ir.Value:
         return b.select(b.fcmp_unordered("uno", x[0], zero), x[0], other)
     if name == "strong_multiply":
         return b.select(b.and_(*(b.fcmp_unordered("!=", factor, zero) for factor in x)), b.fmul(*x), zero)
+    if name == "strong_dot":
+        return _strong_dot(b, *x)
     return _call_shared(b, name, INLINE.get(name) or (lambda b, *x: _library(b, name, *x)), *x)
+
+
+def sum_of_products(b: ir.IRBuilder, product: str, *x: ir.Value) -> ir.Value:
+    """x[0] * x[1] + x[2] * x[3] + ..., by the operation that `product` names."""
+    return functools.reduce(b.fadd, (_on_floats(b, product, *x[k : k + 2]) for k in range(0, len(x), 2)))
+
+
+def _strong_dot(b: ir.IRBuilder, *x: ir.Value) -> ir.Value:
+    """A short sum of zero-wins products. Only a NaN can differ from the plain sum, so one test covers all terms."""
+    plain, before = sum_of_products(b, "multiply", *x), b.block
+    is_nan = b.fcmp_unordered("uno", plain, plain)
+    bits = b.bitcast(is_nan, ir.IntType(lanes(plain))) if lanes(plain) else is_nan
+    with b.if_then(b.icmp_unsigned("!=", bits, bits.type(0)), likely=False):
+        mended, rare = sum_of_products(b, "strong_multiply", *x), b.block
+    result = b.phi(plain.type)
+    result.add_incoming(plain, before)
+    result.add_incoming(mended, rare)
+    return result
 
 
 def strong_product_in_loop(b: ir.IRBuilder, dtype: np.dtype, x: ir.Value, y: ir.Value) -> ir.Value:

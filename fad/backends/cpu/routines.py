@@ -7,17 +7,42 @@ from collections.abc import Callable, Sequence
 from llvmlite import ir
 
 from fad.backends.cpu import blas, gemm, lapack, sliding, sort
+from fad.backends.cpu.gemm.matrix import Matrix, any_non_finite
 from fad.loops.statements import Call
 from fad.schedule.threads import LIBRARY_PRODUCT_WORK
+
+
+def _library_if_finite(
+    b: ir.IRBuilder, p: gemm.Product, left: ir.Value, right: ir.Value, c: ir.Value
+) -> None:
+    """BLAS lets no zero win, so a product that holds an inf or a NaN goes to fad's own tiles."""
+    if p.accumulate:  # afterwards would be too late
+        looked_at = [(left, (p.m, p.k), p.a_strides), (right, (p.k, p.n), p.b_strides)]
+    else:  # a factor that is not finite spoils a whole row or column
+        blas.emit(b, p, left, right, c)
+        looked_at = [(c, (1, p.n), p.c_strides), (c, (p.m, 1), p.c_strides)]
+    tests = (any_non_finite(Matrix(b, pointer, strides), shape) for pointer, shape, strides in looked_at)
+    with b.if_else(b.or_(*tests)) as (spoilt, finite):
+        with spoilt:
+            gemm.emit(b, p, left, right, c)
+        with finite:
+            if p.accumulate:
+                blas.emit(b, p, left, right, c)
 
 
 def _matmul(b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
     (left, right), (result,) = call.inputs, call.outputs
     (m, k), n = left.shape, right.shape[1]
     strides = [(region.strides[0], region.strides[1]) for region in (left, right, result)]
-    product = gemm.Product(m, n, k, result.buffer.dtype, strides[0], strides[1], strides[2], call.parameters)
+    dtype = result.buffer.dtype
+    product = gemm.Product(
+        m, n, k, dtype, strides[0], strides[1], strides[2], call.parameters, call.zero_wins
+    )
     is_large = (call.work >= LIBRARY_PRODUCT_WORK or call.routine == "library_matmul") and blas.fits(product)
-    (blas.emit if is_large else gemm.emit)(b, product, *pointers)
+    if is_large and product.zero_wins:
+        _library_if_finite(b, product, *pointers)
+    else:
+        (blas.emit if is_large else gemm.emit)(b, product, *pointers)
 
 
 ROUTINES: dict[str, Callable[[ir.IRBuilder, Call, Sequence[ir.Value]], None]] = {

@@ -15,6 +15,7 @@ from fad.backends.cpu import arithmetic, jit, llvm
 from fad.backends.cpu.arithmetic import number, operate
 from fad.backends.cpu.llvm import I1, I32, I64, constant, i64, intrinsic, lanes, splat
 from fad.backends.cpu.scalar import Scalars
+from fad.backends.cpu.zero_wins import strong_multiply_add
 from fad.loops.exprs import Apply, Buffer, Expr, Inside, Load, load, neutral
 from fad.loops.index import Index
 from fad.loops.statements import Loop, Store
@@ -119,6 +120,9 @@ class _Body(Scalars):
             case "add", Apply(name="multiply", operands=factors) if dtype.kind == "f":
                 terms = [*map(self.value, factors), before]
                 return intrinsic(b, "fmuladd", *(splat(b, term, max(map(lanes, terms))) for term in terms))
+            case "add", Apply(name="strong_multiply", operands=factors) if dtype.kind == "f":
+                terms = [*map(self.value, factors), before]
+                return strong_multiply_add(b, *(splat(b, term, max(map(lanes, terms))) for term in terms))
         return operate(b, store.combine, dtype, before, self.value(store.value))
 
     def _transfer(

@@ -27,6 +27,8 @@ def operate(b: ir.IRBuilder, name: str, dtype: np.dtype, *x: ir.Value) -> ir.Val
     kind = x[-1].type
     if dtype.kind == "f" and name == "negative":
         return b.fsub(kind(-0.0), x[0])
+    if name == "strong_dot":
+        return arithmetic.sum_of_products(b, "strong_multiply", *x)
     if dtype.kind == "f" and name not in _AS_ON_THE_CPU:
         return llvm.call(b, f"__nv_{_LIBDEVICE_NAMES.get(name, name)}{'f' * (dtype.itemsize == 4)}", kind, *x)
     if dtype.kind in "iu":

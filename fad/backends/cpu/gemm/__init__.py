@@ -15,7 +15,7 @@ __all__ = ["Product", "emit"]
 def emit(builder: ir.IRBuilder, product: Product, a: ir.Value, b: ir.Value, c: ir.Value) -> None:
     """Calls this module's function for `product`, emitting it on first use. c must not overlap a or b."""
     numbers = (product.m, product.n, product.k, *product.a_strides, *product.b_strides, *product.c_strides)
-    verb = "add" if product.accumulate else "set"
+    verb = ("add" if product.accumulate else "set") + "_strong" * product.zero_wins
     name = f"fad_gemm_{verb}_{product.dtype.name}_" + "_".join(map(str, numbers)).replace("-", "m")
     builder.call(builder.module.globals.get(name) or _define(builder.module, name, product), [a, b, c])
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from fad.backends.cpu import jit, llvm
+from fad.backends.cpu import llvm
 from fad.backends.cpu.gemm.matrix import (
     Index,
     Matrix,
@@ -20,26 +20,26 @@ from fad.backends.cpu.gemm.matrix import (
 )
 from fad.backends.cpu.gemm.packing import pack, panel
 from fad.backends.cpu.gemm.plan import InnerPlan, OuterPlan, Product
+from fad.backends.cpu.zero_wins import MultiplyAdd, Tile, summed
 from fad.schedule.sizes import ceil_div
 
-Tile = list[list[ir.Value]]
 Factors = tuple[Sequence[ir.Value], Sequence[ir.Value]]
 
 
-def _add_outer_product(b: ir.IRBuilder, tile: Tile, factors: Factors) -> Tile:
-    def multiply_add(x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
-        return (
-            llvm.intrinsic(b, "fma", x, y, z) if jit.target().fused_multiply_add else b.fadd(b.fmul(x, y), z)
-        )
-
+def _add_outer_product(b: ir.IRBuilder, tile: Tile, factors: Factors, add: MultiplyAdd) -> Tile:
     return [
-        [multiply_add(x, y, total) for y, total in zip(factors[1], row, strict=True)]
+        [add(b, x, y, total) for y, total in zip(factors[1], row, strict=True)]
         for x, row in zip(factors[0], tile, strict=True)
     ]
 
 
 def _sum_outer_products(
-    b: ir.IRBuilder, initial: Tile, stop: Index, step: int, factors: Callable[[ir.Value], Factors]
+    b: ir.IRBuilder,
+    initial: Tile,
+    stop: Index,
+    step: int,
+    factors: Callable[[ir.Value], Factors],
+    add: MultiplyAdd,
 ) -> Tile:
     """`initial` plus the outer products of `factors(k)` for k in range(0, stop, step), which is not empty."""
     before, body, after = b.block, b.append_basic_block("sum"), b.append_basic_block("summed")
@@ -47,7 +47,7 @@ def _sum_outer_products(
     b.position_at_end(body)
     k = b.phi(llvm.I64)
     carried = [[b.phi(value.type) for value in row] for row in initial]
-    updated = _add_outer_product(b, carried, factors(k))
+    updated = _add_outer_product(b, carried, factors(k), add)
     following = b.add(k, llvm.i64(step), flags=["nsw"])
     for phis, firsts, nexts in zip(
         [[k], *carried], [[llvm.i64(0)], *initial], [[following], *updated], strict=True
@@ -114,7 +114,8 @@ def _outer_tile(
         vectors = [load_first(b, row.address(0, j), readable - j, lanes) for j in starts]
         return [llvm.splat(b, b.load(column.address(i, 0)), lanes) for i in range(plan.rows)], vectors
 
-    tile = _sum_outer_products(b, _zeros(p, lanes, plan.rows, len(starts)), depth, 1, factors)
+    zeros = _zeros(p, lanes, plan.rows, len(starts))
+    tile = summed(b, lambda add: _sum_outer_products(b, zeros, depth, 1, factors, add), p.zero_wins)
     if not p.c_rows_are_dense:
         _write_by_columns(plan, tile, out, columns)
         return
@@ -212,10 +213,13 @@ def _inner_tile(plan: InnerPlan, left: Matrix, right: Matrix, depth: Index, coun
             [load_first(b, columns.address(0, j), count, lanes) for j in range(plan.columns)],
         )
 
-    tile = _zeros(plan.product, lanes, plan.rows, plan.columns)
-    if depth != 0:
-        tile = _sum_outer_products(b, tile, depth, lanes, factors)
-    return _add_outer_product(b, tile, factors(depth, count)) if count else tile
+    def sums(add: MultiplyAdd) -> Tile:
+        tile = _zeros(plan.product, lanes, plan.rows, plan.columns)
+        if depth != 0:
+            tile = _sum_outer_products(b, tile, depth, lanes, factors, add)
+        return _add_outer_product(b, tile, factors(depth, count), add) if count else tile
+
+    return summed(b, sums, plan.product.zero_wins)
 
 
 def emit_inner_products(b: ir.IRBuilder, plan: InnerPlan, left: Matrix, right: Matrix, c: Matrix) -> None:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from llvmlite import ir
 
 from fad.backends.cpu import jit, llvm
+from fad.backends.cpu.zero_wins import has_non_finite
 
 Index: TypeAlias = ir.Value | int
 
@@ -102,3 +103,22 @@ def store_first(b: ir.IRBuilder, vector: ir.Value, pointer: ir.Value, count: int
         llvm.store_vector(b, vector, pointer, first_lanes(count, lanes))
     else:  # LLVM splits this into plain stores; AVX2's masked store is very slow on AMD
         llvm.store_vector(b, llvm.shuffle(b, vector, None, range(count)), pointer)
+
+
+def any_non_finite(matrix: Matrix, shape: tuple[int, int]) -> ir.Value:
+    """Whether it holds an inf or a NaN, or its sum overflows."""
+    b, (rows, columns) = matrix.builder, shape
+    if matrix.strides[1] != 1:
+        matrix, rows, columns = Matrix(b, matrix.pointer, matrix.strides[::-1]), columns, rows
+    lanes = 32 if matrix.strides[1] == 1 else 1
+    total = llvm.stack_slot(b, ir.VectorType(matrix.pointer.type.pointee, lanes))
+    b.store(ir.Constant(total.type.pointee, None), total)
+    with loop(b, rows) as i:
+        add = lambda j, count: b.store(
+            b.fadd(b.load(total), load_first(b, matrix.address(i, j), count, lanes)), total
+        )
+        with loop(b, columns - columns % lanes, lanes) as j:
+            add(j, lanes)
+        if columns % lanes:
+            add(columns - columns % lanes, columns % lanes)
+    return has_non_finite(b, b.load(total))

@@ -31,11 +31,12 @@ class Product:
     b_strides: tuple[int, int]
     c_strides: tuple[int, int]
     accumulate: bool
+    zero_wins: bool = False
 
     def transposed(self) -> Product:
         """c.T = b.T @ a.T, whose first operand is b."""
         strides = self.b_strides[::-1], self.a_strides[::-1], self.c_strides[::-1]
-        return Product(self.n, self.m, self.k, self.dtype, *strides, self.accumulate)
+        return Product(self.n, self.m, self.k, self.dtype, *strides, self.accumulate, self.zero_wins)
 
     @property
     def b_rows_are_dense(self) -> bool:

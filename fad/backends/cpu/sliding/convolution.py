@@ -13,6 +13,7 @@ from fad.backends.cpu.gemm.kernels import lane_sums
 from fad.backends.cpu.gemm.matrix import load_first, store_first
 from fad.backends.cpu.sliding.packing import Piece, pack_sources, pack_targets, unpack
 from fad.backends.cpu.sliding.writer import Index, Writer, emit_chunks, unravel
+from fad.backends.cpu.zero_wins import MultiplyAdd, Tile, summed
 from fad.loops.statements import Call
 from fad.schedule.sizes import ceil_div
 from fad.schedule.sliding import TALLEST_TILE, WIDEST_TILE, Plan
@@ -75,7 +76,9 @@ def _images(plan: Plan, w: Writer, chunk: Index, slot: Index, pointers: Sequence
     rows, columns = _best_tile(plan, ceil_div(length, w.lanes), WIDEST_TILE, kept_are_rows=False)
     starts, numbers, offsets = _taps(plan)
 
-    def tile(weights: ir.Value, initial: list[ir.Value], phase: Index, place: Index) -> None:
+    def tile_sums(
+        weights: ir.Value, initial: list[ir.Value], phase: Index, place: Index, add: MultiplyAdd
+    ) -> Tile:
         sums = [[w.variable(start) for _ in range(columns)] for start in initial]
         for channel in w.range(0, plan.sources):
             for tap in w.range(w.lookup(starts, phase), w.lookup(starts, phase + 1)):
@@ -85,10 +88,14 @@ def _images(plan: Plan, w: Writer, chunk: Index, slot: Index, pointers: Sequence
                 for i, row in enumerate(sums):
                     factor = llvm.splat(b, b.load(w.at(factors, i * target_stride)), w.lanes)
                     for total, vector in zip(row, vectors, strict=True):
-                        w.add_product(total, factor, vector)
+                        w.add_product(total, factor, vector, add)
+        return [list(map(b.load, row)) for row in sums]
+
+    def tile(weights: ir.Value, initial: list[ir.Value], phase: Index, place: Index) -> None:
+        sums = summed(b, functools.partial(tile_sums, weights, initial, phase, place), op.zero_wins)
         out = w.pinned(planes, place)
         for (i, row), j in itertools.product(enumerate(sums), range(columns)):
-            llvm.store_vector(b, b.load(row[j]), w.at(out, i * plan.target_pitch + j * w.lanes))
+            llvm.store_vector(b, row[j], w.at(out, i * plan.target_pitch + j * w.lanes))
 
     first_unit, units = w.share(plan.pieces * plan.groups * plan.parts, chunk, plan.chunks)
     for unit in w.range(0, units):
@@ -146,27 +153,32 @@ def _add_inner_products(
     row_size = plan.sources * len(offsets)
     rows, columns = _best_tile(plan, row_size, min(WIDEST_TILE, w.lanes), kept_are_rows=True)
     width = 1 << (columns - 1).bit_length()
+
+    def tile_sums(top: Index, sources: Sequence[ir.Value], add: MultiplyAdd) -> Tile:
+        sums = [[w.variable(w.filled(0)) for _ in sources] for _ in range(rows)]
+        for run in w.range(0, runs):
+            for step in w.range(0, length, w.lanes):
+                place = run * plan.image_pitch + step
+                own = w.pinned(targets, (top + 1) * plan.target_pitch + place)
+                factors = [w.load(own, i * plan.target_pitch) for i in range(rows)]
+                # y is 0 between its rows, but x may be infinite there.
+                is_result = b.fcmp_ordered("!=", w.load(targets, place), w.filled(0))
+                for j, source in enumerate(sources):
+                    met = w.only_if(is_result, w.load(source, place))
+                    for row, factor in zip(sums, factors, strict=True):
+                        w.add_product(row[j], factor, met, add)
+        return [list(map(b.load, row)) for row in sums]
+
     for top, repeated_rows in w.tiles(count, rows):
         for left, repeated in w.tiles(row_size, columns):
             places = [unravel(left + j, plan.sources, len(offsets)) for j in range(columns)]
             sources = [w.pinned(packed, c * plan.channel_pitch + w.lookup(offsets, tap)) for c, tap in places]
-            sums = [[w.variable(w.filled(0)) for _ in sources] for _ in range(rows)]
-            for run in w.range(0, runs):
-                for step in w.range(0, length, w.lanes):
-                    place = run * plan.image_pitch + step
-                    own = w.pinned(targets, (top + 1) * plan.target_pitch + place)
-                    factors = [w.load(own, i * plan.target_pitch) for i in range(rows)]
-                    # y is 0 between its rows, but x may be infinite there.
-                    is_result = b.fcmp_ordered("!=", w.load(targets, place), w.filled(0))
-                    for j, source in enumerate(sources):
-                        met = w.only_if(is_result, w.load(source, place))
-                        for row, factor in zip(sums, factors, strict=True):
-                            w.add_product(row[j], factor, met)
+            sums = summed(b, functools.partial(tile_sums, top, sources), plan.op.zero_wins)
             is_new = b.not_(
                 b.icmp_signed("<", w.integers(0, range(width)), w.integers(repeated, [0] * width))
             )
             for i, row in enumerate(sums):
-                added = lane_sums(b, [*map(b.load, row), *[w.filled(0)] * (width - columns)])
+                added = lane_sums(b, [*row, *[w.filled(0)] * (width - columns)])
                 added = w.only_if(b.not_(w.is_inside(i, repeated_rows)), w.only_if(is_new, added))
                 out = w.at(result, (top + i) * row_size + left)
                 store_first(b, b.fadd(load_first(b, out, columns, width), added), out, columns)

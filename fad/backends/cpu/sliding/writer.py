@@ -11,6 +11,7 @@ from llvmlite import ir
 from fad.backends.cpu import jit, llvm, pool
 from fad.backends.cpu.gemm.matrix import Matrix
 from fad.backends.cpu.llvm import BYTES, I1, I32, I64, VOID
+from fad.backends.cpu.zero_wins import MultiplyAdd
 from fad.schedule.sliding import per_vector
 
 
@@ -178,10 +179,8 @@ class Writer:
         self.b.store(initial, slot)
         return slot
 
-    def add_product(self, variable: ir.Value, x: ir.Value, y: ir.Value) -> None:
-        b, total = self.b, self.b.load(variable)
-        is_fused = jit.target().fused_multiply_add
-        b.store(llvm.intrinsic(b, "fma", x, y, total) if is_fused else b.fadd(b.fmul(x, y), total), variable)
+    def add_product(self, variable: ir.Value, x: ir.Value, y: ir.Value, add: MultiplyAdd) -> None:
+        self.b.store(add(self.b, x, y, self.b.load(variable)), variable)
 
 
 # Given a writer, the chunk's number, a workspace number that no other running chunk has, and the pointers.

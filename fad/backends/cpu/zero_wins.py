@@ -1,0 +1,54 @@
+"""Sums of products in which a zero factor wins over inf and NaN, at the cost of plain ones while all is finite."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from fad.backends.cpu import jit, llvm
+
+Tile = list[list[ir.Value]]
+MultiplyAdd = Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]
+
+
+def multiply_add(b: ir.IRBuilder, x: ir.Value, y: ir.Value, total: ir.Value) -> ir.Value:
+    if jit.target().fused_multiply_add:
+        return llvm.intrinsic(b, "fma", x, y, total)
+    return b.fadd(b.fmul(x, y), total)
+
+
+def strong_multiply_add(b: ir.IRBuilder, x: ir.Value, y: ir.Value, total: ir.Value) -> ir.Value:
+    zero = ir.Constant(x.type, None)
+    has_x, has_y = (b.fcmp_unordered("!=", factor, zero) for factor in (x, y))
+    if jit.target().vector_bytes == 64:  # one masked instruction
+        return b.select(b.and_(has_x, has_y), multiply_add(b, x, y, total), total)
+    return multiply_add(b, b.select(has_y, x, zero), b.select(has_x, y, zero), total)
+
+
+def has_non_finite(b: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    difference = b.fsub(vector, vector)
+    bits = b.bitcast(b.fcmp_unordered("uno", difference, difference), ir.IntType(llvm.lanes(vector)))
+    return b.icmp_unsigned("!=", bits, bits.type(0))
+
+
+def summed(b: ir.IRBuilder, sums: Callable[[MultiplyAdd], Tile], zero_wins: bool) -> Tile:
+    """A register tile, each of whose terms is a factor for its row times a factor for its column.
+
+    A factor that is not finite spoils a whole row or column, so the first of each tell whether to sum again.
+    """
+    tile = sums(multiply_add)
+    if not zero_wins:
+        return tile
+    edges, before = [*tile[0], *(row[0] for row in tile[1:])], b.block
+    with b.if_then(has_non_finite(b, functools.reduce(b.fadd, edges)), likely=False):
+        mended, after = sums(strong_multiply_add), b.block
+
+    def merged(plain: ir.Value, strong: ir.Value) -> ir.Value:
+        phi = b.phi(plain.type)
+        phi.add_incoming(plain, before)
+        phi.add_incoming(strong, after)
+        return phi
+
+    return [list(map(merged, *rows)) for rows in zip(tile, mended, strict=True)]
