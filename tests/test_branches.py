@@ -1,6 +1,7 @@
 """Python's control flow on traced values: guards, the limit on paths, and errors that reach their handlers."""
 
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 import fad
 from fad.runtime.compiled import MAX_PATHS, STEADY
 from fad.tape import builder
+from fad.tape.interpreter import Values
 
 pytestmark = pytest.mark.filterwarnings("error::fad.PerformanceWarning")
 
@@ -208,3 +210,32 @@ def test_a_branch_that_rounding_decides(measure, backend):
     for x in np.random.default_rng(0).random((20, 3, 50)):
         compiled.cache_clear()
         assert compiled(x.T, measure(x.T)) == 1
+
+
+def heat(u, steps, every):
+    total = 0.0
+    for step in range(1, steps + 1):
+        u = u + 0.1 * (np.roll(u, 1) - 2 * u + np.roll(u, -1))
+        total = total + u @ u
+        if step % every == 0 and not np.isfinite(u).all():
+            raise ValueError
+    return math.sqrt(total)
+
+
+@pytest.mark.parametrize("every", [1, 7, 60])
+def test_a_branch_after_a_long_loop_keeps_few_of_its_arrays(every):
+    u = np.linspace(0, 1, 2**17)
+    tracemalloc.start()
+    try:
+        fad.jit(heat, static_argnums=(1, 2)).trace((u, 60, every), {})
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 20 * u.nbytes  # of 400
+
+
+def test_a_branch_at_every_step_repeats_little_work(monkeypatch):
+    runs, step = [], Values.step
+    monkeypatch.setattr(Values, "step", lambda self, equation: (runs.append(equation), step(self, equation)))
+    fad.jit(heat, static_argnums=(1, 2)).trace((np.linspace(0, 1, 2**17), 100, 1), {})
+    assert len(runs) < 3 * len(set(runs))

@@ -19,6 +19,7 @@ from fad.tape import building, current
 from fad.trace.trace import active
 from fad.trace.tracer import Kind, Tracer
 from fad.transforms.cond import join
+from fad.transforms.steering.watch import watch_branch
 
 Function = Callable[..., Any]
 _RESULTS = "the result of the first branch", "the result of the second"
@@ -34,6 +35,7 @@ def cond(pred: Any, yes: Function, no: Function, *operands: Any) -> Any:
         result = (yes if pred else no)(*structure.unflatten(leaves))
         return with_own_marks(fresh(check_unspent(result, _RETURNED)))
     test = traced_truth(pred, "the test of fad.cond")
+    watch_branch(test)
     arrays = [x for x in leaves if isinstance(x, Tracer) and x.kind is Kind.ARRAY]
     cells = [x.cell for x in arrays]
     updatable = [x for x in arrays if cells.count(x.cell) == 1 and not x.cell.is_aliased()]

@@ -35,6 +35,7 @@ from fad.tape.builder import close, keeping_source
 from fad.trace.trace import active
 from fad.transforms.custom import Custom, Derivative
 from fad.transforms.nested import split
+from fad.transforms.steering.flow import Ruled
 
 Function = Callable[..., Any]
 
@@ -164,7 +165,7 @@ class _WithRule:
 
         builder, closed = current(), len(site.reach.atoms)
         operands = site.reach.atoms + fixed.atoms + moving.atoms
-        marks: list[Any] = [Mark(object())(atom) for atom in operands]
+        marks: list[Any] = [Mark(Ruled())(atom) for atom in operands]
         start = len(builder.equations)
         result = Flat.of(capture.call(f, *site.in_order(marks[closed:], read_only=True)))
         outputs = result.atoms

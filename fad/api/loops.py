@@ -20,6 +20,7 @@ from fad.tape import INDEX, Atom
 from fad.trace.trace import active, this_trace
 from fad.trace.tracer import Kind
 from fad.transforms.loop import Trips
+from fad.transforms.steering.watch import watch_start
 
 Function = Callable[..., Any]
 
@@ -145,4 +146,9 @@ def while_loop(test: Function, body: Function, init: Any) -> Any:
         carry = capture.call(body, carry)
         return carry, holds(carry), []
 
-    return traced_loop([test, body], step, init, holds, (), Trips.WHILE)[0]
+    def starts(carry: Any) -> list[Atom]:
+        first = holds(carry)
+        watch_start(first[0], Flat.of(carry).atoms)
+        return first
+
+    return traced_loop([test, body], step, init, starts, (), Trips.WHILE)[0]

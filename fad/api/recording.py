@@ -26,7 +26,7 @@ from fad.tape.builder import close
 from fad.trace.leaves import as_host
 from fad.trace.tracer import Kind, Tracer
 from fad.trace.views import Cell
-from fad.transforms import limit, vjp
+from fad.transforms import limit, steering, vjp
 from fad.transforms.jvp import active_variables
 from fad.transforms.loop import Loop
 
@@ -149,6 +149,7 @@ class Recording:
     outer: list[Var]
     arguments: list[Flat]
     result: Flat
+    results: int  # how many of its numbers are differentiated. The rest are auxiliary
 
     @property
     def count(self) -> int:
@@ -156,7 +157,17 @@ class Recording:
 
     def forward(self, active: Sequence[bool] | None = None) -> vjp.Forward:
         wanted = [True] * self.count if active is None else active
-        return vjp.forward(self.tape, self.tape.inputs, self._replayed(wanted))
+        return vjp.forward(self._reviewed(wanted), self.tape.inputs, self._replayed(wanted))
+
+    def _reviewed(self, active: Sequence[bool]) -> Tape:
+        """The tape, once it has been searched for the causes of a GradientWarning."""
+        owners = [i for i, flat in enumerate(self.arguments) for _ in flat.numbers]
+        flags = [
+            [False] * len(self.outer)
+            + [flag and owner == i for flag, owner in zip(active, owners, strict=True)]
+            for i in range(len(self.arguments))
+        ]
+        return steering.reviewed(self.tape, [own for own in flags if any(own)], self.results)
 
     def _replayed(self, active: Sequence[bool]) -> list[bool]:
         """Activity for all inputs. Each loop that it reaches is emitted anew with its checks, so the first may go."""
@@ -174,8 +185,9 @@ class Recording:
         return limit.reverse(run, self.tape.inputs, cotangents, start)[len(self.outer) :]
 
     def jvp(self, tangents: Sequence[Maybe]) -> tuple[list[Atom], list[Maybe]]:
-        self._replayed([tangent is not None for tangent in tangents])
-        return limit.jvp(self.tape, self.tape.inputs, [*[None] * len(self.outer), *tangents])
+        active = [tangent is not None for tangent in tangents]
+        self._replayed(active)
+        return limit.jvp(self._reviewed(active), self.tape.inputs, [*[None] * len(self.outer), *tangents])
 
     def by_argument(self, values: Sequence[Any]) -> list[list[Any]]:
         """Values for all differentiated leaves, split up by argument."""
@@ -188,14 +200,21 @@ class Recording:
         )
 
 
+def _as_it_is(result: Any) -> Any:
+    return result
+
+
 def record(
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     argnums: Argnums,
-    check: Callable[[Any], Any] = lambda result: result,
+    check: Callable[[Any], Any] = _as_it_is,
 ) -> Recording:
-    """Calls `function`, with new names for the arguments in `argnums`. `check` sees the result first."""
+    """Calls `function`, with new names for the arguments in `argnums`.
+
+    `check` sees the result first, and gives one number or (value, aux).
+    """
     builder, args = current(), list(args)
     chosen = positions(argnums, len(args))
     arguments = [differentiable(args[i], f"argument {i}") for i in chosen]
@@ -210,10 +229,12 @@ def record(
         args[i] = flat.with_numbers(own)
     start = len(builder.equations)
     with _writing_through(copies):
-        result = Flat.of(check(capture.call(function, *args, **kwargs)))
+        returned = check(capture.call(function, *args, **kwargs))
+        result = Flat.of(returned)
     outputs = result.atoms
     tape, outer = close(marks, builder.equations[start:], outputs)
-    return Recording(tape, outer, arguments, result)
+    value = returned[0] if check is not _as_it_is and type(returned) is tuple else returned
+    return Recording(tape, outer, arguments, result, sum(map(tree.is_numeric, tree.leaves(value))))
 
 
 @contextlib.contextmanager

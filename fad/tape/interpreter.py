@@ -30,23 +30,6 @@ class Values(dict[Atom, Any]):
         for var, result in zip(equation.outputs, results, strict=True):
             self[var] = np.asarray(result, var.dtype)
 
-    def demand(self, atom: Atom) -> np.ndarray:
-        """Computes one value, and only what it depends on."""
-        pending = [atom]
-        with np.errstate(all="ignore"):
-            while pending:
-                var = pending[-1]
-                if not isinstance(var, Var) or var in self:
-                    pending.pop()
-                    continue
-                assert var.equation is not None
-                missing = [a for a in var.equation.inputs if isinstance(a, Var) and a not in self]
-                if missing:
-                    pending += missing
-                else:
-                    self.step(var.equation)
-        return self[atom]
-
 
 @functools.lru_cache(maxsize=32)
 def _dying(tape: Tape) -> list[list[Atom]]:
@@ -60,14 +43,18 @@ def _dying(tape: Tape) -> list[list[Atom]]:
     return result[::-1]
 
 
-def run(tape: Tape, inputs: Sequence[Any]) -> list[np.ndarray]:
-    """The tape's outputs, which may be views of the inputs or of each other."""
-    if (other := stand_in.get()) is not None:
+def run(
+    tape: Tape, inputs: Sequence[Any], after: Callable[[Equation, Values], None] | None = None
+) -> list[np.ndarray]:
+    """The tape's outputs, which may be views of the inputs or of each other. `after` sees each equation."""
+    if after is None and (other := stand_in.get()) is not None:
         return other(tape, inputs)
     values = Values(zip(tape.inputs, inputs, strict=True))
     with np.errstate(all="ignore"):
         for equation, dead in zip(tape.equations, _dying(tape), strict=True):
             values.step(equation)
+            if after:
+                after(equation, values)
             for var in dead:
                 del values[var]
     return [values[atom] for atom in tape.outputs]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -114,11 +115,13 @@ class Atom(Typed):
 
 
 class Var(Atom):
-    __slots__ = ("equation",)
+    __slots__ = ("equation", "serial")
+    _serials = itertools.count()
 
     def __init__(self, type: Type, depth: int) -> None:
         self.type, self.depth = type, depth
         self.equation: Equation | None = None
+        self.serial = next(self._serials)  # greater than its operands'
 
     @property
     def op(self) -> Primitive | None:

@@ -13,12 +13,14 @@ from fad.api.products import jvp, vjp
 from fad.api.recording import positions
 from fad.api.typed import Argnums
 from fad.errors import ArgumentError
+from fad.testing.parting import parting_line
 from fad.trace.leaves import as_host
 
 Vector = list[Any]
 Map = Callable[[Vector], Vector]
 _STEP = 1e-5
 _ROUNDING = 4 * np.finfo(float).eps
+_STENCIL = 1, -1, 2, -2
 
 
 def _is_float(leaf: Any) -> bool:
@@ -29,6 +31,16 @@ def _dot(first: Vector, second: Vector) -> float:
     return float(sum(np.vdot(a, b) for a, b in zip(first, second, strict=True)))
 
 
+def _slope(a: Any, b: Any, c: Any, d: Any) -> Any:
+    """From the stencil's four points, so that the error falls with the fourth power of the step."""
+    return (8 * (a - b) - (c - d)) / (12 * _STEP)
+
+
+def _noise(value: Any) -> float:
+    """Differences of large values are no better than those values' rounding."""
+    return float(_ROUNDING * np.max(np.abs(value), initial=0) / _STEP)
+
+
 class _Checker:
     def __init__(self, rtol: float, atol: float, backend: str | None) -> None:
         self.rtol, self.atol, self.backend = rtol, atol, backend
@@ -37,10 +49,17 @@ class _Checker:
     def like(self, vector: Vector) -> Vector:
         return [np.asarray(self.random.normal(size=np.shape(x))) for x in vector]
 
-    def expect(self, found: Any, expected: Any, noise: float, what: str) -> None:
+    def is_close(self, found: Any, expected: Any, noise: float) -> bool:
         scale = np.max(np.abs(expected), initial=0)
-        if not np.all(np.abs(found - expected) <= self.atol + self.rtol * scale + noise):  # NaN fails too
-            raise AssertionError(f"{what} disagrees with finite differences:\n{found}\nagainst\n{expected}")
+        return bool(
+            np.all(np.abs(found - expected) <= self.atol + self.rtol * scale + noise)
+        )  # NaN fails too
+
+    def agrees(self, tangent: Any, around: Vector) -> bool:
+        """For a value on the way, of which only the finite elements need have a derivative."""
+        is_finite = np.isfinite(around).all(axis=0)
+        around = [np.where(is_finite, y, 0) for y in around]
+        return self.is_close(np.where(is_finite, tangent, 0), _slope(*around), _noise(around[0]))
 
     def check(self, function: Map, x: Vector, order: int, history: str = "") -> None:
         """Along one random direction, and then the same for both derivatives as functions of x."""
@@ -49,25 +68,31 @@ class _Checker:
         if not values:
             raise ArgumentError("check_grads has nothing to check, because the function returns no float.")
         direction, weights = self.like(x), self.like(values)
-        # Differences of large values are no better than those values' rounding.
-        noises = [_ROUNDING * np.max(np.abs(y), initial=0) / _STEP for y in values]
-        at = lambda t: compiled([np.asarray(a + t * _STEP * d) for a, d in zip(x, direction, strict=True)])
-        # Four points, so that the error falls with the fourth power of the step.
-        expected = [
-            (8 * (a - b) - (c - d)) / (12 * _STEP)
-            for a, b, c, d in zip(*map(at, (1, -1, 2, -2)), strict=True)
+        noises = list(map(_noise, values))
+        around = [
+            [np.asarray(a + t * _STEP * d) for a, d in zip(x, direction, strict=True)] for t in _STENCIL
         ]
+        expected = list(map(_slope, *map(compiled, around)))
+
+        def expect(found: Any, expected: Any, noise: float, what: str) -> None:
+            if not self.is_close(found, expected, noise):
+                source = parting_line(function, x, direction, around, self.agrees)
+                line = f"\nThey first part at\n{source.quoted()}" if source else ""
+                raise AssertionError(
+                    f"{what} disagrees with finite differences:\n{found}\nagainst\n{expected}{line}"
+                )
+
         pushed = lambda x: jvp(function, (x,), (direction,), backend=self.backend)[1]
         pulled = lambda x: vjp(function, x, backend=self.backend)[1](weights)[0]
         for found, slope, noise in zip(pushed(x), expected, noises, strict=True):
-            self.expect(found, slope, noise, f"forward mode{history}")
+            expect(found, slope, noise, f"forward mode{history}")
         size = _dot([np.abs(w) for w in weights], [np.abs(slope) for slope in expected])
         found, wanted = (
             np.array([_dot(pulled(x), direction), size]),
             np.array([_dot(weights, expected), size]),
         )
         noise = sum(np.linalg.norm(w) * own for w, own in zip(weights, noises, strict=True))
-        self.expect(found, wanted, noise, f"reverse mode{history}")
+        expect(found, wanted, noise, f"reverse mode{history}")
         if order > 1:
             self.check(pushed, x, order - 1, f" over forward mode{history}")
             self.check(pulled, x, order - 1, f" over reverse mode{history}")
@@ -88,7 +113,7 @@ def check_grads(
     Both modes are checked, nested in every way up to `order`, with all floats widened to float64.
     Leaves that are not floats are left as they are. A difference may be `atol` (1e-7) plus `rtol`
     (1e-5) times the size of the expected array, plus the rounding error of the differences.
-    The point must not lie on a kink.
+    The point must not lie on a kink. The message names the first line at which the two part.
     """
     if not isinstance(args, tuple | list) or order < 1:
         raise ArgumentError("check_grads needs a tuple of arguments, and an order of 1 or more.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,11 +22,13 @@ class Concern(NamedTuple):
 class Notice(Primitive):
     """Makes a call warn if any element of its first input is true. Further inputs are what the concern is about.
 
-    One that is not armed does nothing. It waits for a differentiation to find that it applies.
+    One that is not armed does nothing. It waits for a differentiation to find that it `applies`, given
+    which of the further inputs have a derivative.
     """
 
     concern: Concern = field(repr=False)
     is_armed: bool
+    applies: Callable[[Sequence[bool]], bool] | None = field(default=None, repr=False)
     foldable = False
 
     @property

@@ -12,7 +12,8 @@ from fad import errors
 from fad.errors import Source, UnsupportedError, user_source
 from fad.tape import Atom, Builder, Var, building, constant, current, emit
 from fad.tape.builder import Names, state
-from fad.tape.interpreter import Values
+from fad.trace.decisions import Decision
+from fad.trace.demand import OnDemand
 from fad.trace.guards import Check, Failed, Fault
 
 
@@ -30,10 +31,11 @@ class Trace(Builder):
     def __init__(self, assume_valid: bool = False) -> None:
         super().__init__()
         self.assume_valid = assume_valid  # compiling for example inputs, whose values need not pass checks
-        self.values = Values()
+        self.values = OnDemand()
         self.ranges: dict[Atom, tuple[int, int]] = {}  # of integers such as loop counters; they spare checks
         self.underived: set[Atom] = set()  # known to carry no derivative
         self.widenings: set[Source] = set()  # the lines where a scalar makes a float32 array float64
+        self.decisions: list[Decision] = []
         self.volatile: Volatility | None = None
         self.carries_gradients = False  # an optimiser's step has left some behind in a buffer
 
@@ -46,6 +48,7 @@ class Trace(Builder):
                 yield
         finally:
             self.is_open = False
+            self.values.shrink(0)
             errors.refusals.log = outer
         if swallowed:
             raise swallowed[0]

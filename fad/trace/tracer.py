@@ -21,6 +21,7 @@ from fad import versions
 from fad.errors import DTypeError, UnsupportedAttributeError, UnsupportedError
 from fad.tape import Atom, Shape, Type
 from fad.tape.types import Typed
+from fad.trace.decisions import decision
 from fad.trace.trace import active, this_trace
 from fad.trace.views import Cell, Step
 
@@ -140,7 +141,11 @@ class Tracer(Typed):
             return bool(np.empty(self.shape, bool))  # raises as NumPy does
         atom = self.atom
         truth = atom if self.dtype == bool else Atom.operations["not_equal"](atom, 0)
-        return bool(this_trace().assume(truth, "a truth value"))
+        trace = this_trace()
+        outcome = bool(trace.assume(truth, "a truth value"))
+        if not trace.is_static(truth) and (made := decision(truth, outcome, sys._getframe(1))):
+            trace.decisions.append(made)
+        return outcome
 
     def __index__(self) -> int:
         if self.undecided:
