@@ -125,6 +125,21 @@ def cond_bisection(p):
     return fad.fori_loop(0, 50, step, (0.0, 4.0))[0]
 
 
+def sign_bisection(p):
+    lo, hi = 0.0, 4.0
+    while hi - lo > 1e-10:
+        x = (lo + hi) / 2
+        lo, hi = (x, hi) if np.sign(x * x - p) == np.sign(lo * lo - p) else (lo, x)  # here
+    return x
+
+
+def sign_steps(p):
+    x = 2.0
+    for k in range(30):
+        x -= 2.0**-k * np.sign(x * x - p)  # here
+    return x
+
+
 def bit_by_bit(p):
     x = 0.0
     for k in range(30):
@@ -191,6 +206,8 @@ WRONG = {
     "while_loop up to p": (lambda p: while_bisection(p, p), 2.0, COMPARED, halve),
     "fori_loop of cond": (lambda p: cond_bisection(p) + p, 2.0, COMPARED, cond_bisection),
     "checkpoint": (fad.checkpoint(while_bisection), 2.0, COMPARED, halve),
+    "signs": (sign_bisection, 2.0, COMPARED),
+    "steps by sign": (sign_steps, 2.0, COMPARED),
     "bit by bit": (bit_by_bit, 2.0, COMPARED),
     "converged": (newton, 4.0, COMPARED),
     "converged, with break": (newton_with_break, 4.0, COMPARED),
@@ -361,6 +378,7 @@ RIGHT = {
     "a step": (lambda x: np.sum(np.where(x > 1.5, 1.0, 0.0)) + V[np.argmax(x)], V),
     "series": (lambda v: 1 + v / 2 if abs(v) < 1e-8 else np.expm1(v) / v, 0.0),
     "series under isclose": (lambda v: 1 + v / 2 if np.isclose(v, 0) else np.expm1(v) / v, 0.0),
+    "friction": (lambda k: fad.fori_loop(0, 20, lambda i, v: v - 0.13 * k * np.sign(v), 1.0), 1.0),
     "sorting": (insertion_sort, SIGNAL[:8]),
     "lookup": (lookup, 0.3),
     "newton": (newton, 3.0),

@@ -20,7 +20,8 @@ from fad.transforms.loop import Loop, Trips
 SEARCH = 4  # this many comparisons, each of the outcome of the one before, are a search
 MANY = 8  # a line that compares one value this often is in a loop
 
-_COMPARISONS = (table.less, table.less_equal, table.equal, table.not_equal)
+_ORDERINGS = (table.less, table.less_equal, table.sign, table.signbit)
+_COMPARISONS = (*_ORDERINGS, table.equal, table.not_equal)
 _ARITHMETIC = (table.add, table.subtract, table.multiply, table.divide)
 
 
@@ -29,14 +30,14 @@ class Ruled:
 
 
 def is_comparison(equation: Equation) -> bool:
-    """Of floats. A truth value of one is a comparison with 0."""
+    """Of floats. A sign or a truth value of one is a comparison with 0."""
     op = equation.op
     return (op in _COMPARISONS or (type(op) is Cast and op.dtype == BOOL)) and equation.inputs[0].is_float
 
 
 def is_equality(equation: Equation) -> bool:
     """`x != x` asks for a NaN instead."""
-    is_test = equation.op not in (table.less, table.less_equal) and is_comparison(equation)
+    is_test = equation.op not in _ORDERINGS and is_comparison(equation)
     return is_test and len(set(equation.inputs)) == len(equation.inputs)
 
 

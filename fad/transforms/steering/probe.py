@@ -99,18 +99,29 @@ class _Probe:
         return any(0 < factor * abs(near[k] - here[k]) < abs(far[k] - here[k]) for k in (0, 1))
 
 
+def _is_of_signs(atom: Atom) -> bool:
+    return atom.op is table.sign or (
+        atom.op is table.multiply and any(x.op is table.sign for x in atom.operands)
+    )
+
+
 def comparisons_in(truth: Atom, limit: int = 64) -> list[Equation]:
-    """Those that a truth value is made of, as far as `limit` steps back find them."""
+    """Those that a truth value is made of, the latest first, as far as `limit` steps back find them."""
     found, pending, seen = [], [truth], set[Atom]()
     while pending and len(seen) < limit:
         var = pending.pop()
-        if isinstance(var, Var) and var.equation and not var.is_float and var not in seen:
+        if (
+            isinstance(var, Var)
+            and var.equation
+            and var not in seen
+            and (not var.is_float or _is_of_signs(var))
+        ):
             seen.add(var)
             if is_comparison(var.equation):
                 found.append(var.equation)
-            elif not var.equation.op.subtapes:
+            if var.op is not table.sign and not var.equation.op.subtapes:
                 pending += var.operands
-    return found
+    return sorted(found, key=lambda equation: -equation.outputs[0].serial)
 
 
 def _closes_in(probe: _Probe, line: Sequence[tuple[Decision, list[Equation]]], factor: float) -> bool:
