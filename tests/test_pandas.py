@@ -47,6 +47,7 @@ BODIES = [
     "d = copy.deepcopy(df); return (x[0] ** d.t - (-d.y) // 2 + 2 / (x[1] + d.n) % 1.5).sum() + np.size(d.t)",
     "m = (x[0] * df.t > 0.5) & ~(df.y > 99); return np.mean((x[1] * df.t)[m] - df.y[m]) + m.sum() * x[2]",
     "return (df[['t', 'y']] @ np.outer(x[:2], x)).sum().std() + (np.outer(x, x[[0, 1, 2, 0]]) @ df[['t', 'y']]).y.std()",
+    "r = (x[0] * df.gap) ** 2; return r.diff().sum() * r.count() + (r.shift(-2) * df.t).sum() + r.shift(9).sum()",
     "a = np.zeros(4); b = a; a += x[0] * df.t; return a.std() + b.sum()",
     "a = np.zeros(4); a[:] = x[0] * df.t; return a @ x[df.n] + np.where(df.t > x[0], df.y, x[1]).sum()",
     "return sum(x[0] * t * y for t, y in zip(df.t, df['y'])) + sum(x[1] * df[c].sum() for c in df if c != 'g')",
@@ -117,7 +118,9 @@ def test_the_rest_of_pandas_runs_on_every_call(body):
     assert len(warned) == 1 and "every call" in str(warned[0].message)
 
 
-@pytest.mark.parametrize("body", ["return (x * s).rank().sum()", "return (x * s).sum(min_count=9)"])
+@pytest.mark.parametrize(
+    "body", ["return (x * s).rank().sum()", "return np.sum(x * s.index)", "return (x * s).sum(min_count=9)"]
+)
 def test_a_derivative_through_the_rest_is_refused(body):
     with pytest.raises(fad.UnsupportedError, match="to_numpy"):
         fad.grad(cell(program(body))["f"], backend="numpy")(X)

@@ -80,6 +80,19 @@ WATCHED = {
         2,
         "A.__call__ = lambda s: 0",
     ),
+    "attribute of a member": (
+        "import enum\nE = enum.Enum('E', 'A'); E.A.k = 2.0\nf = lambda x: E(1).k * x[0]",
+        1,
+        "E.A.k = 3.0",
+    ),
+    "__dict__ of a function": ("g.k = 2.0\nf = lambda x: sum(vars(g).values()) * x[0]", 1, "g.k = 3.0"),
+    "a property's __get__": (
+        "p = property(operator.attrgetter('k'))\nf = lambda x: p.__get__(obj) * x[0]",
+        1,
+        "Config.k = 3.0",
+    ),
+    "a function's __call__": ("g.__call__(x[0])", 1, "g.__defaults__ = (3.0,)"),
+    "union of types": ("Real = int | float\nf = lambda x: isinstance(x[0], Real) * x[1]", 1),
     "bound signature": ("g(*inspect.signature(g).bind(x[0]).args)", 1),
     "entry of globals()": ("K = 2.0\nf = lambda x: globals()['K'] * x[0]", 1, "K = 3.0"),
     "assigned class": ("x[0] if isinstance(obj, Config) else x[1]", 2, "obj.__class__ = Other"),
@@ -193,6 +206,13 @@ def test_each_thread_reads_its_own_attributes():
         thread.join()
         seen.append(slope(1.0))
     assert seen == [2, 3, 2, 3] and slope.cache_info().traces == 1
+
+
+def test_a_name_that_is_added_to_numpy_is_noticed(monkeypatch):
+    slope = fad.grad(lambda x: getattr(np, "added", 1.0) * x, backend="numpy")
+    assert slope(1.0) == 1
+    monkeypatch.setattr(np, "added", 3.0, raising=False)
+    assert slope(1.0) == 3
 
 
 def test_the_precision_of_decimals_is_watched():

@@ -2,7 +2,8 @@
 
 The function runs as a copy whose bytecode has hooks in it (rewrite, hooks). They turn what it reads
 from outside its arguments into hidden inputs and guards (watcher, holders, attributes), keep back
-what it writes there (effects), and route its calls (calls, libraries, substitutes, maths).
+what it writes there (effects), and route its calls (calls, libraries, substitutes, maths, frames).
+Code that it cannot hook is trusted only if it is on a list (trusted).
 """
 
 from __future__ import annotations

@@ -150,6 +150,9 @@ def load_generic(watcher: Watcher, owner: Any, name: str, site: Site | None = No
     if name == "__class__" and static is vars(object)[name]:
         watcher.guard_class(owner)
         return kind
+    if name == "__dict__" and kind is types.FunctionType and not is_owned:  # its holder has its slots too
+        watcher.refuse_if_changed(owner, "vars")
+        return watcher.obtained(vars(owner))
     if name == "__dict__" and has_dict(kind) and not is_owned:
         return watcher.holder(owner).whole()
     in_slot = is_field(kind, name)
@@ -291,7 +294,12 @@ def load_of_module(watcher: Watcher, module: types.ModuleType, name: str, site: 
             raise AttributeError(f"module {namespace.get('__name__')!r} has no attribute {name!r}")
         return watcher.callee(fallback)(name)
     # A library's own objects, such as np.pi and scipy.stats.norm, are constants.
-    found, holder = getattr(module, name), watcher.holder(module)
+    holder = watcher.holder(module)
+    try:
+        found = getattr(module, name)
+    except AttributeError:
+        holder.get(name)  # a guard that it stays absent
+        raise
     if name in holder.read:
         return found
     if name in vars(module) and site and not site.in_library:

@@ -41,6 +41,7 @@ from fad.trace.tracer import FUNCTIONS, Tracer
 
 _BUILTINS = (types.BuiltinFunctionType, types.MethodWrapperType)
 _LASTING = (types.FunctionType, type, np.ufunc, type(np.sum))
+_HOLDING_CODE = (types.FunctionType, types.MethodType, functools.partial, staticmethod)
 _CACHED = type(functools.cache(len))
 
 # These run no code of the user's, or have to be called from the user's own frame.
@@ -168,6 +169,12 @@ class Caller(Watcher):
                 return functools.partial(SUBSTITUTES[unbound], self, bound)
         if type(bound) is contextvars.ContextVar and name == "get":
             return functools.partial(self._variable, bound)
+        if name == "__call__" and type(bound) in _HOLDING_CODE:
+            return self.callee(bound)
+        if name == "__get__" and type(bound) is property and bound.fget:
+            return lambda owner, kind=None, get=bound.fget: (
+                bound if owner is None else self.callee(get)(owner)
+            )
         if name == "__call__" and isinstance(bound, type):
             return functools.partial(self.instantiate, bound)
         if id(bound) in self.names and name in standard.MUTATORS:

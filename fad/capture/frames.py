@@ -14,9 +14,10 @@ import numpy as np
 from fad.capture import origins, queries, series
 from fad.capture.attributes import Member
 from fad.capture.kinds import MISSING
-from fad.capture.labelled import INDEXES, Labelled, is_pandas
+from fad.capture.labelled import ADVICE, INDEXES, Labelled, is_pandas
 from fad.capture.values import inside, mapped
 from fad.capture.watcher import Watcher
+from fad.errors import UnsupportedError
 from fad.numpy import lookup
 from fad.trace.tracer import Kind, Tracer
 
@@ -141,9 +142,13 @@ def call(
         if queries.can_ask(watcher, function, fixed, options):
             return queries.ask(watcher, function, *fixed, **options)
     tracers = [item.traced if type(item) is Labelled and item.real is None else item for item in found]
-    if source and any(type(x) is Tracer and watcher.trace.carries_derivative(x.atom) for x in tracers):
-        return source(*args, **kwargs)
-    watcher.only_this_call(f"it uses {getattr(function, '__name__', 'a function')} on a pandas object")
+    name = getattr(function, "__name__", "a function")
+    if any(type(x) is Tracer and watcher.trace.carries_derivative(x.atom) for x in tracers):
+        if source:
+            return source(*args, **kwargs)
+        kind = next(item.plain_type.__name__ for item in found if type(item) is Labelled)
+        raise UnsupportedError(f"fad cannot differentiate through {name} of this pandas {kind}.", ADVICE)
+    watcher.only_this_call(f"it uses {name} on a pandas object")
     args, kwargs = mapped(lambda item: item.plain() if type(item) is Labelled else item, (args, kwargs))
     for real in filter(is_pandas, inside((args, kwargs))):
         watcher.captured[id(real)] = real

@@ -38,6 +38,8 @@ _MARKERS = (
     type(sys.float_info),
     type(sys.version_info),
     type(np._NoValue),
+    types.GenericAlias,
+    types.UnionType,
     type(vars(abc.ABC)["_abc_impl"]),
 )  # type: ignore[attr-defined]
 _CODE = (types.ModuleType, types.CodeType, type, functools.partial, np.ufunc, type(np.sum))

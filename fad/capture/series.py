@@ -276,6 +276,27 @@ def _clip(watcher: Watcher, x: Labelled, values: Any, lower: Any = None, upper: 
     return computed(clipped, axes_of(watcher, x), _title(x))
 
 
+@_rule("shift")
+def _shift(watcher: Watcher, x: Labelled, values: Any, periods: Any = 1) -> Any:
+    if type(periods) is not int or values.dtype.kind != "f":
+        return MISSING
+    moved, kept = np.full_like(values, np.nan), max(len(values) - abs(periods), 0)
+    first, last = slice(kept), slice(len(values) - kept, None)
+    moved[last if periods > 0 else first] = values[first if periods > 0 else last]
+    return computed(moved, axes_of(watcher, x), _title(x))
+
+
+@_rule("diff")
+def _diff(watcher: Watcher, x: Labelled, values: Any, periods: Any = 1) -> Any:
+    earlier = _shift(watcher, x, values, periods)
+    return MISSING if earlier is MISSING else elementwise(watcher, np.subtract, x, earlier)
+
+
+@_rule("count")
+def _count(watcher: Watcher, x: Labelled, values: Any) -> Any:
+    return computed(np.sum(~np.isnan(values), axis=0), axes_of(watcher, x)[1:])
+
+
 # ---- Items
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import enum
 import functools
 import itertools
 import operator
@@ -107,6 +108,7 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
             raise
         raise UnsupportedError(f"{name} cannot take a traced value.", REWRITE) from None
     is_new = isinstance(function, type) or name in ("__new__", "deepcopy", "copy")
+    is_new = is_new and not isinstance(result, enum.Enum)  # an Enum's call only finds a member
     return watcher.own(result) if is_new and type(result) not in SIMPLE else result
 
 

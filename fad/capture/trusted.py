@@ -27,7 +27,8 @@ _STANDARD = {
         "__build_class__ __import__ abs all any ascii bin chr format hash hex iter len max min oct ord pow repr "
         "round sorted sum NoneType bool bytearray bytes classmethod complex dict dict_items dict_keys dict_values "
         "enumerate filter float frozenset generator int list map mappingproxy memoryview method odict_items "
-        "odict_keys odict_values property range reversed set slice staticmethod str tuple zip function.__get__ "
+        "odict_keys odict_values property.__new__ range reversed set slice staticmethod str tuple zip function.__get__ "
+        "property.deleter property.getter property.setter "
         "function.__repr__ object.__eq__ object.__format__ object.__hash__ object.__init_subclass__ object.__ne__ "
         "object.__new__ object.__repr__ object.__str__ type.__or__ type.__repr__ type.__ror__ type.mro"
     ),
