@@ -23,6 +23,7 @@ from fad.capture.watcher import Watcher, active
 from fad.errors import Source, UnsupportedError
 
 _trusted: dict[int, dict[str, Any]] = {}  # the namespaces of fad's own modules, by id
+_INCIDENTAL = ("__del__", "__annotate__")  # from 3.14, annotations are evaluated once, when first read
 _MACHINERY = (
     "importlib",
     "_frozen_importlib",
@@ -54,7 +55,7 @@ def _is_machinery(frame: FrameType | None) -> bool:
     ):
         return origins.of_namespace(frame.f_back.f_globals) is Origin.NUMERIC  # code that SciPy generated
     while frame is not None and not is_hooked(frame.f_code):
-        if str(frame.f_globals.get("__name__")).startswith(_MACHINERY) or frame.f_code.co_name == "__del__":
+        if str(frame.f_globals.get("__name__")).startswith(_MACHINERY) or frame.f_code.co_name in _INCIDENTAL:
             return True
         if _is_fads_question(frame):
             return True
