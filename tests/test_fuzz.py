@@ -21,7 +21,10 @@ from fad.ops.elementwise import ROWS
 from fad.tape import Primitive
 from fad.transforms import simplify
 
-NOT_GENERATED = {"Watch": "only debug_nans emits it, and it raises at the NaNs that programs are given"}
+NOT_GENERATED = {
+    "Watch": "only debug_nans emits it, and it raises at the NaNs that programs are given",
+    "Notice": "it computes nothing, and comes with a warning",
+}
 FAMILIES = "polygamma", "erfcx", "bessel"
 DRAWS = {
     "unary": 600,
