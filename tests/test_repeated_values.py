@@ -181,6 +181,16 @@ def test_a_cutoff_for_small_values_is_not_crossed():
     check_both_modes(f, WEIGHTS[:5, :2])
 
 
+@pytest.mark.parametrize("floor", [0, 1e-5])
+def test_the_root_of_a_gram_matrix_of_low_rank(floor):
+    def by_svd(x):
+        u, s, _ = linalg.svd(x, full_matrices=False)
+        return weighed((u * (np.sqrt(s * s + floor) - np.sqrt(floor))) @ u.T)
+
+    f, x = lambda x: weighed(applied(lambda w: np.sqrt(np.maximum(w + floor, 0)), x @ x.T)), WEIGHTS[:7, :2]
+    assert_close(fad.grad(f, backend="numpy")(x), differences(by_svd, x), 1e-5)
+
+
 def test_float32(backend):
     x = symmetric([2, 2, 5])
     gradient = fad.grad(logarithm, backend=backend)(x.astype(np.float32))

@@ -63,14 +63,15 @@ def _three(evaluate: Callable[[Atom, Atom], Sequence[Atom]], step: Atom, third: 
 
 
 def limit(
-    evaluate: Callable[[Atom, Atom], Sequence[Atom]],
+    evaluate: Callable[[Atom, Atom, Atom], Sequence[Atom]],
     ordinary: Sequence[Atom],
     is_close: Atom,
     is_repeated: Atom,
     precision: Precision,
 ) -> tuple[list[Atom], Atom]:
-    """The limit of `evaluate(step, disturbance)` in float64, and whether there is one.
+    """The limit of `evaluate(step, disturbance, is_retry)` in float64, and whether there is one.
 
+    If the levels run out, they are all tried once more with `is_retry`.
     `ordinary` is its value at 0. That competes with the limit unless `is_repeated`, and stands unless `is_close`.
     The axes of these two lead all arrays, and each lane along them is judged alone.
     """
@@ -80,14 +81,15 @@ def limit(
     choose = lambda test, a, b: [ops.where(by_lane(test, x), x, y) for x, y in zip(a, b, strict=True)]
 
     def advance(carry: list[Atom], _: list[Atom]) -> tuple[list[Atom], list[Atom]]:
-        (_go, level, size, least), best, last_even, last_odd = split(carry, 4, count, count)
-        is_trial = level < 1
+        (_go, turn, size, least), best, last_even, last_odd = split(carry, 4, count, count)
+        is_trial, is_retry = turn < 1, turn > p.levels
+        level = ops.where(is_retry, turn - p.levels, turn)
         step = ops.where(is_trial, p.trial, table.power(p.ratio, 1 - level) * p.first)
-        up, down, disturbed = _three(evaluate, step, ops.where(is_trial, 0, step))
+        up, down, disturbed = _three(lambda *at: evaluate(*at, is_retry), step, ops.where(is_trial, 0, step))
         even, odd = ([x * 0.5 for x in minus(up, down, sign)] for sign in (-1.0, 1.0))
         noise = norm(minus(disturbed, choose(is_trial, best, up))) * (p.rounding / _DISTURBANCE)
         drift, reach = norm(minus(even, last_even)), norm(up)
-        size = table.maximum(size, ops.where(table.isfinite(reach) & ~is_trial, reach, 0))
+        size = table.maximum(ops.where(level > 1, size, 0), ops.where(table.isfinite(reach) & ~is_trial, reach, 0))
 
         # Level 0 tries the ordinary result, which is right if nothing depends on the close values' vectors.
         own = norm(best)
@@ -104,8 +106,9 @@ def limit(
         best = choose(is_better, minus(even, minus(last_even, even), weight), best)
         least = ops.where(is_trial, first, ops.where(is_better, error, least))
         is_done = (least <= size * p.goal) | ((level > 1) & (noise > least))
-        go = ops.reduce("maximum", ~is_done) & (level < p.levels)
-        return [go, level + 1, size, least, *best, *even, *odd], []
+        is_done = is_done | ((turn >= p.levels) & ~is_retry & (table.isfinite(least) | ~is_repeated))
+        go = ops.reduce("maximum", ~is_done) & (turn < 2 * p.levels)
+        return [go, turn + 1, size, least, *best, *even, *odd], []
 
     lanes = Type(is_close.shape, FLOAT)
     start: list[Atom] = [full(Type((), BOOL), True), full(Type((), FLOAT), 0), full(lanes, 0), full(lanes, 0)]

@@ -1,7 +1,8 @@
 """Runs a derivative's tape a step away from repeated values, with the decisions that it takes at them.
 
-Every variable has two values: here, and nearby. Comparisons are made here only. So the step crosses no threshold
-of the function's, such as a cutoff for small eigenvalues, and changes no branch and no loop's length.
+Every variable has two values: here, and nearby. Comparisons are made here, so that the step crosses no threshold
+of the function's, such as a cutoff for small eigenvalues. A kink that lies right here, as in `maximum(w, 0)`, needs
+them made nearby instead. Even then the step changes no branch and no loop's length.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fad.ops.elementwise import Cast, Elementwise
+from fad.ops.elementwise import Cast, Elementwise, where
 from fad.ops.linalg.repeated import Factors, Poles
 from fad.tape import Atom, Primitive, Tape, emit
 from fad.tape.builder import Names, replay
@@ -37,6 +38,7 @@ def _decides(op: Primitive) -> bool:
 class Nearby:
     step: Atom  # as a share of each matrix's norm
     disturbance: Atom  # see `Poles.disturbed`
+    decides_anew: Atom
     is_nested: bool
 
     def run(self, tape: Tape, here: Sequence[Atom], there: Sequence[Atom]) -> Pair:
@@ -58,7 +60,7 @@ class Nearby:
             return self.run(op.subtapes[0], here, there)
         results = list(emit(op, *here))
         if _decides(op):
-            return results, results
+            return results, [where(self.decides_anew, op(*there), results[0])]
         if isinstance(op, Mending):
             return results, [*there[: len(results) - 1], results[-1]]
         if isinstance(op, Factors):
