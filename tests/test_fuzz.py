@@ -24,6 +24,7 @@ from fad.transforms import simplify
 NOT_GENERATED = {
     "Watch": "only debug_nans emits it, and it raises at the NaNs that programs are given",
     "Notice": "it computes nothing, and comes with a warning",
+    "Inherited": "it computes nothing, and only a second derivative through eigenvectors emits it",
 }
 FAMILIES = "polygamma", "erfcx", "bessel"
 DRAWS = {

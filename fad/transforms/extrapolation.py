@@ -89,7 +89,9 @@ def limit(
         even, odd = ([x * 0.5 for x in minus(up, down, sign)] for sign in (-1.0, 1.0))
         noise = norm(minus(disturbed, choose(is_trial, best, up))) * (p.rounding / _DISTURBANCE)
         drift, reach = norm(minus(even, last_even)), norm(up)
-        size = table.maximum(ops.where(level > 1, size, 0), ops.where(table.isfinite(reach) & ~is_trial, reach, 0))
+        size = table.maximum(
+            ops.where(level > 1, size, 0), ops.where(table.isfinite(reach) & ~is_trial, reach, 0)
+        )
 
         # Level 0 tries the ordinary result, which is right if nothing depends on the close values' vectors.
         own = norm(best)

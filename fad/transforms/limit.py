@@ -129,7 +129,9 @@ class Limit(Mending):
         ordinary, (is_close, is_repeated), operands = self._parts(inputs)
 
         def nearby(step: Atom, disturbance: Atom, decides_anew: Atom) -> list[Atom]:
-            return Nearby(step, disturbance, decides_anew, self.is_nested).run(self.body, operands, operands)[1]
+            return Nearby(step, disturbance, decides_anew, self.is_nested).run(self.body, operands, operands)[
+                1
+            ]
 
         def mended() -> list[Atom]:
             precision = extrapolation.SINGLE if self._is_single() else extrapolation.DOUBLE
