@@ -85,7 +85,9 @@ def limit(
         is_trial, is_retry = turn < 1, turn > p.levels
         level = ops.where(is_retry, turn - p.levels, turn)
         step = ops.where(is_trial, p.trial, table.power(p.ratio, 1 - level) * p.first)
-        up, down, disturbed = _three(lambda *at: evaluate(*at, is_retry), step, ops.where(is_trial, 0, step))
+        up, down, disturbed = _three(
+            lambda at, by: evaluate(at, by, is_retry), step, ops.where(is_trial, 0, step)
+        )
         even, odd = ([x * 0.5 for x in minus(up, down, sign)] for sign in (-1.0, 1.0))
         noise = norm(minus(disturbed, choose(is_trial, best, up))) * (p.rounding / _DISTURBANCE)
         drift, reach = norm(minus(even, last_even)), norm(up)
