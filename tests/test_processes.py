@@ -47,18 +47,18 @@ def test_threads_never_share_scratch_memory(tmp_path):
     """Short calls, so that on a free-threaded Python many take and return a block at the same moment."""
     script = """
         middle = fad.jit(lambda x: np.sort(np.cumsum(x))[1500] if x[0] else x[0])
-        rest = fad.jit(lambda x, n: fad.fori_loop(0, n, lambda i, x: np.sort(-x), x)[0])
+        step = fad.jit(lambda x: x + 1)
         wrong = []
 
         def work(k):
             x = np.full(3000, float(k))
             wrong.extend(k for _ in range(300) if middle(x) != 1501 * k)
-            wrong.extend(k for _ in range(20_000) if rest(x, 0) != k)
+            wrong.extend(k for _ in range(300_000) if step(float(k)) != k + 1)
 
         threads = [threading.Thread(target=work, args=(k,)) for k in range(1, 5)]
         [thread.start() for thread in threads]
         [thread.join() for thread in threads]
-        print(wrong, rest.cache_info().traces)
+        print(wrong, step.cache_info().traces)
     """
     assert run(tmp_path, script) == "[] 1"
 
