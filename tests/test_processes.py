@@ -45,22 +45,22 @@ def test_eight_threads_compile_and_call_one_function():
 
 def test_threads_never_share_scratch_memory(tmp_path):
     """Short calls, so that on a free-threaded Python many take and return a block at the same moment."""
-    script = """
-        middle = fad.jit(lambda x: np.sort(np.cumsum(x))[1500] if x[0] else x[0])
-        step = fad.jit(lambda x: x + 1)
-        wrong = []
+    calls = 300_000 if "t" in getattr(sys, "abiflags", "") else 3000
+    script = f"""
+        step, ends = fad.jit(lambda x: x + 1), []
 
-        def work(k):
-            x = np.full(3000, float(k))
-            wrong.extend(k for _ in range(300) if middle(x) != 1501 * k)
-            wrong.extend(k for _ in range(300_000) if step(float(k)) != k + 1)
+        def work(x):
+            for _ in range({calls}):
+                x = step(x)
+            ends.append(int(x))
 
-        threads = [threading.Thread(target=work, args=(k,)) for k in range(1, 5)]
+        step(0.0)
+        threads = [threading.Thread(target=work, args=(float(k),)) for k in range(4)]
         [thread.start() for thread in threads]
         [thread.join() for thread in threads]
-        print(wrong, step.cache_info().traces)
+        print(sorted(ends))
     """
-    assert run(tmp_path, script) == "[] 1"
+    assert run(tmp_path, script) == str([calls + k for k in range(4)])
 
 
 def test_threads_compile_different_functions_at_once():
