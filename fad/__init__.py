@@ -45,7 +45,7 @@ with versions.importing():
         TreeError,
         UnsupportedError,
     )
-    from fad.runtime.device import release_device_memory, to_device, to_host
+    from fad.runtime.device.transfer import release_device_memory, to_device, to_host
     from fad.storage import load, save
 
 __version__ = "0.1.0"

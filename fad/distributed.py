@@ -24,7 +24,7 @@ from fad.buffer.layout import Layout, Mode
 from fad.buffer.ledger import Ledger, in_one_unit
 from fad.buffer.values import rescaled, zeros
 from fad.errors import ArgumentError, DistributedError, DTypeError, FadError, UnsupportedError
-from fad.runtime.device import placed_like
+from fad.runtime.device.transfer import placed_like
 from fad.trace.trace import active
 
 __all__ = ["allreduce", "broadcast", "rank", "size"]

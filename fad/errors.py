@@ -30,15 +30,15 @@ class Source(NamedTuple):
         return f"  {self} in {self.function}   {text}".rstrip()
 
 
-_FAD = os.path.dirname(__file__) + os.sep
+FAD_FOLDER = os.path.dirname(__file__) + os.sep
 _NUMPY = os.path.dirname(np.__file__) + os.sep
 _SCIPY = os.path.join(os.path.dirname(_NUMPY[:-1]), "scipy") + os.sep
-_LIBRARIES = (_FAD, _NUMPY, _SCIPY, os.path.dirname(optree.__file__) + os.sep, "<fad")
+_LIBRARIES = (FAD_FOLDER, _NUMPY, _SCIPY, os.path.dirname(optree.__file__) + os.sep, "<fad")
 
 
 @functools.lru_cache(maxsize=4096)
 def is_library(file: str) -> bool:
-    if file.startswith(_FAD + "examples"):
+    if file.startswith(FAD_FOLDER + "examples"):
         return False
     return file.startswith(_LIBRARIES) or file.endswith(os.sep + "contextlib.py")
 

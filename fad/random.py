@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.api.operands import Array, array, check, converted, floats, sizes, whole
 from fad.errors import ArgumentError, DTypeError, RangeError, ShapeError
-from fad.numpy.core import common_shape, has_tracer, lift, wrap
+from fad.numpy.protocol.core import common_shape, has_tracer, lift, wrap
+from fad.numpy.protocol.operands import Array, array, check, converted, floats, sizes, whole
 from fad.ops.threefry import WORD, Threefry
 from fad.tape import Shape, emit
 from fad.trace.tracer import Tracer

@@ -15,7 +15,7 @@ import fad
 from fad.backends.cpu.cpython import capsule_address
 from fad.backends.cuda import blas, dlpack, toolkit
 from fad.backends.cuda.driver import _api
-from fad.schedule import gpu
+from fad.schedule.gpu import pipeline
 
 
 @pytest.fixture(scope="session")
@@ -28,7 +28,7 @@ def driver(installed, monkeypatch):
     monkeypatch.setattr(toolkit, "to_ptx", lambda module, cc: module)
     monkeypatch.setattr(toolkit, "assemble", lambda module, cc: (module.encode(), ""))
     monkeypatch.setattr(blas, "library", installed.cublas)
-    monkeypatch.setattr(gpu, "LIBRARY_WORK", 0)
+    monkeypatch.setattr(pipeline, "LIBRARY_WORK", 0)
     installed.reset()
     yield installed
     assert not installed.faults, installed.faults[0]

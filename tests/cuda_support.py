@@ -13,9 +13,9 @@ from fad.backends.cuda import driver, toolkit
 from fad.loops.exprs import Buffer, apply, load
 from fad.loops.index import ZERO
 from fad.loops.statements import Store, walk, with_blocks
-from fad.schedule import gpu
-from fad.schedule.gpu_statements import Barrier, Kernel
-from fad.schedule.gpu_teams import Team
+from fad.schedule.gpu import pipeline
+from fad.schedule.gpu.statements import Barrier, Kernel
+from fad.schedule.gpu.teams import Team
 
 needs_extra = pytest.mark.skipif(
     importlib.util.find_spec("numba_cuda") is None or toolkit.is_simulated(),
@@ -64,7 +64,7 @@ def device(request, plain_device):
 @pytest.fixture
 def whole_grid(monkeypatch):
     """Schedules small nests as large ones are, rather than all together on one block."""
-    monkeypatch.setattr(gpu, "ONE_BLOCK_WORK", 0)
+    monkeypatch.setattr(pipeline, "ONE_BLOCK_WORK", 0)
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ def assert_agrees(function, *args, slack=1):
 
 def program_of(function, *args, has_blas=False):
     compiled = function if hasattr(function, "trace") else fad.jit(function)
-    return gpu.gpu_program(compiled.trace(args, {}).job, has_blas)
+    return pipeline.gpu_program(compiled.trace(args, {}).job, has_blas)
 
 
 def found_in(program, kind=Kernel):

@@ -9,8 +9,9 @@ from cuda_support import assert_agrees, assert_same, found_in, normal, program_o
 import fad
 from fad.backends.cuda import codegen
 from fad.loops.statements import Loop
-from fad.schedule import gpu_kernels, gpu_loads, gpu_teams
-from fad.schedule.gpu_statements import Atomic, Barrier, Grouped, Polled, Shuffle
+from fad.schedule.gpu import kernels as gpu_kernels
+from fad.schedule.gpu import loads, teams
+from fad.schedule.gpu.statements import Atomic, Barrier, Grouped, Polled, Shuffle
 
 F32 = np.float32
 
@@ -82,7 +83,7 @@ def test_threads_take_several_points_when_the_grid_is_full(device, monkeypatch):
 
 @pytest.mark.parametrize("shape", [(37, 1), (211, 173), (7, 9001)])
 def test_loads_for_several_iterations_go_first(plain_device, whole_grid, monkeypatch, shape):
-    monkeypatch.setattr(gpu_loads, "LEAST_BYTES", 0)
+    monkeypatch.setattr(loads, "LEAST_BYTES", 0)
     monkeypatch.setattr(gpu_kernels, "MOST_BLOCKS", 3)
 
     def update(x, total, rows):
@@ -276,7 +277,7 @@ def test_the_host_reads_nothing_on_each_step_of_a_loop(whole_grid):
 
 
 def test_the_comparison_fails_without_atomics(simulator, interleaved, whole_grid, monkeypatch):
-    monkeypatch.setattr(gpu_teams, "with_atomics", lambda block, buffers: block)
+    monkeypatch.setattr(teams, "with_atomics", lambda block, buffers: block)
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         assert_agrees(fad.grad(lambda x, rows: np.sum(x[rows] ** 2)), normal(5), np.arange(999) % 5)
 

@@ -9,7 +9,7 @@ from cuda_support import assert_agrees, assert_same, normal, why_no_gpu
 
 import fad
 from fad.backends.cuda import blas
-from fad.schedule import gpu
+from fad.schedule.gpu import pipeline
 
 pytestmark = pytest.mark.gpu
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU's memory
@@ -137,7 +137,7 @@ def test_a_tensor_that_requires_a_gradient_is_detached(torch):
 def test_cublas_takes_every_layout_in_and_out_of_a_graph(whole_grid, monkeypatch, dtype):
     if blas.library() is None:
         pytest.skip("needs the `cublas` extra")
-    monkeypatch.setattr(gpu, "LIBRARY_WORK", 0)
+    monkeypatch.setattr(pipeline, "LIBRARY_WORK", 0)
 
     def products(a, b, c, stack):
         found = [a @ b, b.T @ a.T, a.T @ c, c @ b.T, a[2:, 3:] @ b[3:, :-5], (a @ b).T + c.T]

@@ -18,7 +18,7 @@ from fad.backends.cuda import codegen, toolkit
 from fad.examples import cifar10
 from fad.loops.exprs import Apply
 from fad.loops.statements import Call, walk
-from fad.schedule.gpu_statements import Kernel, Strided
+from fad.schedule.gpu.statements import Kernel, Strided
 from fad.schedule.pipeline import fused_program
 
 CAPABILITIES = (8, 0), (9, 0)

@@ -8,7 +8,7 @@ import pytest
 from cells import X, cell, compare, differences
 
 import fad
-from fad.capture import frames
+from fad.capture.pandas import frames
 
 pd = pytest.importorskip("pandas")
 pytestmark = pytest.mark.filterwarnings("error::fad.PerformanceWarning")

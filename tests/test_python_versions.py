@@ -10,7 +10,7 @@ from subprocesses import run
 
 import fad
 from fad import versions
-from fad.capture import opcodes
+from fad.capture.bytecode import opcodes
 
 pytestmark = pytest.mark.filterwarnings("error::fad.PerformanceWarning")
 has_lazy_imports = pytest.mark.skipif(sys.version_info < (3, 15), reason="needs Python 3.15")

@@ -10,7 +10,7 @@ import pytest
 from cells import X, cell, compare
 
 import fad
-from fad.capture import trusted
+from fad.capture.calls import trusted
 
 pytestmark = pytest.mark.filterwarnings("error::fad.PerformanceWarning")
 

@@ -5,7 +5,7 @@ import pytest
 from programs.thresholds import low_thresholds
 
 import fad
-from fad.capture.rewrite import hooked
+from fad.capture.bytecode.rewrite import hooked
 
 CASES = {}
 

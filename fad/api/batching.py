@@ -7,17 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 from fad import capture, ops, tree
-from fad.api import typed
-from fad.api.decorator import decorator
-from fad.api.operands import whole
-from fad.api.recording import Flat, traced
 from fad.errors import ArgumentError, ShapeError
-from fad.numpy.core import wrap
+from fad.numpy.protocol.core import wrap
+from fad.numpy.protocol.operands import whole
 from fad.ops.movement import with_batch
+from fad.runtime import typed
 from fad.runtime.compiled import Compiled
+from fad.runtime.decorator import decorator
+from fad.runtime.recording import Flat, traced
 from fad.tape import Atom
 from fad.transforms.batch import over_lanes
-from fad.transforms.nested import split
+from fad.transforms.control.nested import split
 
 Function = Callable[..., Any]
 

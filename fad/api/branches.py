@@ -9,17 +9,17 @@ from collections.abc import Callable
 from typing import Any
 
 from fad import capture, tree
-from fad.api.agreement import agreed, check_key_order, traced_truth
-from fad.api.carries import buffers_in, check_unspent, with_own_marks
-from fad.api.decorator import check_callable
-from fad.api.reach import Marks, Reach, set_marks
-from fad.api.recording import Flat, lent
-from fad.runtime.copies import fresh
+from fad.capture.control.reach import Marks, Reach, set_marks
+from fad.runtime.decorator import check_callable
+from fad.runtime.recording import Flat, lent
 from fad.tape import building, current
+from fad.trace.agreement import agreed, check_key_order, traced_truth
+from fad.trace.carries import buffers_in, check_unspent, with_own_marks
+from fad.trace.copies import fresh
+from fad.trace.steering.watch import watch_branch
 from fad.trace.trace import active
 from fad.trace.tracer import Kind, Tracer
-from fad.transforms.cond import join
-from fad.transforms.steering.watch import watch_branch
+from fad.transforms.control.cond import join
 
 Function = Callable[..., Any]
 _RESULTS = "the result of the first branch", "the result of the second"

@@ -11,12 +11,8 @@ from types import MethodType
 from typing import Any
 
 from fad import capture, ops, tree
-from fad.api import typed
-from fad.api.decorator import argument_numbers, check_callable, decorator
 from fad.api.products import matching
-from fad.api.reach import Reach
-from fad.api.recording import Flat, alike
-from fad.api.typed import Argnums
+from fad.capture.control.reach import Reach
 from fad.errors import (
     ArgumentError,
     DTypeError,
@@ -27,15 +23,18 @@ from fad.errors import (
     UnsupportedError,
 )
 from fad.ops.movement import Mark
-from fad.runtime import pickling
+from fad.runtime import pickling, typed
 from fad.runtime.compiled import forget_traces, name_of
-from fad.runtime.copies import fresh
+from fad.runtime.decorator import argument_numbers, check_callable, decorator
+from fad.runtime.recording import Flat, alike
+from fad.runtime.typed import Argnums
 from fad.tape import Atom, Maybe, current, emit
 from fad.tape.builder import close, keeping_source
+from fad.trace.copies import fresh
+from fad.trace.steering.flow import Ruled
 from fad.trace.trace import active
-from fad.transforms.custom import Custom, Derivative
-from fad.transforms.nested import split
-from fad.transforms.steering.flow import Ruled
+from fad.transforms.control.custom import Custom, Derivative
+from fad.transforms.control.nested import split
 
 Function = Callable[..., Any]
 

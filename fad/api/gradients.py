@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fad import capture
-from fad.api import typed
-from fad.api.decorator import argument_numbers, checked_argnums, decorator
-from fad.api.recording import loss_of, record
-from fad.api.typed import Argnums
+from fad.runtime import typed
 from fad.runtime.compiled import Compiled
+from fad.runtime.decorator import argument_numbers, checked_argnums, decorator
+from fad.runtime.recording import loss_of, record
+from fad.runtime.typed import Argnums
 from fad.tape import full
 
 Function = Callable[..., Any]

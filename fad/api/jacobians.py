@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fad import ops
-from fad.api import typed
-from fad.api.decorator import checked_argnums, decorator
-from fad.api.recording import Flat, record, with_aux
-from fad.api.typed import Argnums
 from fad.errors import DTypeError
-from fad.numpy.core import wrap
+from fad.numpy.protocol.core import wrap
 from fad.ops.movement import or_zeros, with_batch
 from fad.ops.window import along
+from fad.runtime import typed
 from fad.runtime.compiled import Compiled, name_of
+from fad.runtime.decorator import checked_argnums, decorator
+from fad.runtime.recording import Flat, record, with_aux
+from fad.runtime.typed import Argnums
 from fad.tape import Atom, Maybe, Type
 from fad.transforms.batch import over_lanes
 

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from fad import capture, ops, tree
-from fad.api.agreement import traced_truth
-from fad.api.carries import PlainCarry, traced_loop
-from fad.api.operands import whole
-from fad.api.recording import Flat, traced
 from fad.errors import ArgumentError, DTypeError, ShapeError
-from fad.numpy.core import wrap
+from fad.numpy.protocol.core import wrap
+from fad.numpy.protocol.operands import whole
 from fad.runtime.compiled import Compiled
-from fad.runtime.copies import fresh
+from fad.runtime.recording import Flat, traced
 from fad.tape import INDEX, Atom
+from fad.trace.agreement import traced_truth
+from fad.trace.carries import PlainCarry, traced_loop
+from fad.trace.copies import fresh
+from fad.trace.steering.watch import watch_start
 from fad.trace.trace import active, this_trace
 from fad.trace.tracer import Kind
-from fad.transforms.loop import Trips
-from fad.transforms.steering.watch import watch_start
+from fad.transforms.control.loop import Trips
 
 Function = Callable[..., Any]
 

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from fad import ops, tree
-from fad.api import typed
-from fad.api.decorator import check_callable, decorator
 from fad.api.gradients import gradient_of
-from fad.api.recording import Flat, record, traced, with_aux
 from fad.errors import DTypeError, ShapeError
-from fad.numpy.core import wrap
+from fad.numpy.protocol.core import wrap
 from fad.ops.movement import or_zeros
+from fad.runtime import typed
 from fad.runtime.compiled import Compiled
+from fad.runtime.decorator import check_callable, decorator
+from fad.runtime.recording import Flat, record, traced, with_aux
 from fad.tape import Atom, Maybe, Tape, inline, subtape
-from fad.transforms.nested import is_dynamic, recompute
+from fad.transforms.control.nested import is_dynamic, recompute
 
 Function = Callable[..., Any]
 

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from fad import capture
-from fad.api import typed
-from fad.api.decorator import decorator
-from fad.api.recording import alike
 from fad.ops.movement import StopGradient
+from fad.runtime import typed
 from fad.runtime.compiled import Compiled
-from fad.runtime.copies import fresh
+from fad.runtime.decorator import decorator
+from fad.runtime.recording import alike
 from fad.tape import current, emit
 from fad.tape.builder import close
+from fad.trace.copies import fresh
 from fad.trace.tracer import Tracer
-from fad.transforms.custom import Checkpoint
+from fad.transforms.control.custom import Checkpoint
 from fad.tree import flatten
 
 Function = Callable[..., Any]

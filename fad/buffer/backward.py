@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from fad import capture, ops, tree
-from fad.api import typed
-from fad.api.decorator import decorator
-from fad.api.recording import Recording, loss_of, record
 from fad.api.rules import stop_gradient
 from fad.buffer.gradbuffer import GradBuffer
 from fad.buffer.layout import Mode
 from fad.buffer.values import non_negative
 from fad.errors import ArgumentError, DTypeError
-from fad.numpy.core import lift, wrap
+from fad.numpy.protocol.core import lift, wrap
 from fad.ops.movement import or_zeros, plus
+from fad.runtime import typed
 from fad.runtime.compiled import Compiled, name_of
+from fad.runtime.decorator import decorator
+from fad.runtime.recording import Recording, loss_of, record
 from fad.tape import Atom, Maybe, full, subtape
-from fad.transforms.cond import cond
-from fad.transforms.nested import present
+from fad.transforms.control.cond import cond
+from fad.transforms.control.nested import present
 from fad.transforms.vjp import Forward
 
 Function = Callable[..., Any]

@@ -13,7 +13,6 @@ from typing import Any, Self
 import numpy as np
 
 from fad import tree
-from fad.api.operands import check
 from fad.buffer import mistakes
 from fad.buffer.contents import Contents
 from fad.buffer.layout import Layout, Mode, Slot, per_leaf
@@ -32,10 +31,11 @@ from fad.buffer.values import (
     zeros,
 )
 from fad.errors import ArgumentError, DTypeError, EmptyGradientError, RangeError, user_source
-from fad.runtime.device import placed_like, to_device, to_host
-from fad.runtime.spendable import Mark, Spendable, Spent
+from fad.numpy.protocol.operands import check
+from fad.runtime.device.transfer import placed_like, to_device, to_host
 from fad.tape import FLOAT
 from fad.trace.leaves import is_on_gpu
+from fad.trace.spendable import Mark, Spendable, Spent
 from fad.trace.trace import active
 from fad.trace.tracer import Tracer
 

@@ -12,8 +12,8 @@ from fad import tree
 from fad.backends.cuda.views import view_of
 from fad.buffer.layout import Layout, Mode
 from fad.errors import user_source, warn_gradient
-from fad.numpy import steps
-from fad.trace import notices
+from fad.numpy.protocol import steps
+from fad.ops import notice
 from fad.trace.leaves import as_host, is_on_gpu
 from fad.trace.trace import suspended, this_trace
 from fad.trace.tracer import Kind, Tracer
@@ -65,7 +65,7 @@ def report_leak(layout: Layout, leaked: Any) -> bool:
         _warn(*_leak(f"the gradient at {layout.path(layout.slots[int(leaked) - 1])}"))
         return True
     if this_trace().carries_gradients:
-        notices.warn(*_leak("a gradient in this buffer"), user_source(), leaked.atom > 0)
+        notice.warn(*_leak("a gradient in this buffer"), user_source(), leaked.atom > 0)
     return this_trace().carries_gradients
 
 

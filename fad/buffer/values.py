@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fad import tree
-from fad.api.operands import check
 from fad.buffer.layout import leaf_type
 from fad.errors import ArgumentError, ShapeError
-from fad.numpy.core import lift, wrap
+from fad.numpy.protocol.core import lift, wrap
+from fad.numpy.protocol.operands import check
 from fad.runtime.compiled import Compiled
 from fad.tape import FLOAT, Type, full
 from fad.trace.leaves import as_host, is_on_gpu

@@ -16,14 +16,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from fad import tree
-from fad.capture import hooks, queries, reports, trees  # noqa: F401
-from fad.capture.audit import auditing
-from fad.capture.calls import Caller
-from fad.capture.effects import Replay, has_state
-from fad.capture.kinds import describe, is_inert
-from fad.capture.labelled import Labelled
-from fad.capture.script import listed
-from fad.capture.watcher import active, running
+from fad.capture.bytecode import hooks  # noqa: F401
+from fad.capture.bytecode.audit import auditing
+from fad.capture.calls import reports
+from fad.capture.calls.caller import Caller
+from fad.capture.pandas import queries
+from fad.capture.pandas.labelled import Labelled
+from fad.capture.state import trees
+from fad.capture.state.effects import Replay, has_state
+from fad.capture.state.kinds import describe, is_inert
+from fad.capture.state.script import listed
+from fad.capture.state.watcher import active, running
 from fad.errors import UnsupportedError
 from fad.trace.inputs import Inputs
 from fad.trace.tracer import Tracer

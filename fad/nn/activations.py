@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from fad.api.operands import Array, choice, floats, whole
 from fad.api.rules import stop_gradient
-from fad.numpy.core import atom, axis_number, wrap
+from fad.numpy.protocol.core import atom, axis_number, wrap
+from fad.numpy.protocol.operands import Array, choice, floats, whole
 from fad.ops import pooling, special, table
 from fad.ops import softmax as normalised
 from fad.ops.elementwise import Elementwise

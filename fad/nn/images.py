@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.api.operands import Array, floats, pair, whole
 from fad.errors import ArgumentError, ShapeError
 from fad.nn.layers import linear
-from fad.numpy.core import wrap
+from fad.numpy.protocol.core import wrap
+from fad.numpy.protocol.operands import Array, floats, pair, whole
 from fad.ops.convolution import Convolution, Slide
 from fad.ops.pooling import MaxPool, PoolSum, max_pool
 from fad.trace.tracer import Tracer

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from fad import random
-from fad.api.operands import Array, choice, converted, pair, setting, sizes, whole
 from fad.errors import ShapeError
+from fad.numpy.protocol.operands import Array, choice, converted, pair, setting, sizes, whole
 from fad.tape import Shape
 
 __all__ = [

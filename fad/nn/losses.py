@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from fad.api.operands import Array, array, check, choice, converted, floats, setting, whole
 from fad.errors import ArgumentError, DTypeError, IndexingError, ShapeError
 from fad.nn.activations import below_maximum, log_parts, surprise
-from fad.numpy.core import axis_number, common_shape
+from fad.numpy.protocol.core import axis_number, common_shape
+from fad.numpy.protocol.operands import Array, array, check, choice, converted, floats, setting, whole
 from fad.tape import INDEX
 
 _REDUCTIONS = "mean", "sum", "none"

@@ -1,34 +1,31 @@
 """NumPy's functions written in primitives. Importing this fills the tracer's tables. Private."""
 
-from fad.numpy import (  # noqa: F401
-    array_api,
-    attributes,
-    calculus,
+from fad.numpy.arrays import (  # noqa: F401
     callbacks,
     creation,
-    einsum,
     grids,
-    histograms,
     indexing,
     joining,
-    linalg,
-    linalg_norms,
     matrices,
-    nan_reductions,
-    operators,
     padding,
-    pointwise,
-    polynomials,
-    products,
-    quantiles,
     rearranging,
-    reductions,
     selection,
     sets,
     shapes,
     sorting,
+)
+from fad.numpy.linalg import einsum, norms, products, solvers  # noqa: F401
+from fad.numpy.maths import (  # noqa: F401
+    calculus,
+    histograms,
+    nan_reductions,
+    pointwise,
+    polynomials,
+    quantiles,
+    reductions,
     statistics,
     ufunc_methods,
     ufuncs,
 )
-from fad.numpy.callees import lookup as lookup
+from fad.numpy.protocol import array_api, attributes, operators  # noqa: F401
+from fad.numpy.protocol.callees import lookup as lookup

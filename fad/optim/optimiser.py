@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fad import capture, tree
-from fad.api.recording import traced
 from fad.buffer import mistakes
 from fad.buffer.gradbuffer import GradBuffer
 from fad.buffer.layout import Layout, float_leaves, per_leaf
 from fad.buffer.values import as_dtype, non_negative
 from fad.errors import ArgumentError, DTypeError, ShapeError, TreeError, UnsupportedError
-from fad.numpy.core import lift, wrap
+from fad.numpy.protocol.core import lift, wrap
 from fad.optim.schedules import Schedule, checked_rate
 from fad.runtime.compiled import Compiled
-from fad.runtime.device import placed_like
+from fad.runtime.device.transfer import placed_like
+from fad.runtime.recording import traced
 from fad.trace.trace import this_trace
 from fad.trace.tracer import Kind
 

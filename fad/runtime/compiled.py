@@ -17,14 +17,14 @@ from typing import Any
 from fad import config, tree
 from fad.errors import Source, user_source, warn_slow
 from fad.runtime import embedding, pickling
-from fad.runtime.copies import fresh
-from fad.runtime.device_runner import DeviceRunner, device_for
-from fad.runtime.methods import BoundCompiled, Opaque
+from fad.runtime.device.runner import DeviceRunner, device_for
 from fad.runtime.runners import CacheInfo, Programs, checked_backend, interpreted
-from fad.runtime.spendable import Spendable, spent_here
 from fad.runtime.variant import MISS, Definition, Runner, Variant, among
 from fad.tape.builder import state
 from fad.tape.caching import cached_property
+from fad.trace.copies import fresh
+from fad.trace.methods import BoundCompiled, Opaque
+from fad.trace.spendable import Spendable, spent_here
 
 MAX_PATHS = 16  # programs compiled for the same shapes; further paths are interpreted
 STEADY = 100  # a path that is interpreted this many times in a row is compiled after all

@@ -10,12 +10,12 @@ import numpy as np
 from fad import tree
 from fad.backends.cpu import codegen, interrupts
 from fad.errors import UnsupportedError
-from fad.numpy.core import lift
-from fad.runtime.methods import Opaque
+from fad.numpy.protocol.core import lift
+from fad.ops.check import Check, Failed
 from fad.runtime.runners import Programs
 from fad.runtime.variant import Definition, Variant, among
 from fad.tape import Atom
-from fad.trace.guards import Check, Failed
+from fad.trace.methods import Opaque
 from fad.trace.tracer import Kind
 
 

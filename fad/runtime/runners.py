@@ -15,12 +15,12 @@ from fad import config
 from fad.backends.cpu import native
 from fad.backends.cuda.device import Device
 from fad.errors import ArgumentError
+from fad.ops.check import Failed
 from fad.runtime import disk, nans
-from fad.runtime.device_runner import DeviceRunner, Loaded
+from fad.runtime.device.runner import DeviceRunner, Loaded
 from fad.runtime.variant import OUT_OF_MEMORY, Runner, Variant
 from fad.schedule.job import Job
 from fad.tape import Tape, interpreter
-from fad.trace.guards import Failed
 from fad.trace.tracer import Kind
 
 BACKENDS = ("cpu", "cuda", "numpy")

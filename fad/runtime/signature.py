@@ -15,15 +15,15 @@ import numpy as np
 
 from fad import tree
 from fad.backends.cuda.array import DeviceArray
-from fad.capture.kinds import is_inert
-from fad.capture.labelled import Labelled, is_pandas
-from fad.capture.references import References
-from fad.capture.script import listed
+from fad.capture.pandas.labelled import Labelled, is_pandas
+from fad.capture.state.kinds import is_inert
+from fad.capture.state.references import References
+from fad.capture.state.script import listed
 from fad.errors import DTypeError, TreeError
-from fad.runtime.methods import BoundCompiled, Opaque
-from fad.runtime.spendable import Mark, Spendable, Spent
 from fad.trace.inputs import Inputs
 from fad.trace.leaves import subclass_of
+from fad.trace.methods import BoundCompiled, Opaque
+from fad.trace.spendable import Mark, Spendable, Spent
 from fad.trace.tracer import Tracer
 
 _BY_VALUE = (str, bytes, int, range, frozenset, set, np.dtype, enum.Enum, types.BuiltinMethodType)

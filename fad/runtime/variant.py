@@ -15,18 +15,18 @@ from fad import config, tree
 from fad.backends import signals
 from fad.backends.cuda.views import view_of
 from fad.capture import Capture
-from fad.capture.references import Reference, References, is_abandoned
-from fad.capture.script import listed
+from fad.capture.state.references import Reference, References, is_abandoned
+from fad.capture.state.script import listed
 from fad.errors import FadError, OutOfMemoryError, Source, user_source, warn_gradient
+from fad.ops.check import Failed
 from fad.runtime.results import Results
 from fad.runtime.signature import Signature
-from fad.runtime.spendable import claim, spent_here, unclaim
 from fad.runtime.widening import costly_widening
 from fad.schedule.job import Job, match_donations
 from fad.tape import Type
-from fad.trace.guards import Failed
 from fad.trace.inputs import Inputs, overlaps
 from fad.trace.leaves import as_host, is_on_gpu, kind_of, subclass_of, type_of, warn_if_recorded
+from fad.trace.spendable import claim, spent_here, unclaim
 from fad.trace.trace import Trace, suspended
 from fad.trace.tracer import Kind
 from fad.transforms.notices import concerns_of, with_flags

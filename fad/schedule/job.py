@@ -6,10 +6,10 @@ import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from fad.ops.check import Check
 from fad.tape import Atom, Tape
 from fad.tape.caching import cached_property
 from fad.tape.printer import show
-from fad.trace.guards import Check
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,18 @@ from fad.loops.arrays import Array
 from fad.loops.exprs import Buffer, Role
 from fad.loops.index import Axis
 from fad.loops.statements import Block, Call, Loop, Order, Program, Statement, with_blocks, work
-from fad.schedule import memory, sliding, vectors
+from fad.ops.check import Check
+from fad.schedule import memory, vectors
+from fad.schedule.cpu import sliding
+from fad.schedule.cpu.jam import jammed
+from fad.schedule.cpu.libraries import WORTH_A_STALL, product_beside_library, wakes_library
+from fad.schedule.cpu.tiles import tiled
 from fad.schedule.fusion import fuse, with_shared_batch_axes
-from fad.schedule.jam import jammed
 from fad.schedule.job import Job
-from fad.schedule.libraries import WORTH_A_STALL, product_beside_library, wakes_library
 from fad.schedule.lowerer import Lowerer
 from fad.schedule.shrinking import shrink
 from fad.schedule.threads import threaded, threaded_product
-from fad.schedule.tiles import tiled
 from fad.tape import Atom, Equation, Tape
-from fad.trace.guards import Check
 
 
 def _checks_first(job: Job) -> tuple[Tape, int]:

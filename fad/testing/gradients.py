@@ -10,9 +10,9 @@ import numpy as np
 from fad import capture, tree
 from fad.api.gradients import jit
 from fad.api.products import jvp, vjp
-from fad.api.recording import positions
-from fad.api.typed import Argnums
 from fad.errors import ArgumentError
+from fad.runtime.recording import positions
+from fad.runtime.typed import Argnums
 from fad.testing.parting import parting_line
 from fad.trace.leaves import as_host
 

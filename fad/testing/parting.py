@@ -12,18 +12,18 @@ import numpy as np
 
 from fad import ops
 from fad.api.gradients import jit
-from fad.api.recording import record, traced
 from fad.errors import FadError, Source
+from fad.ops.check import Check
 from fad.ops.movement import or_zeros
 from fad.ops.window import along, window
+from fad.runtime.recording import record, traced
 from fad.tape import Atom, Equation, Maybe, Tape, Var, emit
 from fad.tape.builder import replay
-from fad.trace.guards import Check
 from fad.trace.trace import this_trace
-from fad.transforms.cond import Cond
-from fad.transforms.custom import Checkpoint
+from fad.transforms.control.cond import Cond
+from fad.transforms.control.custom import Checkpoint
+from fad.transforms.control.loop import Loop, Trips
 from fad.transforms.jvp import jvp
-from fad.transforms.loop import Loop, Trips
 
 MAX_STEPS = 200  # of a compiled loop that are looked into. Beyond them the loop's own line is named
 

@@ -12,12 +12,11 @@ from types import FrameType
 from typing import NamedTuple
 
 from fad import errors
-from fad.errors import Source, user_source
+from fad.errors import FAD_FOLDER, Source, user_source
 from fad.tape import Atom
 
-_FAD = os.path.dirname(errors.__file__) + os.sep
 # These ask for a truth value on the user's behalf. fad's other modules ask for their own sake.
-_RELAYS = (_FAD + "capture", _FAD + os.path.join("numpy", "operators.py"))
+_RELAYS = (FAD_FOLDER + "capture", FAD_FOLDER + os.path.join("numpy", "operators.py"))
 
 
 class Decision(NamedTuple):
@@ -29,7 +28,7 @@ class Decision(NamedTuple):
 
 def _is_fads(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
-    return file.startswith((_FAD, "<fad")) and errors.is_library(file)
+    return file.startswith((FAD_FOLDER, "<fad")) and errors.is_library(file)
 
 
 def decision(truth: Atom, outcome: bool, asker: FrameType) -> Decision | None:

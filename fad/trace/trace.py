@@ -10,11 +10,11 @@ import numpy as np
 
 from fad import errors
 from fad.errors import Source, UnsupportedError, user_source
+from fad.ops.check import Check, Failed, Fault
 from fad.tape import Atom, Builder, Var, building, constant, current, emit
 from fad.tape.builder import Names, state
 from fad.trace.decisions import Decision
 from fad.trace.demand import OnDemand
-from fad.trace.guards import Check, Failed, Fault
 
 
 @dataclass(frozen=True)

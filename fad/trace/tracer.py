@@ -75,7 +75,9 @@ class Tracer(Typed):
         self, cell: Cell, steps: tuple[Step, ...], type: Type, kind: Kind, strides: Shape | None
     ) -> None:
         self.cell, self.steps, self.type, self.kind, self.strides = cell, steps, type, kind, strides
-        self.undecided: Any = None  # for a number whose type depends on values: see fad.numpy.undecided
+        self.undecided: Any = (
+            None  # for a number whose type depends on values: see fad.numpy.protocol.undecided
+        )
 
     @property
     def atom(self) -> Atom:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fad import ops
+from fad.ops.notice import Concern, Notice
 from fad.tape import BOOL, Atom, Primitive, Tape, Type, emit, full, subtape
 from fad.tape.builder import Names, replay
-from fad.trace.notices import Concern, Notice
-from fad.transforms.cond import Cond, cond
-from fad.transforms.loop import Loop, loop
-from fad.transforms.nested import split
+from fad.transforms.control.cond import Cond, cond
+from fad.transforms.control.loop import Loop, loop
+from fad.transforms.control.nested import split
 
 
 def concerns_of(*tapes: Tape) -> list[Concern]:

@@ -11,9 +11,9 @@ from unittest import mock
 
 import numpy as np
 
+from fad.ops.check import Check
 from fad.ops.linalg.matrices import Stacked
 from fad.tape.interpreter import Values
-from fad.trace.guards import Check
 
 VERDICTS = collections.Counter()
 _ULPS = 4

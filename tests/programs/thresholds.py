@@ -5,7 +5,7 @@ import random
 import sys
 from unittest import mock
 
-import fad.schedule.gpu
+import fad.schedule.gpu.pipeline
 import fad.schedule.pipeline  # noqa: F401
 
 # With these, small arrays are threaded, tiled, cut into sections and kept off the stack.

@@ -12,7 +12,7 @@ from llvmlite import ir
 from fad.backends.cpu import blas, llvm
 from fad.backends.cpu.llvm import i64
 from fad.loops.statements import Call, Region
-from fad.schedule.libraries import columns_per_solve
+from fad.schedule.cpu.libraries import columns_per_solve
 
 Pointers = Sequence[ir.Value]
 

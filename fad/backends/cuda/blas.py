@@ -10,8 +10,8 @@ from typing import Any
 
 from fad.backends.cuda.device import Allocation
 from fad.errors import DeviceError, OutOfMemoryError
-from fad.schedule.gpu_products import leading
-from fad.schedule.gpu_statements import Product
+from fad.schedule.gpu.products import leading
+from fad.schedule.gpu.statements import Product
 
 WORKSPACE_BYTES = (
     32 * 2**20

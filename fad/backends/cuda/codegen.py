@@ -19,7 +19,7 @@ from fad.backends.cuda.arithmetic import GLOBAL, SHARED, accumulate_atomically, 
 from fad.loops.exprs import Apply, Buffer, Expr, Role, load
 from fad.loops.index import ZERO, Axis, Index, Quotient, Remainder, Term
 from fad.loops.statements import Block, If, Loop, Program, Require, Statement, Store, walk
-from fad.schedule.gpu_statements import WARP, Atomic, Barrier, Grouped, Kernel, Shuffle, Strided, shared_size
+from fad.schedule.gpu.statements import WARP, Atomic, Barrier, Grouped, Kernel, Shuffle, Strided, shared_size
 
 # The frame's first words. STATUS is 0, or a failed check's number plus 1 with its value in DETAIL.
 STATUS, DETAIL, MAIL, SCRATCH, HEAD = range(5)

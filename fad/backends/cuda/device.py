@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from fad.errors import OutOfMemoryError
-from fad.schedule.gpu_statements import Product
+from fad.schedule.gpu.statements import Product
 
 LEGACY_STREAM = 1  # its number in the driver, in DLPack and in __cuda_array_interface__
 

@@ -18,7 +18,7 @@ import numpy as np
 from fad.backends.cuda import blas, toolkit
 from fad.backends.cuda.device import LEGACY_STREAM, Cache, Device, Launcher
 from fad.errors import DeviceError, OutOfMemoryError
-from fad.schedule.gpu_statements import Product
+from fad.schedule.gpu.statements import Product
 
 _WITHOUT_A_GPU = "Use backend='cpu', or set NUMBA_ENABLE_CUDASIM=1 to try the CUDA back end without a GPU."
 

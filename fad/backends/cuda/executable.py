@@ -14,7 +14,7 @@ from fad.backends.cuda.device import Allocation, Cache, Device
 from fad.loops.exprs import Buffer
 from fad.loops.index import Axis, Index
 from fad.loops.statements import Block, If, Loop, Program, Region, Reserve, Statement, walk, with_blocks
-from fad.schedule.gpu_statements import Kernel, Polled, Product, Settle
+from fad.schedule.gpu.statements import Kernel, Polled, Product, Settle
 
 _GRAPH_LAUNCHES = range(2, 20_000)  # more take too long to instantiate
 _MOST_GRAPHS = 8  # for one run of launches

@@ -5,8 +5,8 @@ from __future__ import annotations
 from fad.backends.cuda import codegen, toolkit
 from fad.loops.printer import Printer
 from fad.loops.statements import Program, Statement
-from fad.schedule.gpu import launches
-from fad.schedule.gpu_statements import Atomic, Barrier, Grouped, Kernel, Product, Shuffle, Strided
+from fad.schedule.gpu.pipeline import launches
+from fad.schedule.gpu.statements import Atomic, Barrier, Grouped, Kernel, Product, Shuffle, Strided
 
 
 class GpuPrinter(Printer):

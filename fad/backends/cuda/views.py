@@ -20,7 +20,7 @@ from fad.loops.arrays import Array
 from fad.loops.exprs import Buffer, Role, load
 from fad.loops.index import ravel, row_major
 from fad.loops.statements import Program
-from fad.schedule.gpu import scheduled
+from fad.schedule.gpu.pipeline import scheduled
 from fad.schedule.nests import nest
 from fad.trace.leaves import checked_dtype
 

@@ -11,19 +11,11 @@ import scipy.linalg
 
 from fad import ops
 from fad.errors import ArgumentError, ShapeError, UnsupportedError
-from fad.numpy import linalg, linalg_norms
-from fad.numpy.core import (
-    Array,
-    as_array,
-    atom,
-    common_shape,
-    doubles,
-    promoted,
-    wrap,
-)
-from fad.numpy.linalg import apply_solver, cholesky_factor, matrices, require_regular, rounded
-from fad.numpy.linalg_exponential import exponential
-from fad.numpy.registry import implements
+from fad.numpy.linalg import norms, solvers
+from fad.numpy.linalg.exponential import exponential
+from fad.numpy.linalg.solvers import apply_solver, cholesky_factor, matrices, require_regular, rounded
+from fad.numpy.protocol.core import Array, as_array, atom, common_shape, doubles, promoted, wrap
+from fad.numpy.protocol.registry import implements
 from fad.numpy.scipy.dtypes import with_lapack_dtypes
 from fad.ops import table
 from fad.ops.linalg import square
@@ -112,7 +104,7 @@ def solve(
             x = mirrored(x if lower else swap(x))
         case "diagonal" | "tridiagonal":
             x = ops.where(table.absolute(offset(x.shape)) <= _BANDS[assume_a], x, 0)
-    return rounded(linalg.solved(x, right, bool(transposed)), a, b)
+    return rounded(solvers.solved(x, right, bool(transposed)), a, b)
 
 
 @_implements(scipy.linalg.inv)
@@ -120,20 +112,20 @@ def inv(
     a: Array, overwrite_a: bool = False, check_finite: bool = True, *, assume_a: str | None = None,
     lower: bool = False,
 ) -> Array:  # fmt: skip
-    ones = wrap(ops.cast(identity(matrices(a).shape), linalg.result_dtype(a)))
+    ones = wrap(ops.cast(identity(matrices(a).shape), solvers.result_dtype(a)))
     return solve(a, ones, lower, check_finite=check_finite, assume_a=assume_a)
 
 
 @_implements(scipy.linalg.det)
 def det(a: Array, overwrite_a: bool = False, check_finite: bool = True) -> Array:
     _check(check_finite, a)
-    return linalg.det(wrap(matrices(a)))
+    return solvers.det(wrap(matrices(a)))
 
 
 @_implements(scipy.linalg.cholesky)
 def cholesky(a: Array, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True) -> Array:
     _check(check_finite, a)
-    return linalg.cholesky(np.atleast_2d(as_array(a)), upper=not lower)
+    return solvers.cholesky(np.atleast_2d(as_array(a)), upper=not lower)
 
 
 @_implements(scipy.linalg.cho_factor)
@@ -189,11 +181,11 @@ def eigh(
         )
     x = matrices(a)
     if b is None:
-        w, v = linalg.eigensystem(x, bool(lower), "syevd" if driver == "evd" else "syevr")
+        w, v = solvers.eigensystem(x, bool(lower), "syevd" if driver == "evd" else "syevr")
     else:
         factor = cholesky_factor(matrices(b) if lower else swap(matrices(b)))
         half = apply_solver(LOWER, (factor,), wrap(mirrored(x if lower else swap(x))))
-        w, v = linalg.eigensystem(apply_solver(LOWER, (factor,), wrap(swap(half))), bool(lower), like=x)
+        w, v = solvers.eigensystem(apply_solver(LOWER, (factor,), wrap(swap(half))), bool(lower), like=x)
         v = apply_solver(UPPER, (swap(factor),), wrap(v))
     if subset_by_index is not None:
         first, last = map(int, subset_by_index)
@@ -217,7 +209,7 @@ def svd(
 ) -> Any:  # fmt: skip
     _check(check_finite, a)
     _refuse("svd", lapack_driver=compute_uv and lapack_driver != "gesdd")
-    result = linalg.svd(a, full_matrices, compute_uv)
+    result = solvers.svd(a, full_matrices, compute_uv)
     return tuple(result) if compute_uv else result
 
 
@@ -233,7 +225,7 @@ def qr(
 ) -> Any:  # fmt: skip
     _check(check_finite, a)
     _refuse("qr", pivoting=pivoting, mode=mode not in ("full", "economic", "r"))
-    q, r = linalg.qr(a, "reduced" if mode == "economic" else "complete")
+    q, r = solvers.qr(a, "reduced" if mode == "economic" else "complete")
     return (r,) if mode == "r" else (q, r)
 
 
@@ -242,8 +234,8 @@ def pinv(
     a: Array, *, atol: Array = None, rtol: Array = None, return_rank: bool = False, check_finite: bool = True
 ) -> Any:
     _check(check_finite, a)
-    bounds = linalg.default_tolerance(a) if rtol is None else rtol, 0.0 if atol is None else atol
-    inverse, rank, _ = linalg.pseudo_inverse(matrices(a, False), *bounds, linalg.default_tolerance(a))
+    bounds = solvers.default_tolerance(a) if rtol is None else rtol, 0.0 if atol is None else atol
+    inverse, rank, _ = solvers.pseudo_inverse(matrices(a, False), *bounds, solvers.default_tolerance(a))
     return (rounded(inverse, a), rank) if return_rank else rounded(inverse, a)
 
 
@@ -271,8 +263,8 @@ def lstsq(
     _check(check_finite, a, b)
     _refuse("lstsq", a=atom(a).ndim > 2, b=atom(b).ndim > 2, cond=np.ndim(cond) > 0)
     _refuse("lstsq", lapack_driver=lapack_driver not in (None, "gelsd", "gelss"))
-    eps = float(np.finfo(linalg.result_dtype(a, b)).eps)
-    solution, squares, rank, s = linalg.least_squares(
+    eps = float(np.finfo(solvers.result_dtype(a, b)).eps)
+    solution, squares, rank, s = solvers.least_squares(
         a, b, eps if cond is None else cond, _has_nan_residues()
     )
     return solution, ops.reshape(squares, ()) if squares.size and solution.ndim == 1 else squares, rank, s
@@ -289,8 +281,8 @@ def norm(
         top = ops.reduce("maximum", table.absolute(x))
         limit = 2.0 ** (np.finfo(x.dtype).maxexp // 3)
         scale = ops.where(top > limit, limit**-2, ops.where(top < 1 / limit, limit**2, full(top.type, 1)))
-        return atom(linalg_norms.norm(wrap(x * scale))) / scale
-    return linalg_norms.norm(a, ord, axis, keepdims)
+        return atom(norms.norm(wrap(x * scale))) / scale
+    return norms.norm(a, ord, axis, keepdims)
 
 
 @_implements(scipy.linalg.expm)

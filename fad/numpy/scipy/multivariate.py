@@ -9,8 +9,8 @@ import scipy.stats
 
 from fad import ops
 from fad.errors import ArgumentError, LinAlgError, ShapeError, UnsupportedError
-from fad.numpy.core import Array, atom, common_shape, doubles
-from fad.numpy.linalg import cholesky_factor, eigensystem, pseudo_inverse
+from fad.numpy.linalg.solvers import cholesky_factor, eigensystem, pseudo_inverse
+from fad.numpy.protocol.core import Array, atom, common_shape, doubles
 from fad.numpy.scipy.densities import INF, LOG_2PI
 from fad.ops import where
 from fad.ops.linalg.matrices import diagonal, identity, mirrored, on_diagonal, swap

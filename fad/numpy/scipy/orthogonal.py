@@ -9,8 +9,8 @@ import numpy as np
 import scipy.special
 
 from fad.errors import UnsupportedError
-from fad.numpy.core import Array, as_floats, guarded, lift
-from fad.numpy.registry import implements
+from fad.numpy.protocol.core import Array, as_floats, guarded, lift
+from fad.numpy.protocol.registry import implements
 from fad.tape import FLOAT
 from fad.trace.tracer import REWRITE
 

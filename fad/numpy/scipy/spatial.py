@@ -10,9 +10,9 @@ from scipy.spatial import distance
 
 from fad import ops
 from fad.errors import ArgumentError, ShapeError, UnsupportedError
-from fad.numpy.core import Array, atom, doubles, is_fixed, wrap
-from fad.numpy.linalg_norms import norm
-from fad.numpy.registry import implements
+from fad.numpy.linalg.norms import norm
+from fad.numpy.protocol.core import Array, atom, doubles, is_fixed, wrap
+from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.linalg.matrices import diagonal, swap
 from fad.tape import Atom, Shape, Type, constant, full

@@ -13,10 +13,18 @@ import scipy.special
 
 from fad import ops
 from fad.errors import ArgumentError, UnsupportedError
-from fad.numpy.core import Array, as_floats, axis_numbers, common_shape, doubles, kept_shape, promoted
-from fad.numpy.registry import implements
+from fad.numpy.maths.ufuncs import define
+from fad.numpy.protocol.core import (
+    Array,
+    as_floats,
+    axis_numbers,
+    common_shape,
+    doubles,
+    kept_shape,
+    promoted,
+)
+from fad.numpy.protocol.registry import implements
 from fad.numpy.scipy import orthogonal  # noqa: F401
-from fad.numpy.ufuncs import define
 from fad.ops import softmax as normalised
 from fad.ops import special, table, where
 from fad.ops.elementwise import strong_multiply

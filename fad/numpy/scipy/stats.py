@@ -13,8 +13,8 @@ import scipy.stats
 
 from fad import ops, tree
 from fad.errors import UnsupportedAttributeError
-from fad.numpy.core import Array, atom, common_shape, doubles
-from fad.numpy.registry import implements
+from fad.numpy.protocol.core import Array, atom, common_shape, doubles
+from fad.numpy.protocol.registry import implements
 from fad.numpy.scipy import METHODS, multivariate
 from fad.numpy.scipy.densities import CONTINUOUS, DISCRETE, INF, Family
 from fad.ops import where

@@ -1,4 +1,4 @@
-"""Marks that the rules of eigh and the SVD leave, from which `transforms.limit` mends them at repeated values.
+"""Marks that the rules of eigh and the SVD leave, from which `transforms.repeated` mends them at repeated values.
 
 Each is the identity, and is gone once nothing more will be differentiated.
 """

@@ -1,4 +1,4 @@
-"""Convolution and pooling of known sizes as vector IR, by the plans of `fad.schedule.sliding`."""
+"""Convolution and pooling of known sizes as vector IR, by the plans of `fad.schedule.cpu.sliding`."""
 
 from fad.backends.cpu.sliding import convolution, pooling
 

@@ -15,8 +15,8 @@ from fad.backends.cpu.sliding.packing import Piece, pack_sources, pack_targets, 
 from fad.backends.cpu.sliding.writer import Index, Writer, emit_chunks, unravel
 from fad.backends.cpu.zero_wins import MultiplyAdd, Tile, summed
 from fad.loops.statements import Call
+from fad.schedule.cpu.sliding import TALLEST_TILE, WIDEST_TILE, Plan
 from fad.schedule.sizes import ceil_div
-from fad.schedule.sliding import TALLEST_TILE, WIDEST_TILE, Plan
 
 _SUMS_IN_FLIGHT = 8  # two multiply-adds a cycle, each taking four cycles
 

@@ -9,8 +9,8 @@ from llvmlite import ir
 from fad.backends.cpu import llvm
 from fad.backends.cpu.gemm.matrix import load_first, store_first
 from fad.backends.cpu.sliding.writer import Index, Writer, unravel
+from fad.schedule.cpu.sliding import Packing, Plan, per_vector
 from fad.schedule.sizes import ceil_div
-from fad.schedule.sliding import Packing, Plan, per_vector
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from fad.backends.cpu.gemm.matrix import load_first, store_first
 from fad.backends.cpu.sliding.writer import Index, Writer, emit_chunks
 from fad.loops.statements import Call
 from fad.ops.pooling import MaxPool, Pool, PoolSpread
+from fad.schedule.cpu.sliding import PoolPlan, per_vector
 from fad.schedule.sizes import ceil_div
-from fad.schedule.sliding import PoolPlan, per_vector
 
 _UNROLLED = 3  # taps along each axis
 

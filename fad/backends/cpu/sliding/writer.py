@@ -12,7 +12,7 @@ from fad.backends.cpu import jit, llvm, pool
 from fad.backends.cpu.gemm.matrix import Matrix
 from fad.backends.cpu.llvm import BYTES, I1, I32, I64, VOID
 from fad.backends.cpu.zero_wins import MultiplyAdd
-from fad.schedule.sliding import per_vector
+from fad.schedule.cpu.sliding import per_vector
 
 
 def _operator(name: str, swap: bool = False, neutral: int | None = None) -> Callable[[Int, Index], Int]:

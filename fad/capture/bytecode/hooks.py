@@ -1,0 +1,238 @@
+"""The hook for each kind of instruction. Outside a trace, each does what the instruction did."""
+
+from __future__ import annotations
+
+import builtins
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fad.capture.bytecode import lazy_imports, operators
+from fad.capture.bytecode.operators import SIMPLE
+from fad.capture.bytecode.rewrite import HOOKS, Site
+from fad.capture.calls import reflection
+from fad.capture.state import attributes, origins
+from fad.capture.state.attributes import special
+from fad.capture.state.holders import Holder, Items
+from fad.capture.state.kinds import MISSING, is_inert
+from fad.capture.state.origins import Origin
+from fad.capture.state.values import plain_type
+from fad.capture.state.watcher import Watcher, active
+from fad.trace.tracer import Tracer
+
+_NUMBERS = (int, float)
+_BUILTINS = {name for name, value in vars(builtins).items() if isinstance(value, type | type(len))}
+
+
+def _hook(function: Callable[..., Any]) -> Callable[..., Any]:
+    HOOKS[function.__name__] = function
+    return function
+
+
+@_hook
+def load_global(site: Site) -> Any:
+    frame, watcher = sys._getframe(2), active()
+    lazy_imports.resolve_global(frame.f_globals, site.name)
+    if watcher is None or site.in_library:
+        found = frame.f_globals.get(site.name, MISSING)
+        if watcher and not is_inert(found):
+            watcher.own(found)
+    else:
+        found = watcher.opened(watcher.holder(frame.f_globals).get(site.name, site), site)
+    if found is MISSING and watcher and site.name not in _BUILTINS:  # one that a program has added
+        found = watcher.opened(watcher.holder(frame.f_builtins).get(site.name, site), site)
+    if found is MISSING and (found := frame.f_builtins.get(site.name, MISSING)) is MISSING:
+        raise NameError(f"name {site.name!r} is not defined", name=site.name)
+    return found
+
+
+@_hook
+def store_global(site: Site, value: Any = MISSING) -> None:
+    namespace, watcher = sys._getframe(2).f_globals, active()
+    holder = watcher.holder(namespace) if watcher and not site.in_library else None
+    if (
+        value is MISSING
+        and (holder.get(site.name) if holder else namespace.get(site.name, MISSING)) is MISSING
+    ):
+        raise NameError(f"name {site.name!r} is not defined", name=site.name)
+    if holder:
+        holder.set(site.name, value)
+    elif value is MISSING:
+        del namespace[site.name]
+    else:
+        namespace[site.name] = value
+
+
+@_hook
+def load_cell(site: Site, cell: Any) -> Any:
+    watcher = active()
+    if watcher is None:
+        return cell.cell_contents
+    found = watcher.holder(cell).get("cell_contents", site)
+    if found is MISSING:
+        raise NameError(f"cannot access free variable {site.name!r} where it has no value", name=site.name)
+    return watcher.opened(found, site)
+
+
+@_hook
+def store_cell(site: Site, *operands: Any) -> None:
+    *value, cell = operands
+    if watcher := active():
+        watcher.holder(cell).set("cell_contents", value[0] if value else MISSING)
+    else:
+        (setattr if value else delattr)(cell, "cell_contents", *value)  # type: ignore[operator]
+
+
+@_hook
+def load_attribute(site: Site, owner: Any) -> Any:
+    watcher = active()
+    if watcher is None:
+        return getattr(owner, site.name)
+    if issubclass(type(owner), Holder):
+        if method := _lazy_method(watcher, owner, site.name):
+            return method
+        owner = owner.whole()
+    found = attributes.load(watcher, owner, site.name, site)
+    if type(found) is np.ndarray:
+        watcher.refuse_stale([found])
+    return watcher.opened(found, site)
+
+
+def _lazy_method(watcher: Watcher, holder: Holder, name: str) -> Callable[..., Any] | None:
+    """A method of a captured container that does not need to read all of it."""
+    if isinstance(holder, Items):
+        return getattr(holder, name) if name != "get" and type(holder.real) is not set else None
+    return holder.get_or if name == "get" else None
+
+
+@_hook
+def load_super(site: Site, function: Any, kind: type, instance: Any) -> Any:
+    return load_attribute(site, function(kind, instance))
+
+
+@_hook
+def store_attribute(site: Site, *operands: Any) -> None:
+    *value, owner = operands
+    if watcher := active():
+        attributes.store(watcher, owner, site.name, value[0] if value else MISSING)
+    else:
+        (setattr if value else delattr)(owner, site.name, *value)  # type: ignore[operator]
+
+
+@_hook
+def import_from(site: Site, module: Any) -> Any:
+    try:
+        return load_attribute(site, module)
+    except AttributeError:
+        if (submodule := f"{module.__name__}.{site.name}") in sys.modules:
+            return sys.modules[submodule]
+        raise ImportError(f"cannot import name {site.name!r} from {module.__name__!r}") from None
+
+
+@_hook
+def load_item(site: Site, container: Any, key: Any) -> Any:
+    watcher = active()
+    return operators.load_item(watcher, container, key, site) if watcher else container[key]
+
+
+@_hook
+def store_item(site: Site, value: Any, container: Any, key: Any) -> None:
+    if watcher := active():
+        operators.store_item(watcher, container, key, value)
+    else:
+        container[key] = value
+
+
+@_hook
+def delete_item(site: Site, container: Any, key: Any) -> None:
+    if watcher := active():
+        operators.store_item(watcher, container, key, MISSING)
+    else:
+        del container[key]
+
+
+@_hook
+def binary(site: Site, a: Any, b: Any) -> Any:
+    if (type(a) in _NUMBERS and type(b) in _NUMBERS) or (watcher := active()) is None:
+        return operators.OPERATIONS[site.name](a, b)
+    return operators.binary(watcher, site.name, a, b)
+
+
+@_hook
+def negative(site: Site, value: Any) -> Any:
+    watcher = active()
+    return operators.unary(watcher, operator.neg, "__neg__", value) if watcher else -value
+
+
+@_hook
+def identity(site: Site, a: Any, b: Any) -> bool:
+    """`(x > 0) is True` has to look at the value, and `x is y` at what the two stand for."""
+    are_bools = all(type(x) in (bool, np.bool_) or (type(x) is Tracer and x.dtype == bool) for x in (a, b))
+    if are_bools and plain_type(a) is plain_type(b) and plain_type(a) is not np.ndarray:
+        return (bool(a) == bool(b)) != site.name
+    watcher = None if a is b or a is None or b is None else active()
+    return (watcher.are_one(a, b) if watcher else a is b) != site.name
+
+
+@_hook
+def match_class(site: Site, subject: Any, kind: type, keywords: tuple[str, ...]) -> tuple[Any, ...] | None:
+    watcher, names = active(), getattr(kind, "__match_args__", None)
+    if not (watcher.callee(isinstance) if watcher else isinstance)(subject, kind):
+        return None
+    matches_itself = site.name == 1 and names is None and issubclass(kind, tuple(SIMPLE))
+    if not matches_itself and site.name > len(names or ()):
+        raise TypeError(
+            f"{kind.__name__}() accepts {len(names or ())} positional sub-patterns ({site.name} given)"
+        )
+    get = watcher.callee(getattr) if watcher else getattr
+    try:
+        found = tuple(get(subject, name) for name in (*(names or ())[: site.name], *keywords))
+    except AttributeError:
+        return None
+    return (subject, *found) if matches_itself else found
+
+
+@_hook
+def iterable(site: Site, value: Any) -> Any:
+    watcher = active()
+    return operators.iterable(watcher, value) if watcher else value
+
+
+class _Manager:
+    def __init__(self, enter: Callable[[], Any], leave: Callable[..., Any]) -> None:
+        self.enter, self.leave = enter, leave
+
+    def __enter__(self) -> Any:
+        return self.enter()
+
+    def __exit__(self, *error: Any) -> Any:
+        return self.leave(*error)
+
+
+@_hook
+def manager(site: Site, value: Any) -> Any:
+    watcher = active()
+    if watcher is None or origins.of(type(value)) is not Origin.USER:
+        return value
+    enter, leave = (special(watcher, value, name) for name in ("__enter__", "__exit__"))
+    return _Manager(enter, leave) if enter and leave else value
+
+
+@_hook
+def callee(site: Site, function: Any) -> Any:
+    watcher = active()
+    if watcher and function is globals and site.is_lazy and not site.in_library:
+        holder = watcher.holder(sys._getframe(2).f_globals)
+        return lambda: holder
+    return watcher.callee(function) if watcher else function
+
+
+@_hook
+def examined(site: Site, value: Any) -> Any:
+    """An operand of a comparison or of an f-string. A search in a dict does not look at its values."""
+    if (watcher := active()) and not (site.name == "CONTAINS_OP" and type(value) is dict):
+        reflection.note_contents(watcher, value)
+    return value

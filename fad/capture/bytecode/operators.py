@@ -1,0 +1,242 @@
+"""Python's operators, subscripts and iteration, with the special methods of user classes hooked."""
+
+from __future__ import annotations
+
+import array
+import collections
+import operator
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from fad.capture.bytecode.rewrite import STEMS, Site
+from fad.capture.calls import reflection, untraced
+from fad.capture.calls.reports import displayed
+from fad.capture.pandas import frames
+from fad.capture.pandas.labelled import Labelled
+from fad.capture.state import subclasses
+from fad.capture.state.attributes import special
+from fad.capture.state.holders import Holder, Items
+from fad.capture.state.kinds import CONTAINERS, MISSING, describe, is_loadable
+from fad.capture.state.values import OPERANDS, inside, mapped, settled
+from fad.capture.state.watcher import Watcher
+from fad.errors import UnsupportedError
+from fad.numpy.protocol.core import has_tracer, lift
+from fad.numpy.protocol.operators import UFUNCS
+from fad.numpy.protocol.undecided import decided
+from fad.trace.tracer import Kind, Tracer
+
+# The special methods of these run no code of the user's.
+SIMPLE = frozenset(
+    {Tracer, np.ndarray, bool, int, float, complex, str, bytes, list, tuple, dict, set, range, type(None)}
+    | set(np.sctypeDict.values())
+)
+
+OPERATIONS = {
+    prefix + stem: getattr(operator, f"__{prefix}{stem}__") for stem in STEMS.values() for prefix in ("", "i")
+}
+
+
+def _is_foreign_number(value: Any) -> bool:
+    """Whether this has a dtype that fad does not compute in."""
+    return type(value) is complex or (
+        issubclass(type(value), np.ndarray | np.number) and not is_loadable(value) and value.dtype != object
+    )
+
+
+def _takes_as_array(stem: str, x: Any, other: Any) -> bool:
+    """Whether NumPy's operator converts this sequence of the standard library's. A scalar would repeat it."""
+    if type(x) is not Tracer or type(other) not in (array.array, memoryview, collections.deque):
+        return False
+    return x.kind is Kind.ARRAY or (x.kind is Kind.SCALAR and stem not in ("mul", "imul"))
+
+
+def binary(watcher: Watcher, stem: str, a: Any, b: Any) -> Any:
+    operation = OPERATIONS[stem]
+    if watcher.promote:
+        a, b = watcher.promote(stem, a, b)
+    if type(a) in OPERANDS and type(b) in OPERANDS:
+        return settled(watcher.unaudited(operation, a, b))
+    if type(a) is str:
+        reflection.note_contents(watcher, b)
+    if type(a) in SIMPLE and type(b) in SIMPLE:
+        if type(a) is str and stem.endswith("mod"):
+            b = displayed(b)
+        elif _is_foreign_number(a) or _is_foreign_number(b):
+            atoms = [x.atom for x in (a, b) if type(x) is Tracer]
+            if atoms and not any(map(watcher.trace.carries_derivative, atoms)):
+                return untraced.evaluate(watcher, operation, ((a, b), {}), True, [])
+        result = operation(a, b)
+        return result if result is a else settled(result)
+    if {type(a), type(b)} == {Tracer, Fraction} and (a if type(a) is Tracer else b).dtype.kind == "f":
+        return operation(*(float(x) if type(x) is Fraction else x for x in (a, b)))
+    if _takes_as_array(stem, a, b) or _takes_as_array(stem, b, a):
+        return operation(a, b)
+    plain = stem.removeprefix("i")
+    if plain != stem and type(a) is Tracer and a.kind is Kind.ARRAY and type(b) is Labelled:
+        return watcher.callee(UFUNCS[plain])(a, b, out=a)
+    turns = [(a, f"__{plain}__", b), (b, f"__r{plain}__", a)]
+    if type(a) is type(b):
+        turns.pop()
+    elif (
+        isinstance(b, type(a))
+        and getattr(type(b), turns[1][1], None) is not getattr(type(a), turns[1][1], None)
+    ) or (type(a) is Tracer and type(b).__module__.startswith("scipy.sparse")):
+        turns.reverse()
+    if plain != stem:
+        turns.insert(0, (a, f"__{stem}__", b))
+    for first, name, second in turns:
+        if type(first) in SIMPLE:
+            is_sequence = isinstance(first, list | tuple | str)  # these raise rather than give way
+            method = None if is_sequence else getattr(first, name, None)
+            if (
+                type(first) is Tracer
+                and id(second) in watcher.captured
+                and hasattr(type(second), "__array__")
+            ):
+                watcher.only_this_call(f"it computes with an object of type {type(second).__qualname__}")
+        else:
+            method = special(watcher, first, name)
+        if method and (result := method(second)) is not NotImplemented:
+            return settled(result)
+    other = b if type(a) is Tracer else a
+    if Tracer in (type(a), type(b)) and any(
+        hasattr(type(other), name) for name in ("__len__", "__array_ufunc__")
+    ):
+        raise UnsupportedError(
+            f"fad cannot trace arithmetic with {describe(other)}.", "Make it a NumPy array of numbers first."
+        )
+    return operation(a, b)
+
+
+def unary(watcher: Watcher, function: Callable[[Any], Any], name: str, value: Any) -> Any:
+    method = None if type(value) in SIMPLE else special(watcher, value, name)
+    return settled(method() if method else function(value))
+
+
+def _key(key: Any) -> Any:
+    """A dict key or a list index. A traced one gets a guard."""
+    if type(key) is Tracer and key.kind is not Kind.ARRAY:
+        return key.assumed("a key")
+    return tuple(map(_key, key)) if type(key) is tuple else key
+
+
+def _held(watcher: Watcher, container: Any) -> Any:
+    """A real dict, as from `globals()`, is read and written through its holder if it has one."""
+    return watcher.holders.get(id(container), container) if type(container) is dict else container
+
+
+def load_item(watcher: Watcher, container: Any, key: Any, site: Site | None = None) -> Any:
+    subclasses.check_inherited(watcher, container, "__getitem__")
+    if type(container) is Tracer and type(key) is int:
+        return settled(watcher.unaudited(operator.getitem, container, key))
+    container, key = _held(watcher, container), mapped(decided, key)
+    kind = type(container)
+    if kind is Tracer or kind is np.ndarray:
+        key = frames.unlabelled(watcher, key)
+    if issubclass(kind, Holder):
+        key = key if type(key) is Tracer and key.atom.depth > 0 else _key(key)
+        is_entry = not isinstance(container, Items) or container.has_entry(key)
+        found = container.get(key, site) if is_entry else MISSING
+        if found is not MISSING:
+            return watcher.opened(found, site)
+        if type(container.real) is dict:
+            raise KeyError(key)
+        container, kind = container.whole(), type(container.real)
+    if kind is np.ndarray and any(type(item) is Tracer for item in inside(key)):
+        is_constant = container.dtype.kind not in "biuf"
+        container, key = (container, mapped(_index, key)) if is_constant else (lift(container), key)
+    elif kind in (list, tuple) and type(key) is Tracer and key.atom.depth > 0:
+        return _pick(container, key)
+    if kind in SIMPLE or isinstance(container, type):
+        item = container[key]
+        return settled(item) if type(container) is Tracer else item  # a plain array's view stays one
+    method = None if kind in CONTAINERS else special(watcher, container, "__getitem__")
+    return method(key) if method else container[key]
+
+
+def _index(item: Any) -> Any:
+    return item.assumed("an index") if type(item) is Tracer else item
+
+
+def _pick(items: Any, index: Tracer) -> Any:
+    """An item of a list of like arrays or numbers, by an index that differs between the steps of a loop."""
+    if len({(np.shape(item), np.result_type(lift(item).dtype)) for item in items}) != 1:
+        return items[index]  # raises, since the index has no single value
+    return (lift(items) if has_tracer(items) else lift(np.array(items)))[index]  # type: ignore[index]
+
+
+def store_item(watcher: Watcher, container: Any, key: Any, value: Any) -> None:
+    """`container[key] = value`, or `del container[key]` if the value is MISSING."""
+    subclasses.check_inherited(watcher, container, "__setitem__")
+    if type(container) is Tracer and type(key) is int and type(value) in OPERANDS:
+        watcher.unaudited(operator.setitem, container, key, value)
+        return
+    container, key = _held(watcher, container), mapped(decided, key)
+    if type(container) is Tracer or (type(container) is np.ndarray and container.dtype != object):
+        key, value = frames.unlabelled(watcher, (key, value))
+    if issubclass(type(container), Holder):
+        key = _key(key)
+        if value is not MISSING and (not isinstance(container, Items) or container.has_entry(key, True)):
+            hash(key)
+            container.set(key, value)
+            return
+        container = container.whole()
+    if id(container) in watcher.names and type(container) not in (Tracer, Labelled):
+        watcher.note_effect()
+    name, given = ("__delitem__", ()) if value is MISSING else ("__setitem__", (value,))
+    if type(container) is dict:
+        key = _key(key)
+    is_untracked = type(container) is np.ndarray and container.dtype != object
+    if is_untracked and has_tracer(value) and watcher.trace.carries_derivative(lift(value).atom):
+        raise UnsupportedError(
+            f"a traced value is written into an array of {container.dtype} that fad does not track.",
+            "Create an array of floats inside the function, or pass one as an argument.",
+        )
+    is_simple = type(container) in SIMPLE or type(container) in CONTAINERS
+    method = None if is_simple else special(watcher, container, name)
+    if method:
+        method(key, *given)
+    else:
+        getattr(operator, name)(container, key, *given)
+
+
+def iterable(watcher: Watcher, value: Any) -> Any:
+    """Something that yields what `value` does, without running any code that is not hooked."""
+    kind = type(value)
+    if kind is Tracer:
+        subclasses.check_inherited(watcher, value, "__iter__")
+        return map(settled, value)
+    if kind in SIMPLE or (kind.__module__ in ("builtins", "itertools") and id(value) not in watcher.captured):
+        return value
+    start = special(watcher, value, "__iter__")
+    if start is None:
+        item = special(watcher, value, "__getitem__")
+        return value if item is None else _by_index(item)
+    iterator = start()
+    if type(iterator).__module__ == "builtins" and id(iterator) not in watcher.captured:
+        return iterator
+    advance = special(watcher, iterator, "__next__")
+    return iterator if advance is None else _by_call(advance)
+
+
+def _by_call(advance: Callable[[], Any]) -> Iterator[Any]:
+    while True:
+        try:
+            found = advance()
+        except StopIteration:
+            return
+        yield found
+
+
+def _by_index(item: Callable[[int], Any]) -> Iterator[Any]:
+    position = 0
+    while True:
+        try:
+            found = item(position)
+        except IndexError:
+            return
+        yield found
+        position += 1

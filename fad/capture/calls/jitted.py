@@ -1,0 +1,120 @@
+"""Functions that numba compiles. Their Python is traced, with the dtypes that numba gives its operators and results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fad.capture.state import frozen
+from fad.capture.state.kinds import is_compiled
+from fad.capture.state.values import settled
+from fad.capture.state.watcher import Watcher
+from fad.errors import UnsupportedError
+from fad.numpy.protocol.core import as_array, is_weak, lift, wrap
+from fad.ops import cast
+from fad.trace.leaves import kind_of
+from fad.trace.trace import suspended
+from fad.trace.tracer import FUNCTIONS, REWRITE, Kind, Tracer
+
+
+def route(watcher: Watcher, function: Any) -> Callable[..., Any] | None:
+    """What to call in place of a function under `numba.njit` or `numba.vectorize`."""
+    if not is_compiled(function):
+        return None
+    if type(function).__name__ == "DUFunc":
+        return functools.partial(_elementwise, watcher, function)
+    if not hasattr(function, "py_func"):
+        return None
+    body = functools.partial(_compiled, watcher, function)
+    signatures = function.nopython_signatures
+    is_declared = not function._can_compile and len(signatures) == 1
+    return functools.partial(_declared, watcher, body, signatures[0]) if is_declared else body
+
+
+def _compiled(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    twin = frozen.frozen(watcher, function, args)
+    given = frozen.plain_values(watcher, (args, kwargs)) if twin.doubtful else None
+    result = _as_in_numba(watcher, watcher.callee(twin.function), *args, **kwargs)
+    if twin.doubtful:
+        frozen.confirm(watcher, function, given, (result, (args, kwargs)), twin.doubtful)
+    return result
+
+
+def _as_in_numba(watcher: Watcher, body: Any, /, *args: Any, **kwargs: Any) -> Any:
+    outer, watcher.promote = watcher.promote, _promoted
+    try:
+        result = body(*args, **kwargs)
+    finally:
+        watcher.promote = outer
+    return result if outer else _boxed(result)
+
+
+def _boxed(result: Any) -> Any:
+    """numba hands its numbers to Python as Python's own."""
+    if type(result) in (tuple, list):
+        return type(result)(map(_boxed, result))
+    is_scalar = isinstance(result, np.generic) or (type(result) is Tracer and result.kind is Kind.SCALAR)
+    return settled(result.item()) if is_scalar else result
+
+
+def _promoted(stem: str, a: Any, b: Any) -> tuple[Any, Any]:
+    """In numba a Python number is 64 bits wide, and so is all arithmetic on single integers."""
+    if not all(isinstance(x, Tracer | np.ndarray | np.number | np.bool_ | int | float) for x in (a, b)):
+        return a, b
+    dtypes = [x.dtype if hasattr(x, "dtype") else np.dtype(type(x)) for x in (a, b)]
+    kinds, plain = {dtype.kind for dtype in dtypes}, stem.removeprefix("i")
+    is_array = [kind_of(x) is Kind.ARRAY if type(x) is not Tracer else x.kind is Kind.ARRAY for x in (a, b)]
+    weak = [is_weak(x) for x in (a, b)]
+    if all(weak) or not kinds <= set("biuf") or (is_array[0] and plain != stem):
+        return a, b
+    if "f" not in kinds and not any(is_array):
+        if kinds == {"b"} and plain in ("and", "or", "xor"):
+            return a, b
+        wide = np.dtype(np.uint64 if kinds == {"u"} else np.int64)
+        return _strong(a, wide), _strong(b, wide)
+    # An int leaves a float32 as it is in an array, and as an exponent.
+    widens = lambda dtype: dtype.kind == "f" or "f" not in kinds or not (any(is_array) or plain == "pow")
+    a, b = (
+        _strong(x, dtype) if w and widens(dtype) else x
+        for x, dtype, w in zip((a, b), dtypes, weak, strict=True)
+    )
+    return a, b
+
+
+def _strong(x: Any, dtype: np.dtype) -> Any:
+    return wrap(cast(x.atom, dtype), Kind.SCALAR) if type(x) is Tracer else np.array(x).astype(dtype)[()]
+
+
+def _declared(watcher: Watcher, body: Any, signature: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def converted(value: Any, declared: Any) -> Any:
+        kind = np.sctypeDict.get(str(declared))  # None for arrays, which numba does not convert
+        if kind is None or np.dtype(kind).kind not in "biuf":
+            return value
+        return settled(lift(watcher.callee(kind)(value)).item())
+
+    given = [*map(converted, args, signature.args), *args[len(signature.args) :]]
+    return converted(body(*given, **kwargs), signature.return_type)
+
+
+def _elementwise(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != function.nin:
+        raise UnsupportedError(f"fad traces {function.__name__} only with its inputs, by position.", REWRITE)
+    arrays = [as_array(x) for x in args]
+    dtypes = [x.dtype for x in arrays]
+    with suspended():
+        function(*(np.zeros(0, dtype) for dtype in dtypes))  # numba now has a loop for them
+        *inputs, output = function.ufunc.resolve_dtypes((*dtypes, None))
+    twin = frozen.frozen(watcher, function._dispatcher, ())
+    vectorized = np.vectorize(
+        functools.partial(_as_in_numba, watcher, watcher.callee(twin.function)), [output]
+    )
+    converted = [x.astype(dtype) for x, dtype in zip(arrays, inputs, strict=True)]
+    result = settled(FUNCTIONS[np.vectorize.__call__](vectorized, *converted)[()])
+    if twin.doubtful:
+        frozen.confirm(
+            watcher, function, frozen.plain_values(watcher, (converted, {})), [result], twin.doubtful
+        )
+    return result

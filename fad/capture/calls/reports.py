@@ -1,0 +1,92 @@
+"""Output, warnings and exceptions, which have to show real values rather than tracers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import warnings
+from typing import Any
+
+import numpy as np
+
+from fad.capture.state.kinds import CONTAINERS, is_named_tuple
+from fad.capture.state.values import mapped
+from fad.capture.state.watcher import Watcher
+from fad.errors import FadError, UnsupportedError, is_library, user_source
+from fad.numpy.protocol.core import wrap
+from fad.numpy.protocol.undecided import decided
+from fad.tape.builder import state
+from fad.trace.trace import suspended
+from fad.trace.tracer import REWRITE, Tracer
+
+
+def displayed(value: Any) -> Any:
+    """`value`, with this call's values in place of the tracers in it."""
+    return mapped(lambda item: item.for_display() if type(item) is Tracer else item, value)
+
+
+def _snapshot(value: Any) -> Any:
+    """`value` as it is now, whatever the function does to it later."""
+    value, kind = decided(value), type(value)
+    if type(value) is Tracer:
+        return wrap(value.atom, value.kind)
+    if kind is list:
+        return [_snapshot(item) for item in value]
+    if kind is dict:
+        return {key: _snapshot(item) for key, item in value.items()}
+    if kind is tuple or is_named_tuple(kind):
+        return tuple.__new__(kind, map(_snapshot, value))
+    return value.copy() if kind in CONTAINERS or kind is np.ndarray else value
+
+
+def deferred(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> None:
+    """A call that only reports. It is made after each run, with the values that its arguments have now.
+
+    A trace for one call makes it at once: the file may be closed, or the stream or the options others, by the end.
+    """
+    if state.builder is not watcher.trace:
+        function(*args, **kwargs)
+        return
+    watcher.note_effect()
+    watcher.deferred.append((function, _snapshot(args), _snapshot(kwargs)))
+    if watcher.trace.volatile:
+        flush(watcher)
+
+
+def flush(watcher: Watcher) -> None:
+    """Makes the reports so far, in a trace that has failed or is for one call only."""
+    pending, watcher.deferred = watcher.deferred, []
+    for function, args, kwargs in pending:
+        with contextlib.suppress(FadError):
+            args, kwargs = displayed((args, kwargs))
+            with suspended():
+                function(*args, **kwargs)
+
+
+def warn(watcher: Watcher, message: Any, category: Any = None, stacklevel: int = 1, **others: Any) -> None:
+    file, line, _ = user_source() or ("<fad>", 0, "")
+    show = functools.partial(warnings.warn_explicit, filename=file, lineno=line, registry={})
+    if warnings.filters is watcher.filters:
+        deferred(watcher, show, message, category or UserWarning)
+    else:  # inside the function's own catch_warnings, which will be gone after the run
+        show(message, category or UserWarning)
+
+
+def exception(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    """An exception may outlive the trace, so it holds this call's values."""
+    return kind(*displayed(args), **kwargs)
+
+
+def error_setting(function: Any, watcher: Watcher, /, *args: Any, **settings: Any) -> Any:
+    """np.errstate and its kin. Compiled code is always quiet, so they can ask for nothing else."""
+    if any(setting in ("raise", "call", "error") for setting in (*args[:1], *settings.values())):
+        is_users = not is_library(sys._getframe(1).f_code.co_filename)
+        raise UnsupportedError(
+            f"compiled code does not trap floating-point errors, as {function.__name__} asks here.",
+            "Test the result with np.isfinite instead." if is_users else REWRITE,
+        )
+    if function is np.seterr:
+        deferred(watcher, function, *args, **settings)
+        return np.geterr()
+    return watcher.own(function(*args, **settings))

@@ -1,0 +1,125 @@
+"""Calls of builtins and of the standard modules that handle a tracer like any other object.
+
+They run as they are, on arguments that let them run none of the user's code unhooked. A call of one that is
+not on the list in trusted.py holds for one call only.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+import functools
+import itertools
+import operator
+import types
+from collections.abc import Container
+from typing import Any
+
+import numpy as np
+
+from fad.capture.bytecode.operators import SIMPLE, iterable
+from fad.capture.calls import reflection, trusted
+from fad.capture.state import origins
+from fad.capture.state.kinds import describe
+from fad.capture.state.origins import Origin
+from fad.capture.state.values import inside, mapped
+from fad.capture.state.watcher import Watcher
+from fad.errors import FadError, UnsupportedError
+from fad.trace.tracer import REWRITE, Kind, Tracer
+
+MUTATORS = origins.names(
+    "add append appendleft clear discard extend insert pop popitem popleft remove reverse rotate setdefault "
+    "sort update"
+)
+_SHOWING = origins.names("__repr__ __str__ ascii contains count eq format index ne remove")
+_ROUTINES = (
+    types.BuiltinFunctionType,
+    types.FunctionType,
+    types.WrapperDescriptorType,
+    types.MethodDescriptorType,
+    type(np.sum),
+)
+_ITERATING = {
+    list,
+    tuple,
+    set,
+    frozenset,
+    enumerate,
+    zip,
+    sorted,
+    all,
+    any,
+    itertools.product,
+    itertools.chain,
+}
+_FUNCTION_FIRST = {
+    *(
+        map,
+        filter,
+        functools.reduce,
+        itertools.starmap,
+        itertools.takewhile,
+        itertools.dropwhile,
+        itertools.filterfalse,
+    ),
+    *(collections.defaultdict, contextlib._GeneratorContextManager),
+}
+
+
+def is_among(function: Any, functions: Container[Any]) -> bool:
+    """`function in functions`, for any object. No `__hash__` of the user's is run."""
+    return (type(function) is type or type(function) in _ROUTINES) and function in functions
+
+
+def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if function is operator.call and args:
+        return watcher.callee(args[0])(*args[1:], **kwargs)
+    if function is iter and len(args) == 2:
+        args = (watcher.callee(args[0]), args[1])
+    elif function is contextlib._GeneratorContextManager or (is_among(function, _FUNCTION_FIRST) and args):
+        sequences = 2 if function is functools.reduce else len(args)
+        args = (watcher.callee(args[0]), *(_items(watcher, x) for x in args[1:sequences]), *args[sequences:])
+    elif is_among(function, _ITERATING) or (function is iter and len(args) == 1):
+        args = tuple(_items(watcher, x) for x in args)
+    elif is_among(function, (itertools.accumulate, itertools.groupby)) and len(args) > 1:
+        args = (args[0], watcher.callee(args[1]), *args[2:])
+    kwargs = {name: watcher.callee(x) if name in ("key", "func") else x for name, x in kwargs.items()}
+    name = getattr(function, "__name__", "")
+    if not trusted.is_standard(function):
+        watcher.only_this_call(f"it calls {name or describe(function)}, which fad cannot watch")
+        for item in inside((args, kwargs, getattr(function, "__self__", None))):
+            if type(item) is not Tracer:
+                watcher.refuse_if_changed(vars(item) if type(item) is types.ModuleType else item, name)
+    if name in _SHOWING:
+        reflection.note_contents(watcher, (args, getattr(function, "__self__", None)))
+    if origins.module_name(function).lstrip("_") == "decimal":
+        reflection.guard_rounding(watcher)
+    if isinstance(function, types.FunctionType | types.MethodType) and name not in ("fields", "is_dataclass"):
+        for item in inside((args, kwargs)):  # Python code may look inside an object
+            if id(item) in watcher.captured:
+                watcher.refuse_if_changed(item, name)
+                watcher.only_this_call(f"it passes {describe(item)} to {name}")
+    if origins.module_name(function).lstrip("_") in ("decimal", "fractions", "struct"):
+        args = mapped(lambda item: item.assumed(f"an argument of {name}") if _is_number(item) else item, args)
+    try:
+        result = function(*args, **kwargs)
+    except TypeError as error:
+        if isinstance(error, FadError) or "Tracer" not in str(error):
+            raise
+        raise UnsupportedError(f"{name} cannot take a traced value.", REWRITE) from None
+    is_new = isinstance(function, type) or name in ("__new__", "deepcopy", "copy")
+    is_new = is_new and not isinstance(result, enum.Enum)  # an Enum's call only finds a member
+    return watcher.own(result) if is_new and type(result) not in SIMPLE else result
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is Tracer and value.kind is not Kind.ARRAY
+
+
+def _items(watcher: Watcher, value: Any) -> Any:
+    kind = type(value)
+    if kind is Tracer:
+        return iterable(watcher, value) if value.shape else value
+    has_items = hasattr(kind, "__iter__") or hasattr(kind, "__getitem__")
+    return iterable(watcher, value) if has_items and origins.of(kind) is Origin.USER else value

@@ -1,0 +1,320 @@
+"""What runs in place of the builtins that would see through a tracer or around the watcher."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import importlib.util
+import inspect
+import itertools
+import operator
+import sys
+import threading
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fad import ops
+from fad.capture.bytecode import operators
+from fad.capture.bytecode.operators import SIMPLE, iterable
+from fad.capture.calls import libraries, reflection, reports, standard
+from fad.capture.calls.maths import real
+from fad.capture.pandas import frames
+from fad.capture.pandas.labelled import Labelled
+from fad.capture.state import attributes, subclasses, trees
+from fad.capture.state.attributes import special
+from fad.capture.state.copies import copied
+from fad.capture.state.kinds import CONTAINERS, MISSING, is_inert, refuse_frame
+from fad.capture.state.values import inside, mapped, plain_type, settled
+from fad.capture.state.watcher import Watcher
+from fad.numpy.arrays.shapes import with_layout
+from fad.numpy.protocol import numbers, undecided
+from fad.numpy.protocol.core import is_ordered, is_weak, lift, wrap
+from fad.numpy.protocol.operators import is_stand_in
+from fad.tape import FLOAT
+from fad.trace.trace import suspended
+from fad.trace.tracer import FUNCTIONS, Kind, Tracer
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {}  # each takes the watcher first
+
+
+def _replaces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(substitute: Callable[..., Any]) -> Callable[..., Any]:
+        SUBSTITUTES.update(dict.fromkeys(functions, substitute))
+        return substitute
+
+    return register
+
+
+# ---- Questions about types
+
+
+@_replaces(type)
+def _type(watcher: Watcher, *args: Any, **kwargs: Any) -> Any:
+    return attributes.class_of(watcher, args[0]) if len(args) == 1 else type(*args, **kwargs)
+
+
+@_replaces(isinstance)
+def _isinstance(watcher: Watcher, value: Any, kinds: Any) -> bool:
+    is_traced = type(value) is Tracer or is_stand_in(value)
+    if not is_traced:
+        return reflection.is_instance(watcher, value, kinds)
+    if (real := subclasses.argument(watcher, value)) is not None:
+        return reflection.is_subclass(watcher, type(real), kinds)
+    verdict = reflection.is_subclass(watcher, plain_type(value), kinds)
+    attempt = "the type of an array that is computed from it"
+    subclasses.check(watcher, value, attempt, lambda real: isinstance(real, kinds) != verdict)
+    return verdict
+
+
+def _blank(watcher: Watcher, value: Any) -> Any:
+    value = undecided.decided(value)
+    if type(value) is Labelled:
+        value = frames.unlabelled(watcher, value)
+    return value.blank() if type(value) is Tracer else value
+
+
+def _question(ask: Callable[..., Any], watcher: Watcher, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = mapped(functools.partial(_blank, watcher), (args, kwargs))
+    return ask(*args, **kwargs)
+
+
+for _function in (np.isscalar, np.iterable, np.result_type, np.iscomplexobj, np.isrealobj):
+    SUBSTITUTES[_function] = functools.partial(_question, _function)
+
+
+# ---- Attributes
+
+
+@_replaces(getattr)
+def _getattr(watcher: Watcher, owner: Any, name: str, default: Any = MISSING) -> Any:
+    try:
+        return watcher.opened(attributes.load(watcher, owner, name))
+    except AttributeError:
+        if default is MISSING:
+            raise
+        return default
+
+
+@_replaces(hasattr)
+def _hasattr(watcher: Watcher, owner: Any, name: str) -> bool:
+    if type(owner) is Tracer and hasattr(plain_type(owner), name):
+        return True
+    try:
+        attributes.load(watcher, owner, name)
+    except AttributeError:
+        return False
+    return True
+
+
+@_replaces(vars)
+def _vars(watcher: Watcher, *owner: Any) -> Any:
+    if not owner:
+        refuse_frame("vars")
+    return _getattr(watcher, *owner, "__dict__")
+
+
+SUBSTITUTES.update(
+    {
+        setattr: attributes.store,
+        delattr: lambda watcher, owner, name: attributes.store(watcher, owner, name, MISSING),
+        object.__setattr__: attributes.store_generic,
+        object.__delattr__: lambda watcher, owner, name: attributes.store_generic(
+            watcher, owner, name, MISSING
+        ),
+        str.format: reflection.format_,
+        str.format_map: reflection.format_map,
+        issubclass: reflection.is_subclass,
+        id: reflection.identity,
+        dir: reflection.directory,
+        object.__init__: lambda watcher, *args, **kwargs: object.__init__(*args, **kwargs),
+    }
+)
+
+
+for _base, _load in {
+    object: attributes.load_generic,
+    threading.local: attributes.load_generic,
+    type: attributes.load_of_class,
+    types.ModuleType: attributes.load_of_module,
+}.items():
+    SUBSTITUTES[_base.__getattribute__] = lambda watcher, *args, load=_load: watcher.opened(
+        load(watcher, *args)
+    )
+for _reader in (inspect.signature, inspect.getfullargspec):
+    SUBSTITUTES[_reader] = functools.partial(reflection.signature, _reader)
+
+
+@_replaces(importlib.import_module)
+def _import_module(watcher: Watcher, name: str, package: str | None = None) -> Any:
+    with suspended():
+        module = importlib.import_module(name, package)
+    full_name = importlib.util.resolve_name(name, package)
+    return watcher.adopt(
+        module, f"{watcher.script.constant(sys.modules)}[{watcher.script.constant(full_name)}]"
+    )
+
+
+# ---- Copies
+
+
+SUBSTITUTES[copy.copy] = lambda watcher, x: copied(watcher, x)
+SUBSTITUTES[copy.deepcopy] = lambda watcher, x, memo=None: copied(watcher, x, {} if memo is None else memo)
+
+
+@_replaces(dataclasses.replace)
+def _replace(watcher: Watcher, value: Any, /, **changes: Any) -> Any:
+    kept = (field.name for field in dataclasses.fields(value) if field.init and field.name not in changes)
+    return watcher.callee(type(value))(**{name: _getattr(watcher, value, name) for name in kept}, **changes)
+
+
+SUBSTITUTES[dataclasses.asdict] = lambda watcher, x: dataclasses.asdict(trees.exposed(watcher, x))
+SUBSTITUTES[dataclasses.astuple] = lambda watcher, x: dataclasses.astuple(trees.exposed(watcher, x))
+
+
+# ---- Numbers
+
+
+def _converting(function: Any, method: str, traced: Callable[[Tracer], Any] | None = None) -> None:
+    def substitute(watcher: Watcher, *args: Any, **kwargs: Any) -> Any:
+        if args and type(args[0]) is Tracer and traced and len(args) == 1:
+            return settled(traced(args[0]))
+        hook = special(watcher, args[0], method) if len(args) == 1 and type(args[0]) not in SIMPLE else None
+        return hook() if hook else settled(function(*args, **kwargs))
+
+    SUBSTITUTES[function] = substitute
+
+
+_converting(float, "__float__", lambda x: numbers.number(real(x)))
+_converting(int, "__int__", numbers.whole)
+_converting(bool, "__bool__")
+_converting(abs, "__abs__")
+_converting(len, "__len__")
+_converting(round, "__round__")
+_converting(operator.neg, "__neg__")
+_converting(str, "__str__")
+_converting(repr, "__repr__")
+
+
+def _scalar_type(kind: type) -> Callable[..., Any]:
+    def substitute(watcher: Watcher, *args: Any) -> Any:
+        args = frames.unlabelled(watcher, args)
+        if not any(type(item) is Tracer for item in inside(args)):
+            return settled(kind(*args))
+        array = FUNCTIONS[np.asarray](args[0], kind)
+        return array if array.shape else settled(wrap(array.atom))
+
+    return substitute
+
+
+for _kind in set(np.sctypeDict.values()):
+    if np.dtype(_kind).kind in "biu" or _kind in (np.float32, np.float64):
+        SUBSTITUTES[_kind] = _scalar_type(_kind)
+
+for _stem in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
+    for _name in (_stem, f"i{_stem}"):
+        SUBSTITUTES[getattr(operator, _name)] = lambda watcher, a, b, stem=_name: operators.binary(
+            watcher, stem, a, b
+        )
+SUBSTITUTES[operator.getitem] = operators.load_item
+
+
+@_replaces(sum)
+def _sum(watcher: Watcher, items: Any, /, start: Any = 0) -> Any:
+    items = list(iterable(watcher, items))
+    if all(type(item) in (int, float) for item in items):
+        return sum(items, start)
+    return functools.reduce(functools.partial(operators.binary, watcher, "add"), items, start)
+
+
+def _is_double(value: Any) -> bool:
+    if type(value) is Tracer:
+        return value.kind is not Kind.ARRAY and value.dtype == FLOAT
+    return type(value) in (float, np.float64) or (type(value) is int and abs(value) < 2**53)
+
+
+def _extreme(function: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """min or max. Among doubles it selects rather than branches, so that one program serves all values."""
+
+    def substitute(watcher: Watcher, *args: Any, **options: Any) -> Any:
+        items = list(iterable(watcher, args[0]) if len(args) == 1 else args)
+        if options.get("key") or not (all(map(_is_double, items)) and any(type(x) is Tracer for x in items)):
+            return standard.call(watcher, function, *([items] if len(args) == 1 else args), **options)
+        kinds = {None if undecided.is_undecided(item) else plain_type(item) for item in items}
+        is_mixed = len(kinds) > 1 or None in kinds
+        best, is_int = real(items[0]), undecided.is_int(items[0])
+        for item in items[1:]:
+            wins = beats(real(item), best)
+            best = ops.where(wins, real(item), best)
+            is_int = ops.where(wins, undecided.is_int(item), is_int) if is_mixed else is_int
+        result = wrap(best, Kind.NUMBER if all(map(is_weak, items)) else Kind.SCALAR)
+        if is_mixed:
+            return undecided.left_open(result, lambda *items: function(items), items, is_int)
+        return settled(result)
+
+    return substitute
+
+
+SUBSTITUTES[min] = _extreme(min, operator.lt)
+SUBSTITUTES[max] = _extreme(max, operator.gt)
+
+
+# ---- Iteration and output
+
+
+@_replaces(next)
+def _next(watcher: Watcher, iterator: Any, default: Any = MISSING) -> Any:
+    advance = special(watcher, iterator, "__next__")
+    try:
+        return advance() if advance else next(iterator)
+    except StopIteration:
+        if default is MISSING:
+            raise
+        return default
+
+
+@_replaces(np.fromiter)
+def _fromiter(watcher: Watcher, iter: Any, dtype: Any, count: int = -1) -> Any:
+    items = list(itertools.islice(iterable(watcher, iter), count if count >= 0 else None))
+    return libraries.call(watcher, np.fromiter, items, dtype, count)
+
+
+@_replaces(np.ndenumerate)
+def _ndenumerate(watcher: Watcher, arr: Any) -> Any:
+    array: Any = lift(arr)
+    return ((index, settled(array[index])) for index in np.ndindex(array.shape))
+
+
+@_replaces(np.nditer)
+def _nditer(watcher: Watcher, op: Any, *args: Any, **kwargs: Any) -> Any:
+    for array in inside(op):
+        if type(array) is Tracer and not is_ordered(array):
+            with_layout(array)  # which sets the order of the steps
+    if args or kwargs or type(op) is not Tracer or op.ndim != 1 or op.strides != (1,):
+        return libraries.call(watcher, np.nditer, op, *args, **kwargs)
+    return (op[i, ...] for i in range(op.size))  # type: ignore[index]
+
+
+@_replaces(print)
+def _print(watcher: Watcher, /, *args: Any, **options: Any) -> None:
+    """An object becomes text now, since the function may go on to change it."""
+    is_data = lambda x: (
+        type(x) in (*SIMPLE, *CONTAINERS) or isinstance(x, tuple) or (is_inert(x) and not is_stand_in(x))
+    )
+    texts = [x if is_data(x) else watcher.callee(str)(x) for x in args]
+    reports.deferred(watcher, print, *texts, **options)
+
+
+@_replaces(np.printoptions)
+def _printoptions(watcher: Watcher, /, *args: Any, **options: Any) -> Any:
+    watcher.only_this_call("it prints under options of its own")
+    return np.printoptions(*args, **options)
+
+
+SUBSTITUTES[warnings.warn] = reports.warn
+for _setting in (np.errstate, np.seterr, warnings.simplefilter, warnings.filterwarnings):
+    SUBSTITUTES[_setting] = functools.partial(reports.error_setting, _setting)

@@ -1,0 +1,188 @@
+"""Calls a function for real, on this call's values. No derivative may pass through it."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fad.capture.calls import reports, trusted
+from fad.capture.calls.loans import Loan
+from fad.capture.state import origins
+from fad.capture.state.attributes import Member
+from fad.capture.state.kinds import fields_of, is_inert, is_loadable, is_watchable, reachable
+from fad.capture.state.values import inside, mapped, settled
+from fad.capture.state.watcher import Watcher
+from fad.errors import ArgumentError, FadError, UnsupportedError, refusals
+from fad.numpy.protocol.core import lift
+from fad.trace.trace import require
+from fad.trace.tracer import REWRITE, Kind, Tracer, name_of
+
+_SEEDED = origins.names("default_rng RandomState Generator PCG64 MT19937 Philox SFC64 SeedSequence")
+# What these do depends on where an array lies in memory, which a copy does not share.
+_BY_ADDRESS = origins.names(
+    "__array_interface__ as_strided base ctypes data flatten may_share_memory ravel reshape shares_memory strides"
+)
+
+
+def shown(function: Any) -> str:
+    if isinstance(function, Member):
+        return f"the {'method' if function.is_method else 'attribute'} {function.__name__}"
+    if type(function) is np.ufunc and origins.module_name(function) == "scipy.special":
+        return f"scipy.special.{function.__name__}"
+    is_free = isinstance(getattr(function, "__self__", None), types.ModuleType | None)
+    if is_free and hasattr(function, "__name__"):
+        parts = name_of(function).split(".")
+        return ".".join(
+            part for part in parts if part != "builtins" and (part[0] != "_" or part is parts[-1])
+        )
+    if isinstance(getattr(function, "__self__", None), np.ufunc):
+        return f"{name_of(function.__self__)}.{function.__name__}"
+    return str(getattr(function, "__qualname__", type(function).__qualname__))
+
+
+def is_generator(value: Any) -> bool:
+    return type(value) in (np.random.Generator, np.random.RandomState)
+
+
+def _makes_generator(function: Any) -> bool:
+    return origins.module_name(function).startswith("numpy.random") and function.__name__ in _SEEDED
+
+
+def is_pure(watcher: Watcher, function: Any, bound: Any, arguments: list[Any]) -> bool:
+    """Whether the result depends on the arguments alone. So do the draws of a generator seeded in this trace."""
+    if isinstance(function, Member):
+        return type(arguments[0]) is Tracer and function.__name__ not in ("tofile", "dump")
+    if is_generator(bound):
+        return id(bound) in watcher.seeded
+    if _makes_generator(function):
+        seeds = list(inside(arguments))
+        is_fixed = lambda seed: isinstance(seed, int | np.integer | Tracer) or id(seed) in watcher.seeded
+        return bool(seeds) and all(map(is_fixed, seeds))
+    return (function is array.array or trusted.is_pure(function)) and not trusted.names_the_time(
+        inside(arguments)
+    )
+
+
+def shifted_draw(watcher: Watcher, function: Any, bound: Any) -> Callable[..., Any] | None:
+    """The traced form of a generator's `normal` or `uniform`: NumPy too scales and shifts a standard draw."""
+
+    def draw(start: Any, width: Any, size: Any) -> Any:
+        shape = np.broadcast_shapes(lift(start).shape, lift(width).shape) or None
+        return lift(start) + lift(width) * watcher.callee(function)(0.0, 1.0, shape if size is None else size)
+
+    def normal(loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
+        require(~(lift(scale).atom < 0), lambda _: ArgumentError("scale < 0"))
+        return draw(loc, scale, size)
+
+    def uniform(low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
+        return draw(low, lift(high) - low, size)  # type: ignore[operator]
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        atoms = [item.atom for item in inside((args, kwargs)) if type(item) is Tracer]
+        if not any(map(watcher.trace.carries_derivative, atoms)):
+            raise UnsupportedError(
+                f"fad cannot trace {shown(function)}.", REWRITE
+            )  # so it is called for real
+        return (normal if function.__name__ == "normal" else uniform)(*args, **kwargs)
+
+    return traced if is_generator(bound) and function.__name__ in ("normal", "uniform") else None
+
+
+def _is_numpys(function: Any, arguments: Any) -> bool:
+    """Whether this is a function of NumPy's, or a member of a traced array."""
+    if isinstance(function, Member):
+        return type(arguments[0][0]) is Tracer
+    return origins.module_name(function).startswith("numpy") and not inspect.ismethod(function)
+
+
+def evaluate(watcher: Watcher, function: Any, arguments: Any, is_pure: bool, outside: list[Any]) -> Any:
+    """A pure call on constants and single numbers gets guards on the numbers. Any other holds for one call."""
+    trace, name = watcher.trace, shown(function)
+    tracers = {id(item): item for item in inside(arguments) if type(item) is Tracer}
+    varying = [tracer for tracer in tracers.values() if not trace.is_static(tracer.atom)]
+    needs_original = getattr(function, "__name__", "") in _BY_ADDRESS and _is_numpys(function, arguments)
+    if (needs_original and tracers) or any(trace.carries_derivative(tracer.atom) for tracer in varying):
+        raise UnsupportedError(f"fad cannot trace {name}.", REWRITE)
+    for item in outside:
+        watcher.refuse_if_changed(item, name)
+    is_guarded = is_pure and not outside and all(tracer.kind is not Kind.ARRAY for tracer in varying)
+    read = trace.assume if is_guarded else trace.peek
+    copies = {key: x.plain_copy(read(x.atom, f"an argument of {name}")) for key, x in tracers.items()}
+    if not is_guarded:
+        watcher.only_this_call(f"it calls {name}, which fad cannot {'trace' if is_pure else 'watch'}")
+    if not is_pure or is_generator(getattr(function, "__self__", None)):
+        watcher.note_effect(f"{name} is called")
+    if not is_pure:
+        reports.flush(watcher)  # it may write to the same place
+    if not is_pure and "random" not in origins.module_name(function):
+        watcher.expect_anything()
+
+    watcher.loans += [Loan(tracers[key], copy) for key, copy in copies.items() if type(copy) is np.ndarray]
+    args, kwargs = mapped(lambda item: copies.get(id(item), item), arguments)
+    result = _for_real(watcher, function, args, kwargs)
+
+    enter = settled if is_guarded else lambda value: _input(watcher, value)
+    watcher.loans = [loan for loan in watcher.loans if loan.settle(enter)]
+    if is_pure and _makes_generator(function):
+        watcher.seeded.add(id(result))
+
+    # An array that the library or the caller still holds stays plain, so that writes reach it.
+    given = inside((arguments, getattr(function, "__self__", None)))
+    held = [fields_of(item) for item in given if id(item) in watcher.owned and is_watchable(type(item))]
+    plain = [item for item in inside((given, held)) if type(item) is np.ndarray]
+
+    def received(item: Any) -> Any:
+        if type(item) is np.ndarray and item.dtype == object and any(type(x) is Tracer for x in item.flat):
+            return lift(item.tolist())
+        if not is_inert(item) and not is_loadable(item):
+            return watcher.own(item)
+        if type(item) is np.ndarray and any(np.may_share_memory(item, other) for other in plain):
+            return item
+        for loan in watcher.loans if type(item) is np.ndarray else ():
+            if loan.is_shown_by(item):
+                return loan.tracer if item is loan.copy() else loan.view(enter(item))
+        return enter(item)
+
+    return mapped(received, result) if is_pure else enter(result)
+
+
+def _for_real(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> Any:
+    """Tracers may still reach a library's compiled code, from a callback or inside an object. It cannot take them."""
+    is_numeric = origins.of(function) is origins.Origin.NUMERIC
+    try:
+        with _refusals_unprinted() if is_numeric else contextlib.nullcontext():
+            return function(*args, **kwargs)
+    except (AttributeError, BufferError, TypeError, ValueError) as error:
+        given = inside((args, kwargs, getattr(function, "__self__", function)))
+        made = [x for x in given if id(x) in watcher.owned and origins.of(type(x)) is origins.Origin.NUMERIC]
+        if isinstance(error, FadError) or not any(type(x) is Tracer for x in reachable(made, [id(watcher)])):
+            raise
+        raise UnsupportedError(f"fad cannot trace {shown(function)}.", REWRITE) from None
+
+
+@contextlib.contextmanager
+def _refusals_unprinted() -> Iterator[None]:
+    """MINPACK and its kin print the error of a failed conversion. The trace has logged it, and raises it later."""
+
+    def hook(kind: Any, error: BaseException, traceback: Any) -> None:
+        if error not in (refusals.log or ()):
+            previous(kind, error, traceback)
+
+    previous, sys.excepthook = sys.excepthook, hook
+    try:
+        yield
+    finally:
+        sys.excepthook = previous
+
+
+def _input(watcher: Watcher, value: Any) -> Any:
+    """A result for this call only. Its numbers are inputs, so that the next trace gives the same tape."""
+    is_number = (type(value) is int and abs(value) < 2**62) or issubclass(type(value), np.integer)
+    return watcher.opened(watcher.adopt(value, watcher.script.constant(value), varies=is_number))

@@ -1,0 +1,1 @@
+"""Python's side of compiled loops and branches."""

@@ -1,0 +1,1 @@
+"""pandas Series and DataFrames as data. fad itself never imports pandas."""

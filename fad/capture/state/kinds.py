@@ -1,0 +1,179 @@
+"""Sorts captured values by how they can be watched."""
+
+from __future__ import annotations
+
+import abc
+import collections
+import contextvars
+import decimal
+import enum
+import functools
+import gc
+import logging
+import sys
+import threading
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from fad.capture.state import origins
+from fad.capture.state.origins import Origin
+from fad.errors import UnsupportedError
+from fad.trace.tracer import Tracer
+
+MISSING: Any = object()
+MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
+CONTAINERS = (*MAPPINGS, list, set, collections.deque)
+MAX_NUMBERS = 32  # a list or tuple of more Python numbers than this is guarded, not loaded
+
+_VALUES = (int, float, complex, str, bytes, range, slice, frozenset, np.generic, np.dtype, enum.Enum)
+_MARKERS = (
+    type(None),
+    type(...),
+    type(NotImplemented),
+    np.finfo,
+    np.iinfo,
+    type(sys.float_info),
+    type(sys.version_info),
+    type(np._NoValue),
+    types.GenericAlias,
+    types.UnionType,
+    type(vars(abc.ABC)["_abc_impl"]),
+)  # type: ignore[attr-defined]
+_CODE = (types.ModuleType, types.CodeType, type, functools.partial, np.ufunc, type(np.sum))
+_SERVICES = (logging.Logger, type(threading.Lock()), type(threading.RLock()), contextvars.ContextVar)
+_VALUE_MODULES = ("fractions", "decimal", "re", "typing", "datetime", "pathlib", "dataclasses")
+_PLAIN_BASES = ("abc", "typing", "collections.abc", "argparse", "contextlib")
+
+
+def is_loadable(value: Any) -> bool:
+    """Whether this is an array or a NumPy scalar that a program can take."""
+    if type(value) is not np.ndarray and not issubclass(type(value), np.memmap | np.generic):
+        return False
+    return value.dtype.kind in "biu" or (value.dtype.kind == "f" and value.dtype.itemsize in (4, 8))
+
+
+def is_inert(value: Any) -> bool:
+    """Whether a guard on a value's identity is enough, beside guards on what is read from it by name."""
+    kind, origin = type(value), origins.of(type(value))
+    if issubclass(kind, _VALUES + _MARKERS + _CODE + _SERVICES) or kind is object or origin is Origin.FAD:
+        return kind is not np.void  # which is a view of a record
+    if origin is Origin.USER or kind is decimal.Context:
+        return False
+    is_routine = origin is Origin.STRUCTURAL and any(name in vars(kind) for name in ("__call__", "__get__"))
+    return is_routine or is_compiled(value) or origins.module_name(kind).partition(".")[0] in _VALUE_MODULES
+
+
+def is_compiled(value: Any) -> bool:
+    """Whether this is a function that numba or Cython has compiled."""
+    return origins.module_name(type(value)).startswith(("numba.", "_cython")) and callable(value)
+
+
+def is_watchable(kind: type) -> bool:
+    """Whether all of an instance's state is in attributes, which only Python code reads."""
+
+    def is_plain(base: type) -> bool:
+        if base in (object, types.SimpleNamespace, types.FunctionType, types.CellType, threading.local):
+            return True
+        is_python = not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        is_known = origins.of(base) in (Origin.USER, Origin.NUMERIC) or base.__module__ in _PLAIN_BASES
+        return is_python and is_known
+
+    return all(map(is_plain, kind.__mro__))
+
+
+def is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__
+
+
+def is_buffer(value: Any) -> bool:
+    """Whether this is one of fad's spendable values, such as a GradBuffer."""
+    return hasattr(type(value), "_mark") and origins.of(type(value)) is Origin.FAD
+
+
+def is_long_data(value: Any) -> bool:
+    """Whether this is a nest of lists and tuples that holds many Python numbers and nothing else."""
+
+    def count(item: Any, depth: int) -> float:
+        if type(item) in (list, tuple) and depth < 8:
+            return sum(count(inner, depth + 1) for inner in item)
+        return 1 if type(item) in (int, float) else float("nan")
+
+    return count(value, 0) > MAX_NUMBERS
+
+
+def class_entry(kind: type, name: str) -> Any:
+    """What a class or one of its bases holds under a name, or MISSING. No descriptor is run."""
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
+
+
+def is_field(kind: type, name: str) -> bool:
+    """Whether instances keep this attribute in a slot, rather than in their `__dict__`."""
+    return isinstance(class_entry(kind, name), types.MemberDescriptorType | types.GetSetDescriptorType)
+
+
+def native_base(kind: type) -> Any:
+    """The class whose C code finds and sets the attributes of an instance."""
+    return (
+        threading.local if issubclass(kind, threading.local) else type if issubclass(kind, type) else object
+    )
+
+
+def has_dict(kind: type) -> bool:
+    return bool(kind.__dictoffset__) or issubclass(kind, threading.local)
+
+
+def dict_of(instance: Any) -> dict[str, Any]:
+    kind = type(instance)
+    return native_base(kind).__getattribute__(instance, "__dict__") if has_dict(kind) else {}
+
+
+def own_attribute(instance: Any, name: str) -> Any:
+    """An attribute in an instance's slots or `__dict__`, or MISSING. No code of the user's is run."""
+    if is_field(type(instance), name):
+        try:
+            return object.__getattribute__(instance, name)
+        except (AttributeError, ValueError):  # the latter for an empty cell
+            return MISSING
+    return dict_of(instance).get(name, MISSING)
+
+
+def fields_of(instance: Any) -> dict[str, Any]:
+    """All of an instance's own attributes."""
+    kind = type(instance)
+    entries = (entry for base in kind.__mro__ for entry in vars(base).items())
+    slots = [
+        name for name, entry in entries if type(entry) is types.MemberDescriptorType and name != "__dict__"
+    ]
+    names = [*dict_of(instance), *slots]
+    return {name: value for name in names if (value := own_attribute(instance, name)) is not MISSING}
+
+
+def reachable(value: Any, outside: Iterable[int]) -> Iterator[Any]:
+    """All that a value holds, at any depth, short of classes, modules, tracers and the objects with those ids."""
+    pending, seen = [value], set(outside)
+    while pending:
+        item = pending.pop()
+        kind = type(item)
+        if id(item) in seen or issubclass(kind, type | types.ModuleType | types.CodeType):
+            continue
+        seen.add(id(item))
+        yield item
+        if kind is types.FunctionType:
+            pending += [item.__closure__, item.__defaults__, item.__kwdefaults__]
+        elif kind is np.ndarray and item.dtype == object:
+            pending += list(item.flat)
+        elif not (issubclass(kind, Tracer) or (kind is dict and "__builtins__" in item)):
+            pending += gc.get_referents(item)
+
+
+def refuse_frame(name: str) -> NoReturn:
+    raise UnsupportedError(f"fad cannot trace {name}() without an argument.", "Call locals() instead.")
+
+
+def describe(value: Any) -> str:
+    if type(value) is np.ndarray:
+        return f"an array of {value.dtype}"
+    return f"an object of type {type(value).__qualname__}"

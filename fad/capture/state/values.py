@@ -1,0 +1,75 @@
+"""Conversions between tracers and the plain values that they stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fad.capture.state.kinds import is_loadable, reachable
+from fad.errors import TreeError
+from fad.numpy.protocol.core import taken_over
+from fad.numpy.protocol.operators import is_stand_in
+from fad.numpy.protocol.undecided import decided
+from fad.tape import Const
+from fad.trace.tracer import Kind, Tracer
+
+OPERANDS = frozenset({Tracer, int, float, bool, np.float64, np.float32, np.int64})  # the commonest
+_PYTHON_TYPES = {"f": float, "i": int, "u": int, "b": bool}
+
+
+def plain_type(value: Any) -> type:
+    """The type that the plain function would see."""
+    value = decided(value)
+    if type(value) is not Tracer:
+        return value.plain_type if is_stand_in(value) else type(value)
+    if value.kind is Kind.ARRAY:
+        return np.ndarray
+    return value.dtype.type if value.kind is Kind.SCALAR else _PYTHON_TYPES[value.dtype.kind]
+
+
+def settled(value: Any) -> Any:
+    """The form in which hooked code holds a result: arrays are tracers, and constant numbers are plain."""
+    kind = type(value)
+    if kind is Tracer and value.kind is not Kind.ARRAY and not value.undecided:
+        atom = value.cell.value
+        return value.as_plain(atom.value) if type(atom) is Const and not value.steps else value
+    return taken_over(value) if kind is np.ndarray and is_loadable(value) else value
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with `function` applied to everything inside its lists, tuples, dicts and slices."""
+    kind = type(value)
+    if kind is slice:
+        return slice(*(function(end) for end in (value.start, value.stop, value.step)))
+    if (
+        kind is list
+        or kind is dict
+        or (issubclass(kind, tuple) and (kind is tuple or hasattr(kind, "_make")))
+    ):
+        old = list(value.values()) if kind is dict else value
+        try:
+            new = [mapped(function, item) for item in old]
+        except RecursionError:
+            if any(item is value for item in reachable(list(old), ())):
+                raise TreeError(f"a {kind.__name__} that contains itself is passed on or returned.") from None
+            raise
+        if all(a is b for a, b in zip(old, new, strict=True)):
+            return value
+        if kind is dict:
+            return dict(zip(value, new, strict=True))
+        return new if kind is list else tuple.__new__(kind, new)
+    return function(value)
+
+
+def inside(value: Any) -> list[Any]:
+    """What `mapped` would visit."""
+    found: list[Any] = []
+
+    def note(item: Any) -> Any:
+        found.append(item)
+        return item
+
+    mapped(note, value)
+    return found

@@ -1,0 +1,345 @@
+"""What one trace knows of the state outside its arguments: each value becomes a hidden input or gets a guard."""
+
+from __future__ import annotations
+
+import gc
+import operator
+import sys
+import threading
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fad.capture.bytecode.rewrite import Site, is_hooked
+from fad.capture.calls.loans import Loan, outdated
+from fad.capture.state import kinds
+from fad.capture.state.holders import Attributes, Holder, Items, Members
+from fad.capture.state.kinds import CONTAINERS, MAPPINGS, describe
+from fad.capture.state.script import Script, listed
+from fad.errors import UnsupportedError
+from fad.tape.builder import state
+from fad.trace.inputs import Inputs
+from fad.trace.leaves import is_on_gpu
+from fad.trace.trace import suspended
+from fad.trace.tracer import Tracer
+
+_BY_VALUE = (int, str, bytes, range, frozenset)
+_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+
+
+class Watcher:
+    """Objects are taken to be captured, unless they are known to have been made during the trace."""
+
+    # Calling is the job of the subclass in calls.py.
+    callee: Callable[[Any], Any]
+    hooked: Callable[[Any], Any]
+    instantiate: Callable[..., Any]
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs, self.trace, self.script = inputs, inputs.trace, Script(inputs.watched)
+        self.hidden: list[str] = []
+        self.holders: dict[int, Holder] = {}
+        self.names: dict[int, str] = {}  # for each stand-in, the expression for what it stands for
+        self.captured: dict[int, Any] = {}  # the objects that were met in captured state
+        self.owned: dict[int, Any] = {}
+        self.functions: dict[int, tuple[Any, Any]] = {}  # each function that was called, and its hooked copy
+        self.routes: dict[int, tuple[Any, Any]] = {}  # likewise, for what is called in a callee's place
+        self.arrays: dict[int, tuple[Any, Tracer]] = {}
+        self.deferred: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []  # calls such as print
+        self.snapshots: dict[int, tuple[np.ndarray, bytes]] | None = None  # once unknown code has run
+        self.loans: list[Loan] = []
+        self.seeded: set[int] = set()  # the random generators that were made here from a fixed seed
+        self.answers: dict[tuple[Any, ...], Any] = {}  # of `asked`
+        self.has_namespaces = False  # whether a SimpleNamespace is among the captured objects
+        self.filters = warnings.filters
+        self.effects = 0
+        # Inside numba's code, what converts an operator's operands.
+        self.promote: Callable[[str, Any, Any], tuple[Any, Any]] | None = None
+        self.is_audited = False
+        self.pausable: Any = None  # the audit's trace function, if it is cheap to switch off and on
+
+    # ---- Whose object is it?
+
+    def own(self, value: Any) -> Any:
+        """Notes that an object was made during the trace, so that it may be read and changed directly."""
+        if id(value) not in self.captured:
+            self.owned[id(value)] = value
+        return value
+
+    def is_owned(self, value: Any) -> bool:
+        return id(value) in self.owned or (type(value) is types.FunctionType and is_hooked(value.__code__))
+
+    def holder(self, real: Any, name: str | None = None) -> Holder:
+        if issubclass(type(real), types.ModuleType):
+            real = kinds.dict_of(real)
+        if id(real) not in self.holders:
+            kind: type[Holder] = Attributes
+            if type(real) in MAPPINGS:
+                kind = Holder
+            elif type(real) in CONTAINERS:
+                kind = Items
+            elif issubclass(type(real), type):
+                kind = Members
+            self.holders[id(real)] = kind(self, real, name or self.script.constant(real))
+        return self.holders[id(real)]
+
+    def opened(self, value: Any, site: Site | None = None) -> Any:
+        """What the function may hold for an entry. Only a lazy site is given a holder."""
+        return value.whole() if isinstance(value, Holder) and not (site and site.is_lazy) else value
+
+    # ---- Reading
+
+    def adopt(self, value: Any, source: str, varies: bool = False) -> Any:
+        """The stand-in for `value`, which the expression `source` gives on each call."""
+        script, kind = self.script, type(value)
+        if kind is Tracer or (id(value) in self.owned and kind in (list, dict, tuple)):
+            return value
+        if (
+            kind is float
+            or varies
+            or is_on_gpu(value)
+            or (kinds.is_loadable(value) and not issubclass(kind, np.integer | np.bool_))
+        ):
+            return self._hidden_input(value, source)
+        if kind in CONTAINERS:
+            return self._container(value, source)
+        if kind is tuple or kinds.is_named_tuple(kind):
+            return self._tuple(value, source)
+        if kind in _METHODS:
+            return self._bound_method(value, source)
+        if kinds.is_buffer(value):
+            return self._buffer(value, source)
+        same = script.constant(value)
+        if kind in _BY_VALUE or issubclass(kind, np.integer):
+            script.guard(f"{source} is {same} or {script.constant(_is_equal)}({source}, {same})")
+            return value
+        script.guard(f"{source} is {same}")
+        script.found(source, value)
+        self.meet(value)
+        return value
+
+    def meet(self, value: Any) -> None:
+        """Notes an object from outside the trace."""
+        if id(value) in self.owned or kinds.is_inert(value):
+            return
+        self.captured[id(value)] = value
+        self.has_namespaces |= issubclass(type(value), types.SimpleNamespace)
+        if issubclass(type(value), threading.local):
+            with suspended():  # a thread's first use of it runs its `__init__`
+                kinds.fields_of(value)
+        if not kinds.is_watchable(type(value)):
+            self.only_this_call(f"it uses {describe(value)}, whose contents fad cannot watch")
+
+    def _hidden_input(self, value: Any, source: str) -> Tracer:
+        name = self.script.variable(source, value)
+        if id(value) in self.arrays:
+            tracer = self.arrays[id(value)][1]
+            self.script.guard(f"{name} is {self.names[id(tracer)]}")
+            return tracer
+        tracer = self.inputs.read(value, "a captured value")
+        self.hidden.append(name)
+        self.names[id(tracer)] = name
+        if isinstance(value, np.ndarray):
+            self.arrays[id(value)] = value, tracer
+            if self.snapshots is not None:
+                self.snapshots[id(value)] = value, value.tobytes()
+        elif is_on_gpu(value):
+            self.arrays[id(value)] = value, tracer
+        return tracer
+
+    def _container(self, value: Any, source: str) -> Holder:
+        script = self.script
+        name = script.variable(source, value)
+        if id(value) in self.holders:
+            script.guard(f"{name} is {self.holders[id(value)].name}")
+        else:
+            script.guard(f"type({name}) is {script.constant(type(value))}")
+        return self.holder(value, name)
+
+    def _tuple(self, value: Any, source: str) -> Any:
+        script = self.script
+        name = script.variable(source, value)
+        script.guard(f"type({name}) is {script.constant(type(value))} and len({name}) == {len(value)}")
+        if kinds.is_long_data(value):
+            items = self.frozen(value, name)
+        else:
+            items = [self.opened(self.adopt(item, f"{name}[{i}]")) for i, item in enumerate(value)]
+        twin = self.own(tuple.__new__(type(value), items))
+        if twin is not value:  # there is only one empty tuple
+            self.names[id(twin)] = name
+        return twin
+
+    def _buffer(self, buffer: Any, source: str) -> Any:
+        """A GradBuffer. Its mark is a list, so spending it is an effect like any other."""
+        script = self.script
+        name = script.variable(source, buffer)
+        layout = script.constant(buffer._layout)
+        script.guard(f"type({name}) is {script.constant(type(buffer))}")
+        script.guard(f"{name}._layout is {layout} or {name}._layout == {layout}")
+        arrays = self.adopt(buffer._arrays, f"{name}._arrays")
+        mark = self.opened(self.adopt(buffer._mark, f"{name}._mark"))
+        twin = self.own(buffer._make(buffer._layout, arrays, mark, any(x.strides is None for x in arrays)))
+        self.names[id(twin)] = name
+        return twin
+
+    def frozen(self, data: Any, name: str) -> list[Any]:
+        """The items of a long list of numbers, as constants under a guard on their identity."""
+        script = self.script
+        same = f"all(map({script.constant(operator.is_)}, {name}, {script.constant(tuple(data))}))"
+        unchanged = f"{name} is {script.constant(data)} or " if type(data) is not list else ""
+        script.guard(f"{unchanged}len({name}) == {len(data)} and {same}")
+        items = list(data)
+        for i, item in enumerate(data):
+            if type(item) is tuple and any(type(inner) in (list, tuple) for inner in item):
+                items[i] = tuple(self.frozen(item, script.constant(item)))
+            elif type(item) is list:
+                holder = self.holder(item)
+                if holder.shadow is None and not holder.read and not holder.is_changed:
+                    holder.shadow = self.own(self.frozen(item, holder.name))
+                    holder.first, self.names[id(holder.shadow)] = list(holder.shadow), holder.name
+                items[i] = holder.whole()
+        return items
+
+    def _bound_method(self, method: Any, source: str) -> Any:
+        script, bound = self.script, method.__self__
+        if bound is None or isinstance(bound, types.ModuleType):
+            script.guard(f"{source} is {script.constant(method)}")
+            return method
+        script.guard(f"{source} == {script.constant(method)}")
+        script.found(source, bound)
+        stand_in = self.opened(self.adopt(bound, script.constant(bound)))
+        if stand_in is bound:
+            return method
+        is_python = type(method) is types.MethodType
+        return (
+            types.MethodType(method.__func__, stand_in) if is_python else getattr(stand_in, method.__name__)
+        )
+
+    def obtained(self, value: Any) -> Any:
+        """The stand-in for a value that stays the same object, though its contents may change."""
+        return self.opened(self.adopt(value, self.script.constant(value)))
+
+    def asked(self, question: Callable[..., Any], *args: Any) -> Any:
+        """The stand-in for the answer of a function that only reads. Each call asks it again."""
+        key = (question, *(tuple(map(id, x)) if type(x) is tuple else id(x) for x in args))
+        if key not in self.answers or self.trace.volatile:
+            try:
+                answer = question(*args)
+            except Exception:
+                self.only_this_call(f"it goes on after an error in {question.__name__}")
+                raise
+            source = f"{self.script.constant(question)}({listed(map(self.script.constant, args))})"
+            self.answers[key] = self.adopt(answer, source)
+        return self.opened(self.answers[key])
+
+    def guard_class(self, value: Any) -> None:
+        """An object's class can be assigned, and its holder has a guard for that."""
+        if id(value) in self.captured and kinds.is_watchable(type(value)):
+            self.holder(value)
+
+    def are_one(self, a: Any, b: Any) -> bool:
+        """`a is b`, for two stand-ins. What they stand for may be one object on some calls only."""
+        names = [self.names.get(id(x), "") for x in (a, b)]
+        if all(name in self.script.values for name in names):
+            verdict = self.script.values[names[0]] is self.script.values[names[1]]
+            self.script.guard(f"{names[0]} is {'' if verdict else 'not '}{names[1]}")
+            return verdict
+        given = [self.inputs.given(x) if type(x) is Tracer else None for x in (a, b)]
+        if given[0] is None or given[1] is None:
+            return False
+        if given[0] is not given[1]:
+            self.only_this_call("it asks whether an argument `is` another array")
+        return given[0].value is given[1].value
+
+    def unaudited(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Calls a traced form on tracers and numbers. No user code can run, and the audit would triple its time."""
+        if self.pausable is None or sys.gettrace() is not self.pausable:
+            return function(*operands)
+        sys.settrace(None)
+        try:
+            return function(*operands)
+        finally:
+            sys.settrace(self.pausable)
+
+    # ---- Effects
+
+    def note_effect(self, what: str = "captured state is changed") -> None:
+        self.effects += 1
+        if state.builder is not self.trace:
+            raise UnsupportedError(
+                f"{what} inside a compiled loop, a branch of fad.cond, fad.vmap, fad.checkpoint or a custom "
+                "rule, whose Python runs only once.",
+                "Pass the value in, as part of the carry for a loop, and return the new one.",
+            )
+
+    def only_this_call(self, reason: str) -> None:
+        self.trace.only_this_call(reason)
+
+    def is_changed(self, value: Any, seen: frozenset[int] = frozenset()) -> bool:
+        """Whether the trace has changed a captured value, or anything that it has read through that."""
+        if type(value) is Tracer:
+            return value.cell.version > 0
+        holder = value if isinstance(value, Holder) else self.holders.get(id(value))
+        if holder is None and id(value) in self.captured:  # such as a dict's view
+            held = (item for item in gc.get_referents(value) if type(item) in CONTAINERS)
+            return any(self.is_changed(item, seen) for item in held)
+        if holder is None or id(holder) in seen:
+            return type(value) is tuple and any(self.is_changed(item, seen) for item in value)
+        inner = (stand_in for _, stand_in in holder.read.values())
+        return holder.is_changed or any(self.is_changed(item, seen | {id(holder)}) for item in inner)
+
+    def refuse_if_changed(self, value: Any, reader: str) -> None:
+        """Code that is not hooked sees the real object, which lacks the changes that the trace keeps back."""
+        if self.is_changed(value):
+            raise UnsupportedError(
+                f"{describe(value)} is changed and then used by {reader}, which fad cannot watch.",
+                "Make the change outside the compiled function.",
+            )
+
+    def refuse_stale(self, values: Sequence[Any]) -> None:
+        """Likewise, a library's object that was made in the trace holds only copies of traced arrays."""
+        stale = [loan for loan in self.loans if loan.is_outdated and loan.copy() is not None]
+        if not stale:
+            return
+        held = [x for x in values if type(x) is np.ndarray or id(x) in self.owned or id(x) in self.captured]
+        for item in kinds.reachable(held, [id(self)]):
+            if issubclass(type(item), np.ndarray) and any(loan.is_shown_by(item) for loan in stale):
+                raise outdated()
+
+    def refuse_pending(self, may_read: Callable[[Any], bool], reader: str) -> None:
+        """Likewise for all changed entries whose names such code `may_read`."""
+        for holder in self.holders.values():
+            changed = [key for key, (_, stand_in) in holder.read.items() if self._differs(stand_in)]
+            for key in filter(may_read, [*holder.written, *changed]):
+                raise UnsupportedError(
+                    f"{key!r} is changed and may then be read by {reader}, which fad cannot watch.",
+                    "Make the change outside the compiled function, or call that code directly.",
+                )
+
+    def _differs(self, stand_in: Any) -> bool:
+        return isinstance(stand_in, Tracer | Holder | tuple) and self.is_changed(stand_in)
+
+    def expect_anything(self) -> None:
+        """Before unknown code runs. The program reads the inputs after it, so it must leave them as they are."""
+        if self.snapshots is None:
+            self.snapshots = {key: (array, array.tobytes()) for key, (array, _) in self.arrays.items()}
+
+
+def _is_equal(found: Any, expected: Any) -> bool:
+    """Equal ranges may differ in their ends, and equal sets in the types of their members."""
+    return type(found) is type(expected) and found == expected and repr(found) == repr(expected)
+
+
+class _Running(threading.local):
+    watcher: Watcher | None = None
+
+
+running = _Running()
+
+
+def active() -> Watcher | None:
+    """The watcher of the trace that this thread is running. Hooked code may also run outside any."""
+    return None if state.builder is None else running.watcher

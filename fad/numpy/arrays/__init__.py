@@ -1,0 +1,1 @@
+"""NumPy's functions that make, index, rearrange and sort arrays."""

@@ -1,0 +1,123 @@
+"""Functions that call one of the user's. They unroll, as the Python loops inside NumPy's own would."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fad import ops
+from fad.errors import ArgumentError, ShapeError, UnsupportedError
+from fad.numpy.protocol.core import (
+    Array,
+    as_array,
+    as_dtype,
+    as_shape,
+    atom,
+    axis_number,
+    common_shape,
+    convert,
+    fitted,
+    lift,
+    wrap,
+)
+from fad.numpy.protocol.registry import implements
+from fad.numpy.protocol.undecided import decided
+from fad.tape import BOOL
+from fad.trace.tracer import FUNCTIONS, Kind
+
+
+def _gathered(results: Sequence[Array], shape: tuple[int, ...], dtype: Any = None) -> Array:
+    """The results of the calls for each position in `shape`. The first decides their dtype and shape."""
+    if not results:
+        raise ShapeError("a function cannot be applied over an axis of no elements.")
+    first = lift(results[0])
+    dtype = as_dtype(dtype, first.dtype)
+    rows = [ops.reshape(fitted(convert(x, dtype), first.shape), (1, *first.shape)) for x in results]
+    return wrap(ops.reshape(ops.concatenate(rows), shape + first.shape), Kind.ARRAY)
+
+
+@implements(np.apply_along_axis)
+def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Array, *args: Any, **kwargs: Any) -> Array:
+    axis = axis_number(axis, lift(arr).ndim)
+    rows = np.moveaxis(as_array(arr), axis, -1)
+    outer = rows.shape[:-1]
+    results: list[Array] = []
+    for at in np.ndindex(outer):
+        result = func1d(rows[(*at, ...)], *args, **kwargs)
+        results.append(wrap(atom(result if results else decided(result))))
+    stacked = _gathered(results, outer)
+    inner = range(len(outer), stacked.ndim)
+    return stacked.transpose([*range(axis), *inner, *range(axis, len(outer))])
+
+
+@implements(np.apply_over_axes)
+def apply_over_axes(func: Callable[..., Any], a: Array, axes: Any) -> Array:
+    x = as_array(a)
+    for axis in [axis_number(d, x.ndim) for d in as_shape(axes)]:
+        result = as_array(func(x, axis))
+        if result.ndim not in (x.ndim, x.ndim - 1):
+            raise ShapeError(f"the function turned shape {x.shape} into {result.shape}.")
+        x = result if result.ndim == x.ndim else np.expand_dims(result, axis)
+    return x
+
+
+@implements(np.piecewise)
+def piecewise(x: Array, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: Any) -> Array:
+    """As in NumPy, each function gets only its own elements. Their number is a size, and has a guard."""
+    points = as_array(x)
+    masks = np.atleast_1d(as_array(condlist)).astype(BOOL)
+    if masks.ndim == 1 and points.shape:
+        masks = masks[None]
+    if len(funclist) == len(masks) + 1:
+        masks = np.concatenate([masks, ~np.any(masks, axis=0, keepdims=True)])
+    if len(funclist) != len(masks):
+        raise ArgumentError(
+            f"{len(masks)} conditions need as many functions or one more, not {len(funclist)}."
+        )
+    result = np.zeros_like(points)
+    for mask, piece in zip(masks, funclist, strict=True):
+        if not callable(piece):
+            result[mask] = piece
+        elif (chosen := points[mask]).size:
+            result[mask] = piece(chosen, *args, **kw)
+    return result
+
+
+@implements(np.fromfunction, view=True)
+def fromfunction(function: Callable[..., Any], shape: Any, *, dtype: Any = float, **kwargs: Any) -> Array:
+    sizes = as_shape(shape)
+    grids = [ops.cast(ops.iota(sizes, d), as_dtype(dtype)) for d in range(len(sizes))]
+    return function(*map(wrap, grids), **kwargs)
+
+
+def _call_vectorized(vectorized: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if vectorized.pyfunc is np._NoValue:  # type: ignore[attr-defined]
+        return vectorized(*args, **kwargs)  # as a decorator with arguments
+    if vectorized.signature is not None:
+        raise UnsupportedError("fad cannot trace np.vectorize with a signature.", "Use fad.vmap.")
+    given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+    arrays = {key: as_array(x) for key, x in given.items() if key not in vectorized.excluded}
+    shape = common_shape(*[x.shape for x in arrays.values()])
+    columns = {key: np.broadcast_to(x, shape).ravel() for key, x in arrays.items()}
+
+    def call(element: Callable[[Array], Array]) -> Any:
+        values = given | {key: element(column) for key, column in columns.items()}
+        return vectorized.pyfunc(*(values[k] for k in range(len(args))), **{k: values[k] for k in kwargs})
+
+    # NumPy learns the dtypes from a call on NumPy scalars, and then passes Python numbers.
+    results, dtypes = [], vectorized.otypes
+    if dtypes is None:
+        first = call(lambda column: column[0])
+        dtypes = [lift(decided(x)).dtype for x in (first if isinstance(first, tuple) else [first])]
+        results = [first] if vectorized.cache else []
+    for i in range(len(results), int(np.prod(shape))):
+        results.append(call(operator.methodcaller("item", i)))
+    if len(dtypes) == 1:
+        return _gathered(results, shape, dtypes[0])
+    return tuple(_gathered([x[k] for x in results], shape, dtype) for k, dtype in enumerate(dtypes))
+
+
+FUNCTIONS[np.vectorize.__call__] = _call_vectorized

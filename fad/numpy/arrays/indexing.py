@@ -1,0 +1,265 @@
+"""Indexing and assignment, in all of NumPy's forms."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fad import ops
+from fad.errors import ArgumentError, DTypeError, IndexingError
+from fad.loops.index import row_major
+from fad.numpy.protocol import steps
+from fad.numpy.protocol.casting import stored, stored_item
+from fad.numpy.protocol.core import Array, atom, common_shape, fitted, lift, wrap
+from fad.numpy.protocol.registry import implements
+from fad.ops import table
+from fad.ops.movement import Iota
+from fad.ops.reduce import Cumulate
+from fad.tape import BOOL, INDEX, Atom, Type, constant, current, full
+from fad.trace.trace import assume, require, this_trace
+from fad.trace.tracer import FUNCTIONS, Kind, Tracer
+
+
+def checked_index(index: Atom, extent: int, axis: int) -> Atom:
+    """An index as a non-negative int64, with a check that it is in range."""
+    known = this_trace().range_of(index)
+    if index.dtype == np.uint64:
+        index = table.minimum(index, 2**62)
+    index = ops.cast(index, INDEX)
+    if isinstance(index.op, Iota):
+        known = 0, index.size - 1
+    if known and known[0] >= 0 and known[1] < extent:
+        return index
+    if not (known and known[0] >= -extent and known[1] < extent):
+        fault = lambda i: IndexingError(f"index {i:.0f} is out of bounds for axis {axis} with size {extent}.")
+        require((index >= -extent) & (index < extent), fault, index)
+    return ops.where(index < 0, index + extent, index)
+
+
+def _true_positions(mask: Atom) -> list[Atom]:
+    """np.nonzero. The number of true elements is a size, so it gets a guard."""
+    if this_trace().is_static(mask):
+        return [constant(index) for index in np.nonzero(this_trace().peek(mask))]
+    flat = ops.reshape(mask, (mask.size,))
+    ones = ops.cast(flat, INDEX)
+    count = int(assume(ops.reduce("add", ones), "the number of elements that a mask selects"))
+    slots = ops.where(flat, Cumulate("add", 0)(ones) - 1, count)
+    packed = ops.scatter(full(Type((count + 1,), INDEX), 0), ops.iota(flat.shape), [slots], [0])
+    found = ops.window(packed, [range(count)])
+    if mask.ndim == 1:
+        return [found]
+    pairs = zip(row_major(mask.shape), mask.shape, strict=True)
+    return [table.remainder(table.floor_divide(found, stride), extent) for stride, extent in pairs]
+
+
+@implements(np.nonzero, method=True)
+def nonzero(a: Array) -> tuple[Atom, ...]:
+    if not lift(a).shape:
+        raise ArgumentError("nonzero needs an array with at least one axis.")
+    return tuple(_true_positions(ops.cast(atom(a), BOOL)))
+
+
+def _entry(item: Any) -> Any:
+    """One entry of a key: None, Ellipsis, a slice, an int, or a tracer of integers or bools."""
+    if item is None or item is Ellipsis or isinstance(item, slice) or type(item) is int:
+        return item
+    if isinstance(item, list | tuple) and not item:
+        return lift(np.zeros(0, INDEX))
+    if not isinstance(item, Tracer | np.ndarray | np.bool_ | bool) and hasattr(item, "__index__"):
+        return operator.index(item)
+    entry = None if isinstance(item, str) else lift(item)
+    if entry is None or entry.dtype.kind == "f":
+        raise IndexingError(
+            "only integers, slices, Ellipsis, None and arrays of integers or bools are valid indices, "
+            f"not {'a string' if entry is None else entry.type}."
+        )
+    known = entry.atom.fill
+    return known if entry.kind is not Kind.ARRAY and type(known) is int else entry
+
+
+def _is_mask(entry: Any) -> bool:
+    return isinstance(entry, Tracer) and entry.dtype == BOOL
+
+
+def _width(entry: Any) -> int:
+    """How many of the array's axes an entry uses."""
+    return 0 if entry is None or entry is Ellipsis else entry.ndim if _is_mask(entry) else 1
+
+
+def _entries(x: Tracer, key: Any) -> list[Any]:
+    entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
+    if sum(entry is Ellipsis for entry in entries) > 1:
+        raise IndexingError("an index can only have a single ellipsis.")
+    used = sum(map(_width, entries))
+    if used > x.ndim:
+        raise IndexingError(
+            f"too many indices for array: array is {x.ndim}-dimensional, but {used} were indexed."
+        )
+    return entries
+
+
+def _linear_form(value: Atom) -> dict[Atom | None, int]:
+    """An integer as a sum of multiples of other values, with its constant term under None."""
+    if value.fill is not None:
+        return {None: value.fill}
+    if value.op in (table.add, table.subtract):
+        first, second = map(_linear_form, value.operands)
+        sign = 1 if value.op is table.add else -1
+        return {term: first.get(term, 0) + sign * second.get(term, 0) for term in first | second}
+    if value.op is table.multiply:
+        for factor, other in (value.operands, value.operands[::-1]):
+            if factor.fill is not None:
+                return {term: factor.fill * c for term, c in _linear_form(other).items()}
+    return {value: 1}
+
+
+def _moving_slice(item: slice, extent: int) -> Atom | None:
+    """The positions of a slice such as i:i + 3, whose length is the same for every traced i."""
+    ends = item.start, item.stop
+    if item.step is not None or not all(
+        isinstance(end, Tracer) and end.type == Type((), INDEX) for end in ends
+    ):
+        return None
+    start, stop = (end.atom for end in ends)
+    form = _linear_form(stop - start)
+    length = form.pop(None, 0)
+    if any(form.values()) or not 0 < length <= extent or start.depth < 0:
+        return None
+    fits = (start >= 0) & (start <= extent - length)
+    known = this_trace().range_of(start)
+    if start.depth == 0 or current() is this_trace():
+        if not assume(fits, "whether a slice lies inside its array"):
+            return None
+    elif not (known and known[0] >= 0 and known[1] <= extent - length):
+        fault = lambda i: IndexingError(
+            f"the slice {i:.0f}:{i + length:.0f} does not lie inside an axis of size {extent}.",
+            "Inside a compiled loop a slice must have the same length on every step, and count from the start.",
+        )
+        require(fits, fault, start)
+    return ops.iota((length,)) + start
+
+
+def _picked_first(x: Tracer, entries: list[Any], spare: int) -> tuple[Tracer, bool]:
+    """Applies the integers of a key before its slices, so that `u[t, 1:-1] = row` touches one row of `u`."""
+    picks, rest, axis = {}, [], 0
+    for entry in entries:
+        if type(entry) is int or isinstance(entry, Tracer):
+            picks[axis] = checked_index(atom(entry), x.shape[axis], axis)
+        else:
+            rest.append(entry)
+        axis += spare if entry is Ellipsis else _width(entry)
+    return select(steps.picked(x, list(picks.values()), list(picks), unique=True), tuple(rest))
+
+
+def select(x: Tracer, key: Any) -> tuple[Tracer, bool]:
+    """The view through which `x[key]` reads and writes, and whether NumPy's `x[key]` is a view too."""
+    entries = _entries(x, key)
+    has_ellipsis = any(entry is Ellipsis for entry in entries)
+    is_advanced = any(isinstance(e, Tracer) and (e.kind is Kind.ARRAY or e.dtype == BOOL) for e in entries)
+    spare = x.ndim - sum(map(_width, entries))
+    if not is_advanced and any(isinstance(entry, Tracer) for entry in entries):
+        return _picked_first(x, entries, spare)
+    spans: list[range] = []
+    shape: list[int] = []  # after slicing and adding axes, before any picking
+    picks: dict[int, Atom] = {}  # by axis of `shape`
+    moving: dict[int, Atom] = {}
+    picking_entries: list[int] = []
+
+    def keep(span: range) -> None:
+        spans.append(span)
+        shape.append(len(span))
+
+    for number, entry in enumerate(entries if has_ellipsis else [*entries, Ellipsis]):
+        axis, picked_before = len(spans), len(picks)
+        if entry is None:
+            shape.append(1)
+        elif entry is Ellipsis:
+            for extent in x.shape[axis : axis + spare]:
+                keep(range(extent))
+        elif isinstance(entry, slice):
+            positions = _moving_slice(entry, x.shape[axis])
+            if positions is not None:
+                moving[len(shape)] = positions
+            keep(range(x.shape[axis])[entry if positions is None else slice(None)])
+        elif _is_mask(entry):
+            if entry.shape != x.shape[axis : axis + entry.ndim]:
+                raise IndexingError(
+                    f"a mask of shape {entry.shape} does not match axis {axis} on of shape {x.shape}."
+                )
+            for d, index in enumerate(_true_positions(ops.reshape(entry.atom, entry.shape or (1,)))):
+                picks[len(shape)] = index
+                keep(range(entry.shape[d])) if entry.shape else shape.append(1)
+        elif type(entry) is int and not is_advanced:
+            if not -x.shape[axis] <= entry < x.shape[axis]:
+                raise IndexingError(
+                    f"index {entry} is out of bounds for axis {axis} with size {x.shape[axis]}."
+                )
+            spans.append(range(x.shape[axis])[entry:][:1])
+        else:
+            picks[len(shape)] = checked_index(atom(entry), x.shape[axis], axis)
+            keep(range(x.shape[axis]))
+        if len(picks) > picked_before:
+            picking_entries.append(number)
+
+    view = steps.reshaped(steps.sliced(x, spans), tuple(shape))
+    for axis, positions in moving.items():
+        view = _in_place_of(steps.picked(view, [positions], [axis], unique=True), 1, axis)
+    if picks:
+        indices = _together(list(picks.values()))
+        unique = all(_is_mask(entries[n]) for n in picking_entries) and len(picking_entries) == 1
+        view = steps.picked(view, indices, list(picks), unique)
+        if picking_entries[-1] - picking_entries[0] < len(picking_entries):  # side by side in the key
+            view = _in_place_of(view, indices[0].ndim, min(picks))
+    return view, not is_advanced and (has_ellipsis or bool(view.shape))
+
+
+def _together(indices: Sequence[Atom]) -> list[Atom]:
+    try:
+        shape = common_shape(*[index.shape for index in indices])
+    except ValueError:
+        shown = " and ".join(str(index.shape) for index in indices)
+        raise IndexingError(f"index arrays could not be broadcast together with shapes {shown}.") from None
+    return [ops.broadcast(index, shape) for index in indices]
+
+
+def _in_place_of(view: Tracer, count: int, axis: int) -> Tracer:
+    """Moves the first `count` axes to where the indexed axes stood."""
+    if not count or not axis:
+        return view
+    return steps.permuted(view, [*range(count, count + axis), *range(count), *range(count + axis, view.ndim)])
+
+
+def getitem(x: Array, key: Any) -> Tracer:
+    x = lift(x)
+    if x.kind is Kind.NUMBER:
+        raise DTypeError("a Python number cannot be indexed.")
+    view, is_view = select(x, key)
+    in_front = not isinstance(key, tuple)  # otherwise NumPy may lay the copy out in another order
+    return view if is_view else wrap(view.atom, ordered=in_front and x.strides == row_major(x.shape))
+
+
+def setitem(x: Tracer, key: Any, value: Array) -> None:
+    if x.kind is not Kind.ARRAY:
+        raise DTypeError(f"{x.kind.value} does not support item assignment.")
+    mask: Any = _entry(key) if isinstance(key, Tracer | np.ndarray) else None
+    if _is_mask(mask) and mask.shape == x.shape[: mask.ndim]:
+        new = stored(value, x.dtype)
+        if new.ndim <= x.ndim - mask.ndim or new.size == 1:
+            # Every selected place gets the same value, so their number does not matter.
+            row = fitted(new, x.shape[mask.ndim :])
+            x.write(ops.where(ops.reshape(mask.atom, mask.shape + (1,) * row.ndim), row, x.atom))
+            return
+    view, is_view = select(x, key)
+    view.write(fitted((stored_item if is_view or not view.shape else stored)(value, x.dtype), view.shape))
+
+
+def _delitem(x: Tracer, key: Any) -> None:
+    raise ArgumentError("cannot delete array elements.", "Use np.delete.")
+
+
+FUNCTIONS[operator.getitem] = getitem
+FUNCTIONS[operator.setitem] = setitem
+FUNCTIONS[operator.delitem] = _delitem

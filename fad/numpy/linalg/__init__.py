@@ -1,0 +1,1 @@
+"""NumPy's products, norms, factorisations and solvers."""

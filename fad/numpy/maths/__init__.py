@@ -1,0 +1,1 @@
+"""NumPy's ufuncs, reductions, statistics, calculus and polynomials."""

@@ -1,0 +1,67 @@
+"""Counts of elements by bin."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fad import ops
+from fad.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from fad.numpy.protocol.core import Array, as_array, as_floats, atom, convert, wrap
+from fad.numpy.protocol.registry import implements
+from fad.ops import table
+from fad.tape import FLOAT, INDEX, Atom, Type, full
+from fad.trace.trace import assume, require
+
+
+def _tally(bins: Atom, amounts: Atom, length: int) -> Atom:
+    return ops.scatter(full(Type((length,), amounts.dtype), 0), amounts, [bins], [0], "add")
+
+
+@implements(np.bincount)
+def bincount(x: Array, weights: Array = None, minlength: int = 0) -> Atom:
+    bins, length = atom(x), int(minlength)
+    if bins.is_float and bins.size:
+        raise DTypeError(f"np.bincount counts integers, not {bins.dtype}.")
+    bins = ops.cast(bins, INDEX)
+    amounts = full(bins.type, 1) if weights is None else convert(weights, FLOAT)
+    if bins.ndim != 1 or amounts.shape != bins.shape:
+        raise ShapeError(f"np.bincount needs one axis of one length, not {bins.shape} and {amounts.shape}.")
+    require(bins >= 0, lambda _: ArgumentError("np.bincount cannot count negative numbers."))
+    if bins.depth > 0 and length:
+        advice = "Inside a compiled loop or fad.vmap, `minlength` must cover every bin."
+        require(bins < length, lambda i: ArgumentError(f"there is no bin {i:.0f}.", advice), bins)
+    elif bins.size:
+        needed = table.maximum(ops.reduce("maximum", bins) + 1, length)
+        length = int(assume(needed, "the length of np.bincount's result"))
+    return _tally(bins, amounts, length)
+
+
+@implements(np.histogram_bin_edges)
+def histogram_bin_edges(a: Array, bins: Any = 10, range: Any = None, weights: Array = None) -> Array:
+    if isinstance(bins, str):
+        raise UnsupportedError(f"fad cannot trace bins={bins!r}.", "Give the number of bins or their edges.")
+    if atom(bins).shape:
+        edges = as_array(bins)
+        require(~(edges[1:] < edges[:-1]).atom, lambda _: ArgumentError("the bins' edges must increase."))
+        return edges
+    x = as_floats(a)
+    ends = range if range is not None else (x.min(), x.max()) if x.size else (0, 1)
+    low, high = map(as_floats, ends)
+    is_valid = np.isfinite(low) & np.isfinite(high) & (low <= high) & (int(bins) > 0)
+    require(is_valid.atom, lambda _: ArgumentError("a histogram needs bins over a finite, increasing range."))
+    margin = np.where(low == high, 0.5, 0)
+    return np.linspace(low - margin, high + margin, int(bins) + 1, dtype=x.dtype)
+
+
+@implements(np.histogram)
+def histogram(a: Array, bins: Any = 10, range: Any = None, density: Any = None, weights: Array = None) -> Any:
+    edges, x = histogram_bin_edges(a, bins, range), as_array(a).ravel()
+    if weights is not None and atom(weights).shape != atom(a).shape:
+        raise ShapeError("the weights of a histogram must have the shape of its data.")
+    amounts = full(Type(x.shape, INDEX), 1) if weights is None else as_array(weights).ravel().atom
+    slots = np.searchsorted(edges, x, "right") - (x == edges[-1])  # the last bin is closed
+    counts: Array = wrap(_tally(slots.atom, amounts, len(edges) + 1))
+    counts = counts[1:-1]
+    return (counts / np.diff(edges).astype(FLOAT) / counts.sum() if density else counts), edges

@@ -1,0 +1,85 @@
+"""The reductions that skip NaNs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fad import ops
+from fad.errors import ArgumentError
+from fad.numpy.maths import reductions
+from fad.numpy.maths.statistics import element_count, var
+from fad.numpy.protocol.core import Array, as_array
+from fad.numpy.protocol.registry import implements
+from fad.trace.trace import require
+
+
+def _nans_as(number: float, a: Array) -> Array:
+    x = as_array(a)
+    return np.where(np.isnan(x), number, x) if x.dtype.kind == "f" else x
+
+
+def _present(x: Array, where: Any) -> Any:
+    return ~np.isnan(x) & where if x.dtype.kind == "f" else where
+
+
+def _with_nans_as(number: float, function: Any) -> Any:
+    return lambda a, axis=None, dtype=None, **options: function(_nans_as(number, a), axis, dtype, **options)
+
+
+implements(np.nansum)(_with_nans_as(0, reductions.sum))
+implements(np.nanprod)(_with_nans_as(1, reductions.prod))
+implements(np.nancumsum)(_with_nans_as(0, reductions.cumsum))
+implements(np.nancumprod)(_with_nans_as(1, reductions.cumprod))
+
+
+def _extreme(function: Any, loser: float) -> Any:
+    def fold(a: Array, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Array:
+        x = as_array(a)
+        result = function(_nans_as(loser, x), axis, keepdims=keepdims, **options)
+        if x.dtype.kind != "f" or options.get("initial") is not None:
+            return result
+        is_empty = np.all(np.isnan(x), axis, keepdims=keepdims)
+        return ops.where(is_empty.atom, np.nan, result.atom)
+
+    return fold
+
+
+def _first_extreme(function: Any, loser: float) -> Any:
+    def fold(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+        x = as_array(a)
+        if x.dtype.kind == "f" and x.size:
+            require(np.any(~np.isnan(x), axis).atom, lambda _: ArgumentError("All-NaN slice encountered."))
+        return function(_nans_as(loser, x), axis, keepdims=keepdims)
+
+    return fold
+
+
+nanmax = implements(np.nanmax)(_extreme(reductions.amax, -np.inf))
+nanmin = implements(np.nanmin)(_extreme(reductions.amin, np.inf))
+implements(np.nanargmax)(_first_extreme(reductions.argmax, -np.inf))
+implements(np.nanargmin)(_first_extreme(reductions.argmin, np.inf))
+
+
+@implements(np.nanmean)
+def nanmean(
+    a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
+) -> Array:
+    x = as_array(a)
+    return reductions.mean(x, axis, dtype, keepdims=keepdims, where=_present(x, where))
+
+
+@implements(np.nanvar)
+def nanvar(a: Array, axis: Any = None, dtype: Any = None, *, where: Any = True, **options: Any) -> Array:
+    x = as_array(a)
+    result = var(x, axis, dtype, where=_present(x, where), **options).atom
+    if x.dtype.kind != "f":
+        return result
+    count = element_count(x, axis, options.get("keepdims", False), _present(x, where))
+    return ops.where((count > options.get("correction", options.get("ddof", 0))).atom, result, np.nan)
+
+
+@implements(np.nanstd)
+def nanstd(a: Array, axis: Any = None, dtype: Any = None, **options: Any) -> Array:
+    return np.sqrt(nanvar(a, axis, dtype, **options))

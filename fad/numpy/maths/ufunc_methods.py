@@ -1,0 +1,200 @@
+"""The methods of ufuncs that fold or pair elements: reduce, accumulate, reduceat, at and outer."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+
+from fad import ops
+from fad.errors import IndexingError, UnsupportedError
+from fad.numpy.arrays import indexing
+from fad.numpy.maths import nan_reductions, reductions
+from fad.numpy.protocol import steps
+from fad.numpy.protocol.core import (
+    Array,
+    as_array,
+    as_floats,
+    atom,
+    axis_number,
+    axis_numbers,
+    convert,
+    fitted,
+    flattened,
+    guarded,
+    kept_shape,
+    result_type,
+    wrap,
+    writable,
+)
+from fad.numpy.protocol.registry import implements
+from fad.ops import table
+from fad.ops.movement import StopGradient
+from fad.tape import BOOL, Atom, Type, constant, full
+from fad.trace.tracer import REWRITE, UFUNC_METHODS, Kind, Tracer, name_of
+
+# These may be grouped in any way, so that a fold takes a logarithmic number of passes.
+_ASSOCIATIVE = (
+    np.fmax,
+    np.fmin,
+    np.hypot,
+    np.logaddexp,
+    np.logaddexp2,
+    np.logical_xor,
+    np.bitwise_and,
+    np.bitwise_or,
+    np.bitwise_xor,
+)
+
+
+@implements()
+def _log_sum_exp(a: Array, axis: Any, *, keepdims: bool = False, initial: Any = None) -> Array:
+    x = as_floats(a).atom
+    top = StopGradient()(reductions.reduction("maximum", x, axis, keepdims=True, initial=-np.inf))
+    shift = ops.where(table.isfinite(top), top, 0)
+    total = reductions.reduction("add", table.exp(x - shift), axis, keepdims)
+    result = wrap(table.log(total) + ops.reshape(shift, total.shape))
+    return result if initial is None else np.logaddexp(result, initial)
+
+
+_REDUCERS: dict[Any, Any] = {
+    np.add: reductions.sum,
+    np.multiply: reductions.prod,
+    np.maximum: reductions.amax,
+    np.minimum: reductions.amin,
+    np.fmax: nan_reductions.nanmax,
+    np.fmin: nan_reductions.nanmin,
+    np.logical_or: reductions.some,
+    np.logical_and: reductions.every,
+    np.logaddexp: _log_sum_exp,
+}
+
+
+def _operand(ufunc: np.ufunc, a: Array, dtype: Any) -> Array:
+    """`a` in the dtype that the ufunc gives for it."""
+    x = as_array(a)
+    return x.astype(ufunc(x, x).dtype if dtype is None else dtype)
+
+
+@implements()
+def _fold(ufunc: np.ufunc, a: Array, axis: Any, dtype: Any = None, keepdims: bool = False) -> Array:
+    x = _operand(ufunc, a, dtype)
+    axes = () if not x.shape and axis in (0, -1) else axis_numbers(axis, x.ndim)
+    if any(x.shape[d] == 0 for d in axes) or (len(axes) > 1 and ufunc not in _ASSOCIATIVE):
+        raise UnsupportedError(f"fad cannot trace {name_of(ufunc)}.reduce over these axes.", REWRITE)
+    result = abs(x) if ufunc is np.hypot else x  # its fold starts from 0
+    for d in sorted(axes, reverse=True):
+        result = np.moveaxis(result, d, 0)
+        while ufunc in _ASSOCIATIVE and len(result) > 1:
+            half = len(result) // 2
+            result = np.concatenate([ufunc(result[:half], result[half : 2 * half]), result[2 * half :]])
+        result = functools.reduce(ufunc, result)
+    return ops.reshape(result.atom, kept_shape(x.shape, axes)) if keepdims else result.atom
+
+
+def _reduce(ufunc: np.ufunc, a: Array, axis: Any = 0, **options: Any) -> Any:
+    options = {name: value for name, value in options.items() if value is not None}
+    return _REDUCERS[ufunc](a, axis, **options) if ufunc in _REDUCERS else _fold(ufunc, a, axis, **options)
+
+
+@implements()
+def _accumulate(ufunc: np.ufunc, a: Array, axis: Any = 0, dtype: Any = None) -> Any:
+    if ufunc in (np.add, np.multiply, np.maximum, np.minimum):
+        return reductions.running(ufunc.__name__, a, axis, dtype)
+    if ufunc in (np.logical_or, np.logical_and):
+        return reductions.running("maximum" if ufunc is np.logical_or else "minimum", a, axis, BOOL)
+    x = np.moveaxis(_operand(ufunc, a, dtype), axis, 0)
+    if ufunc in _ASSOCIATIVE:
+        reach = 1
+        while reach < len(x):
+            x, reach = np.concatenate([x[:reach], ufunc(x[:-reach], x[reach:])]), 2 * reach
+    elif len(x):
+        x = np.stack(list(itertools.accumulate(x, ufunc)))
+    return np.moveaxis(x, 0, axis)
+
+
+def _segment_sums(x: Atom, spans: list[range]) -> Atom:
+    picked = ops.gather(x, [constant(np.concatenate([np.arange(s.start, s.stop) for s in spans]))], [0])
+    owners = constant(np.repeat(np.arange(len(spans)), [len(span) for span in spans]))
+    return ops.scatter(full(Type((len(spans), *x.shape[1:]), x.dtype), 0), picked, [owners], [0], "add")
+
+
+@implements()
+def _reduceat(ufunc: np.ufunc, a: Array, indices: Array, axis: int = 0, dtype: Any = None) -> Array:
+    along = axis_number(axis, atom(a).ndim)
+    x = np.moveaxis(as_array(a), along, 0)
+    starts = np.asarray(guarded(indices, "the segments of reduceat"), int)
+    if starts.ndim != 1 or not starts.size:
+        raise UnsupportedError("fad traces reduceat for a vector of at least one index.", REWRITE)
+    if starts.min() < 0 or starts.max() >= len(x):
+        raise IndexingError(f"an index of reduceat is out of bounds for an axis of size {len(x)}.")
+    spans = [range(start, max(stop, start + 1)) for start, stop in itertools.pairwise([*starts, len(x)])]
+    if ufunc is np.add:
+        result: Array = wrap(_segment_sums(ops.cast(x.atom, np.sum(x[:1], dtype=dtype).dtype), spans))
+    else:
+        result = np.stack([_reduce(ufunc, x[span.start : span.stop], dtype=dtype) for span in spans])
+    return np.moveaxis(result, 0, along)
+
+
+def _extreme_at(kind: str, base: Atom, values: Atom, places: Atom) -> Atom:
+    """A scatter finds the extremes. Their derivative is that of the mean of the elements that tie for them."""
+    fixed = StopGradient()
+    best = ops.scatter(fixed(base), fixed(values), [places], [0], kind)
+    if not best.is_float:
+        return best
+    stays, wins = table.equal(base, best), table.equal(values, ops.gather(best, [places], [0]))
+    ties = ops.scatter(ops.cast(stays, best.dtype), ops.cast(wins, best.dtype), [places], [0], "add")
+    own, others = (ops.where(chosen, fixed(x) - x, 0) for chosen, x in ((stays, base), (wins, values)))
+    zeros = ops.scatter(own, others, [places], [0], "add")
+    return ops.where(table.isfinite(best), best - zeros / ties, best)
+
+
+def _add_at(a: Tracer, key: Any, values: Atom) -> None:
+    """Unlike `a[key] += values`, it counts repeated indices."""
+    view = indexing.select(a, key)[0]
+    terms = fitted(values, view.shape)
+    last = max((n for n, step in enumerate(view.steps) if isinstance(step, steps.Picked)), default=-1)
+    pick: Any = view.steps[last] if last >= len(a.steps) else None
+    if pick is None or pick.unique:
+        view.write(view.atom + terms)
+        return
+    for step in reversed(view.steps[last + 1 :]):
+        terms = step.write(terms, terms)
+    before = view.steps[:last]
+    a.cell.write(before, ops.scatter(a.cell.read(before), terms, pick.indices, pick.axes, "add"))
+
+
+def _at(ufunc: np.ufunc, a: Any, key: Any, b: Any = None) -> None:
+    if ufunc not in (np.add, np.subtract, np.maximum, np.minimum):
+        raise UnsupportedError(
+            f"fad cannot trace {name_of(ufunc)}.at.", "It traces those of add, subtract, maximum and minimum."
+        )
+    is_sum, dtype = ufunc in (np.add, np.subtract), writable(a).dtype
+    common, values = result_type(a, b), convert(b, dtype)
+    # NumPy takes each step in the common dtype and then casts, where fad casts the values first.
+    if dtype.kind == "f" or common == dtype:
+        is_same = ufunc is not np.subtract or dtype != BOOL
+    else:
+        fits = ops.reduce("minimum", table.equal(ops.cast(values, common), convert(b, common)))
+        is_same = common.kind != "f" and dtype != BOOL and (is_sum or bool(wrap(fits)))
+    if not is_same:
+        raise UnsupportedError(
+            f"fad cannot trace {name_of(ufunc)}.at of {common} values on an array of {dtype}.",
+            "Convert the values with astype.",
+        )
+    if is_sum:
+        _add_at(a, key, values if ufunc is np.add else -values)
+        return
+    base = flattened(a.atom)
+    places = indexing.getitem(wrap(ops.reshape(ops.iota(base.shape), a.shape), Kind.ARRAY), key).atom
+    a.write(ops.reshape(_extreme_at(ufunc.__name__, base, fitted(values, places.shape), places), a.shape))
+
+
+def _outer(ufunc: np.ufunc, a: Array, b: Array, **options: Any) -> Any:
+    x, y = atom(a), atom(b)
+    return ufunc(wrap(ops.reshape(x, x.shape + (1,) * y.ndim)), wrap(y), **options)
+
+
+UFUNC_METHODS.update(reduce=_reduce, accumulate=_accumulate, reduceat=_reduceat, at=_at, outer=_outer)

@@ -1,0 +1,207 @@
+"""NumPy's ufuncs on tracers, with NumPy's own choice of dtypes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fad import ops
+from fad.errors import ArgumentError, DTypeError, UnsupportedError
+from fad.numpy.protocol.core import (
+    as_order,
+    common_shape,
+    convert,
+    is_weak,
+    lift,
+    note_widening,
+    promotion_type,
+    wrap,
+    write_out,
+)
+from fad.numpy.protocol.steps import laid_out
+from fad.ops import table
+from fad.ops.elementwise import ROWS
+from fad.ops.movement import StopGradient
+from fad.tape import BOOL, FLOAT, INDEX, Atom, constant, full
+from fad.trace.leaves import checked_dtype
+from fad.trace.trace import require
+from fad.trace.tracer import FUNCTIONS, REWRITE, name_of
+
+_COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
+
+
+def _loop_dtypes(ufunc: np.ufunc, operands: list[Any], dtype: Any, casting: Any) -> tuple[np.dtype, ...]:
+    kinds = [promotion_type(x) for x in operands]
+    if all(is_weak(x) for x in operands):
+        kinds = [np.dtype(kind) for kind in kinds]
+    fixed = {} if dtype is None else {"signature": (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout}
+    try:
+        dtypes = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), casting=casting, **fixed)  # type: ignore[arg-type]
+    except TypeError as error:
+        raise DTypeError(f"{name_of(ufunc)} cannot take these operands: {error}") from None
+    compares_int = ufunc in _COMPARISONS and dtypes[0].kind in "iu" and any(kind is int for kind in kinds)
+    if compares_int and np.uint64 not in dtypes:
+        return INDEX, INDEX  # a Python int is compared as it is, even where it would not fit
+    return tuple(checked_dtype(d, f"the result of {name_of(ufunc)}") for d in dtypes[: ufunc.nin])
+
+
+def define(ufunc: np.ufunc, rule: Callable[..., Any]) -> None:
+    """Traces a ufunc by `rule`, which gets atoms of one shape, in the dtypes of the loop that NumPy picks."""
+
+    def traced(*inputs: Any, out: Any = None, where: Any = True, dtype: Any = None, **options: Any) -> Any:
+        casting = options.pop("casting", "same_kind")
+        if options.keys() - {"order", "subok"}:
+            raise UnsupportedError(
+                f"fad cannot trace {name_of(ufunc)} with the keywords {list(options)}.", REWRITE
+            )
+        out = inputs[ufunc.nin :] or out
+        operands = [x if type(x) in (int, float) else lift(x) for x in inputs[: ufunc.nin]]
+        dtypes = _loop_dtypes(ufunc, operands, dtype, casting)
+        if dtype is None and out is None:
+            note_widening(operands, dtypes[0])
+        atoms = [convert(x, d) for x, d in zip(operands, dtypes, strict=True)]
+        shape = common_shape(*[x.shape for x in atoms])
+        values = rule(*[ops.broadcast(x, shape) for x in atoms])
+        order = as_order(options.get("order"), "K")
+        results = [
+            laid_out(value, order, operands) if shape else wrap(value)
+            for value in (values if ufunc.nout > 1 else [values])
+        ]
+        for i, target in enumerate(out if isinstance(out, tuple) else [out]):
+            if target is not None:
+                results[i] = write_out(target, results[i], casting, where)
+        return tuple(results) if ufunc.nout > 1 else results[0]
+
+    FUNCTIONS[ufunc] = traced
+
+
+def _truth(x: Atom) -> Atom:
+    return ops.cast(x, BOOL)
+
+
+def _compare(rule: Callable[[Atom, Atom], Atom]) -> Callable[[Atom, Atom], Atom]:
+    """NumPy compares int64 with uint64 exactly."""
+
+    def exact(a: Atom, b: Atom) -> Atom:
+        if a.dtype == b.dtype:
+            return rule(a, b)
+        signed, unsigned = (a if a.dtype == INDEX else b), np.dtype(np.uint64)
+        below = rule(*(full(signed.type, -1 if x is signed else 0) for x in (a, b)))
+        return ops.where(signed < 0, below, rule(ops.cast(a, unsigned), ops.cast(b, unsigned)))
+
+    return exact
+
+
+def _power(x: Atom, exponent: Atom) -> Atom:
+    if x.dtype.kind == "i":
+        require(
+            exponent >= 0, lambda _: ArgumentError("integers to negative integer powers are not allowed.")
+        )
+    return x**exponent
+
+
+def _rounding(row: Callable[[Atom], Atom]) -> Callable[[Atom], Atom]:
+    return lambda x: row(x) if x.is_float else x
+
+
+def _ignoring_nans(row: Callable[[Atom, Atom], Atom]) -> Callable[[Atom, Atom], Atom]:
+    return lambda a, b: ops.where(table.isnan(b), a, ops.where(table.isnan(a), b, row(a, b)))
+
+
+def _heaviside(x: Atom, at_zero: Atom) -> Atom:
+    step = ops.where(table.isnan(x), full(x.type, np.nan), ops.cast(x > 0, x.dtype))
+    return ops.where(table.equal(x, 0), at_zero, step)
+
+
+def _power_of_two(exponent: Atom) -> Atom:
+    """Exactly, for an int64 from -1022 to 1023."""
+    return ops.gather(constant(np.ldexp(1.0, np.arange(-1022, 1024))), [exponent + 1022], [0])
+
+
+def _ldexp(x: Atom, exponent: Atom) -> Atom:
+    """In three factors, since the whole power may not be a float. The smallest comes last, to round once."""
+    rest, factors = ops.cast(exponent, INDEX), []
+    for _ in range(3):
+        factors.append(table.minimum(table.maximum(rest, -1022), 1023))
+        rest = rest - factors[-1]
+    result = ops.cast(x, FLOAT)
+    for factor in reversed(factors):
+        result = result * _power_of_two(factor)
+    return ops.cast(result, x.dtype)
+
+
+def _frexp(x: Atom) -> tuple[Atom, Atom]:
+    is_regular = table.isfinite(x) & table.not_equal(x, 0)
+    guess = ops.cast(table.floor(table.log2(ops.where(is_regular, table.absolute(x), 1))), INDEX)
+    exponent = ops.where(is_regular, guess + ops.cast(table.absolute(_ldexp(x, -guess)) >= 1, INDEX), 0)
+    return _ldexp(x, -exponent), ops.cast(exponent, np.dtype(np.intc))
+
+
+def _modf(x: Atom) -> tuple[Atom, Atom]:
+    whole = table.trunc(x)
+    part = ops.where(table.signbit(x), -(whole - x), x - whole)  # a zero keeps the sign of x
+    return ops.where(table.equal(table.absolute(x), math.inf), table.copysign(0, x), part), whole
+
+
+def _spacing(x: Atom) -> Atom:
+    return StopGradient()(table.nextafter(x, ops.where(x < 0, full(x.type, -math.inf), math.inf)) - x)
+
+
+def _on_magnitudes(rule: Callable[[Atom, Atom], Atom]) -> Callable[[Atom, Atom], Atom]:
+    """They are unsigned, so that the lowest integer has one."""
+    magnitude = lambda x: ops.cast(table.absolute(x), np.dtype(f"u{x.dtype.itemsize}"))
+    return lambda a, b: ops.cast(rule(magnitude(a), magnitude(b)), a.dtype)
+
+
+def _gcd(a: Atom, b: Atom) -> Atom:
+    """Euclid's algorithm, for as many steps as consecutive Fibonacci numbers of this width take."""
+    for _ in range(12 * a.dtype.itemsize + 1):
+        a, b = ops.where(table.equal(b, 0), a, b), table.fmod(a, b)
+    return a
+
+
+for _name, _row in ROWS.items():
+    if isinstance(getattr(np, _name, None), np.ufunc):
+        define(getattr(np, _name), _row)
+
+_COMPOSITES: dict[np.ufunc, Callable[..., Any]] = {
+    np.less: _compare(table.less),
+    np.less_equal: _compare(table.less_equal),
+    np.greater: _compare(lambda a, b: b < a),
+    np.greater_equal: _compare(lambda a, b: b <= a),
+    np.equal: _compare(table.equal),
+    np.not_equal: _compare(table.not_equal),
+    np.logical_and: lambda a, b: _truth(a) & _truth(b),
+    np.logical_or: lambda a, b: _truth(a) | _truth(b),
+    np.logical_xor: lambda a, b: table.bitwise_xor(_truth(a), _truth(b)),
+    np.logical_not: lambda x: ~_truth(x),
+    np.floor: _rounding(table.floor),
+    np.ceil: _rounding(table.ceil),
+    np.trunc: _rounding(table.trunc),
+    np.power: _power,
+    np.float_power: table.power,
+    np.positive: lambda x: x,
+    np.conjugate: lambda x: x,
+    np.fabs: table.absolute,
+    np.reciprocal: lambda x: 1 / x if x.is_float else ops.cast(1 / ops.cast(x, np.dtype(float)), x.dtype),
+    np.isinf: lambda x: ~(table.isfinite(x) | table.isnan(x)),
+    np.divmod: lambda a, b: (table.floor_divide(a, b), table.remainder(a, b)),
+    np.fmax: _ignoring_nans(table.maximum),
+    np.fmin: _ignoring_nans(table.minimum),
+    np.heaviside: _heaviside,
+    np.ldexp: _ldexp,
+    np.frexp: _frexp,
+    np.modf: _modf,
+    np.spacing: _spacing,
+    np.gcd: _on_magnitudes(_gcd),
+    np.lcm: _on_magnitudes(lambda a, b: table.floor_divide(a, _gcd(a, b)) * b),
+    np.deg2rad: lambda x: x * (math.pi / 180),
+    np.radians: lambda x: x * (math.pi / 180),
+    np.rad2deg: lambda x: x * (180 / math.pi),
+    np.degrees: lambda x: x * (180 / math.pi),
+}
+for _ufunc, _rule in _COMPOSITES.items():
+    define(_ufunc, _rule)

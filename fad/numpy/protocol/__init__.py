@@ -1,0 +1,1 @@
+"""How a tracer answers NumPy and Python: conversion, promotion, operators, attributes and the registry."""

@@ -1,0 +1,117 @@
+"""Arithmetic between traced Python numbers, which follows Python's rules rather than NumPy's.
+
+Results stay weakly typed, and where Python raises, a check does. An int that outgrows int64 raises too.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fad import ops
+from fad.errors import ArgumentError, DivisionError, DTypeError, RangeError
+from fad.numpy.protocol.core import lift, wrap
+from fad.ops import table
+from fad.tape import BOOL, FLOAT, INDEX, Atom
+from fad.trace.trace import assume, require, this_trace
+from fad.trace.tracer import FUNCTIONS, Kind, Tracer
+
+_KEEP_BOOLS = (operator.and_, operator.or_, operator.xor)
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+
+# The operations that can overflow, as floats compute them.
+_SHADOWS: dict[Any, Callable[..., Atom]] = {
+    operator.add: table.add,
+    operator.sub: table.subtract,
+    operator.mul: table.multiply,
+    operator.floordiv: table.divide,
+    operator.pow: table.power,
+    operator.neg: table.negative,
+    operator.abs: table.absolute,
+    operator.lshift: lambda a, b: a * table.exp2(table.minimum(b, 100)),
+}
+
+
+def number(value: Atom) -> Tracer:
+    return wrap(value, Kind.NUMBER)
+
+
+def too_large(_: float) -> RangeError:
+    return RangeError("a traced Python int outgrew int64.", "Compute it as a float.")
+
+
+def operate(operation: Any, ufunc: np.ufunc, *operands: Any) -> Tracer:
+    has_float = any(type(x) is float or (isinstance(x, Tracer) and x.dtype == FLOAT) for x in operands)
+    values = [lift(float(x) if has_float and type(x) is int else x).atom for x in operands]
+    if any(x.dtype == np.uint64 for x in values):
+        raise too_large(0)
+    if operation not in _KEEP_BOOLS:
+        values = [ops.cast(x, INDEX) if x.dtype == BOOL else x for x in values]
+    if operation in _DIVISIONS:
+        require(table.not_equal(values[1], 0), lambda _: DivisionError("division by zero."))
+    if operation is operator.pow and (has_float or assume(values[1] < 0, "the sign of an exponent")):
+        return number(float_power(*(ops.cast(x, FLOAT) for x in values)))
+    result = FUNCTIONS[ufunc](*map(wrap, values)).atom
+    if result.dtype == INDEX and not _note_range(operation, values, result) and operation in _SHADOWS:
+        exact = _SHADOWS[operation](*(ops.cast(x, FLOAT) for x in values))
+        require(table.absolute(exact - ops.cast(result, FLOAT)) < 2.0**62, too_large)
+    return number(result)
+
+
+def _note_range(operation: Any, values: list[Atom], result: Atom) -> bool:
+    """Records the result's range, if its operands' ranges give one that fits."""
+    trace = this_trace()
+    known = [span for x in values if (span := trace.range_of(x))]
+    divisor = values[-1].fill
+    if operation is operator.mod and divisor and divisor > 0:
+        ends = [0, divisor - 1]
+    elif len(known) == len(values) and (
+        operation in (operator.add, operator.sub, operator.mul, operator.neg)
+        or (operation is operator.floordiv and divisor)
+    ):
+        ends = list(itertools.starmap(operation, itertools.product(*known)))
+    else:
+        return False
+    if max(map(abs, ends)) >= 2**63:
+        return False
+    trace.ranges[result] = min(ends), max(ends)
+    return True
+
+
+def float_power(x: Atom, exponent: Atom) -> Atom:
+    result = x**exponent
+    finite = table.isfinite(x) & table.isfinite(exponent)
+    require(
+        ~((exponent < 0) & table.equal(x, 0) & finite),
+        lambda _: DivisionError("0.0 cannot be raised to a negative power."),
+    )
+    require(
+        ~(table.not_equal(table.floor(exponent), exponent) & (x < 0) & finite),
+        lambda _: DTypeError(
+            "a negative Python number to a fractional power is complex, which fad does not support."
+        ),
+    )
+    require(table.isfinite(result) | ~finite, lambda _: RangeError("the power is too large for a float."))
+    return result
+
+
+def whole(x: Any, rounding: Callable[[Atom], Atom] = table.trunc) -> Tracer:
+    """`int(x)`, or another rounding, as a traced Python int."""
+    value = lift(x).atom
+    if value.size != 1:
+        raise DTypeError(
+            f"only an array of one element can be converted to a Python int, not a {value.type}."
+        )
+    value = ops.reshape(value, ())
+    if value.is_float:
+        from_nan = lambda _: ArgumentError("cannot convert float NaN to integer.")
+        require(~table.isnan(value), from_nan)
+        require(table.absolute(value) < 2.0**63, too_large)
+        value = rounding(value)
+    elif value.dtype == np.uint64:
+        require(value <= 2**63 - 1, too_large)
+    return number(ops.cast(value, INDEX))

@@ -1,0 +1,173 @@
+"""Python's operators and number protocols on tracers."""
+
+from __future__ import annotations
+
+import array
+import math
+import operator
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fad import ops
+from fad.errors import UnsupportedError
+from fad.numpy.protocol import numbers, undecided
+from fad.numpy.protocol.core import is_ordered, is_weak, lift, wrap, write_out
+from fad.ops import table
+from fad.trace.trace import this_trace
+from fad.trace.tracer import FUNCTIONS, Kind, Tracer
+
+UFUNCS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "matmul": np.matmul,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "neg": np.negative,
+    "pos": np.positive,
+    "abs": np.absolute,
+    "invert": np.invert,
+}
+_SEQUENCES = (list, tuple, range, array.array, memoryview, deque)
+_ARRAY_LIKE = (Tracer, int, float, complex, np.ndarray, np.generic, *_SEQUENCES)
+
+
+def is_masked(x: Any) -> bool:
+    return type(x).__module__ == "fad.numpy.arrays.masked"  # which is loaded only once np.ma is
+
+
+def is_stand_in(x: Any) -> bool:
+    """Whether this stands for a masked array or a pandas object. It has a `plain_type`, and operators of its own."""
+    return is_masked(x) or type(x).__module__ == "fad.capture.pandas.labelled"
+
+
+def _operator(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
+    operation = getattr(operator, f"__{name}__")
+
+    def traced(*operands: Any) -> Any:
+        tracers = [x for x in operands if isinstance(x, Tracer)]
+        if any(x.undecided for x in tracers):
+            return undecided.apply(operation, operation, operands)
+        if len(operands) == 3:  # pow with a modulus
+            return pow(*map(operator.index, operands))
+        if is_stand_in(operands[-1]):
+            return NotImplemented
+        is_number = len(tracers) == 1 and tracers[0].kind is not Kind.ARRAY
+        if (
+            is_number
+            and name == "mul"
+            and any(isinstance(x, list | tuple | str | array.array | deque) for x in operands)
+        ):
+            return operation(*(operator.index(x) if isinstance(x, Tracer) else x for x in operands))
+        if is_number and tracers[0].kind is Kind.NUMBER and any(isinstance(x, _SEQUENCES) for x in operands):
+            return NotImplemented
+        if not all(isinstance(x, _ARRAY_LIKE) or hasattr(x, "__array__") for x in operands):
+            return _foreign(name, operands)
+        if all(map(is_weak, operands)):
+            return numbers.operate(operation, ufunc, *operands)
+        if (
+            name == "pow"
+            and type(operands[1]) is float
+            and operands[1] == 0.5
+            and tracers[0].dtype.kind == "f"
+        ):
+            return _square_root(tracers[0])
+        return FUNCTIONS[ufunc](*operands)
+
+    return traced
+
+
+def _square_root(x: Tracer) -> Tracer:
+    """`x ** 0.5`. NumPy takes the root of an array, but C's power of a scalar, which differs at -inf."""
+    root = table.sqrt(x.atom)
+    if x.kind is not Kind.ARRAY:
+        root = ops.where(table.equal(x.atom, -math.inf), math.inf, root)
+    return wrap(root, ordered=is_ordered(x))
+
+
+def _foreign(name: str, operands: tuple[Any, ...]) -> Any:
+    """An operand that is no array gets its turn, if it has not had it."""
+    if name in ("eq", "ne") and operands[0].shape and isinstance(operands[1], str | None):
+        return FUNCTIONS[np.full](operands[0].shape, name == "ne")
+    if isinstance(operands[0], Tracer) or name in ("eq", "ne") or operands[0] is None:
+        return NotImplemented
+    raise UnsupportedError(
+        f"fad cannot trace the operator {name} of a {type(operands[0]).__name__} with a traced value.",
+        "Make it a NumPy array of numbers first.",
+    )
+
+
+def _in_place(operation: Any) -> Callable[[Tracer, Any], Any]:
+    def traced(target: Tracer, other: Any) -> Any:
+        if is_masked(other) and target.kind is Kind.ARRAY:
+            raise UnsupportedError("a masked array is written into a plain one.", "Call .filled() first.")
+        result = FUNCTIONS[operation](target, other)
+        return (
+            write_out(target, result)
+            if target.kind is Kind.ARRAY and result is not NotImplemented
+            else result
+        )
+
+    return traced
+
+
+for _name, _ufunc in UFUNCS.items():
+    _operation = getattr(operator, f"__{_name}__")
+    FUNCTIONS[_operation] = _operator(_name, _ufunc)
+    if hasattr(operator, f"__i{_name}__"):
+        FUNCTIONS[getattr(operator, f"__i{_name}__")] = _in_place(_operation)
+
+
+def _round(x: Tracer, digits: Any = None) -> Tracer:
+    if digits is None:
+        return numbers.whole(x, table.rint)
+    if x.kind is Kind.NUMBER:
+        return _round_decimal(x, operator.index(digits))
+    return FUNCTIONS[np.round](x, digits)
+
+
+def _round_decimal(x: Tracer, digits: int) -> Tracer:
+    """Python rounds the exact decimal value. Scaling gives the same, except next to a tie."""
+    value, trace = x.atom, this_trace()
+    if not value.is_float and digits >= 0:
+        return numbers.whole(x)
+    if value.is_float and 0 <= digits <= 15:
+        scaled = value * 10.0**digits
+        nearest = table.rint(scaled)
+        is_clear = (table.absolute(scaled - nearest) < 0.4999) & (table.absolute(scaled) < 2.0**36)
+        if trace.assume(is_clear, "whether a number lies next to a tie"):
+            return numbers.number(nearest / 10.0**digits)
+    return lift(round(trace.assume(value, "a number to round").item(), digits))
+
+
+def _format(x: Tracer, specification: str) -> str:
+    return repr(x) if x.atom.depth > 0 else format(x.for_display(), specification)
+
+
+FUNCTIONS.update(
+    {
+        operator.contains: lambda x, item: bool(FUNCTIONS[np.any](x == item)),
+        divmod: lambda a, b: (a // b, a % b),
+        round: _round,
+        format: _format,
+        math.floor: lambda x: numbers.whole(x, table.floor),
+        math.ceil: lambda x: numbers.whole(x, table.ceil),
+        math.trunc: numbers.whole,
+    }
+)

@@ -1,0 +1,149 @@
+"""The operations that give views, each with the way to write back through it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fad import ops
+from fad.loops.index import row_major
+from fad.numpy.protocol.core import is_ordered, wrap
+from fad.ops.movement import inverse
+from fad.ops.window import Spans
+from fad.tape import Atom, Shape
+from fad.trace.tracer import Kind, Tracer
+from fad.trace.views import ReadOnly, Step, Uncertain
+
+
+@dataclass(frozen=True)
+class Sliced:
+    spans: Spans
+
+    def read(self, base: Atom) -> Atom:
+        return ops.window(base, self.spans)
+
+    def write(self, base: Atom, view: Atom) -> Atom:
+        return ops.update(base, view, self.spans)
+
+
+@dataclass(frozen=True)
+class Reshaped:
+    shape: Shape
+
+    def read(self, base: Atom) -> Atom:
+        return ops.reshape(base, self.shape)
+
+    def write(self, base: Atom, view: Atom) -> Atom:
+        return ops.reshape(view, base.shape)
+
+
+@dataclass(frozen=True)
+class Permuted:
+    order: tuple[int, ...]
+
+    def read(self, base: Atom) -> Atom:
+        return ops.transpose(base, self.order)
+
+    def write(self, base: Atom, view: Atom) -> Atom:
+        return ops.transpose(view, inverse(self.order))
+
+
+@dataclass(frozen=True)
+class Picked:
+    """The elements at checked, non-negative indices, whose axes come first."""
+
+    indices: tuple[Atom, ...]
+    axes: tuple[int, ...]
+    unique: bool
+
+    def read(self, base: Atom) -> Atom:
+        return ops.gather(base, self.indices, self.axes)
+
+    def write(self, base: Atom, view: Atom) -> Atom:
+        return ops.scatter(base, view, self.indices, self.axes, unique=self.unique)
+
+
+def _viewable(x: Tracer) -> Tracer:
+    """A number has no memory to share, so a view of one is a new array."""
+    return x if x.kind is Kind.ARRAY else wrap(x.atom, Kind.ARRAY)
+
+
+def sliced(x: Tracer, spans: Sequence[range]) -> Tracer:
+    strides = x.strides and tuple(stride * span.step for stride, span in zip(x.strides, spans, strict=True))
+    return _viewable(x).viewed(Sliced(tuple(spans)), tuple(map(len, spans)), strides)
+
+
+def permuted(x: Tracer, order: Sequence[int]) -> Tracer:
+    strides = x.strides and tuple(x.strides[d] for d in order)
+    return _viewable(x).viewed(Permuted(tuple(order)), tuple(x.shape[d] for d in order), strides)
+
+
+def laid_out(value: Atom, order: str, like: Any = ()) -> Tracer:
+    """A new array in that order. "K" and "A" follow the arrays in `like`."""
+    if order == "F" and value.ndim > 1:
+        backwards = range(value.ndim)[::-1]
+        return permuted(wrap(ops.transpose(value, backwards)), backwards)
+    return wrap(value, Kind.ARRAY, order == "C" or is_ordered(like))
+
+
+def picked(x: Tracer, indices: Sequence[Atom], axes: Sequence[int], unique: bool) -> Tracer:
+    rest = [d for d in range(x.ndim) if d not in axes]
+    strides = None if indices[0].shape or x.strides is None else tuple(x.strides[d] for d in rest)
+    shape = indices[0].shape + tuple(x.shape[d] for d in rest)
+    return x.viewed(Picked(tuple(indices), tuple(axes), unique), shape, strides)
+
+
+def broadcast(x: Tracer, shape: Shape) -> Tracer:
+    return _viewable(x).viewed(ReadOnly(lambda base: ops.broadcast(base, shape)), shape, None)
+
+
+def view_or_copy(x: Tracer, strides: Shape | None) -> Tracer:
+    """For an operation that copies `x` unless its layout, which is not known, happens to suit."""
+    return x.viewed(Uncertain(Reshaped(x.shape), x.cell, x.cell.version), x.shape, strides)
+
+
+def reshaped(x: Tracer, shape: Shape) -> Tracer:
+    """A view where NumPy would give one, and else a copy."""
+    x, step = _viewable(x), Reshaped(shape)
+    if x.strides == row_major(x.shape) or x.size == 0:
+        return x.viewed(step, shape, row_major(shape))
+    if x.strides is None:
+        before, after = ([n for n in s if n != 1] for s in (x.shape, shape))
+        is_view = before == after or len(before) == 1
+        return x.viewed(step if is_view else Uncertain(step, x.cell, x.cell.version), shape, None)
+    # NumPy decides, on an array with these strides whose elements are never touched.
+    shadow = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), x.shape, x.strides)
+    try:
+        return x.viewed(step, shape, shadow.reshape(shape, copy=False).strides)
+    except ValueError:
+        return wrap(step.read(x.atom), Kind.ARRAY)
+
+
+def is_strided(step: Step) -> bool:
+    """Whether `real_view` can follow this step."""
+    return isinstance(step, Sliced | Reshaped | Permuted) or (
+        isinstance(step, Picked) and not step.indices[0].shape
+    )
+
+
+def real_view(array: np.ndarray, path: Sequence[Step], *indices: int) -> np.ndarray:
+    """The view of a plain array that these steps give. `indices` are the values of those that they pick by."""
+    rest = iter(indices)
+    for step in path:
+        match step:
+            case Sliced(spans):
+                ends = [
+                    slice(s.start, s.stop if s.stop >= 0 else None, s.step) if s else slice(0) for s in spans
+                ]
+                array = array[(*ends, ...)]
+            case Reshaped(shape):
+                array = array.reshape(shape)
+            case Permuted(order):
+                array = array.transpose(order)
+            case Picked(axes=axes):
+                picks = {axis: int(next(rest)) for axis in axes}
+                array = array[(*(picks.get(d, slice(None)) for d in range(array.ndim)), ...)]
+    return array

@@ -1,0 +1,1 @@
+"""Calls whose arrays are on a GPU."""

@@ -1,0 +1,294 @@
+"""Runs a function inside the current trace, and cuts out the part of the tape that is to be differentiated.
+
+The function runs in line rather than in a sub-tape, so its branches, in-place updates and side
+effects work exactly as they do without differentiation.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fad import capture, config, ops, tree
+from fad.errors import ArgumentError, DTypeError, LossError, UnsupportedError
+from fad.numpy.protocol.core import lift, wrap
+from fad.ops.movement import Mark, or_zeros
+from fad.runtime.compiled import name_of
+from fad.runtime.decorator import argument_numbers
+from fad.runtime.nans import Watch
+from fad.runtime.typed import Argnums
+from fad.tape import FLOAT, Atom, Maybe, Tape, Var, current, emit
+from fad.tape.builder import close
+from fad.trace import steering
+from fad.trace.leaves import as_host
+from fad.trace.tracer import Kind, Tracer
+from fad.trace.views import Cell
+from fad.transforms import vjp
+from fad.transforms.control.loop import Loop
+from fad.transforms.jvp import active_variables
+from fad.transforms.repeated import limit
+
+
+def traced(leaf: Any, where: str = "a leaf") -> Tracer:
+    return lift(leaf if isinstance(leaf, Tracer | bool) else as_host(leaf, where))
+
+
+def alike(value: Atom, model: Tracer) -> Tracer:
+    """`value` as the same kind of thing as `model`, or as an array if it has axes."""
+    return wrap(value, Kind.ARRAY if value.shape else model.kind)
+
+
+def lent(value: Atom, model: Tracer) -> Tracer:
+    """A stand-in for `model` with a cell of its own."""
+    copy = Tracer(Cell(value), (), model.type, model.kind, model.strides)
+    copy.cell.read_only = model.cell.read_only
+    return copy
+
+
+def derivative_like(value: Maybe, model: Tracer) -> Tracer:
+    return wrap(or_zeros(value, model.type), Kind.ARRAY if model.kind is Kind.ARRAY else Kind.SCALAR)
+
+
+@dataclass(frozen=True)
+class Flat:
+    """A tree taken apart. `numbers` are its numeric leaves as tracers, and `places` their positions among all."""
+
+    structure: tree.Structure
+    leaves: list[Any]
+    places: list[int]
+    numbers: list[Tracer]
+
+    @staticmethod
+    def of(value: Any, with_bools: bool = False) -> Flat:
+        """Python's bools are static, unless `with_bools` is set."""
+        leaves, structure = tree.flatten(value)
+        places = [
+            i for i, leaf in enumerate(leaves) if tree.is_numeric(leaf) or (with_bools and type(leaf) is bool)
+        ]
+        return Flat(structure, leaves, places, [traced(leaves[i]) for i in places])
+
+    @staticmethod
+    def of_tracers(value: Any) -> Flat:
+        """Only what is traced already counts as a number."""
+        leaves, structure = tree.flatten(value)
+        places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tracer)]
+        return Flat(structure, leaves, places, [leaves[i] for i in places])
+
+    @property
+    def atoms(self) -> list[Atom]:
+        return [number.atom for number in self.numbers]
+
+    @property
+    def statics(self) -> list[Any]:
+        places = set(self.places)
+        return [leaf for place, leaf in enumerate(self.leaves) if place not in places]
+
+    def path(self, k: int) -> str:
+        """Where the k-th numeric leaf is."""
+        return tree.show_path(self.structure.paths()[self.places[k]])
+
+    def with_numbers(self, numbers: Sequence[Any], keep_static: bool = True) -> Any:
+        leaves = list(self.leaves) if keep_static else [None] * len(self.leaves)
+        for place, number in zip(self.places, numbers, strict=True):
+            leaves[place] = number
+        return self.structure.unflatten(leaves)
+
+    def with_atoms(self, atoms: Sequence[Atom]) -> Any:
+        return self.with_numbers([alike(a, model) for a, model in zip(atoms, self.numbers, strict=True)])
+
+    def derivatives(self, values: Sequence[Maybe]) -> Any:
+        """A tree of this shape with None for the static leaves."""
+        return self.with_numbers(
+            [derivative_like(v, m) for v, m in zip(values, self.numbers, strict=True)], False
+        )
+
+
+def differentiable(argument: Any, what: str) -> Flat:
+    """An argument to differentiate by, all of whose numbers must be floats."""
+    if type(argument) is int or (
+        isinstance(argument, Tracer) and argument.kind is Kind.NUMBER and argument.dtype != bool
+    ):
+        argument = wrap(ops.cast(lift(argument).atom, FLOAT), Kind.NUMBER)
+    tree.refuse_sealed(argument, "cannot differentiate by")
+    flat = Flat.of(argument)
+    for k, number in enumerate(flat.numbers):
+        if number.dtype.kind != "f":
+            shown = "a Python int" if number.kind is Kind.NUMBER else str(number.type)
+            raise DTypeError(
+                f"cannot differentiate by {what}: at {flat.path(k)} it holds {shown}, not floats.",
+                "Convert it to float, or move it to an argument that is not differentiated.",
+            )
+    if not flat.numbers:
+        raise DTypeError(
+            f"cannot differentiate by {what}, which is {tree.describe(argument)} with no float in it.",
+            "Pass floats or arrays of floats, alone or in dicts, lists, tuples and dataclasses.",
+        )
+    return flat
+
+
+def positions(argnums: Argnums, count: int) -> list[int]:
+    chosen = argument_numbers(argnums, "argnums")
+    for i in chosen:
+        if not -count <= i < count:
+            raise ArgumentError(
+                f"argnums asks for argument {i}, but the call passes {count} by position.",
+                "Pass the arguments to differentiate by position.",
+            )
+    if len({i % count for i in chosen}) < len(chosen) or not chosen:
+        raise ArgumentError(f"argnums must name one or more different arguments, not {argnums}.")
+    return [i % count for i in chosen]
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One run of a function. The tape's inputs are `outer`, then the differentiated leaves."""
+
+    tape: Tape
+    outer: list[Var]
+    arguments: list[Flat]
+    result: Flat
+    results: int  # how many of its numbers are differentiated. The rest are auxiliary
+
+    @property
+    def count(self) -> int:
+        return len(self.tape.inputs) - len(self.outer)
+
+    def forward(self, active: Sequence[bool] | None = None) -> vjp.Forward:
+        wanted = [True] * self.count if active is None else active
+        return vjp.forward(self._reviewed(wanted), self.tape.inputs, self._replayed(wanted))
+
+    def _reviewed(self, active: Sequence[bool]) -> Tape:
+        """The tape, once it has been searched for the causes of a GradientWarning."""
+        owners = [i for i, flat in enumerate(self.arguments) for _ in flat.numbers]
+        flags = [
+            [False] * len(self.outer)
+            + [flag and owner == i for flag, owner in zip(active, owners, strict=True)]
+            for i in range(len(self.arguments))
+        ]
+        return steering.reviewed(self.tape, [own for own in flags if any(own)], self.results)
+
+    def _replayed(self, active: Sequence[bool]) -> list[bool]:
+        """Activity for all inputs. Each loop that it reaches is emitted anew with its checks, so the first may go."""
+        flags = [*[False] * len(self.outer), *active]
+        if any(isinstance(e.op, Loop) and e.op.has_effect for e in self.tape.equations):
+            current().root.repeated.update(
+                v for v in active_variables(self.tape, flags) if isinstance(v.op, Loop)
+            )
+        return flags
+
+    def reverse(
+        self, run: vjp.Forward, cotangents: Sequence[Maybe], totals: Sequence[Maybe] = ()
+    ) -> list[Maybe]:
+        start = [*[None] * len(self.outer), *totals]
+        return limit.reverse(run, self.tape.inputs, cotangents, start)[len(self.outer) :]
+
+    def jvp(self, tangents: Sequence[Maybe]) -> tuple[list[Atom], list[Maybe]]:
+        active = [tangent is not None for tangent in tangents]
+        self._replayed(active)
+        return limit.jvp(self._reviewed(active), self.tape.inputs, [*[None] * len(self.outer), *tangents])
+
+    def by_argument(self, values: Sequence[Any]) -> list[list[Any]]:
+        """Values for all differentiated leaves, split up by argument."""
+        rest = iter(values)
+        return [[next(rest) for _ in flat.numbers] for flat in self.arguments]
+
+    def gradients(self, values: Sequence[Maybe]) -> tuple[Any, ...]:
+        return tuple(
+            flat.derivatives(own) for flat, own in zip(self.arguments, self.by_argument(values), strict=True)
+        )
+
+
+def _as_it_is(result: Any) -> Any:
+    return result
+
+
+def record(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    argnums: Argnums,
+    check: Callable[[Any], Any] = _as_it_is,
+) -> Recording:
+    """Calls `function`, with new names for the arguments in `argnums`.
+
+    `check` sees the result first, and gives one number or (value, aux).
+    """
+    builder, args = current(), list(args)
+    chosen = positions(argnums, len(args))
+    arguments = [differentiable(args[i], f"argument {i}") for i in chosen]
+    marks: list[Any] = []
+    copies: list[tuple[Tracer, Tracer]] = []
+    for i, flat in zip(chosen, arguments, strict=True):
+        own = [lent(Mark(object())(x.atom), x) for x in flat.numbers]
+        for x, original in zip(own, flat.numbers, strict=True):
+            x.cell.original = original
+        marks += [x.atom for x in own]
+        copies += zip(flat.numbers, own, strict=True)
+        args[i] = flat.with_numbers(own)
+    start = len(builder.equations)
+    with _writing_through(copies):
+        returned = check(capture.call(function, *args, **kwargs))
+        result = Flat.of(returned)
+    outputs = result.atoms
+    tape, outer = close(marks, builder.equations[start:], outputs)
+    value = returned[0] if check is not _as_it_is and type(returned) is tuple else returned
+    return Recording(tape, outer, arguments, result, sum(map(tree.is_numeric, tree.leaves(value))))
+
+
+@contextlib.contextmanager
+def _writing_through(copies: Sequence[tuple[Tracer, Tracer]]) -> Iterator[None]:
+    """Passes in-place updates of the differentiated copies on to the caller's arrays.
+
+    Each copy has a derivative of its own, so updating it while it has an alias could not be right.
+    """
+    versions = {original.cell: original.cell.version for original, _ in copies}
+    yield
+    cells = [original.cell for original, _ in copies]
+    written = [(original, copy) for original, copy in copies if copy.cell.version]
+    is_shared = any(cells.count(original.cell) > 1 or original.cell.is_aliased() for original, _ in written)
+    if is_shared or any(cell.version != version for cell, version in versions.items()):
+        raise UnsupportedError(
+            "a differentiated array is updated in place while the function also reaches it by another name.",
+            "Pass a copy of it.",
+        )
+    for original, copy in written:
+        original.write(copy.atom)
+
+
+def with_aux(has_aux: bool, function: Any) -> Callable[[Any], Any]:
+    """A `check` that gives (result, aux), where aux is None if the function has none."""
+
+    def check(result: Any) -> tuple[Any, Any]:
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise LossError(
+                f"with has_aux=True, {name_of(function)} must return a pair, not {tree.describe(result)}."
+            )
+        return (result[0], result[1]) if has_aux else (result, None)
+
+    return check
+
+
+def loss_of(has_aux: bool, function: Any) -> Callable[[Any], Any]:
+    """A `check` for a function that returns a loss, or (loss, aux). The loss comes out as the first number."""
+
+    def check(result: Any) -> Any:
+        loss, aux = with_aux(has_aux, function)(result)
+        number = traced(loss) if tree.is_numeric(loss) else None
+        if number is not None and number.kind is Kind.NUMBER and number.dtype != np.bool_:
+            number = wrap(ops.cast(number.atom, FLOAT), Kind.NUMBER)
+        if number is None or number.size != 1 or number.dtype.kind != "f":
+            raise LossError(
+                f"{name_of(function)} must return one float to be differentiated, but it returned {tree.describe(loss)}.",
+                "Is its return statement missing?"
+                if loss is None
+                else "Reduce it with np.sum or np.mean, use fad.jacobian, or pass has_aux=True to return more.",
+            )
+        if config.current.get().debug_nans:
+            emit(Watch(), number.atom)
+        return (number, aux) if has_aux else number
+
+    return check

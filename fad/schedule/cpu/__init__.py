@@ -1,0 +1,1 @@
+"""Shapes fused loop nests for a CPU's threads, caches and vector lanes."""

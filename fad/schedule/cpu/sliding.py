@@ -1,0 +1,260 @@
+"""Plans convolutions and pooling for the CPU: the layout of packed images, chunks for threads, and workspace.
+
+A convolution works on a few images, or a band of one image's rows, at a time. It copies them with
+their padding into planes, one for each residue of the stride, whose rows all have one pitch. What a
+tap meets in consecutive windows is then consecutive in memory, from one row into the next, so whole
+vectors apply however narrow the image is. The lanes that fall between two rows are thrown away.
+
+As in `threads`, the plan depends on the program alone, and so does every bit of the result.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fad.loops.exprs import Buffer
+from fad.loops.index import ZERO
+from fad.loops.statements import Call, Region
+from fad.ops.convolution import Convolution, Slide
+from fad.ops.pooling import Pool
+from fad.schedule.cpu.libraries import WORTH_A_STALL
+from fad.schedule.sizes import ceil_div, even_block, power_of_two_below
+from fad.schedule.threads import THREADED_WORK
+
+ROUTINES = ("convolution", "max_pool", "pool_sum", "pool_spread")
+WIDEST_TILE = 8  # vectors
+TALLEST_TILE = 12  # channels
+
+_LINE_BYTES = 64
+_MOST_CHUNKS = 16
+_CHUNK_CYCLES = 75_000
+_RUN_BYTES = 4096  # of one channel, so that those of a tile stay in the first-level cache
+_PACKED_BYTES = 384 * 1024  # of all channels, for the second-level cache
+_PARTIAL_BYTES = 512 * 1024  # of a weight gradient's partial sums, unless its operands are far larger
+_PART_CHANNELS = 16
+_SUMMED_VECTORS = 24  # fewer do not pay for adding up a weight gradient's lanes
+
+
+def per_vector(lanes: int, stride: int) -> int:
+    """How many elements `stride` apart to take from one vector: a power of two."""
+    return max(lanes >> (stride - 1).bit_length(), 1)
+
+
+class Read(NamedTuple):
+    """Result k meets this tap at place `shift + k` of a plane."""
+
+    tap: int
+    plane: int
+    shift: int
+
+
+@dataclass(frozen=True)
+class Packing:
+    """One axis of packed planes. Place k of plane p holds the source's element origins[p] + k * step."""
+
+    size: int  # of the source
+    step: int
+    origins: tuple[int, ...]
+    extent: int
+    count: int  # results
+    phases: tuple[tuple[Read, ...], ...] = ()  # results of different phases interleave in the output
+    shared: int = 0  # zeros past the extent, which are the leading zeros of whatever follows
+
+    @property
+    def blocks(self) -> int:
+        return len(self.origins)
+
+
+def _packing(slide: Slide, transposed: bool, unfolded: bool, band: int | None = None) -> Packing:
+    """For `band` results, or all. If `unfolded`, each tap has a plane of its own and no lane is wasted."""
+    if transposed:
+        size, step, count = slide.count, 1, ceil_div(slide.size, slide.stride)
+        starts: list[list[tuple[int, int]]] = [[] for _ in range(min(slide.stride, slide.size))]
+        for tap in range(slide.taps):
+            elements, windows = slide.windows(tap)
+            if windows:
+                starts[elements.start].append((tap, windows.start))
+    else:
+        size, step, count = slide.size, slide.stride, slide.count
+        starts = [[(tap, slide.start(tap)) for tap in range(slide.taps)]]
+    family = lambda start: start if unfolded else start % step
+    origins: dict[int, int] = {}
+    for start in sorted(start for phase in starts for _, start in phase) or [0]:
+        origins.setdefault(family(start), start)
+    numbers = {key: plane for plane, key in enumerate(origins)}
+    phases = tuple(
+        tuple(Read(tap, numbers[family(s)], (s - origins[family(s)]) // step) for tap, s in phase)
+        for phase in starts
+    )
+    reach = max((read.shift for phase in phases for read in phase), default=0)
+    if band is not None and band < count:
+        return Packing(size, step, tuple(origins.values()), band + reach, band, phases)
+    leading = min(ceil_div(-origin, step) for origin in origins.values())
+    trailing = min(count + reach - ceil_div(size - origin, step) for origin in origins.values())
+    shared = max(min(leading, trailing, reach), 0)
+    return Packing(size, step, tuple(origins.values()), count + reach - shared, count, phases, shared)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A unit of work is `images` images or one of an image's `bands`, for one group and one of `parts`."""
+
+    op: Convolution
+    batch: int
+    groups: int
+    sources: int  # channels of a group that are packed: x's, or y's where x is computed
+    targets: int  # channels of a group on the other side
+    lanes: int  # elements in a cache line
+    rows: Packing
+    columns: Packing
+    images: int = 1
+    bands: int = 1
+    parts: int = 1  # of the target channels
+    slices: int = 1  # of the images and bands, each with partial sums of its own for the weights
+    chunks: int = 1
+    threaded: bool = True
+
+    @property
+    def image_pitch(self) -> int:
+        return self.rows.extent * self.columns.extent
+
+    @property
+    def plane_pitch(self) -> int:
+        return self.images * self.image_pitch
+
+    @property
+    def channel_pitch(self) -> int:
+        planes = self.rows.blocks * self.columns.blocks * self.plane_pitch
+        return self._spaced(planes + self.rows.shared * self.columns.extent + self.columns.shared)
+
+    @property
+    def target_pitch(self) -> int:
+        overshoot = 0 if self.op.gives == "weight" else WIDEST_TILE * self.lanes
+        return self._spaced(self.plane_pitch + overshoot)
+
+    def _spaced(self, size: int) -> int:
+        """An odd number of cache lines, so that channels do not compete for the same sets."""
+        return (ceil_div(size, self.lanes) | 1) * self.lanes
+
+    @property
+    def runs(self) -> tuple[int, int]:
+        """The number and length of the stretches of a plane that hold results. They start an image apart."""
+        length = (self.rows.count - 1) * self.columns.extent + self.columns.count
+        if self.image_pitch - length >= self.lanes:
+            return self.images, length
+        return 1, self.plane_pitch - self.image_pitch + length
+
+    @property
+    def pieces(self) -> int:
+        """Of the batch."""
+        return ceil_div(self.batch, self.images) * self.bands
+
+    @property
+    def weights(self) -> int:
+        return self.groups * self.targets * self.sources * self.op.rows.taps * self.op.columns.taps
+
+    @property
+    def packed_size(self) -> int:
+        return self.sources * self.channel_pitch + (WIDEST_TILE + 1) * self.lanes
+
+    @property
+    def chunk_size(self) -> int:
+        """A running chunk's workspace: the packed sources, and then a tile's results, or a part of y and its mask."""
+        channels = ceil_div(self.targets, self.parts)
+        channels = channels + 1 if self.op.gives == "weight" else min(channels, TALLEST_TILE)
+        return self.packed_size + channels * self.target_pitch + self.lanes
+
+    @property
+    def partial_pitch(self) -> int:
+        return self._spaced(self.weights)
+
+    def _copying_cycles(self, planes: int, step: int) -> float:
+        vectors = ceil_div(self.columns.extent, per_vector(self.lanes, step))
+        return 3 * self.pieces * self.groups * self.images * planes * (self.rows.extent + 3) * vectors
+
+    @property
+    def packing_cycles(self) -> float:
+        """For each part."""
+        return self._copying_cycles(self.sources * self.rows.blocks * self.columns.blocks, self.columns.step)
+
+    @property
+    def cycles(self) -> float:
+        """A rough estimate for one thread, to compare plans by."""
+        count, length = self.runs
+        vectors = count * ceil_div(length, self.lanes) + 4 * (self.op.gives == "weight")
+        products = self.pieces * vectors * self.weights / self.targets * max(self.targets, 3)
+        return products / 2 + self.parts * self.packing_cycles + self._copying_cycles(self.targets, 1)
+
+
+def _power_of_two_chunks(wanted: float) -> int:
+    return power_of_two_below(int(min(wanted, _MOST_CHUNKS)))
+
+
+def _in_pieces(whole: Plan, unfolded: bool, shares: int) -> Plan:
+    """Cuts the batch into pieces that fit the caches, and into `shares` of them if they stay long enough."""
+    op, rows, pitch = whole.op, whole.rows, whole.columns.extent
+    itemsize, channels = _LINE_BYTES // whole.lanes, whole.sources * rows.blocks * whole.columns.blocks
+    shortest = (_SUMMED_VECTORS if op.gives == "weight" else WIDEST_TILE) * whole.lanes
+    places = max(min(_RUN_BYTES, _PACKED_BYTES // channels) // itemsize, shortest)
+    band = min(places // pitch, max(ceil_div(rows.count * whole.batch, shares), 2 * shortest // pitch))
+    band = even_block(rows.count, max(band, 2 * (rows.extent - rows.count)))
+    if band < rows.count:
+        banded = _packing(op.rows, op.gives == "x", unfolded, band)
+        return dataclasses.replace(whole, rows=banded, bands=ceil_div(rows.count, band))
+    places = min(places, max(whole.batch // shares * whole.image_pitch, shortest))
+    most = even_block(whole.batch, ceil_div(places, whole.image_pitch))
+    images = next((n for n in range(most, most // 2, -1) if whole.batch % n == 0), most)
+    return dataclasses.replace(whole, images=images)
+
+
+def _in_chunks(plan: Plan, chunks: int) -> Plan:
+    """Shares out the pieces and the groups and, if those are too few, the target channels too."""
+    shares, slices = ceil_div(chunks, plan.groups), plan.pieces
+    if plan.op.gives == "weight":
+        operands = plan.pieces * plan.groups * (plan.sources + plan.targets) * plan.plane_pitch
+        room = max(_PARTIAL_BYTES // _LINE_BYTES * plan.lanes, operands // 2)
+        slices = min(slices, shares, _power_of_two_chunks(room / plan.weights))
+    # Each part packs the images again, which only a second thread is always worth.
+    affordable = max(plan.cycles / (10 * plan.packing_cycles), 2 / (slices * plan.groups))
+    parts = _power_of_two_chunks(min(ceil_div(shares, slices), plan.targets / _PART_CHANNELS, affordable))
+    chunks = min(chunks, slices * parts * plan.groups)
+    slices = slices if plan.op.gives == "weight" else 1
+    return dataclasses.replace(plan, parts=parts, slices=slices, chunks=chunks)
+
+
+def plan_convolution(op: Convolution, extents: dict[str, int], itemsize: int) -> Plan:
+    transposed = op.gives == "x"
+    channels = (extents["o"], extents["c"]) if transposed else (extents["c"], extents["o"])
+    plans = []
+    for tall, wide in itertools.product((False, True), repeat=2):
+        packings = _packing(op.rows, transposed, tall), _packing(op.columns, transposed, wide)
+        whole = Plan(op, extents["n"], extents["g"], *channels, _LINE_BYTES // itemsize, *packings)
+        chunks = _power_of_two_chunks(whole.cycles / _CHUNK_CYCLES)
+        plans.append(_in_chunks(_in_pieces(whole, tall, ceil_div(chunks, whole.groups)), chunks))
+    room = max(2 * plans[0].packed_size, _PACKED_BYTES // itemsize)
+    return min((plan for plan in plans if plan.packed_size <= room), key=lambda plan: plan.cycles)
+
+
+@dataclass(frozen=True)
+class PoolPlan:
+    op: Pool
+    chunks: int
+
+
+def planned(call: Call, beside_library: bool) -> Call:
+    """The call with a plan as its parameters. A convolution gains its workspace as a last output."""
+    threaded = not beside_library or call.work >= WORTH_A_STALL
+    if isinstance(call.parameters, Pool):
+        wanted = min(2 * call.work // THREADED_WORK, call.inputs[0].shape[0]) if threaded else 1
+        return dataclasses.replace(call, parameters=PoolPlan(call.parameters, _power_of_two_chunks(wanted)))
+    op, (a, b, *_), dtype = call.parameters, call.inputs, call.outputs[0].buffer.dtype
+    plan = plan_convolution(op, op.extents(a.shape, b.shape), dtype.itemsize)
+    size = plan.chunks * plan.chunk_size + (plan.slices - 1) * plan.partial_pitch
+    workspace = Region(
+        Buffer(size, dtype, "the workspace of a convolution", call.source), ZERO, (size,), (1,)
+    )
+    parameters = dataclasses.replace(plan, threaded=threaded)
+    return dataclasses.replace(call, parameters=parameters, outputs=(*call.outputs, workspace))

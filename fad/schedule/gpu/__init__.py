@@ -1,0 +1,1 @@
+"""Shapes fused loop nests as kernels for a GPU."""

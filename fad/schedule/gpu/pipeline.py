@@ -1,0 +1,261 @@
+"""The passes from a job to a program for a GPU: kernels, and the control flow that the host runs around them."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+from fad.errors import UnsupportedError
+from fad.loops.arrays import SHORT
+from fad.loops.exprs import Buffer, Expr, Role, apply, as_index, load, position
+from fad.loops.index import ZERO, Axis
+from fad.loops.statements import (
+    Block,
+    If,
+    Loop,
+    Program,
+    Reserve,
+    Statement,
+    Store,
+    is_free,
+    private_buffers,
+    walk,
+    with_blocks,
+    work,
+)
+from fad.schedule import memory, vectors
+from fad.schedule.gpu import lanes, products, routines, serial, sliding
+from fad.schedule.gpu.kernels import kernels_for
+from fad.schedule.gpu.loads import with_early_loads
+from fad.schedule.gpu.nests import Nest, count, width
+from fad.schedule.gpu.statements import BLOCK, WARP, Kernel, Polled, Product, Settle
+from fad.schedule.gpu.teams import Team
+from fad.schedule.job import Job
+from fad.schedule.pipeline import fused_program
+from fad.tape import BOOL, INDEX
+
+ONE_BLOCK_WORK = 200_000  # scalar operations that one block does in about the time of a launch
+LIBRARY_WORK = 4_000_000  # of a matrix product that goes to cuBLAS
+_MOST_STATEMENTS = 400  # in a kernel of small statements, which bounds its compile time
+_ON_CHIP_BYTES = 1024
+
+
+def gpu_program(job: Job, has_blas: bool = True) -> Program:
+    """Its last argument is the mailbox, through which the host reads sizes and tests."""
+    return scheduled(fused_program(job), has_blas, len(job.tape.inputs))
+
+
+def scheduled(program: Program, has_blas: bool = False, inputs: int = 0) -> Program:
+    body = _without_calls(serial.reordered(program.body), has_blas)
+    body = _unrolled(lanes.with_lanes_outside(body))
+    mailbox = Buffer(1, INDEX, "mailbox", role=Role.ARGUMENT)
+    body = _with_settling(_on_chip(_Host(mailbox).block(body, (), None)), program.arguments[:inputs])
+    body = with_early_loads(body)
+    own = {b for k in launches(body) if isinstance(k, Kernel) for b in (*k.local, *k.shared)}
+    return memory.placed(Program((*program.arguments, mailbox), body), own)
+
+
+def _without_calls(block: Block, has_blas: bool) -> Block:
+    result: list[Statement] = []
+    for statement in block:
+        found = routines.batched_call(statement)
+        if found is None:
+            blocks = (_without_calls(inner, has_blas) for inner in statement.blocks)
+            result.append(with_blocks(statement, list(blocks)) if statement.is_control else statement)
+            continue
+        call, batch = found
+        total = call.work * count(batch)
+        if call.routine == "convolution":
+            result += products.tiled(sliding.convolution(call))
+        elif call.routine in ("max_pool", "pool_sum", "pool_spread"):
+            result += sliding.pooling(call)
+        elif call.routine == "argsort":
+            result += routines.argsort(call, batch)
+        elif call.routine != "matmul":
+            raise UnsupportedError(
+                f"this needs LAPACK's {call.routine}, which the CUDA back end does not have.",
+                "Run the factorisation or the solve on the CPU, with arrays from fad.to_host.",
+                call.source,
+            )
+        elif total <= ONE_BLOCK_WORK or max(call.outputs[0].shape) <= 2 * SHORT:
+            result += routines.product_nests(call, batch)
+        elif has_blas and total >= LIBRARY_WORK and (product := products.library_product(call, batch)):
+            result.append(product)
+        else:
+            result += products.tiled(products.contraction_of(call, batch))
+    return tuple(result)
+
+
+def _unrolled(block: Block) -> Block:
+    return tuple(
+        with_blocks(s, [_unrolled(inner) for inner in s.blocks])
+        if s.is_control
+        else vectors.unrolled(s)
+        if isinstance(s, Loop)
+        else s
+        for s in block
+    )
+
+
+def _is_small(statement: Statement) -> bool:
+    """Whether a single block should run it, however many steps it takes."""
+    if isinstance(statement, Kernel | Product | Reserve):
+        return False
+    if statement.is_control:
+        return all(_is_small(inner) for block in statement.blocks for inner in block)
+    return not is_free(statement) or work([statement]) <= ONE_BLOCK_WORK
+
+
+def _is_plain(block: Block) -> bool:
+    """Whether it becomes kernels alone, which a flag on the device can turn off."""
+    return all(
+        _is_small(s) or (all(map(_is_plain, s.blocks)) if isinstance(s, If) else _is_launched(s))
+        for s in block
+    )
+
+
+def _is_launched(statement: Statement) -> bool:
+    return isinstance(statement, Loop | Kernel) and not statement.is_control
+
+
+def _both(first: Expr | None, second: Expr) -> Expr:
+    return second if first is None else apply("bitwise_and", BOOL, first, second)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Host:
+    mailbox: Buffer
+
+    def block(self, block: Iterable[Statement], outer: tuple[Axis, ...], when: Expr | None) -> Block:
+        """Runs of small statements become one kernel each."""
+        result: list[Statement] = []
+        run: list[Statement] = []
+        length = 0
+
+        def flush() -> None:
+            nonlocal length
+            if run:
+                widest = width(run)
+                team = 1 if widest <= SHORT else WARP if widest <= 2 * WARP else BLOCK
+                result.append(
+                    dataclasses.replace(Team(team, 1).kernel(Nest((), tuple(run)), outer), when=when)
+                )
+            run.clear()
+            length = 0
+
+        for statement in block:
+            if _is_small(statement):
+                run.append(statement)
+                length += sum(1 for _ in walk([statement]))
+                if length > _MOST_STATEMENTS:
+                    flush()
+            else:
+                before, large = self._large(statement, outer, when)
+                run += before
+                flush()
+                result += large
+        flush()
+        return tuple(result)
+
+    def _post(self, value: Expr) -> Store:
+        return Store(self.mailbox, ZERO, apply("cast", INDEX, value))
+
+    @property
+    def _mail(self) -> Expr:
+        return load(self.mailbox, ZERO)
+
+    def _large(
+        self, statement: Statement, outer: tuple[Axis, ...], when: Expr | None
+    ) -> tuple[Sequence[Statement], Sequence[Statement]]:
+        """The small statements that have to precede it, and what it becomes."""
+        match statement:
+            case Kernel():
+                return (), [dataclasses.replace(statement, when=when)]
+            case Loop() if statement.is_control:
+                return self._steps(statement, outer)
+            case Loop():
+                return (), [
+                    dataclasses.replace(kernel, when=when) for kernel in kernels_for(statement, outer)
+                ]
+            case If(test, yes, no) if _is_plain(yes) and _is_plain(no):
+                otherwise = _both(when, apply("invert", BOOL, test))
+                return (), self.block(yes, outer, _both(when, test)) + self.block(no, outer, otherwise)
+            case If(test, yes, no):
+                return [self._post(test)], [If(self._mail, *(self.block(b, outer, None) for b in (yes, no)))]
+            case Reserve(buffer, size) if size.exprs:
+                return [self._post(position(size))], [Reserve(buffer, as_index(self._mail))]
+        return (), [statement]
+
+    def _steps(self, loop: Loop, outer: tuple[Axis, ...]) -> tuple[Sequence[Statement], Sequence[Statement]]:
+        within = (*outer, loop.axis)
+        room = [s for s in loop.body if isinstance(s, Reserve)]
+        body = tuple(s for s in loop.body if s not in room)
+        if loop.test is None:
+            before = [*room, self._post(position(loop.limit))] if loop.limit else room
+            limit = loop.limit and as_index(self._mail)
+            steps = dataclasses.replace(loop, body=self.block(body, within, None), limit=limit)
+            return (), (*self.block(before, outer, None), steps)
+        posted = self._post(loop.test)
+        if not _is_plain(body):
+            steps = Loop(
+                loop.axis, self.block((*room, *body, posted), within, None), loop.order, test=self._mail
+            )
+            return [posted], [steps]
+        running = Buffer(1, BOOL, "whether a while loop is still running")
+        noted = (Store(running, ZERO, loop.test), posted)
+        polled = self.block((*room, If(load(running, ZERO), body), *noted), within, None)
+        return noted, [Polled(loop.axis, polled, loop.order, test=self._mail)]
+
+
+def launches(block: Block) -> list[Statement]:
+    """The kernels and the calls of cuBLAS, wherever they stand in the host's control flow."""
+    return [statement for statement in walk(block) if isinstance(statement, Kernel | Product)]
+
+
+def _on_chip(body: Block) -> Block:
+    """Keeps the small buffers that only a single block uses in its registers or its shared memory."""
+    users = collections.Counter(buffer for launch in launches(body) for buffer in launch.touched)
+
+    def moved(statement: Statement) -> Statement:
+        if not isinstance(statement, Kernel):
+            return with_blocks(statement, [[moved(s) for s in block] for block in statement.blocks])
+        if statement.block.extent * statement.thread.extent > statement.team:
+            return statement
+        taken = {*statement.local, *statement.shared, *private_buffers(statement.body)}
+        taken.update(copies for _, copies in statement.spills)
+        room, found = 4 * _ON_CHIP_BYTES, []
+        for buffer in dict.fromkeys(access.buffer for access in statement.accesses if access.writes):
+            is_own = buffer.role is Role.SCRATCH and users[buffer] == 1 and buffer not in taken
+            if is_own and buffer.nbytes <= min(_ON_CHIP_BYTES, room - 16):
+                found.append(buffer)
+                room -= buffer.nbytes + 16
+        if statement.team == 1:
+            return dataclasses.replace(statement, local=(*statement.local, *found))
+        return dataclasses.replace(statement, shared=(*statement.shared, *found))
+
+    return tuple(map(moved, body))
+
+
+def _with_settling(body: Block, inputs: Sequence[Buffer]) -> Block:
+    """Kernels do nothing after a failed check, but cuBLAS must be kept from writing to the caller's memory."""
+
+    def settled(block: Block, in_doubt: bool) -> tuple[Block, bool]:
+        result: list[Statement] = []
+        for statement in block:
+            if statement.is_control:
+                # The host has read the status with any test or limit.
+                in_doubt = in_doubt and not tuple(statement.own_exprs())
+                on_entry = in_doubt or (isinstance(statement, Loop) and statement.may_fail)
+                blocks, doubts = zip(*(settled(inner, on_entry) for inner in statement.blocks), strict=True)
+                statement, in_doubt = with_blocks(statement, blocks), in_doubt or any(doubts)
+            elif isinstance(statement, Product) and in_doubt and statement.c.buffer in inputs:
+                result.append(Settle())
+                in_doubt = False
+            elif isinstance(statement, Kernel):
+                in_doubt = in_doubt or statement.may_fail
+            result.append(statement)
+        return tuple(result), in_doubt
+
+    body, in_doubt = settled(body, False)
+    return (*body, Settle()) if in_doubt else body

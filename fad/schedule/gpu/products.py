@@ -1,0 +1,153 @@
+"""Large matrix products: on cuBLAS where their layout allows, and else in tiles through shared memory."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fad.errors import Source
+from fad.loops.exprs import Buffer, Expr, Rewriter, apply, inside, literal, load
+from fad.loops.index import ZERO, Axis, Index
+from fad.loops.statements import Block, Call, Loop, Order, Region, Statement, Store, rewrite
+from fad.schedule.gpu.nests import at_number, count, number, over
+from fad.schedule.gpu.routines import element, place, with_batch_axis
+from fad.schedule.gpu.statements import BLOCK, Barrier, Kernel, Product
+from fad.schedule.sizes import ceil_div
+from fad.tape import BOOL
+
+_SIDE = 16  # threads along each side of a block, and the depth of a tile
+_MOST_EACH = 4  # results along each side that one thread holds
+_ENOUGH_BLOCKS = 256
+_LEAST_DEPTH = 256  # of each part, when a long sum is cut up to give more blocks
+
+
+def leading(region: Region) -> tuple[bool, int] | None:
+    """Whether a batch of matrices is row-major, and the distance between rows or columns. None if it is neither."""
+    (rows, columns), (down, across) = region.shape[1:], region.strides[1:]
+    if across == 1 and down >= columns:
+        return True, down
+    return (False, across) if down == 1 and across >= rows else None
+
+
+def library_product(call: Call, batch: Sequence[Axis]) -> Product | None:
+    """None unless cuBLAS can take the operands where they lie, and the host knows where that is."""
+    regions = []
+    for operand in call.inputs + call.outputs:
+        region = with_batch_axis(operand, batch)
+        if region is None or region.start.exprs or leading(region) is None or region.strides[0] < 0:
+            return None
+        if max(*region.shape, *region.strides[1:]) >= 2**31:
+            return None
+        regions.append(region)
+    return Product(regions[0], regions[1], regions[2], bool(call.parameters), call.source)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """For each point of `batch`, result(i, j) is the sum over k of left(i, k) * right(k, j).
+
+    The operands are asked only for elements inside them.
+    """
+
+    batch: Sequence[Axis]
+    shape: tuple[int, int, int]  # the extents of i, j and k
+    dtype: np.dtype
+    left: Callable[[Index, Index], Expr]
+    right: Callable[[Index, Index], Expr]
+    result: Callable[[Index, Index, Expr], Store]
+    along_k: tuple[bool, bool]  # for each operand, whether neighbours in memory differ in k
+    source: Source | None
+
+
+def contraction_of(call: Call, batch: Sequence[Axis]) -> Contraction:
+    (a, b), (c,) = call.inputs, call.outputs
+    combine = "add" if call.parameters else None
+    return Contraction(
+        batch,
+        (c.shape[0], c.shape[1], a.shape[1]),
+        c.buffer.dtype,
+        lambda i, k: element(a, i, k),
+        lambda k, j: element(b, k, j),
+        lambda i, j, total: Store(c.buffer, place(c, i, j), total, combine, source=call.source),
+        (abs(a.strides[1]) <= abs(a.strides[0]), abs(b.strides[0]) < abs(b.strides[1])),
+        call.source,
+    )
+
+
+def _tiling(extent: int) -> tuple[int, Axis]:
+    """How many results each thread holds along a side, and the axis of the tiles."""
+    each = min(_MOST_EACH, ceil_div(extent, _SIDE))
+    return each, Axis.fresh(ceil_div(extent, each * _SIDE))
+
+
+def tiled(product: Contraction) -> Block:
+    """A kernel and, if the result has too few tiles to fill a GPU, a nest that adds up its partial sums."""
+    m, n, k = product.shape
+    tiles = count([*product.batch, _tiling(m)[1], _tiling(n)[1]])
+    parts = min(_ENOUGH_BLOCKS // tiles, k // _LEAST_DEPTH)
+    if parts < 2:
+        return (_kernel(product, Axis.fresh(1), k),)
+    depth = ceil_div(k, parts * _SIDE) * _SIDE
+    part, i, j = Axis.fresh(ceil_div(k, depth)), Axis.fresh(m), Axis.fresh(n)
+    points = [*product.batch, part, i, j]
+    partial = Buffer(count(points), product.dtype, "partial sums of a matrix product", product.source)
+    slab = number([*product.batch, part]) * (m * n)
+    posting = dataclasses.replace(
+        product, result=lambda i, j, total: Store(partial, slab + i * n + j, total, source=product.source)
+    )
+    total = Buffer(1, product.dtype, "a sum of partial sums")
+    adding = (
+        Store(total, ZERO, literal(0, product.dtype)),
+        Loop(part, (Store(total, ZERO, load(partial, number(points)), "add"),), Order.SERIAL),
+        product.result(Index.of(i), Index.of(j), load(total, ZERO)),
+    )
+    return _kernel(posting, part, depth), *over([*product.batch, i, j], adding, (total,))
+
+
+def _kernel(product: Contraction, part: Axis, depth: int) -> Kernel:
+    (m, n, k), dtype = product.shape, product.dtype
+    (tall, tile_row), (wide, tile_column) = _tiling(m), _tiling(n)
+    grid = [*product.batch, part, tile_row, tile_column]
+    block, thread = Axis.fresh(count(grid)), Axis.fresh(BLOCK)
+    high, low = Index.of(thread) // _SIDE, Index.of(thread) % _SIDE
+    top, left = Index.of(tile_row) * (tall * _SIDE), Index.of(tile_column) * (wide * _SIDE)
+    stage, inner = Axis.fresh(ceil_div(depth, _SIDE)), Axis.fresh(_SIDE)
+    front = Index.of(part) * depth + Index.of(stage) * _SIDE
+    zero = literal(0, dtype)
+
+    def staged(
+        operand: Callable[[Index, Index], Expr], start: Index, extent: int, each: int, along_k: bool
+    ) -> tuple[Buffer, int, list[Statement]]:
+        """Copies a tile to shared memory, with zeros beyond the operand's edges."""
+        pitch = each * _SIDE + 1  # odd, so that a column's elements lie in different banks
+        tile = Buffer(_SIDE * pitch, dtype, "a tile of a matrix product")
+        (across, deep), copies = (high, low) if along_k else (low, high), []
+        for offset in range(0, each * _SIDE, _SIDE):
+            side, along = start + across + offset, front + deep
+            exists = apply("bitwise_and", BOOL, inside(side, extent), inside(along, k))
+            at = deep * pitch + across + offset
+            copies += [Store(tile, at, zero), Store(tile, at, operand(side, along), when=exists)]
+        return tile, pitch, list(copies)
+
+    a, a_pitch, a_copies = staged(product.left, top, m, tall, product.along_k[0])
+    b, b_pitch, b_copies = staged(lambda j, k: product.right(k, j), left, n, wide, product.along_k[1])
+    sums, steps, ends = [], [], []
+    for row, column in itertools.product(range(0, tall * _SIDE, _SIDE), range(0, wide * _SIDE, _SIDE)):
+        sums.append(Buffer(1, dtype, "an element of a matrix product"))
+        total, i, j = load(sums[-1], ZERO), high + row, low + column
+        factors = load(a, Index.of(inner) * a_pitch + i), load(b, Index.of(inner) * b_pitch + j)
+        steps.append(Store(sums[-1], ZERO, apply("fma", dtype, *factors, total)))
+        exists = apply("bitwise_and", BOOL, inside(top + i, m), inside(left + j, n))
+        ends.append(dataclasses.replace(product.result(top + i, left + j, total), when=exists))
+
+    in_block = Rewriter(at_number(grid, Index.of(block)))
+    copying = rewrite(a_copies + b_copies, in_block)
+    stages = Loop(
+        stage, (*copying, Barrier(), Loop(inner, tuple(steps), Order.SERIAL), Barrier()), Order.SERIAL
+    )
+    body = (*(Store(total, ZERO, zero) for total in sums), stages, *rewrite(ends, in_block))
+    return Kernel(body, block, thread, BLOCK, tuple(sums), (a, b))

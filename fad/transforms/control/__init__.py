@@ -1,0 +1,1 @@
+"""The primitives that contain tapes: loops, branches, checkpoints and custom rules, and their reverse."""

@@ -1,0 +1,1 @@
+"""Derivatives at repeated eigenvalues and singular values, as limits."""

@@ -1,0 +1,264 @@
+"""Derivatives at repeated eigenvalues and singular values.
+
+The rules divide by differences of the values. For a function of the eigenspaces alone that is 0 / 0, and no rule
+can find the limit, which depends on the rest of the function. So a whole differentiation is followed by a branch:
+if a rule has met close values, the derivative is taken again at matrices nearby, and extrapolated.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fad import ops
+from fad.ops.elementwise import Cast
+from fad.ops.linalg.orthogonal import SVD, Eigh
+from fad.ops.linalg.repeated import Factors, Suspect
+from fad.ops.movement import plus, with_batch
+from fad.ops.notice import warn
+from fad.tape import (
+    BOOL,
+    Atom,
+    Equation,
+    Maybe,
+    Primitive,
+    Sweep,
+    Tape,
+    Type,
+    emit,
+    full,
+    interpreter,
+    subtape,
+)
+from fad.tape.builder import Builder, Names, building, replay
+from fad.transforms import vjp
+from fad.transforms.batch import batch
+from fad.transforms.control.cond import Cond, cond
+from fad.transforms.control.custom import Checkpoint, checkpoint
+from fad.transforms.control.loop import Loop, loop
+from fad.transforms.control.nested import chosen, present, split, spread
+from fad.transforms.jvp import jvp as ordinary_jvp
+from fad.transforms.repeated import extrapolation
+from fad.transforms.repeated.nearby import Mending, Nearby
+
+
+def _equations(*tapes: Tape) -> Iterator[Equation]:
+    return (equation for tape in tapes for inner in tape.walk() for equation in inner.equations)
+
+
+def _holds(tapes: Sequence[Tape], *kinds: type) -> bool:
+    return any(isinstance(equation.op, kinds) for equation in _equations(*tapes))
+
+
+@dataclass(frozen=True)
+class Inherited(Suspect):
+    """The derivative of a `Limit`'s ordinary result, with that limit's flags."""
+
+    def flags(self, is_nested: bool, *about: Atom) -> Sequence[Atom]:
+        return [ops.reduce("maximum", flag) for flag in about]
+
+
+@dataclass(frozen=True)
+class Limit(Mending):
+    """Takes ordinary derivatives, the two flags of `Suspect`, and the inputs of a `body` that computes them again.
+
+    It gives the derivatives, and whether they fail to exist. A further differentiation sees the ordinary ones,
+    and then takes its own limit.
+    """
+
+    body: Tape = field(repr=False)
+    is_nested: bool
+    foldable = False
+
+    def _parts(self, inputs: Sequence[Any]) -> list[list[Any]]:
+        return split(inputs, len(self.body.outputs), 2)
+
+    def infer(self, *inputs: Type) -> Sequence[Type]:
+        ordinary, flags, _ = self._parts(inputs)
+        return [*ordinary, flags[0]]
+
+    def evaluate(self, *inputs: Any) -> Sequence[Any]:
+        ordinary, (is_close, _), _ = self._parts(inputs)
+        if not is_close.any():
+            return [*ordinary, is_close]
+        with building(Builder()):
+            tape, _ = subtape(self.expand, [Type(x.shape, x.dtype) for x in inputs])
+        return interpreter.run(tape, inputs)
+
+    def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
+        return [*self._parts(active)[0], False]
+
+    def _inherited(self, inputs: Sequence[Atom], vector: Sequence[Maybe]) -> list[Maybe]:
+        flags = self._parts(inputs)[1]
+        return [x and Inherited()(x, *flags) for x in self._parts(vector)[0]]
+
+    def jvp(
+        self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
+    ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
+        return emit(self, *inputs), [*self._inherited(inputs, tangents), None]
+
+    def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
+        shares = self._inherited(sweep.inputs, cotangents)
+        return [*map(plus, totals, shares), *totals[len(shares) :]]
+
+    def batch(
+        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
+    ) -> tuple[Sequence[Atom], Sequence[bool]]:
+        own = len(self.body.outputs) + 2
+
+        def lanes(*given: Atom) -> list[Atom]:
+            outputs, has_lanes = batch(self.body, size, mapped[own:], given)
+            return with_batch(size, has_lanes, outputs)
+
+        body, _ = subtape(lanes, [x.type for x in inputs[own:]])
+        leading = with_batch(size, mapped[:own], inputs[:own])
+        outputs = emit(dataclasses.replace(self, body=body), *leading, *inputs[own:])
+        return outputs, [True] * len(outputs)
+
+    def _is_single(self) -> bool:
+        every = [equation.op for equation in _equations(self.body)]
+        return Cast(np.dtype(np.float32)) in every or any(
+            op.of.is_single for op in every if type(op) is Factors
+        )
+
+    def expand(self, *inputs: Atom) -> Sequence[Atom]:
+        ordinary, (is_close, is_repeated), operands = self._parts(inputs)
+
+        def nearby(step: Atom, disturbance: Atom, decides_anew: Atom) -> list[Atom]:
+            return Nearby(step, disturbance, decides_anew, self.is_nested).run(self.body, operands, operands)[
+                1
+            ]
+
+        def mended() -> list[Atom]:
+            precision = extrapolation.SINGLE if self._is_single() else extrapolation.DOUBLE
+            found, exists = extrapolation.limit(nearby, ordinary, is_close, is_repeated, precision)
+            results = (ops.where(extrapolation.by_lane(exists, x), x, math.nan) for x in found)
+            return [*(ops.cast(x, like.dtype) for x, like in zip(results, ordinary, strict=True)), ~exists]
+
+        return cond(ops.reduce("maximum", is_close), mended, lambda: [*ordinary, full(is_close.type, False)])
+
+
+# ---- Finding out whether a limit is needed
+
+
+def _suspects(tape: Tape) -> list[bool]:
+    """Which outputs depend on something that divides by a gap."""
+    found: set[Atom] = set()
+    for equation in tape.equations:
+        op = equation.op
+        if isinstance(op, Suspect) or not found.isdisjoint(equation.inputs) or _holds(op.subtapes, Suspect):
+            found.update(equation.outputs)
+    return [atom in found and atom.size > 0 for atom in tape.outputs]
+
+
+def _flagged(tape: Tape, inputs: Sequence[Atom], flags: Sequence[Atom], is_nested: bool) -> list[Atom]:
+    """Emits the tape. Gives its outputs, and then the two flags of `Suspect` as they are after it."""
+    names = Names(zip(tape.inputs, inputs, strict=True))
+    for equation in replay(tape):
+        op, operands = equation.op, names.read(equation.inputs)
+        if isinstance(op, Loop | Cond | Checkpoint) and _holds(op.subtapes, Suspect):
+            outputs, flags = split(_within(op, operands, flags, is_nested), len(equation.outputs))
+        else:
+            outputs = list(emit(op, *operands))
+        if isinstance(op, Suspect):
+            flags = [a | b for a, b in zip(flags, op.flags(is_nested, *operands[1:]), strict=True)]
+        names.bind(equation.outputs, outputs)
+    return [*names.read(tape.outputs), *flags]
+
+
+def _within(op: Primitive, inputs: Sequence[Atom], flags: Sequence[Atom], is_nested: bool) -> list[Atom]:
+    """Likewise for one equation that contains tapes."""
+    if isinstance(op, Cond):
+        branch = lambda tape: lambda: _flagged(tape, inputs[1:], flags, is_nested)
+        return cond(inputs[0], branch(op.yes), branch(op.no))
+    if not isinstance(op, Loop):
+        return list(checkpoint(lambda: _flagged(op.subtapes[0], inputs, flags, is_nested)))
+    consts, init, xs = op.parts(inputs)
+
+    def step(carry: list[Atom], slices: list[Atom]) -> tuple[list[Atom], list[Atom]]:
+        carry, before = split(carry, op.carries)
+        results = _flagged(op.body, consts + carry + slices, before, is_nested)
+        carry, ys, after = split(results, op.carries, len(op.body.outputs) - op.carries)
+        return carry + after, ys
+
+    last, ys = loop(step, [*init, *flags], xs, op.length_of(inputs), op.reverse)
+    return last[: op.carries] + ys + last[op.carries :]
+
+
+def _mended(
+    function: Tape,
+    sweep: tuple[Tape, Sequence[Atom]],
+    suspects: Sequence[bool],
+    again: Callable[[], Sequence[Atom]],
+) -> list[Atom]:
+    """Emits a sweep, and the limit of its suspect outputs. `again` emits those from the function's inputs."""
+    is_nested, no = _holds([function], Factors), full(Type((), BOOL), False)
+    results, flags = split(_flagged(*sweep, [no, no], is_nested), len(suspects))
+    if flags[0].fill is False or not any(suspects):
+        return results
+    body, operands = subtape(again, ())
+    *limits, fails = emit(Limit(body, is_nested), *chosen(results, suspects), *flags, *operands)
+    warn(
+        "this derivative does not exist, so it is NaN: the function depends on which vectors span the space of "
+        "a repeated eigenvalue or singular value, or is not smooth there.",
+        "Use only what every such basis agrees on, as in (V * f(w)) @ V.T, U @ Vt or a projector onto the whole "
+        "space, or move the values apart.",
+        next(e.source for e in _equations(sweep[0]) if isinstance(e.op, Suspect)),
+        fails,
+    )
+    return [new or old for new, old in zip(spread(limits, suspects), results, strict=True)]
+
+
+# ---- The two modes, as a whole differentiation uses them. A rule for a sub-tape uses the ordinary ones.
+
+
+def _may_need_limit(tape: Tape) -> bool:
+    return _holds([tape], Eigh, SVD, Limit)
+
+
+def jvp(tape: Tape, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> tuple[list[Atom], list[Maybe]]:
+    if not _may_need_limit(tape):
+        return ordinary_jvp(tape, inputs, tangents)
+    slopes: list[Maybe] = []
+
+    def both() -> list[Atom]:
+        outputs, slopes[:] = ordinary_jvp(tape, inputs, tangents)
+        return outputs + present(slopes)
+
+    sweep, count = subtape(both, ()), len(tape.outputs)
+    suspects = [False] * count + _suspects(sweep[0])[count:]
+    outputs, found = split(_mended(tape, sweep, suspects, lambda: chosen(both(), suspects)), count)
+    return outputs, spread(found, slopes)
+
+
+def reverse(
+    run: vjp.Forward, inputs: Sequence[Atom], cotangents: Sequence[Maybe], totals: Sequence[Maybe]
+) -> list[Maybe]:
+    """`run.reverse`. A suspect share is kept apart from its accumulator until it is mended."""
+    if not _may_need_limit(run.tape):
+        return run.reverse(cotangents, totals)
+    found: list[Maybe] = []
+
+    def back(forward: vjp.Forward, start: Sequence[Maybe] = ()) -> list[Atom]:
+        found[:] = forward.reverse(cotangents, start)
+        return present(found)
+
+    is_suspect = [bool(flag) for flag in spread(_suspects(subtape(lambda: back(run), ())[0]), found)]
+    if not any(is_suspect):
+        return run.reverse(cotangents, totals)
+    totals = [*totals, *[None] * (len(inputs) - len(totals))]
+    sweep = subtape(
+        lambda: back(run, [None if s else t for s, t in zip(is_suspect, totals, strict=True)]), ()
+    )
+
+    def again() -> list[Atom]:
+        forward = vjp.forward(run.tape, inputs, [var in run.active for var in run.tape.inputs])
+        return present(chosen(forward.reverse(cotangents), is_suspect))
+
+    results = spread(_mended(run.tape, sweep, chosen(is_suspect, found), again), found)
+    return [plus(t, x) if s else x for t, x, s in zip(totals, results, is_suspect, strict=True)]
