@@ -14,10 +14,11 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, RangeError, ShapeError
-from fad.numpy.protocol.core import common_shape, has_tracer, lift, wrap
+from fad.numpy.protocol.core import common_shape
 from fad.numpy.protocol.operands import Array, array, check, converted, floats, sizes, whole
 from fad.ops.threefry import WORD, Threefry
 from fad.tape import Shape, emit
+from fad.trace.lifting import has_tracer, lift, wrap
 from fad.trace.tracer import Tracer
 
 __all__ = ["bernoulli", "bits", "fold_in", "key", "normal", "permutation", "split", "uniform"]

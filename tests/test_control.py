@@ -8,8 +8,8 @@ import pytest
 
 import fad
 from fad.loops.statements import Loop, Order, walk
+from fad.schedule.cpu.pipeline import cpu_program
 from fad.schedule.nests import kernels
-from fad.schedule.pipeline import cpu_program
 from fad.testing import check_grads
 
 RANDOM = np.random.default_rng(0)

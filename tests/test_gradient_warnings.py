@@ -8,9 +8,9 @@ import pytest
 import scipy.optimize
 
 import fad
-from fad.numpy.protocol.core import atom
 from fad.ops.notice import warn
 from fad.testing import check_grads
+from fad.trace.lifting import atom
 
 V = np.array([1.0, 2.0, 3.0])
 ZEROS = np.zeros(3)

@@ -11,7 +11,7 @@ from test_vector_math import run_on_processor
 
 import fad
 from fad.backends.cpu import codegen, jit, llvm
-from fad.schedule.pipeline import cpu_program
+from fad.schedule.cpu.pipeline import cpu_program
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8])

@@ -8,14 +8,14 @@ from typing import Any
 
 from fad import capture, ops, tree
 from fad.errors import ArgumentError, ShapeError
-from fad.numpy.protocol.core import wrap
 from fad.numpy.protocol.operands import whole
 from fad.ops.movement import with_batch
 from fad.runtime import typed
 from fad.runtime.compiled import Compiled
 from fad.runtime.decorator import decorator
-from fad.runtime.recording import Flat, traced
 from fad.tape import Atom
+from fad.trace.flat import Flat, traced
+from fad.trace.lifting import wrap
 from fad.transforms.batch import over_lanes
 from fad.transforms.control.nested import split
 

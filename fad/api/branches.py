@@ -11,11 +11,11 @@ from typing import Any
 from fad import capture, tree
 from fad.capture.control.reach import Marks, Reach, set_marks
 from fad.runtime.decorator import check_callable
-from fad.runtime.recording import Flat, lent
 from fad.tape import building, current
 from fad.trace.agreement import agreed, check_key_order, traced_truth
 from fad.trace.carries import buffers_in, check_unspent, with_own_marks
 from fad.trace.copies import fresh
+from fad.trace.flat import Flat, lent
 from fad.trace.steering.watch import watch_branch
 from fad.trace.trace import active
 from fad.trace.tracer import Kind, Tracer

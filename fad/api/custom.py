@@ -26,11 +26,11 @@ from fad.ops.movement import Mark
 from fad.runtime import pickling, typed
 from fad.runtime.compiled import forget_traces, name_of
 from fad.runtime.decorator import argument_numbers, check_callable, decorator
-from fad.runtime.recording import Flat, alike
 from fad.runtime.typed import Argnums
 from fad.tape import Atom, Maybe, current, emit
 from fad.tape.builder import close, keeping_source
 from fad.trace.copies import fresh
+from fad.trace.flat import Flat, alike
 from fad.trace.steering.flow import Ruled
 from fad.trace.trace import active
 from fad.transforms.control.custom import Custom, Derivative

@@ -12,9 +12,9 @@ from fad.loops.printer import Printer
 from fad.loops.statements import Block, Loop, Order, Program, Statement, walk
 from fad.runtime.compiled import unbound
 from fad.runtime.runners import checked_backend
+from fad.schedule.cpu.pipeline import cpu_program
 from fad.schedule.gpu.pipeline import gpu_program, launches
 from fad.schedule.nests import kernels
-from fad.schedule.pipeline import cpu_program
 from fad.tape.printer import show
 
 

@@ -9,15 +9,16 @@ from typing import Any
 
 from fad import ops
 from fad.errors import DTypeError
-from fad.numpy.protocol.core import wrap
 from fad.ops.movement import or_zeros, with_batch
 from fad.ops.window import along
 from fad.runtime import typed
 from fad.runtime.compiled import Compiled, name_of
 from fad.runtime.decorator import checked_argnums, decorator
-from fad.runtime.recording import Flat, record, with_aux
+from fad.runtime.recording import record, with_aux
 from fad.runtime.typed import Argnums
 from fad.tape import Atom, Maybe, Type
+from fad.trace.flat import Flat
+from fad.trace.lifting import wrap
 from fad.transforms.batch import over_lanes
 
 Function = Callable[..., Any]

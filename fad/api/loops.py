@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from fad import capture, ops, tree
+from fad.capture.control.loops import traced_loop
 from fad.errors import ArgumentError, DTypeError, ShapeError
-from fad.numpy.protocol.core import wrap
 from fad.numpy.protocol.operands import whole
 from fad.runtime.compiled import Compiled
-from fad.runtime.recording import Flat, traced
 from fad.tape import INDEX, Atom
 from fad.trace.agreement import traced_truth
-from fad.trace.carries import PlainCarry, traced_loop
+from fad.trace.carries import PlainCarry
 from fad.trace.copies import fresh
+from fad.trace.flat import Flat, traced
+from fad.trace.lifting import wrap
 from fad.trace.steering.watch import watch_start
 from fad.trace.trace import active, this_trace
 from fad.trace.tracer import Kind

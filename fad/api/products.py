@@ -10,13 +10,14 @@ from typing import Any
 from fad import ops, tree
 from fad.api.gradients import gradient_of
 from fad.errors import DTypeError, ShapeError
-from fad.numpy.protocol.core import wrap
 from fad.ops.movement import or_zeros
 from fad.runtime import typed
 from fad.runtime.compiled import Compiled
 from fad.runtime.decorator import check_callable, decorator
-from fad.runtime.recording import Flat, record, traced, with_aux
+from fad.runtime.recording import record, with_aux
 from fad.tape import Atom, Maybe, Tape, inline, subtape
+from fad.trace.flat import Flat, traced
+from fad.trace.lifting import wrap
 from fad.transforms.control.nested import is_dynamic, recompute
 
 Function = Callable[..., Any]

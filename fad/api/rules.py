@@ -10,12 +10,12 @@ from fad.ops.movement import StopGradient
 from fad.runtime import typed
 from fad.runtime.compiled import Compiled
 from fad.runtime.decorator import decorator
-from fad.runtime.recording import alike
 from fad.tape import current, emit
 from fad.tape.builder import close
 from fad.trace.copies import fresh
+from fad.trace.flat import alike
 from fad.trace.tracer import Tracer
-from fad.transforms.control.custom import Checkpoint
+from fad.transforms.control.checkpoint import Checkpoint
 from fad.tree import flatten
 
 Function = Callable[..., Any]

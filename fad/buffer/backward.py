@@ -15,13 +15,13 @@ from fad.buffer.gradbuffer import GradBuffer
 from fad.buffer.layout import Mode
 from fad.buffer.values import non_negative
 from fad.errors import ArgumentError, DTypeError
-from fad.numpy.protocol.core import lift, wrap
 from fad.ops.movement import or_zeros, plus
 from fad.runtime import typed
 from fad.runtime.compiled import Compiled, name_of
 from fad.runtime.decorator import decorator
 from fad.runtime.recording import Recording, loss_of, record
 from fad.tape import Atom, Maybe, full, subtape
+from fad.trace.lifting import lift, wrap
 from fad.transforms.control.cond import cond
 from fad.transforms.control.nested import present
 from fad.transforms.vjp import Forward

@@ -11,11 +11,11 @@ import numpy as np
 from fad import tree
 from fad.buffer.layout import leaf_type
 from fad.errors import ArgumentError, ShapeError
-from fad.numpy.protocol.core import lift, wrap
 from fad.numpy.protocol.operands import check
 from fad.runtime.compiled import Compiled
 from fad.tape import FLOAT, Type, full
 from fad.trace.leaves import as_host, is_on_gpu
+from fad.trace.lifting import lift, wrap
 from fad.trace.trace import active
 from fad.trace.tracer import Kind, Tracer
 

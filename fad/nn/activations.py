@@ -7,11 +7,12 @@ import math
 import numpy as np
 
 from fad.api.rules import stop_gradient
-from fad.numpy.protocol.core import atom, axis_number, wrap
+from fad.numpy.protocol.core import axis_number
 from fad.numpy.protocol.operands import Array, choice, floats, whole
 from fad.ops import pooling, special, table
 from fad.ops import softmax as normalised
 from fad.ops.elementwise import Elementwise
+from fad.trace.lifting import atom, wrap
 from fad.trace.tracer import Tracer
 
 

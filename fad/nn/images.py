@@ -11,10 +11,10 @@ import numpy as np
 from fad import ops
 from fad.errors import ArgumentError, ShapeError
 from fad.nn.layers import linear
-from fad.numpy.protocol.core import wrap
 from fad.numpy.protocol.operands import Array, floats, pair, whole
 from fad.ops.convolution import Convolution, Slide
 from fad.ops.pooling import MaxPool, PoolSum, max_pool
+from fad.trace.lifting import wrap
 from fad.trace.tracer import Tracer
 
 Pair = int | Sequence[int]

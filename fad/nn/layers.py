@@ -9,9 +9,9 @@ import numpy as np
 from fad import random
 from fad.api.rules import stop_gradient
 from fad.errors import ArgumentError, IndexingError, ShapeError
-from fad.numpy.protocol.core import lift
 from fad.numpy.protocol.operands import Array, check, converted, floats, integers, setting, sizes, whole
 from fad.tape import INDEX, Shape
+from fad.trace.lifting import lift
 from fad.trace.tracer import Tracer
 
 

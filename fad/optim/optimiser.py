@@ -13,11 +13,11 @@ from fad.buffer.gradbuffer import GradBuffer
 from fad.buffer.layout import Layout, float_leaves, per_leaf
 from fad.buffer.values import as_dtype, non_negative
 from fad.errors import ArgumentError, DTypeError, ShapeError, TreeError, UnsupportedError
-from fad.numpy.protocol.core import lift, wrap
 from fad.optim.schedules import Schedule, checked_rate
 from fad.runtime.compiled import Compiled
 from fad.runtime.device.transfer import placed_like
-from fad.runtime.recording import traced
+from fad.trace.flat import traced
+from fad.trace.lifting import lift, wrap
 from fad.trace.trace import this_trace
 from fad.trace.tracer import Kind
 

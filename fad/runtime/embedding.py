@@ -10,11 +10,11 @@ import numpy as np
 from fad import tree
 from fad.backends.cpu import codegen, interrupts
 from fad.errors import UnsupportedError
-from fad.numpy.protocol.core import lift
 from fad.ops.check import Check, Failed
 from fad.runtime.runners import Programs
 from fad.runtime.variant import Definition, Variant, among
 from fad.tape import Atom
+from fad.trace.lifting import lift
 from fad.trace.methods import Opaque
 from fad.trace.tracer import Kind
 

@@ -12,9 +12,9 @@ from fad import tree
 from fad.capture.pandas.labelled import Labelled
 from fad.capture.state.script import listed
 from fad.errors import Source, UnsupportedError
-from fad.numpy.protocol.core import lift
 from fad.numpy.protocol.operators import is_masked
 from fad.runtime.signature import Signature, contents, instance
+from fad.trace.lifting import lift
 from fad.trace.spendable import Mark, Spendable, spent_here
 from fad.trace.trace import this_trace
 from fad.trace.tracer import Kind, Tracer

@@ -5,7 +5,6 @@ No key, name or value of the user's enters the generated text: each is a numbere
 
 from __future__ import annotations
 
-import enum
 import itertools
 import types
 from collections.abc import Callable, Collection
@@ -24,29 +23,8 @@ from fad.trace.inputs import Inputs
 from fad.trace.leaves import subclass_of
 from fad.trace.methods import BoundCompiled, Opaque
 from fad.trace.spendable import Mark, Spendable, Spent
+from fad.trace.statics import method_parts, static_key
 from fad.trace.tracer import Tracer
-
-_BY_VALUE = (str, bytes, int, range, frozenset, set, np.dtype, enum.Enum, types.BuiltinMethodType)
-
-
-def _parts(method: Any) -> tuple[Any, ...]:
-    """A method's function, and its instance if it is bound."""
-    if isinstance(method, BoundCompiled):
-        return method._compiled, *method._bound
-    return method.__func__, method.__self__
-
-
-def static_key(value: Any) -> Any:
-    """Equal for two static leaves if a trace for one serves the other."""
-    if isinstance(value, Opaque):
-        return id(value.value)
-    if isinstance(value, types.MethodType | BoundCompiled):
-        return type(value), *map(id, _parts(value))
-    if isinstance(value, float | complex | np.generic | slice):
-        return type(value), repr(value)
-    if isinstance(value, _BY_VALUE):
-        return type(value), frozenset(value) if isinstance(value, set) else value
-    return id(value)
 
 
 def _exactly(key: Any) -> Any:
@@ -243,8 +221,8 @@ class Signature:
             return f"{name} is not {constant(leaf)}"
         differs = f"{constant(static_key)}({name}) != {constant(key)}"
         if isinstance(leaf, types.MethodType | BoundCompiled):
-            self.objects += _parts(leaf)[1:]
-            for part in _parts(leaf):
+            self.objects += method_parts(leaf)[1:]
+            for part in method_parts(leaf):
                 constant(part)  # the code runs only while its constants are alive, so their ids stay theirs
             return differs
         return differs if isinstance(leaf, set) else f"{name} is not {constant(leaf)} and {differs}"

@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 from fad.loops.arrays import Array
 from fad.loops.exprs import Buffer, Role
-from fad.loops.index import Axis
-from fad.loops.statements import Block, Call, Loop, Order, Program, Statement, with_blocks, work
+from fad.loops.statements import Program
 from fad.ops.check import Check
-from fad.schedule import memory, vectors
-from fad.schedule.cpu import sliding
-from fad.schedule.cpu.jam import jammed
-from fad.schedule.cpu.libraries import WORTH_A_STALL, product_beside_library, wakes_library
-from fad.schedule.cpu.tiles import tiled
 from fad.schedule.fusion import fuse, with_shared_batch_axes
 from fad.schedule.job import Job
 from fad.schedule.lowerer import Lowerer
 from fad.schedule.shrinking import shrink
-from fad.schedule.threads import threaded, threaded_product
 from fad.tape import Atom, Equation, Tape
 
 
@@ -66,33 +57,3 @@ def fused_program(job: Job, across_calls: bool = False) -> Program:
     homes = [arguments[home] for home in job.homes if home is not None]
     body = lowerer.run(tape, inputs, targets, arguments[given:], settled, homes)
     return Program(tuple(arguments), shrink(fuse(with_shared_batch_axes(body) if across_calls else body)))
-
-
-def _for_cpu(block: Block, beside_library: bool, outer: tuple[Axis, ...] = ()) -> Block:
-    result: list[Statement] = []
-    for statement in block:
-        if statement.is_control:
-            inside = (*outer, statement.axis) if isinstance(statement, Loop) else outer
-            result.append(
-                with_blocks(
-                    statement, [_for_cpu(inner, beside_library, inside) for inner in statement.blocks]
-                )
-            )
-        elif isinstance(statement, Loop):
-            for kernel in vectors.with_unit_strides(vectors.unrolled(vectors.collapsed(statement))):
-                stays_serial = beside_library and work([kernel]) < WORTH_A_STALL
-                parts = (kernel,) if stays_serial else threaded(kernel, outer)
-                result += [vectors.with_lanes(tiled(part)) for part in parts]
-        elif isinstance(statement, Call) and statement.routine == "matmul":
-            result += [product_beside_library(statement)] if beside_library else threaded_product(statement)
-        elif isinstance(statement, Call) and statement.routine in sliding.ROUTINES:
-            result.append(sliding.planned(statement, beside_library))
-        else:
-            result.append(statement)
-    return tuple(result)
-
-
-def cpu_program(job: Job) -> Program:
-    program = fused_program(job, across_calls=True)
-    body = _for_cpu(jammed(program.body, Order.STEPS), wakes_library(program.body))
-    return memory.plan(dataclasses.replace(program, body=jammed(body, Order.ANY)))

@@ -16,12 +16,13 @@ from fad.errors import FadError, Source
 from fad.ops.check import Check
 from fad.ops.movement import or_zeros
 from fad.ops.window import along, window
-from fad.runtime.recording import record, traced
+from fad.runtime.recording import record
 from fad.tape import Atom, Equation, Maybe, Tape, Var, emit
 from fad.tape.builder import replay
+from fad.trace.flat import traced
 from fad.trace.trace import this_trace
+from fad.transforms.control.checkpoint import Checkpoint
 from fad.transforms.control.cond import Cond
-from fad.transforms.control.custom import Checkpoint
 from fad.transforms.control.loop import Loop, Trips
 from fad.transforms.jvp import jvp
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from fad import ops, tree
 from fad.errors import DTypeError, ShapeError, TreeError
-from fad.numpy.protocol.core import convert, wrap
-from fad.runtime.recording import Flat, traced
-from fad.runtime.signature import static_key
 from fad.tape import BOOL, Atom
+from fad.trace.flat import Flat, traced
+from fad.trace.lifting import convert, wrap
+from fad.trace.statics import static_key
 from fad.trace.tracer import Kind
 
 Names = tuple[str, str]

@@ -5,30 +5,19 @@ Either way a loop owns its carry: the body may update it in place or spend a buf
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fad import tree
-from fad.capture.control.reach import Reach
-from fad.errors import UnsupportedError, refusals
-from fad.runtime.recording import Flat
-from fad.tape import Atom, Var, current
-from fad.trace.agreement import agreed, check_plain
+from fad.trace.agreement import check_plain
 from fad.trace.copies import fresh
 from fad.trace.spendable import Spendable
-from fad.trace.trace import Trace, active, this_trace
-from fad.trace.tracer import Kind
-from fad.transforms.control.loop import Length, loop
+from fad.trace.trace import active
 
-# (carry, hidden carries, slices) -> (carry, hidden carries, ys)
-Step = Callable[[Any, list[Atom], list[Atom]], tuple[Any, list[Atom], list[Atom]]]
-
-_NAMES = "the initial carry", "the carry that the body returns"
-_CARRIED = "carried into a loop's next step"
+CARRY_NAMES = "the initial carry", "the carry that the body returns"
+CARRIED = "carried into a loop's next step"
 
 
 def buffers_in(value: Any) -> list[Spendable]:
@@ -56,98 +45,11 @@ class PlainCarry:
     """Its `value` shares no array with anything but the value before it."""
 
     def __init__(self, init: Any) -> None:
-        self.value = with_own_marks(fresh(check_unspent(init, _CARRIED)))
+        self.value = with_own_marks(fresh(check_unspent(init, CARRIED)))
         self._leaves, self._structure = tree.flatten(self.value)
 
     def advance(self, returned: Any) -> None:
-        leaves = check_plain(self._structure, self._leaves, check_unspent(returned, _CARRIED), _NAMES)
+        leaves = check_plain(self._structure, self._leaves, check_unspent(returned, CARRIED), CARRY_NAMES)
         pairs = zip(leaves, self._leaves, strict=True)
         self._leaves = [x.copy() if isinstance(x, np.ndarray) and x is not was else x for x, was in pairs]
         self.value = with_own_marks(self._structure.unflatten(self._leaves))
-
-
-@dataclass
-class _Draft:
-    """A loop's first pass over its body, which is thrown away if a Python number in the carry changes its type.
-
-    A loop inside it that finds the same need not be traced again, since only its result's types matter.
-    Without that, each level of nesting would double the passes.
-    """
-
-    trace: Trace
-    has_gaps: bool = False
-
-
-_draft: ContextVar[_Draft | None] = ContextVar("fad.draft", default=None)
-
-
-class _Again(Exception):
-    """The body has to be traced again, for the types that it `returned`."""
-
-    def __init__(self, returned: Flat, stacks: bool) -> None:
-        self.returned, self.stacks = returned, stacks
-
-
-def _has_python_number(carry: Flat) -> bool:
-    return any(number.kind is Kind.NUMBER for number in carry.numbers)
-
-
-def traced_loop(
-    used: Sequence[Any],
-    step: Step,
-    init: Any,
-    control: Callable[[Any], list[Atom]],
-    xs: Sequence[Atom],
-    length: Length,
-    reverse: bool = False,
-) -> tuple[Any, list[Atom]]:
-    """Emits a loop of `step`. `used` are the user's functions and objects, and `control(init)` gives hidden carries."""
-    carry = Flat.of(check_unspent(init, _CARRIED), with_bools=True)
-    reach = Reach(*used, *carry.statics)
-    trace, outer = this_trace(), _draft.get()
-    outer = outer if outer and outer.trace is trace else None
-    own = _Draft(trace) if outer is None and _has_python_number(carry) else None
-    buffers: list[Spendable] = []
-
-    def body(atoms: list[Atom], slices: list[Atom]) -> tuple[list[Atom], list[Atom]]:
-        count = len(hidden)
-        result, following, ys = step(with_own_marks(carry.with_atoms(atoms[count:])), atoms[:count], slices)
-        _check_leaves_alone(reach)
-        after, buffers[:] = Flat.of(check_unspent(result, _CARRIED), with_bools=True), buffers_in(result)
-        if agreed(carry, after, _NAMES) is not carry or (own and own.has_gaps):
-            raise _Again(after, bool(ys))
-        return following + agreed(after, carry, (_NAMES[1], _NAMES[0])).atoms, ys
-
-    while True:
-        hidden = control(carry.with_atoms(carry.atoms))
-        token = _draft.set(outer or own)
-        try:
-            last, ys = loop(body, hidden + carry.atoms, xs, length, reverse)
-            return with_own_marks(carry.with_atoms(last[len(hidden) :]), buffers), ys
-        except _Again as again:
-            carry = agreed(carry, again.returned, _NAMES)
-            if outer and not again.stacks and not _has_python_number(carry):
-                outer.has_gaps = True
-                unknown = [Var(number.type, current().depth) for number in carry.numbers]
-                return with_own_marks(carry.with_atoms(unknown)), []
-        except UnsupportedError as error:
-            if not (own and own.has_gaps):
-                raise
-            # Python may have asked for a value that was left out. If not, the next pass raises it again.
-            if refusals.log and error in refusals.log:
-                refusals.log.remove(error)
-        finally:
-            _draft.reset(token)
-        own = None
-
-
-def _check_leaves_alone(reach: Reach) -> None:
-    inside = "a compiled loop, whose Python runs only once"
-    reach.check_unchanged(inside, "Make it part of the carry, or return it from the body of fad.scan.")
-    for _, _, spent in reach.undo_spending():
-        assert spent is not None
-        raise UnsupportedError(
-            f"a gradient buffer from outside is used up by {spent.by} inside {inside}.",
-            "Make the buffer part of the carry.",
-            spent.source,
-        )

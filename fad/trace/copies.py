@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fad import tree
-from fad.numpy.protocol.core import wrap
+from fad.trace.lifting import wrap
 from fad.trace.spendable import Spendable
 from fad.trace.tracer import Kind, Tracer
 

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import inspect
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fad.errors import ArgumentError
-
-if TYPE_CHECKING:
-    from fad.runtime.compiled import Compiled
 
 
 class Opaque:
@@ -24,7 +21,7 @@ class Opaque:
 class BoundCompiled:
     """A compiled method, taken from an instance or from its class. `compiled` takes an Opaque `self` first."""
 
-    def __init__(self, compiled: Compiled, bound: tuple[Any, ...], owner: type) -> None:
+    def __init__(self, compiled: Any, bound: tuple[Any, ...], owner: type) -> None:
         self._compiled, self._bound, self._owner = compiled, bound, owner
         self.__doc__ = compiled.__doc__
 

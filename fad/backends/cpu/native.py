@@ -17,8 +17,8 @@ from numba.core.compiler_lock import global_compiler_lock
 from fad.backends.cpu import blas, caller, codegen, interrupts, jit, pool
 from fad.backends.cpu.caller import DENSE, WRITEABLE, Field, Form, Head
 from fad.backends.cpu.cpython import capsule_address, python_function
+from fad.schedule.cpu.pipeline import cpu_program
 from fad.schedule.job import Job
-from fad.schedule.pipeline import cpu_program
 from fad.tape import Type
 from fad.trace.tracer import Kind
 

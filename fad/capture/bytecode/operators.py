@@ -23,9 +23,9 @@ from fad.capture.state.kinds import CONTAINERS, MISSING, describe, is_loadable
 from fad.capture.state.values import OPERANDS, inside, mapped, settled
 from fad.capture.state.watcher import Watcher
 from fad.errors import UnsupportedError
-from fad.numpy.protocol.core import has_tracer, lift
 from fad.numpy.protocol.operators import UFUNCS
 from fad.numpy.protocol.undecided import decided
+from fad.trace.lifting import has_tracer, lift
 from fad.trace.tracer import Kind, Tracer
 
 # The special methods of these run no code of the user's.

@@ -26,7 +26,7 @@ from fad.capture.state.kinds import MISSING, class_entry, is_compiled
 from fad.capture.state.origins import Origin
 from fad.capture.state.values import inside, mapped, settled
 from fad.capture.state.watcher import Watcher
-from fad.numpy.protocol.core import lift
+from fad.trace.lifting import lift
 from fad.trace.trace import suspended
 from fad.trace.tracer import FUNCTIONS, Tracer
 

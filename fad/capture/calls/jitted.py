@@ -13,9 +13,10 @@ from fad.capture.state.kinds import is_compiled
 from fad.capture.state.values import settled
 from fad.capture.state.watcher import Watcher
 from fad.errors import UnsupportedError
-from fad.numpy.protocol.core import as_array, is_weak, lift, wrap
+from fad.numpy.protocol.core import as_array
 from fad.ops import cast
 from fad.trace.leaves import kind_of
+from fad.trace.lifting import is_weak, lift, wrap
 from fad.trace.trace import suspended
 from fad.trace.tracer import FUNCTIONS, REWRITE, Kind, Tracer
 

@@ -17,9 +17,9 @@ from fad.capture.state.watcher import Watcher
 from fad.errors import ArgumentError, DTypeError, RangeError
 from fad.numpy import lookup
 from fad.numpy.protocol import numbers
-from fad.numpy.protocol.core import lift, wrap
 from fad.ops import table
 from fad.tape import FLOAT, Atom
+from fad.trace.lifting import lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import FUNCTIONS, Tracer, implementation
 

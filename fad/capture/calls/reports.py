@@ -14,9 +14,9 @@ from fad.capture.state.kinds import CONTAINERS, is_named_tuple
 from fad.capture.state.values import mapped
 from fad.capture.state.watcher import Watcher
 from fad.errors import FadError, UnsupportedError, is_library, user_source
-from fad.numpy.protocol.core import wrap
 from fad.numpy.protocol.undecided import decided
 from fad.tape.builder import state
+from fad.trace.lifting import wrap
 from fad.trace.trace import suspended
 from fad.trace.tracer import REWRITE, Tracer
 

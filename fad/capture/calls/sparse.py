@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fad.capture.state import origins
-from fad.numpy.protocol.core import lift
+from fad.trace.lifting import lift
 from fad.trace.tracer import FUNCTIONS
 
 

@@ -33,9 +33,9 @@ from fad.capture.state.values import inside, mapped, plain_type, settled
 from fad.capture.state.watcher import Watcher
 from fad.numpy.arrays.shapes import with_layout
 from fad.numpy.protocol import numbers, undecided
-from fad.numpy.protocol.core import is_ordered, is_weak, lift, wrap
 from fad.numpy.protocol.operators import is_stand_in
 from fad.tape import FLOAT
+from fad.trace.lifting import is_ordered, is_weak, lift, wrap
 from fad.trace.trace import suspended
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer
 

@@ -20,7 +20,7 @@ from fad.capture.state.kinds import fields_of, is_inert, is_loadable, is_watchab
 from fad.capture.state.values import inside, mapped, settled
 from fad.capture.state.watcher import Watcher
 from fad.errors import ArgumentError, FadError, UnsupportedError, refusals
-from fad.numpy.protocol.core import lift
+from fad.trace.lifting import lift
 from fad.trace.trace import require
 from fad.trace.tracer import REWRITE, Kind, Tracer, name_of
 

@@ -18,9 +18,10 @@ from fad.capture.state.kinds import MISSING, is_loadable
 from fad.capture.state.values import inside, settled
 from fad.capture.state.watcher import Watcher, active
 from fad.errors import ShapeError, UnsupportedError
-from fad.numpy.protocol.core import lift, write_out
+from fad.numpy.protocol.core import write_out
 from fad.numpy.protocol.operators import UFUNCS
 from fad.tape.builder import state
+from fad.trace.lifting import lift
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer
 
 _RULES: dict[str, Callable[..., Any]] = {}  # by method. Each takes the watcher, the object and its values

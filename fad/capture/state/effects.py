@@ -18,8 +18,8 @@ from fad.capture.state.script import listed
 from fad.capture.state.watcher import Watcher
 from fad.errors import Source, UnsupportedError
 from fad.numpy.protocol import steps
-from fad.numpy.protocol.core import wrap
 from fad.ops import table
+from fad.trace.lifting import wrap
 from fad.trace.tracer import Kind, Tracer
 
 

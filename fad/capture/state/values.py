@@ -9,10 +9,10 @@ import numpy as np
 
 from fad.capture.state.kinds import is_loadable, reachable
 from fad.errors import TreeError
-from fad.numpy.protocol.core import taken_over
 from fad.numpy.protocol.operators import is_stand_in
 from fad.numpy.protocol.undecided import decided
 from fad.tape import Const
+from fad.trace.lifting import taken_over
 from fad.trace.tracer import Kind, Tracer
 
 OPERANDS = frozenset({Tracer, int, float, bool, np.float64, np.float32, np.int64})  # the commonest

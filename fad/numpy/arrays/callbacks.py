@@ -10,22 +10,11 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, ShapeError, UnsupportedError
-from fad.numpy.protocol.core import (
-    Array,
-    as_array,
-    as_dtype,
-    as_shape,
-    atom,
-    axis_number,
-    common_shape,
-    convert,
-    fitted,
-    lift,
-    wrap,
-)
+from fad.numpy.protocol.core import as_array, as_dtype, as_shape, axis_number, common_shape, fitted
 from fad.numpy.protocol.registry import implements
 from fad.numpy.protocol.undecided import decided
 from fad.tape import BOOL
+from fad.trace.lifting import Array, atom, convert, lift, wrap
 from fad.trace.tracer import FUNCTIONS, Kind
 
 

@@ -17,23 +17,11 @@ from fad.errors import ArgumentError, ShapeError, UnsupportedError
 from fad.numpy.arrays.shapes import is_contiguous
 from fad.numpy.protocol import numbers
 from fad.numpy.protocol.casting import require_same_value, stored
-from fad.numpy.protocol.core import (
-    Array,
-    as_dtype,
-    as_order,
-    as_shape,
-    convert,
-    fitted,
-    guarded,
-    is_fixed,
-    is_ordered,
-    lift,
-    numpy_errors,
-    wrap,
-)
+from fad.numpy.protocol.core import as_dtype, as_order, as_shape, fitted, guarded, is_fixed, numpy_errors
 from fad.numpy.protocol.registry import implements
 from fad.numpy.protocol.steps import laid_out, view_or_copy
 from fad.tape import FLOAT, INDEX
+from fad.trace.lifting import Array, convert, is_ordered, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import FUNCTIONS, REWRITE, Kind, Tracer
 

@@ -9,21 +9,11 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError
-from fad.numpy.protocol.core import (
-    Array,
-    as_array,
-    as_dtype,
-    common_shape,
-    convert,
-    guarded,
-    is_fixed,
-    lift,
-    result_type,
-    wrap,
-)
+from fad.numpy.protocol.core import as_array, as_dtype, common_shape, guarded, is_fixed, result_type
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.tape import FLOAT, Atom, Type, full
+from fad.trace.lifting import Array, convert, lift, wrap
 from fad.trace.trace import require
 
 

@@ -13,12 +13,13 @@ from fad.errors import ArgumentError, DTypeError, IndexingError
 from fad.loops.index import row_major
 from fad.numpy.protocol import steps
 from fad.numpy.protocol.casting import stored, stored_item
-from fad.numpy.protocol.core import Array, atom, common_shape, fitted, lift, wrap
+from fad.numpy.protocol.core import common_shape, fitted
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.movement import Iota
 from fad.ops.reduce import Cumulate
 from fad.tape import BOOL, INDEX, Atom, Type, constant, current, full
+from fad.trace.lifting import Array, atom, lift, wrap
 from fad.trace.trace import assume, require, this_trace
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer
 

@@ -11,21 +11,17 @@ import numpy as np
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from fad.numpy.protocol.core import (
-    Array,
     as_array,
     as_dtype,
-    atom,
     axis_number,
-    convert,
     flattened,
     guarded,
-    lift,
     promotion_type,
     result_type,
-    wrap,
 )
 from fad.numpy.protocol.registry import implements
 from fad.tape import Atom
+from fad.trace.lifting import Array, atom, convert, lift, wrap
 from fad.trace.tracer import FUNCTIONS, REWRITE, Tracer
 
 # ---- Joining

@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fad.errors import UnsupportedAttributeError, UnsupportedError
-from fad.numpy.protocol.core import Array, as_array, atom, has_tracer
+from fad.numpy.protocol.core import as_array
+from fad.trace.lifting import Array, atom, has_tracer
 from fad.trace.trace import this_trace
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer
 

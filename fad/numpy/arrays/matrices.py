@@ -12,22 +12,12 @@ from fad.errors import ShapeError, UnsupportedError
 from fad.numpy.arrays.selection import cycled
 from fad.numpy.protocol import steps
 from fad.numpy.protocol.casting import stored
-from fad.numpy.protocol.core import (
-    Array,
-    as_array,
-    as_dtype,
-    as_order,
-    as_shape,
-    atom,
-    axis_numbers,
-    convert,
-    lift,
-    writable,
-)
+from fad.numpy.protocol.core import as_array, as_dtype, as_order, as_shape, axis_numbers
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.reduce import Cumulate, flip, shifted
 from fad.tape import INDEX, Atom, Type, full
+from fad.trace.lifting import Array, atom, convert, lift, writable
 from fad.trace.tracer import REWRITE, Tracer
 
 

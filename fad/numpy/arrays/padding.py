@@ -10,19 +10,10 @@ from fad import ops
 from fad.errors import ArgumentError, UnsupportedError
 from fad.numpy.arrays.rearranging import taken
 from fad.numpy.protocol.casting import stored_item
-from fad.numpy.protocol.core import (
-    Array,
-    as_array,
-    atom,
-    axis_number,
-    convert,
-    fitted,
-    guarded,
-    numpy_errors,
-    wrap,
-)
+from fad.numpy.protocol.core import as_array, axis_number, fitted, guarded, numpy_errors
 from fad.numpy.protocol.registry import implements
 from fad.tape import Atom
+from fad.trace.lifting import Array, atom, convert, wrap
 from fad.trace.tracer import FUNCTIONS, REWRITE
 
 _STATISTICS = {"maximum": np.max, "minimum": np.min, "mean": np.mean, "median": np.median}

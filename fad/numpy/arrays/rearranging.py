@@ -12,10 +12,8 @@ from fad.errors import ShapeError
 from fad.numpy.arrays.selection import cycled, gather_along
 from fad.numpy.protocol.casting import stored
 from fad.numpy.protocol.core import (
-    Array,
     along_one_axis,
     as_shape,
-    atom,
     axis_number,
     fitted,
     flattened,
@@ -27,6 +25,7 @@ from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.window import along
 from fad.tape import INDEX, Atom, constant
+from fad.trace.lifting import Array, atom
 from fad.trace.tracer import FUNCTIONS
 
 # An index with more evenly spaced runs than this is cheaper as one gather than as a window for each.

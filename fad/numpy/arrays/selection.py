@@ -14,29 +14,23 @@ from fad.loops.index import row_major
 from fad.numpy.arrays.indexing import checked_index, getitem, nonzero
 from fad.numpy.protocol.casting import stored
 from fad.numpy.protocol.core import (
-    Array,
     along_one_axis,
     as_array,
     as_order,
     as_shape,
-    atom,
     common_shape,
-    convert,
     fitted,
     flattened,
-    is_ordered,
-    is_weak,
     kept_shape,
     numpy_errors,
     promoted,
     result_type,
-    wrap,
-    writable,
 )
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.reduce import Cumulate
 from fad.tape import BOOL, INDEX, Atom
+from fad.trace.lifting import Array, atom, convert, is_ordered, is_weak, wrap, writable
 from fad.trace.trace import require
 from fad.trace.tracer import REWRITE, Kind, Tracer
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from fad import ops
 from fad.numpy.arrays.sorting import argsort, searchsorted
-from fad.numpy.protocol.core import Array, as_array, atom, numpy_errors, wrap
+from fad.numpy.protocol.core import as_array, numpy_errors
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
+from fad.trace.lifting import Array, atom, wrap
 
 
 @implements(np.unique)

@@ -12,20 +12,10 @@ from fad import ops
 from fad.errors import ArgumentError, ShapeError, UnsupportedError
 from fad.loops.index import row_major
 from fad.numpy.protocol import steps
-from fad.numpy.protocol.core import (
-    Array,
-    as_array,
-    as_order,
-    as_shape,
-    axis_number,
-    axis_numbers,
-    common_shape,
-    is_ordered,
-    lift,
-    wrap,
-)
+from fad.numpy.protocol.core import as_array, as_order, as_shape, axis_number, axis_numbers, common_shape
 from fad.numpy.protocol.registry import attribute, implements
 from fad.tape import INDEX, Atom, Type, full
+from fad.trace.lifting import Array, is_ordered, lift, wrap
 from fad.trace.tracer import Kind, Tracer
 
 implements(np.shape, view=True)(lambda a: lift(a).shape)

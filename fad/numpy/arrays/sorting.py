@@ -9,21 +9,12 @@ import numpy as np
 from fad import ops
 from fad.errors import ArgumentError, AxisError, ShapeError
 from fad.numpy.arrays.selection import gather_along
-from fad.numpy.protocol.core import (
-    Array,
-    along_one_axis,
-    as_array,
-    as_shape,
-    atom,
-    guarded,
-    numpy_errors,
-    promoted,
-    writable,
-)
+from fad.numpy.protocol.core import along_one_axis, as_array, as_shape, guarded, numpy_errors, promoted
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.sort import Argsort
 from fad.tape import INDEX, Atom, Type, full
+from fad.trace.lifting import Array, atom, writable
 from fad.trace.trace import require
 
 # ---- Sorting. Every sort is stable, which is one of the orders that each of NumPy's kinds may give.

@@ -14,9 +14,10 @@ from fad import ops
 from fad.errors import ArgumentError, ShapeError
 from fad.numpy.protocol import steps
 from fad.numpy.protocol.casting import check_casts
-from fad.numpy.protocol.core import Array, as_array, as_dtype, as_order, wrap, writable, write_out
+from fad.numpy.protocol.core import as_array, as_dtype, as_order, write_out
 from fad.numpy.protocol.registry import implements
 from fad.tape import Atom
+from fad.trace.lifting import Array, wrap, writable
 from fad.trace.tracer import Tracer
 
 Labels = Sequence[Hashable]  # one for each axis: letters, numbers, and negative numbers for an ellipsis

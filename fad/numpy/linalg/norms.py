@@ -11,12 +11,13 @@ from fad import ops
 from fad.errors import ArgumentError
 from fad.numpy.linalg.solvers import matrices, rounded, singular_system
 from fad.numpy.maths.reductions import reduction
-from fad.numpy.protocol.core import Array, as_floats, atom, axis_numbers, kept_shape, wrap
+from fad.numpy.protocol.core import as_floats, axis_numbers, kept_shape
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.linalg import square
 from fad.ops.linalg.matrices import identity
 from fad.tape import FLOAT, Atom
+from fad.trace.lifting import Array, atom, wrap
 
 
 def _extreme(x: Atom, axes: Any, is_greatest: bool, keepdims: bool = False) -> Atom:

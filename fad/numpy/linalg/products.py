@@ -10,21 +10,10 @@ import numpy as np
 from fad import ops
 from fad.errors import ShapeError
 from fad.numpy.linalg.einsum import sum_of_products
-from fad.numpy.protocol.core import (
-    Array,
-    as_array,
-    as_dtype,
-    atom,
-    axis_number,
-    axis_numbers,
-    common_shape,
-    convert,
-    is_ordered,
-    promoted,
-    wrap,
-)
+from fad.numpy.protocol.core import as_array, as_dtype, axis_number, axis_numbers, common_shape, promoted
 from fad.numpy.protocol.registry import implements
 from fad.tape import Atom
+from fad.trace.lifting import Array, atom, convert, is_ordered, wrap
 from fad.trace.tracer import Kind
 
 

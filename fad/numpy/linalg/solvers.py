@@ -13,7 +13,7 @@ import numpy as np
 from fad import ops
 from fad.errors import ArgumentError, LinAlgError, ShapeError, UnsupportedError
 from fad.numpy.linalg.products import dot, matmul
-from fad.numpy.protocol.core import Array, as_array, atom, common_shape, doubles, is_ordered, wrap
+from fad.numpy.protocol.core import as_array, common_shape, doubles
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.elementwise import Cast
@@ -22,6 +22,7 @@ from fad.ops.linalg.matrices import as_column, as_row, block, diagonal, identity
 from fad.ops.linalg.triangular import Cholesky
 from fad.ops.movement import StopGradient
 from fad.tape import FLOAT, INDEX, Atom, Maybe, Primitive, Type, emit, full
+from fad.trace.lifting import Array, atom, is_ordered, wrap
 from fad.trace.trace import assume, require
 
 _NAMED = importlib.import_module("numpy.linalg._linalg")  # NumPy's named tuples

@@ -10,22 +10,13 @@ import numpy as np
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, ShapeError
 from fad.numpy.arrays.sorting import count_before
-from fad.numpy.protocol.core import (
-    Array,
-    as_array,
-    as_floats,
-    axis_number,
-    axis_numbers,
-    convert,
-    kept_shape,
-    lift,
-    promoted,
-)
+from fad.numpy.protocol.core import as_array, as_floats, axis_number, axis_numbers, kept_shape, promoted
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.correlate import Correlate
 from fad.ops.reduce import flip
 from fad.tape import BOOL, FLOAT, Atom
+from fad.trace.lifting import Array, convert, lift
 
 
 def _part(x: Array, axis: int, start: int | None, stop: int | None) -> Array:

@@ -8,10 +8,11 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
-from fad.numpy.protocol.core import Array, as_array, as_floats, atom, convert, wrap
+from fad.numpy.protocol.core import as_array, as_floats
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.tape import FLOAT, INDEX, Atom, Type, full
+from fad.trace.lifting import Array, atom, convert, wrap
 from fad.trace.trace import assume, require
 
 

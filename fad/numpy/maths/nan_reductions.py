@@ -10,8 +10,9 @@ from fad import ops
 from fad.errors import ArgumentError
 from fad.numpy.maths import reductions
 from fad.numpy.maths.statistics import element_count, var
-from fad.numpy.protocol.core import Array, as_array
+from fad.numpy.protocol.core import as_array
 from fad.numpy.protocol.registry import implements
+from fad.trace.lifting import Array
 from fad.trace.trace import require
 
 

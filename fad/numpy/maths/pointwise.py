@@ -9,21 +9,12 @@ import numpy as np
 
 from fad import ops
 from fad.errors import UnsupportedError
-from fad.numpy.protocol.core import (
-    Array,
-    as_array,
-    as_floats,
-    atom,
-    convert,
-    is_weak,
-    lift,
-    promotion_type,
-    wrap,
-)
+from fad.numpy.protocol.core import as_array, as_floats, promotion_type
 from fad.numpy.protocol.registry import attribute, implements
 from fad.ops import special, table
 from fad.ops.formula import polynomial
 from fad.tape import BOOL, Atom, Type, full
+from fad.trace.lifting import Array, atom, convert, is_weak, lift, wrap
 from fad.trace.tracer import REWRITE, Kind, Tracer
 
 _SINC_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(10)]

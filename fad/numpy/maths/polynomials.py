@@ -11,8 +11,9 @@ import numpy as np
 from numpy.polynomial import chebyshev, hermite, hermite_e, laguerre, legendre, polynomial
 
 from fad.errors import ArgumentError, ShapeError, UnsupportedError
-from fad.numpy.protocol.core import Array, as_array, as_floats, is_weak, lift
+from fad.numpy.protocol.core import as_array, as_floats
 from fad.numpy.protocol.registry import implements
+from fad.trace.lifting import Array, is_weak, lift
 from fad.trace.tracer import FUNCTIONS, REWRITE
 
 

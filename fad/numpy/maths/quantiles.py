@@ -9,11 +9,12 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, IndexingError, UnsupportedError
-from fad.numpy.protocol.core import Array, as_floats, atom, axis_numbers, doubles, is_weak, kept_shape
+from fad.numpy.protocol.core import as_floats, axis_numbers, doubles, kept_shape
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.sort import Argsort
 from fad.tape import BOOL, FLOAT, INDEX, Atom, Type, full
+from fad.trace.lifting import Array, atom, is_weak
 from fad.trace.trace import require
 
 # Hyndman and Fan's continuous quantiles, by their alpha and beta.

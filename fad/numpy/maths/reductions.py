@@ -12,22 +12,13 @@ from fad import ops
 from fad.errors import AxisError, ShapeError
 from fad.loops.exprs import neutral
 from fad.numpy.protocol.casting import stored_item
-from fad.numpy.protocol.core import (
-    Array,
-    along_one_axis,
-    as_dtype,
-    atom,
-    axis_number,
-    axis_numbers,
-    convert,
-    fitted,
-    kept_shape,
-)
+from fad.numpy.protocol.core import along_one_axis, as_dtype, axis_number, axis_numbers, fitted, kept_shape
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.elementwise import ROWS
 from fad.ops.reduce import Cumulate
 from fad.tape import BOOL, FLOAT, INDEX, Atom, Type, full
+from fad.trace.lifting import Array, atom, convert
 from fad.trace.trace import this_trace
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from fad.errors import UnsupportedError
 from fad.numpy.protocol import numbers
-from fad.numpy.protocol.core import is_weak, lift
 from fad.tape import FLOAT
+from fad.trace.lifting import is_weak, lift
 from fad.trace.tracer import FUNCTIONS, REWRITE, Tracer
 
 

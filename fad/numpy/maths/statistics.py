@@ -9,10 +9,11 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, DivisionError, DTypeError, ShapeError, UnsupportedError
-from fad.numpy.protocol.core import Array, as_array, as_dtype, as_floats, atom, axis_numbers, kept_shape, wrap
+from fad.numpy.protocol.core import as_array, as_dtype, as_floats, axis_numbers, kept_shape
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.tape import FLOAT, Type, full
+from fad.trace.lifting import Array, atom, wrap
 from fad.trace.trace import require
 
 

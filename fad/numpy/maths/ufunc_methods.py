@@ -14,25 +14,21 @@ from fad.numpy.arrays import indexing
 from fad.numpy.maths import nan_reductions, reductions
 from fad.numpy.protocol import steps
 from fad.numpy.protocol.core import (
-    Array,
     as_array,
     as_floats,
-    atom,
     axis_number,
     axis_numbers,
-    convert,
     fitted,
     flattened,
     guarded,
     kept_shape,
     result_type,
-    wrap,
-    writable,
 )
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.movement import StopGradient
 from fad.tape import BOOL, Atom, Type, constant, full
+from fad.trace.lifting import Array, atom, convert, wrap, writable
 from fad.trace.tracer import REWRITE, UFUNC_METHODS, Kind, Tracer, name_of
 
 # These may be grouped in any way, so that a fold takes a logarithmic number of passes.

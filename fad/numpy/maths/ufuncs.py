@@ -10,23 +10,14 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, UnsupportedError
-from fad.numpy.protocol.core import (
-    as_order,
-    common_shape,
-    convert,
-    is_weak,
-    lift,
-    note_widening,
-    promotion_type,
-    wrap,
-    write_out,
-)
+from fad.numpy.protocol.core import as_order, common_shape, note_widening, promotion_type, write_out
 from fad.numpy.protocol.steps import laid_out
 from fad.ops import table
 from fad.ops.elementwise import ROWS
 from fad.ops.movement import StopGradient
 from fad.tape import BOOL, FLOAT, INDEX, Atom, constant, full
 from fad.trace.leaves import checked_dtype
+from fad.trace.lifting import convert, is_weak, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import FUNCTIONS, REWRITE, name_of
 

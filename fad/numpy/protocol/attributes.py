@@ -13,9 +13,10 @@ from fad.numpy.arrays.selection import cycled
 from fad.numpy.arrays.shapes import is_contiguous, transpose, with_layout
 from fad.numpy.protocol import steps
 from fad.numpy.protocol.casting import stored
-from fad.numpy.protocol.core import Array, as_array, lift, wrap
+from fad.numpy.protocol.core import as_array
 from fad.numpy.protocol.registry import attribute, implements
 from fad.tape import Type
+from fad.trace.lifting import Array, lift, wrap
 from fad.trace.tracer import FUNCTIONS, REWRITE, Kind, Tracer
 from fad.trace.views import ReadOnly
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, RangeError
-from fad.numpy.protocol.core import Array, convert, has_tracer, joined, lift, numpy_errors
+from fad.numpy.protocol.core import numpy_errors
 from fad.ops import table
 from fad.tape import FLOAT, Atom
+from fad.trace.lifting import Array, convert, has_tracer, joined, lift
 from fad.trace.trace import require, this_trace
 from fad.trace.tracer import Kind, Tracer
 

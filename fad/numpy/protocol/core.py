@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,87 +18,20 @@ from fad.errors import (
     IndexingError,
     RangeError,
     ShapeError,
-    UnsupportedError,
     user_source,
 )
-from fad.loops.index import row_major
-from fad.tape import FLOAT, Atom, Shape, constant
-from fad.trace.leaves import as_host, checked_dtype, kind_of
-from fad.trace.trace import assume, require, this_trace
+from fad.tape import FLOAT, Atom, Shape
+from fad.trace.leaves import checked_dtype
+from fad.trace.lifting import (
+    Array,
+    atom,
+    convert,
+    lift,
+    wrap,
+    writable,
+)
+from fad.trace.trace import assume, this_trace
 from fad.trace.tracer import Kind, Tracer
-from fad.trace.views import Cell
-
-Array = Any  # a tracer, or anything that NumPy would turn into an array
-
-
-def wrap(atom: Atom, kind: Kind | None = None, ordered: bool = True) -> Tracer:
-    """A new array with memory of its own. Without axes it is a NumPy scalar, unless `kind` says otherwise."""
-    kind = kind or (Kind.ARRAY if atom.shape else Kind.SCALAR)
-    return Tracer(
-        Cell(atom), (), atom.type, kind, row_major(atom.shape) if ordered or atom.ndim < 2 else None
-    )
-
-
-def is_ordered(x: Any) -> bool:
-    """Whether NumPy would lay out a result computed from `x` in row-major order."""
-    if isinstance(x, list | tuple):
-        return all(map(is_ordered, x))
-    if not isinstance(x, Tracer | np.ndarray) or x.ndim < 2:
-        return True
-    if x.strides is None:
-        return sum(n > 1 for n in x.shape) < 2
-    steps = [abs(stride) for stride, n in zip(x.strides, x.shape, strict=True) if stride and n > 1]
-    return steps == sorted(steps, reverse=True)
-
-
-def has_tracer(x: Any) -> bool:
-    return isinstance(x, Tracer) or (isinstance(x, list | tuple | deque) and any(map(has_tracer, x)))
-
-
-def joined(items: Sequence[Atom]) -> Atom:
-    """The array that a list of these makes. They have one dtype."""
-    if len({item.shape for item in items}) > 1:
-        shapes = ", ".join(dict.fromkeys(str(item.shape) for item in items))
-        raise ShapeError(f"an array cannot be made of items with different shapes: {shapes}.")
-    return ops.concatenate([ops.reshape(item, (1, *item.shape)) for item in items])
-
-
-def lift(x: Array) -> Tracer:
-    """`x` as a tracer. Python numbers stay weakly typed."""
-    if isinstance(x, Tracer):
-        return x
-    if has_tracer(x):
-        items = [lift(item) for item in x]
-        dtype = np.result_type(*{item.dtype for item in items})
-        return wrap(joined([ops.cast(item.atom, dtype) for item in items]))
-    if type(x) is int and 2**63 <= x < 2**64:
-        return wrap(constant(np.uint64(x)), Kind.NUMBER)
-    tracer = taken_over(
-        x if type(x) in (bool, int, float) or isinstance(x, np.ndarray | np.generic) else _plain(x)
-    )
-    if isinstance(x, np.ndarray):
-        tracer.cell.on_write = writable  # which refuses, since the write would not reach `x`
-    return tracer
-
-
-def taken_over(x: Any) -> Tracer:
-    """A tracer in place of a plain number, or of an array that nothing else holds."""
-    x = x if type(x) is bool else as_host(x, "an operand")
-    return wrap(constant(x), kind_of(x), is_ordered(x))
-
-
-def _plain(x: Any) -> np.ndarray:
-    array = np.asarray(x)
-    if array.dtype == object or hasattr(x, "iloc"):  # pandas aligns by label, which an array would not
-        raise UnsupportedError(
-            f"fad cannot trace arithmetic with a {type(x).__name__}.",
-            "Make it a NumPy array of numbers first.",
-        )
-    return array
-
-
-def atom(x: Array) -> Atom:
-    return lift(x).atom
 
 
 def as_array(x: Array) -> Array:
@@ -161,10 +93,6 @@ def numpy_errors() -> Iterator[None]:
         raise DTypeError(str(error)) from None
 
 
-def is_weak(x: Array) -> bool:
-    return type(x) in (int, float, bool) or (isinstance(x, Tracer) and x.kind is Kind.NUMBER)
-
-
 def promotion_type(x: Array) -> Any:
     """A dtype, or `int` or `float` for a Python number."""
     if type(x) in (int, float):
@@ -176,18 +104,6 @@ def promotion_type(x: Array) -> Any:
 def result_type(*operands: Array) -> np.dtype:
     kinds = [promotion_type(x) for x in operands]
     return np.result_type(*[kind() if kind is int or kind is float else kind for kind in kinds])
-
-
-def convert(x: Array, dtype: np.dtype) -> Atom:
-    """`x` in another dtype. As in NumPy, a Python int has to fit."""
-    if type(x) is int and dtype.kind == "f":
-        x = float(x)
-    value = atom(x)
-    if is_weak(x) and value.dtype.kind in "iu" and dtype.kind in "iu" and dtype != value.dtype:
-        own, limits = np.iinfo(value.dtype), np.iinfo(dtype)
-        fits = (value >= max(limits.min, own.min)) & (value <= min(limits.max, own.max))
-        require(fits, lambda n: RangeError(f"Python integer {n:.0f} out of bounds for {dtype}."), value)
-    return ops.cast(value, dtype)
 
 
 def note_widening(operands: Sequence[Array], dtype: np.dtype) -> None:
@@ -260,18 +176,6 @@ def as_order(order: Any, default: str, allowed: str = "CFAK") -> str:
     if letter not in tuple(allowed):
         raise ArgumentError(f"order must be one of {', '.join(map(repr, allowed))}, not {order!r}.")
     return letter
-
-
-def writable(target: Any) -> Array:
-    """The destination of an update in place."""
-    if not isinstance(target, Tracer):
-        raise UnsupportedError(
-            "a traced value is written into an array that fad does not track.",
-            "Create the array inside the function, or pass it as an argument.",
-        )
-    if target.kind is not Kind.ARRAY:
-        raise DTypeError(f"the destination must be an array, not {target.kind.value}.")
-    return target
 
 
 def write_out(out: Any, result: Tracer, casting: Any = "same_kind", where: Any = True) -> Tracer:

@@ -14,9 +14,9 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, DivisionError, DTypeError, RangeError
-from fad.numpy.protocol.core import lift, wrap
 from fad.ops import table
 from fad.tape import BOOL, FLOAT, INDEX, Atom
+from fad.trace.lifting import lift, wrap
 from fad.trace.trace import assume, require, this_trace
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer
 

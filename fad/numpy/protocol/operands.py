@@ -10,9 +10,9 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, FadError
-from fad.numpy.protocol.core import has_tracer, is_weak, lift, wrap
 from fad.tape import FLOAT, Shape
 from fad.trace.leaves import as_host
+from fad.trace.lifting import has_tracer, is_weak, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import Tracer
 

@@ -14,8 +14,9 @@ import numpy as np
 from fad import ops
 from fad.errors import UnsupportedError
 from fad.numpy.protocol import numbers, undecided
-from fad.numpy.protocol.core import is_ordered, is_weak, lift, wrap, write_out
+from fad.numpy.protocol.core import write_out
 from fad.ops import table
+from fad.trace.lifting import is_ordered, is_weak, lift, wrap
 from fad.trace.trace import this_trace
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer
 

@@ -14,8 +14,9 @@ from fad.errors import (
     UnsupportedError,
 )
 from fad.numpy.protocol.casting import check_casts
-from fad.numpy.protocol.core import is_ordered, wrap, writable, write_out
+from fad.numpy.protocol.core import write_out
 from fad.tape import Atom
+from fad.trace.lifting import is_ordered, wrap, writable
 from fad.trace.tracer import ATTRIBUTES, FUNCTIONS, REWRITE, Kind, Tracer, name_of
 
 _F = TypeVar("_F", bound=Callable[..., Any])

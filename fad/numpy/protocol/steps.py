@@ -10,10 +10,10 @@ import numpy as np
 
 from fad import ops
 from fad.loops.index import row_major
-from fad.numpy.protocol.core import is_ordered, wrap
 from fad.ops.movement import inverse
 from fad.ops.window import Spans
 from fad.tape import Atom, Shape
+from fad.trace.lifting import is_ordered, wrap
 from fad.trace.tracer import Kind, Tracer
 from fad.trace.views import ReadOnly, Step, Uncertain
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from fad.numpy.protocol.core import wrap
 from fad.ops import table
 from fad.tape import BOOL, FLOAT, INDEX, Atom, constant
+from fad.trace.lifting import wrap
 from fad.trace.trace import assume
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from fad.numpy.protocol.casting import miniature
-from fad.numpy.protocol.core import Array, as_array, as_dtype
+from fad.numpy.protocol.core import as_array, as_dtype
+from fad.trace.lifting import Array
 from fad.trace.tracer import Tracer
 
 _OPERANDS = ("a", "A", "b", "c_and_lower", "lu_and_piv")

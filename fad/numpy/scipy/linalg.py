@@ -14,7 +14,7 @@ from fad.errors import ArgumentError, ShapeError, UnsupportedError
 from fad.numpy.linalg import norms, solvers
 from fad.numpy.linalg.exponential import exponential
 from fad.numpy.linalg.solvers import apply_solver, cholesky_factor, matrices, require_regular, rounded
-from fad.numpy.protocol.core import Array, as_array, atom, common_shape, doubles, promoted, wrap
+from fad.numpy.protocol.core import as_array, common_shape, doubles, promoted
 from fad.numpy.protocol.registry import implements
 from fad.numpy.scipy.dtypes import with_lapack_dtypes
 from fad.ops import table
@@ -23,6 +23,7 @@ from fad.ops.linalg.matrices import INT, from_blocks, identity, mirrored, offset
 from fad.ops.linalg.triangular import LOWER, UPPER, TriangularSolve
 from fad.ops.reduce import flip
 from fad.tape import FLOAT, Atom, Type, emit, full
+from fad.trace.lifting import Array, atom, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import REWRITE
 

@@ -10,7 +10,7 @@ import scipy.stats
 from fad import ops
 from fad.errors import ArgumentError, LinAlgError, ShapeError, UnsupportedError
 from fad.numpy.linalg.solvers import cholesky_factor, eigensystem, pseudo_inverse
-from fad.numpy.protocol.core import Array, atom, common_shape, doubles
+from fad.numpy.protocol.core import common_shape, doubles
 from fad.numpy.scipy.densities import INF, LOG_2PI
 from fad.ops import where
 from fad.ops.linalg.matrices import diagonal, identity, mirrored, on_diagonal, swap
@@ -18,6 +18,7 @@ from fad.ops.linalg.triangular import LOWER
 from fad.ops.special import gammaln, xlogy
 from fad.ops.table import absolute, equal, isfinite, log, sqrt
 from fad.tape import FLOAT, Atom
+from fad.trace.lifting import Array, atom
 from fad.trace.trace import require
 
 

@@ -9,9 +9,10 @@ import numpy as np
 import scipy.special
 
 from fad.errors import UnsupportedError
-from fad.numpy.protocol.core import Array, as_floats, guarded, lift
+from fad.numpy.protocol.core import as_floats, guarded
 from fad.numpy.protocol.registry import implements
 from fad.tape import FLOAT
+from fad.trace.lifting import Array, lift
 from fad.trace.tracer import REWRITE
 
 # Each gives the polynomial of degree k + 1 from those of degrees k and k - 1. That of degree -1 is 0.

@@ -11,11 +11,12 @@ from scipy.spatial import distance
 from fad import ops
 from fad.errors import ArgumentError, ShapeError, UnsupportedError
 from fad.numpy.linalg.norms import norm
-from fad.numpy.protocol.core import Array, atom, doubles, is_fixed, wrap
+from fad.numpy.protocol.core import doubles, is_fixed
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.linalg.matrices import diagonal, swap
 from fad.tape import Atom, Shape, Type, constant, full
+from fad.trace.lifting import Array, atom, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import REWRITE
 

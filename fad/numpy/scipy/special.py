@@ -14,15 +14,7 @@ import scipy.special
 from fad import ops
 from fad.errors import ArgumentError, UnsupportedError
 from fad.numpy.maths.ufuncs import define
-from fad.numpy.protocol.core import (
-    Array,
-    as_floats,
-    axis_numbers,
-    common_shape,
-    doubles,
-    kept_shape,
-    promoted,
-)
+from fad.numpy.protocol.core import as_floats, axis_numbers, common_shape, doubles, kept_shape, promoted
 from fad.numpy.protocol.registry import implements
 from fad.numpy.scipy import orthogonal  # noqa: F401
 from fad.ops import softmax as normalised
@@ -33,6 +25,7 @@ from fad.ops.movement import StopGradient
 from fad.ops.special import betaln, gamma, gammaln, log_rising
 from fad.ops.table import equal, exp, isnan, log
 from fad.tape import FLOAT, Atom, full
+from fad.trace.lifting import Array
 from fad.trace.trace import require
 from fad.trace.tracer import FUNCTIONS, REWRITE
 

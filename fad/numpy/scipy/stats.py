@@ -13,13 +13,14 @@ import scipy.stats
 
 from fad import ops, tree
 from fad.errors import UnsupportedAttributeError
-from fad.numpy.protocol.core import Array, atom, common_shape, doubles
+from fad.numpy.protocol.core import common_shape, doubles
 from fad.numpy.protocol.registry import implements
 from fad.numpy.scipy import METHODS, multivariate
 from fad.numpy.scipy.densities import CONTINUOUS, DISCRETE, INF, Family
 from fad.ops import where
 from fad.ops.table import exp, floor, isnan, log, log1p
 from fad.tape import FLOAT, Atom, Type, full
+from fad.trace.lifting import Array, atom
 from fad.trace.trace import this_trace
 from fad.trace.tracer import FUNCTIONS, REWRITE, Tracer
 

@@ -13,8 +13,8 @@ from fad.ops.elementwise import Cast, where
 from fad.ops.movement import Broadcast, Mark, StopGradient
 from fad.ops.notice import Notice
 from fad.tape import BOOL, Atom, Equation, Tape
+from fad.transforms.control.checkpoint import Checkpoint
 from fad.transforms.control.cond import Cond
-from fad.transforms.control.custom import Checkpoint
 from fad.transforms.control.loop import Loop, Trips
 
 SEARCH = 4  # this many comparisons, each of the outcome of the one before, are a search

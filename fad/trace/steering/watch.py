@@ -20,8 +20,8 @@ from fad.trace.steering.causes import EQUALITY, ONLY_COMPARED
 from fad.trace.steering.flow import is_equality
 from fad.trace.steering.probe import comparisons_in
 from fad.trace.trace import this_trace
+from fad.transforms.control.checkpoint import Checkpoint
 from fad.transforms.control.cond import Cond
-from fad.transforms.control.custom import Checkpoint
 from fad.transforms.control.loop import Loop
 from fad.transforms.control.nested import recompute
 

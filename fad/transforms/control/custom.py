@@ -5,77 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from fad.errors import UnsupportedError
-from fad.ops.movement import Barrier, or_zeros, plus, with_batch
-from fad.tape import Atom, Maybe, Sweep, Tape, Type, emit, full, inline, interpreter, subtape
+from fad.ops.movement import or_zeros, plus, with_batch
+from fad.tape import Atom, Maybe, Sweep, Type, emit, full, subtape
 from fad.transforms import vjp
 from fad.transforms.batch import batch, over_lanes
-from fad.transforms.control.nested import Nesting, chosen, only_if, present, split, spread
-from fad.transforms.jvp import active_outputs, jvp
-
-
-@dataclass(frozen=True)
-class _Wrapper(Nesting):
-    body: Tape
-
-    @property
-    def subtapes(self) -> tuple[Tape, ...]:
-        return (self.body,)
-
-    def infer(self, *inputs: Type) -> Sequence[Type]:
-        assert list(inputs) == [var.type for var in self.body.inputs]
-        return [atom.type for atom in self.body.outputs]
-
-    def evaluate(self, *inputs: Any) -> Sequence[Any]:
-        return interpreter.run(self.body, inputs)
-
-    def expand(self, *inputs: Atom) -> Sequence[Atom] | None:
-        return inline(self.body, inputs)
-
-
-def checkpoint(body: Callable[[], Sequence[Atom]]) -> Sequence[Atom]:
-    tape, free = subtape(body, ())
-    return emit(Checkpoint(tape), *free)
-
-
-@dataclass(frozen=True)
-class Checkpoint(_Wrapper):
-    """The reverse sweep runs the body again, so only its inputs are kept until then."""
-
-    def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
-        return active_outputs(self.body, active)
-
-    def jvp(
-        self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
-    ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
-        slopes: list[Maybe] = []
-
-        def both() -> list[Atom]:
-            outputs, slopes[:] = jvp(self.body, inputs, tangents)
-            return outputs + present(slopes)
-
-        outputs, found = split(checkpoint(both), len(self.body.outputs))
-        return outputs, spread(found, slopes)
-
-    def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
-        again = Barrier(object())
-        return vjp.forward(self.body, [*map(again, sweep.inputs)], sweep.active).reverse(cotangents, totals)
-
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
-        lanes: list[bool] = []
-
-        def body() -> list[Atom]:
-            outputs, lanes[:] = batch(self.body, size, mapped, inputs)
-            return outputs
-
-        return checkpoint(body), lanes
-
-    def only_if(self, active: Atom, inputs: Sequence[Atom]) -> Sequence[Atom]:
-        return checkpoint(lambda: only_if(self.body, active, inputs))
+from fad.transforms.control.nested import Wrapper, chosen, only_if, present, split, spread
 
 
 @dataclass(frozen=True)
@@ -140,7 +76,7 @@ def _batched_rule(size: int, rule: Rule) -> Rule:
 
 
 @dataclass(frozen=True)
-class Custom(_Wrapper):
+class Custom(Wrapper):
     """A function with the user's derivative rule, which serves the other mode by transposition.
 
     Its first `outer` inputs are what it closed over, which the rule knows nothing of. The rule is

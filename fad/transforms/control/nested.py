@@ -4,13 +4,25 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fad.ops.check import Check
 from fad.ops.elementwise import where
 from fad.ops.gather import Gather, Scatter
 from fad.ops.notice import Notice
-from fad.tape import DYNAMIC, Atom, Const, Primitive, Tape, Var, emit
+from fad.tape import (
+    DYNAMIC,
+    Atom,
+    Const,
+    Primitive,
+    Tape,
+    Type,
+    Var,
+    emit,
+    inline,
+    interpreter,
+)
 from fad.tape.builder import Names, close, keeping_source, replay
 
 _T = TypeVar("_T")
@@ -102,3 +114,22 @@ def only_if(tape: Tape, active: Atom, inputs: Sequence[Atom]) -> list[Atom]:
             equation.outputs, op.only_if(active, operands) if isinstance(op, Nesting) else emit(op, *operands)
         )
     return names.read(tape.outputs)
+
+
+@dataclass(frozen=True)
+class Wrapper(Nesting):
+    body: Tape
+
+    @property
+    def subtapes(self) -> tuple[Tape, ...]:
+        return (self.body,)
+
+    def infer(self, *inputs: Type) -> Sequence[Type]:
+        assert list(inputs) == [var.type for var in self.body.inputs]
+        return [atom.type for atom in self.body.outputs]
+
+    def evaluate(self, *inputs: Any) -> Sequence[Any]:
+        return interpreter.run(self.body, inputs)
+
+    def expand(self, *inputs: Atom) -> Sequence[Atom] | None:
+        return inline(self.body, inputs)

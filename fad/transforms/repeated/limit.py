@@ -38,8 +38,8 @@ from fad.tape import (
 from fad.tape.builder import Builder, Names, building, replay
 from fad.transforms import vjp
 from fad.transforms.batch import batch
+from fad.transforms.control.checkpoint import Checkpoint, checkpoint
 from fad.transforms.control.cond import Cond, cond
-from fad.transforms.control.custom import Checkpoint, checkpoint
 from fad.transforms.control.loop import Loop, loop
 from fad.transforms.control.nested import chosen, present, split, spread
 from fad.transforms.jvp import jvp as ordinary_jvp

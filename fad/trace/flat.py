@@ -1,0 +1,89 @@
+"""Trees taken apart into their traced numbers and their static rest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fad import tree
+from fad.ops.movement import or_zeros
+from fad.tape import Atom, Maybe
+from fad.trace.leaves import as_host
+from fad.trace.lifting import lift, wrap
+from fad.trace.tracer import Kind, Tracer
+from fad.trace.views import Cell
+
+
+def traced(leaf: Any, where: str = "a leaf") -> Tracer:
+    return lift(leaf if isinstance(leaf, Tracer | bool) else as_host(leaf, where))
+
+
+def alike(value: Atom, model: Tracer) -> Tracer:
+    """`value` as the same kind of thing as `model`, or as an array if it has axes."""
+    return wrap(value, Kind.ARRAY if value.shape else model.kind)
+
+
+def lent(value: Atom, model: Tracer) -> Tracer:
+    """A stand-in for `model` with a cell of its own."""
+    copy = Tracer(Cell(value), (), model.type, model.kind, model.strides)
+    copy.cell.read_only = model.cell.read_only
+    return copy
+
+
+def derivative_like(value: Maybe, model: Tracer) -> Tracer:
+    return wrap(or_zeros(value, model.type), Kind.ARRAY if model.kind is Kind.ARRAY else Kind.SCALAR)
+
+
+@dataclass(frozen=True)
+class Flat:
+    """A tree taken apart. `numbers` are its numeric leaves as tracers, and `places` their positions among all."""
+
+    structure: tree.Structure
+    leaves: list[Any]
+    places: list[int]
+    numbers: list[Tracer]
+
+    @staticmethod
+    def of(value: Any, with_bools: bool = False) -> Flat:
+        """Python's bools are static, unless `with_bools` is set."""
+        leaves, structure = tree.flatten(value)
+        places = [
+            i for i, leaf in enumerate(leaves) if tree.is_numeric(leaf) or (with_bools and type(leaf) is bool)
+        ]
+        return Flat(structure, leaves, places, [traced(leaves[i]) for i in places])
+
+    @staticmethod
+    def of_tracers(value: Any) -> Flat:
+        """Only what is traced already counts as a number."""
+        leaves, structure = tree.flatten(value)
+        places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tracer)]
+        return Flat(structure, leaves, places, [leaves[i] for i in places])
+
+    @property
+    def atoms(self) -> list[Atom]:
+        return [number.atom for number in self.numbers]
+
+    @property
+    def statics(self) -> list[Any]:
+        places = set(self.places)
+        return [leaf for place, leaf in enumerate(self.leaves) if place not in places]
+
+    def path(self, k: int) -> str:
+        """Where the k-th numeric leaf is."""
+        return tree.show_path(self.structure.paths()[self.places[k]])
+
+    def with_numbers(self, numbers: Sequence[Any], keep_static: bool = True) -> Any:
+        leaves = list(self.leaves) if keep_static else [None] * len(self.leaves)
+        for place, number in zip(self.places, numbers, strict=True):
+            leaves[place] = number
+        return self.structure.unflatten(leaves)
+
+    def with_atoms(self, atoms: Sequence[Atom]) -> Any:
+        return self.with_numbers([alike(a, model) for a, model in zip(atoms, self.numbers, strict=True)])
+
+    def derivatives(self, values: Sequence[Maybe]) -> Any:
+        """A tree of this shape with None for the static leaves."""
+        return self.with_numbers(
+            [derivative_like(v, m) for v, m in zip(values, self.numbers, strict=True)], False
+        )
