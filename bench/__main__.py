@@ -8,10 +8,10 @@ import itertools
 import json
 from pathlib import Path
 
-from bench import cuda, report
-from bench.measure import Result, cores, measure, tools_for
-from bench.tools import TOOLS
-from bench.worker import WORKLOADS
+from bench.harness import cuda, report
+from bench.harness.measure import Result, cores, measure, tools_for
+from bench.harness.tools import TOOLS
+from bench.harness.worker import WORKLOADS
 
 
 def _parse() -> argparse.Namespace:

@@ -4,7 +4,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["cuda_support", "guard_bytes"]  # for their fixtures
+pytest_plugins = ["tests.support.cuda", "tests.support.guard_bytes"]  # for their fixtures
 
 settings.register_profile(
     "quick",

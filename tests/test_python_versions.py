@@ -6,11 +6,11 @@ import sys
 
 import numpy as np
 import pytest
-from subprocesses import run
 
 import fad
 from fad import versions
 from fad.capture.bytecode import opcodes
+from tests.support.subprocesses import run
 
 pytestmark = pytest.mark.filterwarnings("error::fad.PerformanceWarning")
 has_lazy_imports = pytest.mark.skipif(sys.version_info < (3, 15), reason="needs Python 3.15")

@@ -1,4 +1,4 @@
-"""Records torch_nn.json: torch's results and gradients for tests/nn_cases.py. Needs torch, and never imports fad."""
+"""Records torch_nn.json: torch's results and gradients for support/nn_cases.py. Needs torch, and never imports fad."""
 
 import json
 import pathlib
@@ -18,7 +18,7 @@ def batch_norm(x, mean, var, *others):
 
 
 def main():
-    cases = runpy.run_path(str(HERE.parent / "nn_cases.py"))
+    cases = runpy.run_path(str(HERE.parent / "support" / "nn_cases.py"))
     layers = types.SimpleNamespace(**vars(functional) | {"batch_norm": batch_norm})
     lines = [f'"version": "{torch.__version__}"']
     for name, (function, inputs) in cases["CASES"].items():

@@ -32,7 +32,7 @@ SCHEDULES = {
 
 
 def loss(params, step):
-    """tests/test_optim.py has the same loss in NumPy."""
+    """tests/optim/test_optim.py has the same loss in NumPy."""
     value = torch.sum(torch.sin(params["always"] + 0.1 * step) + params["always"] ** 2)
     if step % 3:
         value = value + torch.sum(params["sometimes"] ** 2 * params["always"][:2] ** 2)

@@ -1,6 +1,6 @@
 """Polynomial coefficients by precision in bits, lowest power first.
 
-Written by `python bench/accuracy.py --fit`. Each polynomial is a least-squares fit in mpmath at
+Written by `python -m bench.studies.accuracy --fit`. Each polynomial is a least-squares fit in mpmath at
 Chebyshev nodes, weighted by its effect on the function's relative error, which is close to minimax.
 Coefficients are rounded one at a time from the lowest, and the rest refitted to absorb the rounding.
 """

@@ -1,0 +1,1 @@
+"""Runs workloads with each tool in a process of its own, and reports the times."""

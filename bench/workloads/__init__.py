@@ -1,0 +1,1 @@
+"""The workloads of `python -m bench`."""

@@ -1,0 +1,95 @@
+"""Masked vector loads and stores touch only the lanes that are on, however wide they are."""
+
+import ctypes
+import platform
+import re
+
+import numpy as np
+import pytest
+from llvmlite import ir
+
+import fad
+from fad.backends.cpu import codegen, jit, llvm
+from fad.schedule.cpu.pipeline import cpu_program
+from tests.backends.cpu.test_vector_math import run_on_processor
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8])
+@pytest.mark.parametrize(
+    ("count", "on"), [(8, [0, 1, 2]), (8, [5, 7]), (11, [0, 10]), (16, [0, 2]), (64, [40])]
+)
+def test_lanes_that_are_off_are_left_alone(dtype, count, on):
+    module, pointer = jit.new_module(), llvm.memory_type(np.dtype(dtype)).as_pointer()
+    function = ir.Function(module, ir.FunctionType(llvm.VOID, [llvm.I64, pointer, pointer, pointer]), "move")
+    b, (enabled, source, loaded, stored) = ir.IRBuilder(function.append_basic_block()), function.args
+    pattern = ir.Constant(ir.VectorType(llvm.I1, count), [lane in on for lane in range(count)])
+    mask = b.select(b.icmp_unsigned("<", enabled, llvm.i64(3)), pattern, ir.Constant(pattern.type, None))
+    llvm.store_vector(b, llvm.load_vector(b, source, count, mask), loaded)
+    llvm.store_vector(b, llvm.load_vector(b, source, count), stored, mask)
+    b.ret_void()
+    code = jit.compile_module(module)
+    move = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * 3)(code.address("move"))
+    for switch in (0, 3):
+        arrays = np.arange(1, count + 1, dtype=dtype), np.full(count, -1, dtype), np.full(count, -1, dtype)
+        move(switch, *(array.ctypes.data for array in arrays))
+        is_on = np.isin(np.arange(count), on) & (switch < 3)
+        np.testing.assert_array_equal(arrays[1:], [np.where(is_on, arrays[0], off) for off in (0, -1)])
+
+
+def test_on_avx2():
+    run_on_processor("haswell", __file__, "-k", "left_alone")
+
+
+NARROWINGS = [
+    ("int64", "int32"),
+    ("int64", "uint16"),
+    ("int64", "int8"),
+    ("int32", "int16"),
+    ("uint16", "uint8"),
+]
+
+
+@pytest.mark.parametrize(("wide", "narrow"), NARROWINGS)
+@pytest.mark.parametrize("n", [17, 25, 33, 1001])
+def test_a_narrowing_store_ends_with_its_slice(wide, narrow, n):
+    def assign(out, v):
+        out[:n] = v
+
+    out, v = np.full(n + 15, 7, narrow), np.arange(n, dtype=wide)
+    fad.jit(assign)(out, v)
+    np.testing.assert_array_equal(out, np.concatenate([v.astype(narrow), np.full(15, 7)]))
+
+
+@pytest.fixture
+def avx512(monkeypatch):
+    """Code is generated for AVX-512 whatever the host, so it can be read but not run."""
+    if platform.machine() != "x86_64":
+        pytest.skip("needs LLVM's x86 target")
+    features = "+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512bw,+avx512dq"
+    monkeypatch.setattr(jit.config, "CPU_NAME", "skylake-avx512")
+    monkeypatch.setattr(jit.config, "CPU_FEATURES", features)
+    jit.target.cache_clear()
+    yield
+    jit.target.cache_clear()
+
+
+def stores_of(function, *arguments):
+    """The instructions that write to memory other than the stack."""
+    program = cpu_program(fad.jit(function).trace(arguments, {}).job)
+    assembly = jit.compile_module(codegen.generate(program))._library.get_asm_str()
+    return re.findall(r"^\t(\w+)\t.*, [-\w]*\((?!%rsp)[^)]*\)(?: \{%k\d\})?$", assembly, re.MULTILINE)
+
+
+@pytest.mark.usefixtures("avx512")
+@pytest.mark.parametrize(("wide", "narrow"), NARROWINGS)
+@pytest.mark.parametrize("key", [np.s_[:17], np.s_[:33], np.s_[:1025], np.s_[32::-1], np.s_[:66:2]], ids=str)
+def test_avx512_code_stores_no_lane_at_its_width_before_narrowing(wide, narrow, key):
+    def assign(out, v):
+        out[key] = v
+
+    out = np.zeros(1040, narrow)
+    stores = stores_of(assign, out, np.zeros(out[key].size, wide))
+    assert any(name.startswith("v") for name in stores)
+    scalar_bytes = {"b": 1, "w": 2, "l": 4, "d": 4, "q": 8, "ss": 4, "sd": 8}
+    scalars = [re.fullmatch(r"(?:v?mov|vpextr)(b|w|l|d|q|ss|sd)", name) for name in stores]
+    assert all(scalar_bytes[match[1]] == out.itemsize for match in scalars if match), stores

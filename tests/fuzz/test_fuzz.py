@@ -1,0 +1,146 @@
+"""A short run of random programs, and tests of their generator and judge. docs/testing.md has the long run."""
+
+import importlib
+import inspect
+import itertools
+import pkgutil
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, note, settings
+from hypothesis import strategies as st
+
+import fad
+from fad.ops.elementwise import ROWS
+from fad.tape import Primitive
+from fad.transforms import simplify
+from tests.fuzz.cases import KINDS, generate, sample
+from tests.fuzz.checks import check, subject
+from tests.fuzz.conversions import check_conversions
+from tests.fuzz.rounding import assert_agree
+from tests.fuzz.rows import check_rows
+from tests.support.cuda import simulator as simulator
+
+NOT_GENERATED = {
+    "Watch": "only debug_nans emits it, and it raises at the NaNs that programs are given",
+    "Notice": "it computes nothing, and comes with a warning",
+    "Inherited": "it computes nothing, and only a second derivative through eigenvectors emits it",
+}
+FAMILIES = "polygamma", "erfcx", "bessel"
+DRAWS = {
+    "unary": 600,
+    "binary": 300,
+    "on_integers": 90,
+    "special_function": 120,
+    "composite": 80,
+    "linear_algebra": 90,
+}
+
+
+@settings(max_examples=25, phases=[Phase.generate])  # a smaller seed is no simpler program
+@given(st.integers(0, 2**32))
+def test_every_way_of_running_a_program_agrees(seed):
+    case = generate(seed)
+    note(f"{case}\nTo shrink it: python -m tests.fuzz {seed}")
+    check(case)
+
+
+@pytest.mark.usefixtures("simulator")
+@settings(max_examples=10, phases=[Phase.generate])
+@given(st.integers(0, 2**32))
+def test_emulated_cuda_kernels_agree(seed):
+    case = generate(seed)
+    note(f"{case}\nTo shrink it: NUMBA_ENABLE_CUDASIM=1 python -m tests.fuzz {seed} --backend cuda")
+    check(case, "cuda")
+
+
+def _primitives():
+    """The names of their classes. A class with subclasses is only a base, apart from Mark."""
+    for module in pkgutil.walk_packages(fad.ops.__path__, "fad.ops."):
+        importlib.import_module(module.name)
+    found, pending = set(), [Primitive]
+    while pending:
+        kind = pending.pop()
+        pending += kind.__subclasses__()
+        is_base = kind.__subclasses__() and kind.__name__ != "Mark"
+        if not is_base and inspect.getmodule(kind).__name__.startswith("fad."):
+            found.add(kind.__name__)
+    return found
+
+
+def _family(row):
+    """Rows such as polygamma3 are made on first use, for any order."""
+    return "".join(itertools.filterfalse(str.isdigit, row)) if row.startswith(FAMILIES) else row
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_programs_over_rows_agree(seed):
+    check_rows(seed)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_conversions_agree(seed):
+    check_conversions(seed)
+
+
+@pytest.mark.usefixtures("simulator")
+@pytest.mark.parametrize("seed", range(5))
+def test_emulated_conversions_agree(seed):
+    check_conversions(seed, "cuda")
+
+
+def test_the_generator_reaches_every_primitive_and_every_row(monkeypatch):
+    """Only equations on which a result depends reach the last pass over a tape."""
+    missing = (_primitives() - set(NOT_GENERATED)) | set(map(_family, ROWS))
+    emit = simplify._Expanding.emit
+
+    def spy(builder, op, inputs):
+        missing.difference_update([type(op).__name__, _family(op.name)])
+        return emit(builder, op, inputs)
+
+    monkeypatch.setattr(simplify._Expanding, "emit", spy)
+    for kind in KINDS:
+        with np.errstate(all="ignore"):
+            case = sample(kind, DRAWS.get(kind.__name__, 8))
+            for function in (case.function(), subject(case)[0]):
+                fad.jit(function).trace(tuple(case.arguments()), {})
+    assert not missing
+
+
+def _judge(function, wrong, dtype):
+    x = np.random.default_rng(0).normal(size=(4, 700)).astype(dtype)
+    interpreter = fad.jit(function, backend="numpy")
+    interpret = lambda: [interpreter(x)]
+    assert_agree("a test", [wrong(x)], interpret(), interpret)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("function", "wrong"),
+    [
+        (lambda x: np.sum(x * x, 1), lambda x: np.sum(x * x, 1) - np.median(x * x, 1)),
+        (lambda x: np.sum(x, 1), lambda x: np.sum(x[:, 1:], 1)),
+        (np.tanh, lambda x: np.tanh(x) * (1 + 1000 * np.finfo(x.dtype).eps)),
+        (lambda x: np.linalg.inv(x @ x.T), lambda x: np.linalg.inv(x[:, 1:] @ x[:, 1:].T)),
+        (lambda x: x * 2, lambda x: np.where(x == x.max(), np.nan, x * 2)),
+        (lambda x: np.stack([np.sin(1e30 * x), x]), lambda x: np.stack([np.sin(1e30 * x), -x])),
+    ],
+    ids=["a like term", "a term", "digits", "through LAPACK", "one NaN", "beside chaos"],
+)
+def test_the_judge_excuses_no_fault(function, wrong, dtype):
+    with pytest.raises(AssertionError, match="is wrong in"):
+        _judge(function, wrong, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("function", "other"),
+    [
+        (lambda x: np.sum(x * 0 + 0.1), lambda x: np.cumsum(x * 0 + 0.1)[-1]),
+        (lambda x: np.cos(1e9 * np.sum(x, 1)), lambda x: np.cos(1e9 * np.cumsum(x, 1)[:, -1])),
+        (lambda x: (x + 1000) - 1000, lambda x: x),
+    ],
+    ids=["like terms in a row", "chaos", "cancellation"],
+)
+def test_the_judge_excuses_rounding(function, other, dtype):
+    _judge(function, other, dtype)

@@ -1,0 +1,54 @@
+"""Lowers the scheduler's thresholds, so that small programs meet what only large ones would."""
+
+import contextlib
+import random
+import sys
+from unittest import mock
+
+import fad.schedule.cpu.pipeline
+import fad.schedule.gpu.pipeline  # noqa: F401
+
+# With these, small arrays are threaded, tiled, cut into sections and kept off the stack.
+LOW_THRESHOLDS = {
+    "THREADED_WORK": 120,
+    "_CHUNK_WORK": 30,
+    "_WORK_PER_COPIED": 1,
+    "_PRODUCT_CHUNK_WORK": 200,
+    "_PRODUCT_CHUNK_SIDE": 8,
+    "STACK_BYTES": 512,
+    "_SECTION_LENGTH": 2,
+    "_CACHE_BYTES": 256,
+    "REUSE": 2,
+    "_TILE": 6,
+    "_WIDE_TILE": 16,
+    "_SUM_BLOCK": 1,
+    "_NARROW_SUM": 20,
+    "_LEAST_ELEMENTS": 5,
+    "_LEAST_TOTAL_WORK": 0,
+    "_CHUNK_CYCLES": 200,
+    "_RUN_BYTES": 256,
+    "_PACKED_BYTES": 2048,
+    "_PARTIAL_BYTES": 1024,
+    "_PART_CHANNELS": 2,
+    "ONE_BLOCK_WORK": 0,
+    "LEAST_BYTES": 0,
+    "MOST_BLOCKS": 1,
+    "_LEAST_TERMS": 1,
+}
+
+
+@contextlib.contextmanager
+def low_thresholds(seed=None):
+    """All of them or, given a seed, a random mix of low, less low and unchanged ones."""
+    choose = random.Random(seed)
+    modules = [
+        module for name, module in sys.modules.items() if name.startswith("fad.") and ".cuda" not in name
+    ]
+    with contextlib.ExitStack() as stack:
+        for name, value in LOW_THRESHOLDS.items():
+            homes = [module for module in modules if name in vars(module)]
+            assert homes, f"no module has the threshold {name}"
+            factor = 1 if seed is None else choose.choice([1, 1, 1, 2, 8, None])
+            for module in homes if factor else ():
+                stack.enter_context(mock.patch.object(module, name, value * factor))
+        yield
