@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import numbers
 from collections.abc import Iterator
 from contextvars import ContextVar
+
+from fad.errors import ArgumentError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,6 +16,7 @@ class Options:
     debug_nans: bool = False
     strong_zero: bool = True
     disk_cache: bool = True
+    memory_limit: int | None = None
 
 
 # One object for each setting, so that a call's fast path compares them by identity.
@@ -22,16 +26,29 @@ current: ContextVar[Options] = ContextVar("fad.options", default=_interned[Optio
 
 @contextlib.contextmanager
 def options(
-    *, debug_nans: bool | None = None, strong_zero: bool | None = None, disk_cache: bool | None = None
+    *,
+    debug_nans: bool | None = None,
+    strong_zero: bool | None = None,
+    disk_cache: bool | None = None,
+    memory_limit: float | None = None,
 ) -> Iterator[None]:
     """Sets switches for this thread inside a `with` block. Those not named keep their values.
 
     debug_nans (False): raise at the line where a NaN first appears, in either sweep.
     strong_zero (True): in derivative rules, zero times anything is zero, even inf or NaN.
     disk_cache (True): keep compiled programs on disk for later processes.
+    memory_limit (half of the machine's or container's memory): the bytes that a reverse sweep may save.
     """
     given = {"debug_nans": debug_nans, "strong_zero": strong_zero, "disk_cache": disk_cache}
     changed = dataclasses.replace(current.get(), **{k: bool(v) for k, v in given.items() if v is not None})
+    if memory_limit is not None:
+        if (
+            isinstance(memory_limit, bool)
+            or not isinstance(memory_limit, numbers.Real)
+            or not memory_limit >= 1
+        ):
+            raise ArgumentError(f"memory_limit must be a number of bytes, 1 or more, not {memory_limit!r}.")
+        changed = dataclasses.replace(changed, memory_limit=int(min(memory_limit, 2**60)))
     token = current.set(_interned.setdefault(changed, changed))
     try:
         yield

@@ -17,7 +17,7 @@ from fad.trace.carries import buffers_in, check_unspent, with_own_marks
 from fad.trace.copies import fresh
 from fad.trace.flat import Flat, lent
 from fad.trace.steering.watch import watch_branch
-from fad.trace.trace import active
+from fad.trace.trace import active, this_trace
 from fad.trace.tracer import Kind, Tracer
 from fad.transforms.control.cond import join
 
@@ -67,7 +67,9 @@ def cond(pred: Any, yes: Function, no: Function, *operands: Any) -> Any:
         for builder in builders:
             builder.is_open = False
     set_marks(spent)  # which branch runs is not known, so what either spends is spent
+    start = len(this_trace().equations)
     joined = join(test, builders, updates)
+    this_trace().raise_from(start)
     count = len(flats[0].numbers)
     for x, old, new in zip(updatable, before, joined[count:], strict=True):
         if new is not old:

@@ -10,6 +10,7 @@ from fad.errors import ArgumentError, DTypeError, Source
 from fad.loops.exprs import Role
 from fad.loops.printer import Printer
 from fad.loops.statements import Block, Loop, Order, Program, Statement, walk
+from fad.runtime import saving
 from fad.runtime.compiled import unbound
 from fad.runtime.runners import checked_backend
 from fad.schedule.cpu.pipeline import cpu_program
@@ -92,6 +93,7 @@ def explain(g: Any, /, *args: Any, backend: str | None = None, **kwargs: Any) ->
     name, tape = variant.definition.name, show(variant.job.tape, sources=True)
     backend = checked_backend(backend) or compiled.backend or ("cuda" if variant.devices else "cpu")
     notes = [f"It is traced on every call, because {variant.volatile.reason}."] if variant.volatile else []
+    notes += saving.described(variant.stacks, variant.report)
     if backend == "numpy":
         return Explanation(name, backend, tape, [], 0, [], notes)
     if backend == "cuda":

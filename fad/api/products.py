@@ -18,7 +18,7 @@ from fad.runtime.recording import record, with_aux
 from fad.tape import Atom, Maybe, Tape, inline, subtape
 from fad.trace.flat import Flat, traced
 from fad.trace.lifting import wrap
-from fad.transforms.control.nested import is_dynamic, recompute
+from fad.transforms.control.nested import recompute
 
 Function = Callable[..., Any]
 
@@ -99,7 +99,7 @@ def _vjp(f: Function, primals: Sequence[Any], has_aux: bool, backend: str | None
     def with_fixed_sizes(*cotangents: Atom) -> list[Atom]:
         """What a loop of unknown length stacked cannot leave its program, so the pullback runs that loop again."""
         tape, free = subtape(sweep, types)
-        return inline(tape, [*recompute(free, {}, is_dynamic), *cotangents])
+        return inline(tape, [*recompute(free, {}, lambda x: x.type.is_dynamic), *cotangents])
 
     tape, residuals = subtape(with_fixed_sizes, types)
     pullback = Pullback(_Reverse(tape, result, arguments, backend), tuple(map(wrap, residuals)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -136,8 +137,19 @@ class Lowering(Protocol):
              work: int, batch: int = 0, zero_wins: bool = False) -> None:  # fmt: skip
         """Runs a back end's routine on stored arrays, once for each position along their first `batch` axes."""
 
-    def block(self, tape: Tape, inputs: Sequence[Array], targets: Sequence[Array]) -> Block:
-        """A sub-tape's statements, which leave its outputs in `targets` and overwrite no other memory."""
+    def block(
+        self, tape: Tape, inputs: Sequence[Array], targets: Sequence[Array | None]
+    ) -> tuple[Block, list[Array]]:
+        """A sub-tape's statements, which leave its outputs in `targets` and overwrite no other memory.
+
+        An output of unknown length has no target. It stays where it is, and those outputs are given too.
+        """
+
+    def top_of_stack(self) -> Array | None:
+        """A count of the rows that the equation has stacked so far, if a loop around it keeps those of each step."""
+
+    def apart(self) -> AbstractContextManager[list[Statement]]:
+        """Collects the statements that are added in a `with` block, for the rule to place."""
 
     def add(self, statement: Statement) -> None: ...
 

@@ -162,7 +162,40 @@ def apply(name: str, dtype: np.dtype, *operands: Expr, weight: int = 1) -> Expr:
         case "bitwise_and", (Literal(number=known) as first, other) | (other, Literal(number=known) as first):
             if dtype == BOOL:
                 return other if known else first
+        case "add" | "subtract" | "multiply" | "maximum" | "minimum", (a, b) if dtype == INDEX:
+            if (folded := _affine(name, a, b)) is not None:
+                return position(folded)
     return _intern(Apply, dtype, name, operands, weight)
+
+
+def _affine(name: str, a: Expr, b: Expr) -> Index | None:
+    """Arithmetic on positions is a position, so the loads that it leads to have known strides and bounds."""
+    known = [isinstance(x, Position | Literal) for x in (a, b)]
+    is_offset = any(known) and all(
+        k or (isinstance(x, Load) and not x.axes) for k, x in zip(known, (a, b), strict=True)
+    )
+    if not (all(known) or (is_offset and name in ("add", "subtract"))):
+        return None
+    first, second = as_index(a), as_index(b)
+    if name in ("maximum", "minimum"):
+        low, high = (first - second).bounds
+        result = None if low < 0 < high else first if (low >= 0) == (name == "maximum") else second
+    elif name == "multiply":
+        result = (
+            None
+            if first.terms and second.terms
+            else first * second.offset
+            if first.terms
+            else second * first.offset
+        )
+    else:
+        result = first + second if name == "add" else first - second
+    # Bounds hold only where nothing wraps round.
+    return (
+        result
+        if result and all(abs(n) < 2**21 for _, n in result.terms) and abs(result.offset) < 2**61
+        else None
+    )
 
 
 def may_leave(buffer: Buffer, index: Index) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from fad.errors import Source
 from fad.loops.exprs import Buffer, Expr, Literal, Rewriter, may_leave
 from fad.loops.index import Axis, Index, ravel
+from fad.tape import DYNAMIC
 from fad.tape.caching import cached_property
 
 
@@ -157,10 +158,13 @@ class Require(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Reserve(Statement):
-    """Makes a growing buffer hold at least `size` elements, or ends the program."""
+    """Makes a growing buffer hold at least `size` elements, or ends the program if all would outgrow their room."""
 
     buffer: Buffer
     size: Index
+
+    def own_exprs(self) -> Iterable[Expr]:
+        return self.size.exprs
 
     def own_accesses(self) -> Iterable[Access]:
         return (Access(self.buffer, None, True),)
@@ -209,6 +213,7 @@ class Program:
     body: Block
     offsets: Mapping[Buffer, int] = dataclasses.field(default_factory=dict)  # in scratch memory, once planned
     scratch_bytes: int = 0
+    room: int = 2**62  # bytes, for all growing buffers together
 
 
 def walk(block: Iterable[Statement]) -> Iterator[Statement]:
@@ -275,17 +280,17 @@ def _rewrite(statement: Statement, how: Rewriter) -> Block:
     raise TypeError(statement)
 
 
-def work(block: Iterable[Statement]) -> int:
-    """Roughly the number of scalar operations that a block performs."""
+def work(block: Iterable[Statement], unknown: int = DYNAMIC) -> int:
+    """Roughly the number of scalar operations that a block performs, if a loop without a bound takes `unknown` steps."""
     total = 0
     for statement in block:
         match statement:
             case Store(value=value):
                 total += 1 + value.cost + len(value.buffers)
             case Loop(axis, body):
-                total += axis.extent * work(body)
+                total += (unknown if axis.extent is DYNAMIC else axis.extent) * work(body, unknown)
             case Call():
                 total += statement.work
             case _:
-                total += max(map(work, statement.blocks), default=1)
+                total += max((work(inner, unknown) for inner in statement.blocks), default=1)
     return total

@@ -166,7 +166,13 @@ def cast(x: Atom, dtype: np.dtype) -> Atom:
 def _known_side(condition: Atom, yes: Atom, no: Atom) -> Atom | None:
     if condition.fill is not None:
         return yes if condition.fill else no
-    return yes if yes.key == no.key else None
+    if yes.key == no.key:
+        return yes
+    # In a loop, `total + x if c else total` stays a plain sum.
+    for more, total, flip in ((yes, no, 1), (no, yes, -1)) if yes.depth > 0 and not yes.shape else ():
+        if more.op is ROWS["add"] and more.operands[0] is total and more.is_float:
+            return total + where(condition, *(more.operands[1], -0.0)[::flip])
+    return None
 
 
 where = row(

@@ -17,12 +17,14 @@ from typing import Any
 from fad import config, tree
 from fad.errors import Source, user_source, warn_slow
 from fad.runtime import embedding, pickling
+from fad.runtime.conditions import Conditions, Retrace
 from fad.runtime.device.runner import DeviceRunner, device_for
 from fad.runtime.runners import CacheInfo, Programs, checked_backend, interpreted
-from fad.runtime.variant import MISS, Definition, Runner, Variant, among
+from fad.runtime.variant import MISS, Definition, Runner, Variant, among, traced
 from fad.tape.builder import state
 from fad.tape.caching import cached_property
 from fad.trace.copies import fresh
+from fad.trace.demand import Evaluate
 from fad.trace.methods import BoundCompiled, Opaque
 from fad.trace.spendable import Spendable, spent_here
 
@@ -147,11 +149,21 @@ class Compiled:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if state.builder is not None:
             return self._inline(args, kwargs)
-        for call in self._recent:
-            result = call(args, kwargs)
-            if result is not MISS:
-                return result
-        return self._search(args, kwargs)
+        try:
+            for call in self._recent:
+                result = call(args, kwargs)
+                if result is not MISS:
+                    return result
+            return self._search(args, kwargs)
+        except Retrace as again:
+            conditions = again.conditions
+        while True:  # outside the handler, so that an error of the user's has no such context
+            try:
+                with self._lock:
+                    variant = self._prepare(args, kwargs, conditions=conditions)
+                return self._first_call(variant, args, kwargs)
+            except Retrace as again:
+                conditions = again.conditions
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As outside a trace, the result aliases nothing and a donated buffer is gone."""
@@ -171,8 +183,9 @@ class Compiled:
         with self._lock:
             newer = [variant for variant in self._variants if variant not in tried]  # from other threads
             variant = None if newer else self._prepare(args, kwargs)
-        if variant is None:
-            return self._search(args, kwargs)
+        return self._first_call(variant, args, kwargs) if variant else self._search(args, kwargs)
+
+    def _first_call(self, variant: Variant, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hidden, as_traced = variant.first_hidden, variant.as_traced
         try:
             result = variant.call(args, kwargs, variant.run_converted, lambda *_: hidden)
@@ -227,14 +240,24 @@ class Compiled:
 
     def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
         """A trace for example arguments, which is neither kept nor counted. Private."""
-        return Variant(self._definition, args, kwargs, assume_valid=True)
+        return traced(self._definition, args, kwargs, True, None, self._evaluator())
+
+    def _evaluator(self) -> Evaluate | None:
+        return None if self.backend == "numpy" else self._programs.evaluate
 
     @_without_collecting()
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], assume_valid: bool = False) -> Variant:
+    def _prepare(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        assume_valid: bool = False,
+        conditions: Conditions | None = None,
+    ) -> Variant:
         started = time.perf_counter()
         self._info.traces += 1
         self._drop_obsolete()
-        variant, name = Variant(self._definition, args, kwargs, assume_valid), self._definition.name
+        variant = traced(self._definition, args, kwargs, assume_valid, conditions, self._evaluator())
+        name = self._definition.name
         variant.watch(functools.partial(_on_death, weakref.ref(self)))
         paths = self._paths.setdefault(variant.key, {})
         if len(self._paths) > MAX_VARIANTS:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +14,17 @@ import numpy as np
 from fad import config
 from fad.backends.cpu import native
 from fad.backends.cuda.device import Device
-from fad.errors import ArgumentError
+from fad.errors import ArgumentError, OutOfMemoryError
 from fad.ops.check import Failed
 from fad.runtime import disk, nans
+from fad.runtime.conditions import memory_limit
 from fad.runtime.device.runner import DeviceRunner, Loaded
 from fad.runtime.variant import OUT_OF_MEMORY, Runner, Variant
 from fad.schedule.job import Job
-from fad.tape import Tape, interpreter
+from fad.tape import Tape
+from fad.trace.demand import evaluate
 from fad.trace.tracer import Kind
+from fad.transforms.simplify import simplify
 
 BACKENDS = ("cpu", "cuda", "numpy")
 
@@ -37,7 +40,10 @@ def checked_backend(backend: str | None) -> str | None:
 def interpreted(variant: Variant, as_traced: tuple[Tape, list[Any]] | None = None) -> Runner:
     """`as_traced` is a tape with its inputs, to be run in place of the simplified one."""
     job, kinds = variant.job, variant.result_kinds
-    interpret = nans.run if config.current.get().debug_nans else interpreter.run
+    compiled = variant.compiled if as_traced else None
+    interpret = (
+        nans.run if config.current.get().debug_nans else functools.partial(evaluate, compiled=compiled)
+    )
 
     def run(*inputs: Any) -> Any:
         arrays = [np.asarray(x, var.dtype) for x, var in zip(inputs, job.tape.inputs, strict=True)]
@@ -91,6 +97,7 @@ class Programs:
 
     def __init__(self, info: CacheInfo) -> None:
         self.info = info
+        self._evaluated: native.Native | None = None
         self._loaded: weakref.WeakValueDictionary[str, native.Native] = weakref.WeakValueDictionary()
         self._on_devices: weakref.WeakValueDictionary[tuple[str, Device], Loaded] = (
             weakref.WeakValueDictionary()
@@ -122,6 +129,22 @@ class Programs:
             self.info.compiles += self.info.disk_hits == hits
             self._latest.append(loaded)
         return DeviceRunner(variant, device, loaded)
+
+    def evaluate(self, tape: Tape, inputs: Sequence[Any]) -> Sequence[np.ndarray]:
+        """Runs a part of a trace. The program is kept, since a Python loop may ask for the same again."""
+        job = Job(simplify(tape), (None,) * len(tape.outputs), room=memory_limit())
+        self._evaluated = program = self.program(job)
+        run = native.as_function(
+            _caller(), program, job, [Kind.ARRAY] * len(inputs), [Kind.ARRAY] * len(tape.outputs)
+        )
+        outcome = run(
+            *(np.require(x, var.dtype, ["C", "A"]) for x, var in zip(inputs, tape.inputs, strict=True))
+        )
+        if isinstance(outcome, tuple):
+            return outcome
+        if outcome.real == OUT_OF_MEMORY:
+            raise OutOfMemoryError("a value that Python asks for needs more working memory than can be had.")
+        raise Failed(job.checks[int(outcome.real)], outcome.imag)
 
     def runner(self, variant: Variant) -> Runner:
         kinds = [expected.kind for expected in variant.expected]

@@ -18,17 +18,20 @@ from fad.capture import Capture
 from fad.capture.state.references import Reference, References, is_abandoned
 from fad.capture.state.script import listed
 from fad.errors import FadError, OutOfMemoryError, Source, user_source, warn_gradient
-from fad.ops.check import Failed
+from fad.ops.check import Check, Failed
+from fad.runtime.conditions import Conditions, Retrace, memory_limit
 from fad.runtime.results import Results
 from fad.runtime.signature import Signature
 from fad.runtime.widening import costly_widening
 from fad.schedule.job import Job, match_donations
-from fad.tape import Type
+from fad.tape import Tape, Type
+from fad.trace.demand import Evaluate
 from fad.trace.inputs import Inputs, overlaps
 from fad.trace.leaves import as_host, is_on_gpu, kind_of, subclass_of, type_of, warn_if_recorded
 from fad.trace.spendable import claim, spent_here, unclaim
 from fad.trace.trace import Trace, suspended
 from fad.trace.tracer import Kind
+from fad.transforms.control.budget import Budget, Report, saved_bytes, stacks_of, too_much, within
 from fad.transforms.notices import concerns_of, with_flags
 from fad.transforms.simplify import simplify
 
@@ -69,6 +72,32 @@ def _outside_trace(handler: signals.Handler, number: int, frame: Any) -> None:
         handler(number, frame)
 
 
+def traced(
+    definition: Definition,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    assume_valid: bool = False,
+    conditions: Conditions | None = None,
+    compiled: Evaluate | None = None,
+) -> Variant:
+    """A variant whose loops together keep to the memory limit. Each try gives them less, until one cannot fit."""
+    while True:
+        try:
+            return Variant(definition, args, kwargs, assume_valid, conditions, compiled)
+        except Retrace as again:
+            conditions = again.conditions
+
+
+def _first_levels(definition: Definition) -> int:
+    """A call that has run out of room cannot be made again if it donates, so under a limit it takes no chances."""
+    return int(bool(definition.donated and config.current.get().memory_limit))
+
+
+def _without_guards(tape: Tape) -> Tape:
+    kept = (e for e in tape.equations if not (isinstance(e.op, Check) and e.op.decided))
+    return Tape(tape.inputs, tuple(kept), tape.outputs)
+
+
 class Variant:
     """`call(args, kwargs)` gives the function's result, or MISS if this trace does not hold for the call."""
 
@@ -78,13 +107,19 @@ class Variant:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         assume_valid: bool = False,
+        conditions: Conditions | None = None,
+        compiled: Evaluate | None = None,
     ) -> None:
-        trace = Trace(assume_valid)
+        """`compiled` runs a long loop whose result Python asks for."""
+        self.conditions = conditions = conditions or Conditions(levels=_first_levels(definition))
+        self.report, self.compiled = Report(limit := memory_limit()), compiled
+        budget = Budget(limit * conditions.share, conditions.levels, self.report)
+        trace = Trace(assume_valid, compiled, conditions.runs_loops)
         inputs = Inputs(trace)
         signature = Signature(inputs)
         self.definition = definition
         self._caller = user_source()  # what fad's own functions take for their line. Later calls have others
-        with signals.intercepted(_outside_trace), trace.running():
+        with signals.intercepted(_outside_trace), within(budget), trace.running():
             traced_args, traced_kwargs = self._read_arguments(signature, args, kwargs)
             capture = Capture(inputs, (traced_args, traced_kwargs))
             with capture.watching():
@@ -99,6 +134,12 @@ class Variant:
             self.written = [i for i, item in enumerate(inputs.items) if item.is_written]
             outputs = results.tracers + [inputs.items[i].tracer for i in self.written]
             recorded = trace.finish([tracer.atom for tracer in outputs])[0]
+            self.stacks, saved = stacks_of(recorded), saved_bytes(recorded)
+            if saved > limit:  # several loops, or lanes or tangents, are too much together
+                largest = min(self.report.largest, budget.nbytes)
+                if not largest:
+                    raise too_much(saved, limit, self.stacks[0].loop)
+                raise Retrace(dataclasses.replace(conditions, share=0.9 * largest / saved))
             self._flags = [] if definition.warned is None else concerns_of(recorded)
             if self._flags:
                 recorded = with_flags(recorded, self._flags)
@@ -112,7 +153,9 @@ class Variant:
             *self.written,
             *[None] * len(self._flags),
         )
-        self.job = Job(tape, placed, frozenset(self.written))
+        self.job = Job(tape, placed, frozenset(self.written), trace.catches and not conditions.runs_loops)
+        if any(stack.whole.type.is_dynamic for stack in self.stacks):
+            self.job = dataclasses.replace(self.job, room=limit - saved)
         self.result_kinds = [tracer.kind for tracer in outputs] + [Kind.SCALAR] * len(self._flags)
         values = [item.value for item in inputs.items]
         self.expected = [
@@ -124,8 +167,10 @@ class Variant:
         self.devices = {i: view_of(leaf).device for i, leaf in inputs.on_gpu.items()}
         hidden = range(self.argument_count, len(values))
         self.first_hidden = tuple(inputs.on_gpu.get(i, values[i]) for i in hidden)
-        # Kept until the first call. Only this tape, on inputs of these layouts, is sure to pass its guards.
-        self.as_traced = None if assume_valid else (recorded, [trace.values[var] for var in trace.inputs])
+        # Kept until the first call. Rounding may tip a guard, though the trace has seen that it holds.
+        self.as_traced = (
+            None if assume_valid else (_without_guards(recorded), [trace.values[var] for var in trace.inputs])
+        )
         self.volatile = trace.volatile
         self.widened_at = costly_widening(recorded, trace.widenings) if trace.widenings else None
         self.key: Hashable = (tuple(signature.key), config.current.get(), *self.devices.items())
@@ -206,7 +251,10 @@ class Variant:
         text.lines += [
             "if type(out) is not tuple:",
             f"    error = {text.constant(self._failure)}(out)",
-            f"    if error is None: {f'{text.constant(unclaim)}({donated}); ' * bool(gone)}return MISS",
+            f"    if not isinstance(error, {text.constant(FadError)}):",
+            *[f"        {text.constant(unclaim)}({donated})"] * bool(gone),
+            "        if error is None: return MISS",
+            "        raise error",
             *(f"    {line}" for line in gone),
             "    raise error",
             f"({listed([f'r{j}' for j in range(len(self.job.homes))])}) = out",
@@ -234,23 +282,41 @@ class Variant:
         direct = not (takes_any_input or self.overlaps)
         self.call.__defaults__ = (runner if direct else self.run_converted, self.captured.load)
 
-    def _failure(self, outcome: complex | None) -> FadError | None:
+    def _failure(self, outcome: complex | None) -> FadError | Retrace | None:
         """The error for a run that gave no results, or None if the function has to be traced again."""
         if outcome is None:
             return None
         if outcome.real == OUT_OF_MEMORY:
-            error: FadError = OutOfMemoryError(
-                f"{self.definition.name} needs more working memory than can be had.",
-                "fad.explain shows what it stores. In a loop, fad.checkpoint trades memory for time.",
-            )
+            error: FadError | Retrace = self._out_of_memory(int(outcome.imag))
         else:
             check = self.job.checks[int(outcome.real)]
             if check.decided:
                 self.missed_at = check.source
                 return None
-            error = Failed(check, outcome.imag).error()
+            is_caught = self.job.is_retried and not self.volatile
+            caught = Retrace(dataclasses.replace(self.conditions, runs_loops=True))
+            error = caught if is_caught else Failed(check, outcome.imag).error()
+        if isinstance(error, Retrace):
+            return error
         advice = error.advice + "\nThe donated arguments may be lost." * bool(self.donated)
         return type(error)(error.what, advice.strip(), None if error.source == self._caller else error.source)
+
+    def _out_of_memory(self, wanted: int) -> OutOfMemoryError | Retrace:
+        """`wanted` is what the stacks of unknown length would have grown to, or 0 if something else did not fit."""
+        lines = [stack.loop for stack in self.stacks if stack.whole.type.is_dynamic]
+        if not (wanted and lines):
+            return OutOfMemoryError(
+                f"{self.definition.name} needs more working memory than can be had.",
+                "fad.explain shows what it stores. A lower fad.options(memory_limit=...) makes its loops save less.",
+            )
+        if self.report.unbounded and not self.donated:
+            return Retrace(dataclasses.replace(self.conditions, levels=self.conditions.levels + 1))
+        error = too_much(wanted + self.report.limit - self.job.room, self.report.limit, lines[0])
+        if self.report.unbounded:
+            error.advice = (
+                "Call it under fad.options(memory_limit=...), which checkpoints a function that donates."
+            )
+        return error
 
     def run_converted(self, *leaves: Any, runner: Runner | None = None) -> Any:
         """Runs on inputs of any layout or library: copies what the runner cannot take, and writes updates back."""

@@ -17,10 +17,16 @@ class Job:
     tape: Tape
     homes: tuple[int | None, ...]  # for each result, the input that it overwrites
     updated: frozenset[int] = frozenset()  # the homes that were not donated, which a failure must leave alone
+    is_retried: bool = (
+        False  # after a loop fails, so all of them must precede the writes to donated inputs too
+    )
+    room: int = 2**62  # bytes, for the stacks of loops of unknown length
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(f"{self.homes} {sorted(self.updated)}\n{show(self.tape)}".encode()).hexdigest()
+        return hashlib.sha256(
+            f"{self.homes} {sorted(self.updated)} {self.is_retried} {self.room}\n{show(self.tape)}".encode()
+        ).hexdigest()
 
     @cached_property
     def checks(self) -> list[Check]:

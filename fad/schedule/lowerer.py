@@ -8,8 +8,9 @@ expression that still reads it is stored elsewhere.
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from fad.errors import Source
@@ -21,7 +22,7 @@ from fad.ops.movement import Reshape
 from fad.schedule import policy
 from fad.schedule.nests import nest
 from fad.schedule.ordering import reads_first
-from fad.tape import DYNAMIC, Atom, Const, Equation, Tape, Type
+from fad.tape import INDEX, Atom, Const, Equation, Tape, Type
 
 
 def _is_one_to_one(region: Region) -> bool:
@@ -43,8 +44,11 @@ def _buffer(array: Array) -> Buffer:
 class Lowerer:
     """Implements `loops.arrays.Lowering` for one tape. A sub-tape gets a lowerer of its own."""
 
-    def __init__(self, constants: Mapping[Atom, Array], number: Callable[[Any], int]) -> None:
-        self.constants, self.number = constants, number
+    def __init__(
+        self, constants: Mapping[Atom, Array], number: Callable[[Any], int], parent: Lowerer | None = None
+    ) -> None:
+        self.constants, self.number, self._parent = constants, number, parent
+        self._handed_on: set[Atom] = set()  # the arrays of unknown length that are outputs, or become ones
         self.statements: list[Statement] = []
         self.owned: set[Buffer] = set()  # may be overwritten once nothing live reads them
         self._values: dict[Atom, Array] = {}
@@ -59,7 +63,7 @@ class Lowerer:
         self,
         tape: Tape,
         inputs: Sequence[Array],
-        targets: Sequence[Array],
+        targets: Sequence[Array | None],
         owned: Collection[Buffer],
         settled: int = 0,
         owned_later: Collection[Buffer] = (),
@@ -68,7 +72,12 @@ class Lowerer:
         self.owned.update(owned)
         self._uses.update(atom for equation in tape.equations for atom in equation.inputs)
         self._uses.update(tape.outputs)
-        self._plan_hints(tape, targets)
+        placed = [(atom, target) for atom, target in zip(tape.outputs, targets, strict=True) if target]
+        self._plan_hints(tape, placed)
+        self._handed_on = {atom for atom in tape.outputs if atom.type.is_dynamic}
+        for equation in reversed(tape.equations) if self._handed_on else ():
+            if not self._handed_on.isdisjoint(equation.outputs) and equation.op.cheap:
+                self._handed_on.update(equation.inputs)
         outputs, in_memory = set(tape.outputs), policy.read_from_memory(tape)
         for var, array in zip(tape.inputs, inputs, strict=True):
             self._bind(var, array)
@@ -78,12 +87,12 @@ class Lowerer:
                 self.owned.update(owned_later)
             self._lower(equation, outputs, in_memory)
         self.owned.update(owned_later)
-        self._place(tape.outputs, targets)
+        self._place(placed)
         return tuple(self.statements)
 
-    def _plan_hints(self, tape: Tape, targets: Sequence[Array]) -> None:
+    def _plan_hints(self, tape: Tape, placed: Sequence[tuple[Atom, Array]]) -> None:
         """An output's memory is offered to the whole chain of in-place updates that leads to it."""
-        self._hints = dict(zip(reversed(tape.outputs), reversed(targets), strict=True))
+        self._hints = dict(reversed(placed))
         for equation in reversed(tape.equations):
             hint = self._hints.get(equation.outputs[0]) if equation.outputs else None
             if hint is None or hint.region is None:
@@ -110,7 +119,7 @@ class Lowerer:
             self._bind(var, array)
         for var in equation.outputs:
             array = self._values.get(var)
-            if array is None or array.region is not None:
+            if array is None or array.region is not None or var.type.is_dynamic:
                 continue
             reason = policy.reason_to_store(array, self._uses[var] - (var in outputs), var in in_memory)
             if reason or var in outputs:
@@ -172,11 +181,11 @@ class Lowerer:
         elif reason:
             self._bind(var, self.copy(array, reason))
 
-    def _place(self, outputs: Sequence[Atom], targets: Sequence[Array]) -> None:
+    def _place(self, placed: Sequence[tuple[Atom, Array]]) -> None:
         """Moves the outputs to their targets, first those whose memory no other output still reads."""
         pending = [
             (atom, target)
-            for atom, target in zip(outputs, targets, strict=True)
+            for atom, target in placed
             if target.size and (isinstance(atom, Const) or self._values[atom].expr is not target.expr)
         ]
         while pending:
@@ -194,10 +203,31 @@ class Lowerer:
     def add(self, statement: Statement) -> None:
         self.statements.append(statement)
 
-    def block(self, tape: Tape, inputs: Sequence[Array], targets: Sequence[Array]) -> tuple[Statement, ...]:
-        inner = Lowerer(self.constants, self.number)
+    def block(
+        self, tape: Tape, inputs: Sequence[Array], targets: Sequence[Array | None]
+    ) -> tuple[tuple[Statement, ...], list[Array]]:
+        inner = Lowerer(self.constants, self.number, self)
         inner._source = self._source
-        return inner.run(tape, inputs, targets, [_buffer(target) for target in targets if target.size])
+        body = inner.run(
+            tape, inputs, targets, [_buffer(target) for target in targets if target and target.size]
+        )
+        return body, [
+            inner._read(atom) for atom, target in zip(tape.outputs, targets, strict=True) if not target
+        ]
+
+    def top_of_stack(self) -> Array | None:
+        owner = self
+        while owner._parent and owner._equation and not owner._handed_on.isdisjoint(owner._equation.outputs):
+            owner = owner._parent
+        if owner is self:
+            return None
+        return owner.copy(Array((), literal(0, INDEX)), "the number of rows in a loop's stacks")
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[list[Statement]]:
+        outer, self.statements = self.statements, []
+        yield self.statements
+        self.statements = outer
 
     def assign(self, target: Array, value: Array, combine: str | None = None, in_order: int = 0) -> None:
         self.statements += nest(target, value, combine, in_order, self._source)
@@ -214,7 +244,7 @@ class Lowerer:
                 self._vacate(region.buffer)
                 self._operands.append(target)  # so that it is not handed out twice
                 return Array.stored(region.buffer, type.shape, region.start)
-        role = Role.GROWING if DYNAMIC in type.shape else Role.SCRATCH
+        role = Role.GROWING if type.is_dynamic else Role.SCRATCH
         buffer = Buffer(type.size, type.dtype, reason, self._source, role)
         self.owned.add(buffer)
         return Array.stored(buffer, type.shape)

@@ -13,6 +13,12 @@ from fad.schedule.shrinking import shrink
 from fad.tape import Atom, Equation, Tape
 
 
+def _may_fail(equation: Equation) -> bool:
+    """By a check, or for want of room for a stack."""
+    inside = (var for body in equation.op.subtapes for tape in body.walk() for var in tape.producers)
+    return equation.op.has_effect or any(var.type.is_dynamic for var in (*equation.outputs, *inside))
+
+
 def _checks_first(job: Job) -> tuple[Tape, int]:
     """Moves the checks, and what they need, ahead of all writes to the caller's memory. Says how many those are.
 
@@ -22,10 +28,11 @@ def _checks_first(job: Job) -> tuple[Tape, int]:
     if all(home is None for home in job.homes):
         return tape, 0
     needed: set[Atom] = set()
+    is_atomic = bool(job.updated) or job.is_retried
     early: list[Equation] = []
     late: list[Equation] = []
     for equation in reversed(tape.equations):
-        must_precede = isinstance(equation.op, Check) or (equation.op.has_effect and bool(job.updated))
+        must_precede = isinstance(equation.op, Check) or (is_atomic and _may_fail(equation))
         if must_precede or not needed.isdisjoint(equation.outputs):
             needed.update(equation.inputs)
             early.append(equation)

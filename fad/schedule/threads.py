@@ -26,6 +26,7 @@ from fad.loops.statements import (
 from fad.schedule.dependence import shared_sums
 from fad.schedule.memory import STACK_BYTES, copied_for_chunks
 from fad.schedule.sizes import ceil_div, power_of_two_below
+from fad.tape import DYNAMIC
 
 THREADED_WORK = 600_000  # scalar operations, some 20 microseconds: well above the cost of waking threads
 _CHUNK_WORK = THREADED_WORK // 4
@@ -39,8 +40,13 @@ _PRODUCT_CHUNK_SIDE = 64  # thinner blocks spend too long packing the other oper
 LIBRARY_PRODUCT_WORK = 2 * 1024**3  # from here BLAS is as fast, and brings its own threads
 
 
+def likely_work(loop: Loop) -> int:
+    """A loop without a bound may well be short."""
+    return work([loop], unknown=16)
+
+
 def _chunk_count(loop: Loop, sums: Collection[Buffer]) -> int:
-    total = work([loop])
+    total = likely_work(loop)
     count = min(_MOST_CHUNKS, total // _CHUNK_WORK, loop.axis.extent)
     copied = sum(buffer.size for buffer in sums)
     if copied > _MOST_CHUNKS:
@@ -57,7 +63,7 @@ def may_thread(loop: Loop, outer: Collection[Axis]) -> bool:
 
 def threaded(loop: Loop, outer: Collection[Axis]) -> tuple[Loop, ...]:
     """A kernel, cut along its outermost axis if it is large enough."""
-    if work([loop]) < THREADED_WORK:
+    if loop.axis.extent is DYNAMIC or likely_work(loop) < THREADED_WORK:
         return (loop,)
     match loop:
         case Loop(body=(Call() as call,), private=()):  # each call of a batch has outputs of its own
@@ -74,7 +80,7 @@ def threaded(loop: Loop, outer: Collection[Axis]) -> tuple[Loop, ...]:
 
     relocate = copied_for_chunks(sums, chunk)
     body = rewrite(loop.body, Rewriter({loop.axis: first + Index.of(step)}, relocate=relocate))
-    limit = None if extent % length == 0 else Index(extent) - first
+    limit = (loop.limit or Index(extent)) - first if loop.limit or extent % length else None
     starts, ends = [], []
     for buffer, combine in sums.items():
         element = Axis.fresh(buffer.size)

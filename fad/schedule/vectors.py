@@ -41,6 +41,8 @@ def collapsed(loop: Loop) -> Loop:
     loop, inner = dataclasses.replace(loop, body=body), body[0]
     if len(body) > 1 or loop.private or not (is_free(loop) and isinstance(inner, Loop) and is_free(inner)):
         return loop
+    if loop.limit or inner.limit:
+        return loop
     joint = Axis.fresh(loop.axis.extent * inner.axis.extent)
     for slow, fast in itertools.permutations((loop.axis, inner.axis)):
         parts = {slow: Index.of(joint) // fast.extent, fast: Index.of(joint) % fast.extent}
@@ -59,7 +61,8 @@ def unrolled(loop: Loop) -> Loop:
             copies = math.prod(s.axis.extent for s in walk([statement]) if isinstance(s, Loop))
             statement = unrolled(statement)
             fits = copies <= TINY or statement.axis.extent * len(statement.body) <= 4 * TINY
-            if is_free(statement) and statement.axis.extent <= SHORT and statement.is_innermost and fits:
+            is_short = statement.axis.extent <= SHORT and not statement.limit
+            if is_free(statement) and is_short and statement.is_innermost and fits:
                 for k in range(statement.axis.extent):
                     body += rewrite(statement.body, Rewriter({statement.axis: Index(k)}))
                 private += statement.private

@@ -80,6 +80,12 @@ class Builder:
         self.equations.append(equation)
         return outputs
 
+    def forget_from(self, start: int) -> None:
+        """Takes back the latest equations."""
+        gone = {(e.op, *[atom.key for atom in e.inputs]) for e in self.equations[start:]}
+        self._known = {key: results for key, results in self._known.items() if key not in gone}
+        del self.equations[start:]
+
     def finish(self, outputs: Sequence[Atom]) -> tuple[Tape, list[Var]]:
         """The tape, and the outer variables that it uses, which are its first inputs."""
         return close(self.inputs, self.equations, outputs)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,6 +16,32 @@ from fad.tape.types import Atom, Const, Equation, Tape, Var
 stand_in: ContextVar[Callable[[Tape, Sequence[Any]], list[np.ndarray]] | None] = ContextVar(
     "stand_in", default=None
 )
+
+
+_FUEL = 10_000  # small equations, which take a tenth of the time that compiling does
+_fuel: ContextVar[list[int] | None] = ContextVar("fuel", default=None)
+
+
+class TooLong(Exception):
+    """The loops under `limited` had better be compiled."""
+
+
+@contextlib.contextmanager
+def limited() -> Iterator[None]:
+    token = _fuel.set([_FUEL])
+    try:
+        yield
+    finally:
+        _fuel.reset(token)
+
+
+def take_step(body: Tape) -> None:
+    """A loop calls this before each of its steps."""
+    if (fuel := _fuel.get()) is not None:
+        sizes = (var.size for var in body.producers if not var.type.is_dynamic)
+        fuel[0] -= 1 + sum(1 + size // 4096 for size in sizes)
+        if fuel[0] < 0:
+            raise TooLong
 
 
 class Values(dict[Atom, Any]):

@@ -19,8 +19,12 @@ if TYPE_CHECKING:
 Shape = tuple[int, ...]
 BOOL, INDEX, FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
 
-# The leading extent of what a loop of unknown length stacks. Only other loops read such arrays.
-DYNAMIC = 2**40
+
+class Unbounded(int):
+    """The length of what a loop of unknown length stacks. As a number it is more than any loop's steps."""
+
+
+DYNAMIC = Unbounded(2**40)
 
 # A constant up to this size is part of the program. A larger one is passed to it as data.
 INLINE_CONSTANT = 16
@@ -38,8 +42,13 @@ class Type(NamedTuple):
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether a length is unknown. Only loops and branches pass such arrays on, to other loops."""
+        return Unbounded in map(type, self.shape)
+
     def __str__(self) -> str:
-        return f"{self.dtype}[{', '.join('?' if n == DYNAMIC else str(n) for n in self.shape)}]"
+        return f"{self.dtype}[{', '.join('?' if n is DYNAMIC else str(n) for n in self.shape)}]"
 
 
 def _operator(name: str, swap: bool = False) -> Callable[..., Atom]:
@@ -145,7 +154,10 @@ class Const(Atom):
 
     @property
     def value(self) -> np.ndarray:
-        return self.data if self.data.shape == self.shape else np.broadcast_to(self.data, self.shape)
+        """It has one row where the length is unknown."""
+        if self.data.shape == self.shape:
+            return self.data
+        return np.broadcast_to(self.data, [1 if n is DYNAMIC else n for n in self.shape])
 
     @property
     def fill(self) -> Any:
@@ -199,6 +211,19 @@ class Tape:
     @cached_property
     def has_effect(self) -> bool:
         return any(equation.op.has_effect for equation in self.equations)
+
+    @cached_property
+    def producers(self) -> dict[Atom, Equation]:
+        return {var: equation for equation in self.equations for var in equation.outputs}
+
+    @cached_property
+    def readers(self) -> dict[Atom, list[Equation]]:
+        """An equation is listed once for each time that it reads the atom."""
+        found: dict[Atom, list[Equation]] = {}
+        for equation in self.equations:
+            for atom in equation.inputs:
+                found.setdefault(atom, []).append(equation)
+        return found
 
     def walk(self) -> Iterator[Tape]:
         """This tape and all tapes inside it."""

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import dis
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import FrameType
 
 import numpy as np
 
 from fad import errors
-from fad.errors import Source, UnsupportedError, user_source
+from fad.errors import Source, UnsupportedError, is_library, user_source
 from fad.ops.check import Check, Failed, Fault
 from fad.tape import Atom, Builder, Var, building, constant, current, emit
 from fad.tape.builder import Names, state
 from fad.trace.decisions import Decision
-from fad.trace.demand import OnDemand
+from fad.trace.demand import Evaluate, OnDemand
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,15 @@ class Volatility:
 class Trace(Builder):
     """The root builder. It knows this call's inputs, so it can evaluate the tape so far."""
 
-    def __init__(self, assume_valid: bool = False) -> None:
+    def __init__(
+        self, assume_valid: bool = False, compiled: Evaluate | None = None, runs_loops: bool = False
+    ) -> None:
         super().__init__()
         self.assume_valid = assume_valid  # compiling for example inputs, whose values need not pass checks
-        self.values = OnDemand()
+        self.values = OnDemand(compiled)
+        self.runs_loops = runs_loops  # those inside a `try`, so that their errors are raised there
+        self.catches = False  # a `try` is around a loop or a branch that may fail
+        self._frame: FrameType | None = None  # the one that called the traced function
         self.ranges: dict[Atom, tuple[int, int]] = {}  # of integers such as loop counters; they spare checks
         self.underived: set[Atom] = set()  # known to carry no derivative
         self.widenings: set[Source] = set()  # the lines where a scalar makes a float32 array float64
@@ -42,12 +50,12 @@ class Trace(Builder):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         outer, errors.refusals.log = errors.refusals.log, []
-        swallowed = errors.refusals.log
+        swallowed, self._frame = errors.refusals.log, sys._getframe(2)
         try:
             with building(self):
                 yield
         finally:
-            self.is_open = False
+            self.is_open, self._frame = False, None
             self.values.shrink(0)
             errors.refusals.log = outer
         if swallowed:
@@ -56,6 +64,34 @@ class Trace(Builder):
     def only_this_call(self, reason: str, source: Source | None = None) -> None:
         """Says that the function must be traced again on every call."""
         self.volatile = self.volatile or Volatility(reason, source or user_source())
+
+    def is_inside_try(self) -> bool:
+        """Whether the traced function has a handler, or a `with` block, around the present line."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame is not self._frame:
+            if not is_library(frame.f_code.co_filename):
+                handled = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
+                if any(entry.start <= frame.f_lasti < entry.end for entry in handled):
+                    return True
+            frame = frame.f_back
+        return False
+
+    def raise_from(self, start: int) -> None:
+        """For the loops and branches from equation `start` on: lets a `try` around them catch their errors.
+
+        Those show only when the program runs. The function is then traced again, and runs them here.
+        """
+        nested = [e for e in self.equations[start:] if e.op.subtapes and e.op.has_effect]
+        if current() is not self or not nested or not self.is_inside_try():
+            return
+        self.catches = True
+        for equation in nested if self.runs_loops or self.volatile else ():
+            try:
+                self.values.check(equation)
+            except Failed as failure:
+                self.forget_from(self.equations.index(equation))
+                self.only_this_call("it catches an error of a compiled loop or branch")
+                raise failure.error() from None
 
     def is_static(self, atom: Atom) -> bool:
         """Whether the value is the same on every call."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from fad.ops.movement import Mark, Reshape, Transpose, plus
@@ -17,6 +17,7 @@ class Forward:
 
     tape: Tape
     active: set[Atom]
+    names: Names
     outputs: list[Atom]
     sweeps: list[tuple[Equation, Sweep]]
 
@@ -74,17 +75,22 @@ class _Accumulators:
         return total
 
 
-def forward(tape: Tape, inputs: Sequence[Atom], active: Sequence[bool]) -> Forward:
-    """Emits the tape, with whatever a reverse sweep towards the `active` inputs will need."""
+def forward(
+    tape: Tape, inputs: Sequence[Atom], active: Sequence[bool], undone: Container[Equation] = ()
+) -> Forward:
+    """Emits the tape, with whatever a reverse sweep towards the `active` inputs will need.
+
+    The equations in `undone` get a sweep even if they have no derivative.
+    """
     found = active_variables(tape, active)
     names = Names(zip(tape.inputs, inputs, strict=True))
     sweeps = []
     for equation in replay(tape):
         operands = names.read(equation.inputs)
-        if found.isdisjoint(equation.outputs):
+        if found.isdisjoint(equation.outputs) and equation not in undone:
             names.bind(equation.outputs, emit(equation.op, *operands))
         else:
             sweep = equation.op.forward(operands, [atom in found for atom in equation.inputs])
             names.bind(equation.outputs, sweep.outputs)
             sweeps.append((equation, sweep))
-    return Forward(tape, found, names.read(tape.outputs), sweeps)
+    return Forward(tape, found, names, names.read(tape.outputs), sweeps)

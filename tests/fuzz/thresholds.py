@@ -34,6 +34,9 @@ LOW_THRESHOLDS = {
     "LEAST_BYTES": 0,
     "MOST_BLOCKS": 1,
     "_LEAST_TERMS": 1,
+    "_LEAST_STEPS": 2,
+    "_STRETCH_WORK": 40,
+    "_PUSHED_BYTES": 8,
 }
 
 

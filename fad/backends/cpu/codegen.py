@@ -151,15 +151,41 @@ class _Section(_Function):
     def _reserve(self, buffer: Buffer, size: ir.Value) -> None:
         b, (address, capacity) = self.b, self.slot(buffer)
         with b.if_then(b.icmp_signed(">", size, b.load(capacity)), likely=False):
-            wanted = intrinsic(
-                b, "smax", size, b.add(b.load(capacity), b.add(b.lshr(b.load(capacity), i64(1)), i64(64)))
+            itemsize, old = i64(buffer.dtype.itemsize), b.load(capacity)
+            used = b.call(self._bytes_grown(), [self.scratch])
+            more = b.mul(intrinsic(b, "umin", b.sub(size, old), i64(2**58)), itemsize)
+            left = b.sub(i64(self.program.room), b.add(used, more))
+
+            def give_up_if(condition: ir.Value) -> None:
+                with b.if_then(condition, likely=False):
+                    b.store(b.sitofp(b.add(used, more), F64), self.detail)
+                    b.ret(ir.Constant(I32, NO_MEMORY))
+
+            give_up_if(b.icmp_signed("<", left, i64(0)))
+            # Half as much again, while that leaves most of the room to the others.
+            spare = intrinsic(
+                b, "smin", b.add(b.lshr(old, i64(1)), i64(64)), b.lshr(b.udiv(left, itemsize), i64(3))
             )
-            bytes_ = b.mul(intrinsic(b, "umin", wanted, i64(2**59)), i64(buffer.dtype.itemsize))
-            grown = llvm.call(b, "realloc", BYTES, b.load(address), bytes_)
-            with b.if_then(b.icmp_unsigned("==", grown, ir.Constant(BYTES, None)), likely=False):
-                b.ret(ir.Constant(I32, NO_MEMORY))
+            wanted = intrinsic(b, "smax", size, b.add(old, spare))
+            grown = llvm.call(b, "realloc", BYTES, b.load(address), b.mul(wanted, itemsize))
+            give_up_if(b.icmp_unsigned("==", grown, ir.Constant(BYTES, None)))
             b.store(grown, address)
             b.store(wanted, capacity)
+
+    def _bytes_grown(self) -> ir.Function:
+        """Given the scratch memory, the bytes that all growing buffers hold."""
+        module = self.b.module
+        if "bytes_grown" not in module.globals:
+            b, total = llvm.internal_function(module, "bytes_grown", I64, [BYTES]), i64(0)
+            b.function.attributes.add("noinline")
+            for buffer, offset in self.program.offsets.items():
+                if buffer.role is Role.GROWING:
+                    capacity = b.load(
+                        b.bitcast(b.gep(b.function.args[0], [i64(offset + 8)]), I64.as_pointer())
+                    )
+                    total = b.add(total, b.mul(capacity, i64(buffer.dtype.itemsize)))
+            b.ret(total)
+        return module.globals["bytes_grown"]
 
     def call_section(self, section: Loop, axes: Axes) -> ir.Value:
         module = self.b.module

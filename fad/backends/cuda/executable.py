@@ -75,6 +75,10 @@ def _with_graphs(block: Block, given: frozenset[Buffer], left_out: frozenset[Buf
     return tuple(result)
 
 
+class OutOfRoom(MemoryError):
+    """The growing buffers would need `args[0]` bytes."""
+
+
 class Executable:
     """Use it inside `with device.active()`."""
 
@@ -178,7 +182,11 @@ class Executable:
         if old is not None and nbytes <= old.nbytes:
             return
         self._fetch()  # sending the frame clears its status
-        new = self._growing[buffer] = self.device.allocate(max(nbytes, 2 * old.nbytes if old else 0))
+        wanted = nbytes + sum(block.nbytes for other, block in self._growing.items() if other is not buffer)
+        if wanted > self.program.room:
+            raise OutOfRoom(wanted)
+        spare = min(old.nbytes if old else 0, (self.program.room - wanted) // 8)
+        new = self._growing[buffer] = self.device.allocate(max(nbytes, (old.nbytes if old else 0) + spare))
         if old is not None:
             self.device.copy(new.address, old.address, old.nbytes)
         self._words[self.layout.addresses[buffer]] = new.address

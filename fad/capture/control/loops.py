@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fad.capture.control.reach import Reach
+from fad.capture.control.retyping import inline_retyped, reached_alike
 from fad.errors import UnsupportedError, refusals
-from fad.tape import Atom, Var, current
+from fad.tape import Atom, Tape, Var, current
 from fad.trace.agreement import agreed
 from fad.trace.carries import CARRIED, CARRY_NAMES, buffers_in, check_unspent, with_own_marks
 from fad.trace.flat import Flat
@@ -17,6 +18,7 @@ from fad.trace.spendable import Spendable
 from fad.trace.trace import Trace, this_trace
 from fad.trace.tracer import Kind
 from fad.transforms.control.loop import Length, loop
+from fad.transforms.control.nested import split
 
 # (carry, hidden carries, slices) -> (carry, hidden carries, ys)
 Step = Callable[[Any, list[Atom], list[Atom]], tuple[Any, list[Atom], list[Atom]]]
@@ -64,13 +66,27 @@ def traced_loop(
     outer = outer if outer and outer.trace is trace else None
     own = _Draft(trace) if outer is None and _has_python_number(carry) else None
     buffers: list[Spendable] = []
+    reusable: list[tuple[Tape, list[Var], Flat]] = []
 
     def body(atoms: list[Atom], slices: list[Atom]) -> tuple[list[Atom], list[Atom]]:
         count = len(hidden)
-        result, following, ys = step(with_own_marks(carry.with_atoms(atoms[count:])), atoms[:count], slices)
-        _check_leaves_alone(reach)
-        after, buffers[:] = Flat.of(check_unspent(result, CARRIED), with_bools=True), buffers_in(result)
-        if agreed(carry, after, CARRY_NAMES) is not carry or (own and own.has_gaps):
+        if reusable:
+            tape, free, after = reusable.pop()
+            following, numbers, ys = split(
+                inline_retyped(tape, [*free, *atoms, *slices]), count, len(after.numbers)
+            )
+            after = Flat.of(after.with_atoms(numbers), with_bools=True)
+        else:
+            result, following, ys = step(
+                with_own_marks(carry.with_atoms(atoms[count:])), atoms[:count], slices
+            )
+            _check_leaves_alone(reach)
+            after, buffers[:] = Flat.of(check_unspent(result, CARRIED), with_bools=True), buffers_in(result)
+        is_draft = any(draft and draft.has_gaps for draft in (own, outer))
+        if (wanted := agreed(carry, after, CARRY_NAMES)) is not carry or (own and own.has_gaps):
+            tape, free = current().finish([*following, *after.atoms, *ys])
+            if not is_draft and _serves(tape, atoms[count:], carry, wanted, after.atoms):
+                reusable.append((tape, free, after))
             raise _Again(after, bool(ys))
         return following + agreed(after, carry, (CARRY_NAMES[1], CARRY_NAMES[0])).atoms, ys
 
@@ -78,11 +94,13 @@ def traced_loop(
         hidden = control(carry.with_atoms(carry.atoms))
         token = _draft.set(outer or own)
         try:
+            start = len(trace.equations)
             last, ys = loop(body, hidden + carry.atoms, xs, length, reverse)
+            trace.raise_from(start)
             return with_own_marks(carry.with_atoms(last[len(hidden) :]), buffers), ys
         except _Again as again:
             carry = agreed(carry, again.returned, CARRY_NAMES)
-            if outer and not again.stacks and not _has_python_number(carry):
+            if outer and not reusable and not again.stacks and not _has_python_number(carry):
                 outer.has_gaps = True
                 unknown = [Var(number.type, current().depth) for number in carry.numbers]
                 return with_own_marks(carry.with_atoms(unknown)), []
@@ -95,6 +113,18 @@ def traced_loop(
         finally:
             _draft.reset(token)
         own = None
+
+
+def _serves(
+    body: Tape, variables: Sequence[Atom], traced: Flat, wanted: Flat, returned: Sequence[Atom]
+) -> bool:
+    """Whether a body that was traced for one carry is also the body for the `wanted` types."""
+    numbers = {atom for atom, new in zip(returned, wanted.numbers, strict=True) if new.kind is Kind.NUMBER}
+    for var, old, new in zip(variables, traced.numbers, wanted.numbers, strict=True):
+        reached = set() if new is old else reached_alike(body, var, new.type)
+        if reached is None or not reached.isdisjoint(numbers):
+            return False
+    return True
 
 
 def _check_leaves_alone(reach: Reach) -> None:

@@ -16,6 +16,7 @@ from fad.numpy.protocol.casting import stored, stored_item
 from fad.numpy.protocol.core import common_shape, fitted
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
+from fad.ops.affine import as_affine
 from fad.ops.movement import Iota
 from fad.ops.reduce import Cumulate
 from fad.tape import BOOL, INDEX, Atom, Type, constant, current, full
@@ -37,7 +38,7 @@ def checked_index(index: Atom, extent: int, axis: int) -> Atom:
     if not (known and known[0] >= -extent and known[1] < extent):
         fault = lambda i: IndexingError(f"index {i:.0f} is out of bounds for axis {axis} with size {extent}.")
         require((index >= -extent) & (index < extent), fault, index)
-    return ops.where(index < 0, index + extent, index)
+    return index if known and known[0] >= 0 else ops.where(index < 0, index + extent, index)
 
 
 def _true_positions(mask: Atom) -> list[Atom]:
@@ -102,21 +103,6 @@ def _entries(x: Tracer, key: Any) -> list[Any]:
     return entries
 
 
-def _linear_form(value: Atom) -> dict[Atom | None, int]:
-    """An integer as a sum of multiples of other values, with its constant term under None."""
-    if value.fill is not None:
-        return {None: value.fill}
-    if value.op in (table.add, table.subtract):
-        first, second = map(_linear_form, value.operands)
-        sign = 1 if value.op is table.add else -1
-        return {term: first.get(term, 0) + sign * second.get(term, 0) for term in first | second}
-    if value.op is table.multiply:
-        for factor, other in (value.operands, value.operands[::-1]):
-            if factor.fill is not None:
-                return {term: factor.fill * c for term, c in _linear_form(other).items()}
-    return {value: 1}
-
-
 def _moving_slice(item: slice, extent: int) -> Atom | None:
     """The positions of a slice such as i:i + 3, whose length is the same for every traced i."""
     ends = item.start, item.stop
@@ -125,9 +111,9 @@ def _moving_slice(item: slice, extent: int) -> Atom | None:
     ):
         return None
     start, stop = (end.atom for end in ends)
-    form = _linear_form(stop - start)
-    length = form.pop(None, 0)
-    if any(form.values()) or not 0 < length <= extent or start.depth < 0:
+    form = as_affine(stop) - as_affine(start)
+    length = form.offset
+    if form.terms or not 0 < length <= extent or start.depth < 0:
         return None
     fits = (start >= 0) & (start <= extent - length)
     known = this_trace().range_of(start)
@@ -161,7 +147,8 @@ def select(x: Tracer, key: Any) -> tuple[Tracer, bool]:
     has_ellipsis = any(entry is Ellipsis for entry in entries)
     is_advanced = any(isinstance(e, Tracer) and (e.kind is Kind.ARRAY or e.dtype == BOOL) for e in entries)
     spare = x.ndim - sum(map(_width, entries))
-    if not is_advanced and any(isinstance(entry, Tracer) for entry in entries):
+    is_picking = any(isinstance(e, Tracer) or (type(e) is int and steps.is_row(x)) for e in entries)
+    if is_picking and not is_advanced:
         return _picked_first(x, entries, spare)
     spans: list[range] = []
     shape: list[int] = []  # after slicing and adding axes, before any picking

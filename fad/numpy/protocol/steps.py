@@ -12,7 +12,7 @@ from fad import ops
 from fad.loops.index import row_major
 from fad.ops.movement import inverse
 from fad.ops.window import Spans
-from fad.tape import Atom, Shape
+from fad.tape import Atom, Shape, Type
 from fad.trace.lifting import is_ordered, wrap
 from fad.trace.tracer import Kind, Tracer
 from fad.trace.views import ReadOnly, Step, Uncertain
@@ -93,7 +93,19 @@ def picked(x: Tracer, indices: Sequence[Atom], axes: Sequence[int], unique: bool
     rest = [d for d in range(x.ndim) if d not in axes]
     strides = None if indices[0].shape or x.strides is None else tuple(x.strides[d] for d in rest)
     shape = indices[0].shape + tuple(x.shape[d] for d in rest)
+    if is_row(x) and not indices[0].shape:  # one step, or `a[i][j] = v` would rewrite the whole row
+        *before, row = x.steps
+        assert isinstance(row, Picked)
+        left = [d for d in range(x.ndim + len(row.axes)) if d not in row.axes]
+        picks = dict(zip((*row.axes, *(left[d] for d in axes)), (*row.indices, *indices), strict=True))
+        step = Picked(tuple(picks[d] for d in sorted(picks)), tuple(sorted(picks)), True)
+        return Tracer(x.cell, (*before, step), Type(shape, x.dtype), Kind.ARRAY, strides)
     return x.viewed(Picked(tuple(indices), tuple(axes), unique), shape, strides)
+
+
+def is_row(x: Tracer) -> bool:
+    """Whether it is a view that traced integers picked."""
+    return bool(x.steps) and isinstance(x.steps[-1], Picked) and not x.steps[-1].indices[0].shape
 
 
 def broadcast(x: Tracer, shape: Shape) -> Tracer:

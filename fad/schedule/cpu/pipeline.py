@@ -13,6 +13,7 @@ from fad.schedule.cpu.libraries import WORTH_A_STALL, product_beside_library, wa
 from fad.schedule.cpu.tiles import tiled
 from fad.schedule.job import Job
 from fad.schedule.pipeline import fused_program
+from fad.schedule.promotion import promoted
 from fad.schedule.threads import threaded, threaded_product
 
 
@@ -42,5 +43,6 @@ def _for_cpu(block: Block, beside_library: bool, outer: tuple[Axis, ...] = ()) -
 
 def cpu_program(job: Job) -> Program:
     program = fused_program(job, across_calls=True)
-    body = _for_cpu(jammed(program.body, Order.STEPS), wakes_library(program.body))
-    return memory.plan(dataclasses.replace(program, body=jammed(body, Order.ANY)))
+    body = _for_cpu(promoted(jammed(program.body, Order.STEPS)), wakes_library(program.body))
+    planned = memory.plan(dataclasses.replace(program, body=jammed(body, Order.ANY)))
+    return dataclasses.replace(planned, room=job.room)

@@ -43,7 +43,7 @@ _ON_CHIP_BYTES = 1024
 
 def gpu_program(job: Job, has_blas: bool = True) -> Program:
     """Its last argument is the mailbox, through which the host reads sizes and tests."""
-    return scheduled(fused_program(job), has_blas, len(job.tape.inputs))
+    return dataclasses.replace(scheduled(fused_program(job), has_blas, len(job.tape.inputs)), room=job.room)
 
 
 def scheduled(program: Program, has_blas: bool = False, inputs: int = 0) -> Program:

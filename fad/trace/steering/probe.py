@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,8 +83,26 @@ class _Probe:
             run.outcomes.update((var, bool(values[var])) for var in equation.outputs if var in truths)
 
         with contextlib.suppress(Failed, IndexError, np.linalg.LinAlgError):
-            interpreter.run(self._tape, self._moved(step), note)
+            try:
+                with this_trace().values.limited():
+                    interpreter.run(self._tape, self._moved(step), note)
+            except interpreter.TooLong:
+                self._run_compiled(self._moved(step), note)
         return run
+
+    def _run_compiled(
+        self, inputs: Sequence[Any], note: Callable[[Equation, interpreter.Values], None]
+    ) -> None:
+        tape, compiled = self._tape, this_trace().values.compiled
+        assert compiled is not None
+        seen = [e for e in tape.equations if is_comparison(e) or not set(self._truths).isdisjoint(e.outputs)]
+        compared = (x for e in seen if is_comparison(e) for x in e.inputs)
+        atoms = tuple(dict.fromkeys([*self._truths, *compared]))
+        values = interpreter.Values(
+            zip(atoms, compiled(Tape(tape.inputs, tape.equations, atoms), inputs), strict=True)
+        )
+        for equation in seen:
+            note(equation, values)
 
     def flips(self, decision: Decision, step: float) -> bool:
         return self.at(step).outcomes.get(decision.truth, decision.outcome) != decision.outcome

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,11 +28,26 @@ from fad.tape import (
 )
 from fad.tape.builder import Builder, building
 from fad.transforms.batch import batch, mapped_outputs, with_lanes
-from fad.transforms.control.loop_reverse import Linearised, linearise
-from fad.transforms.control.nested import Nesting, chosen, narrowed, only_if, split, spread, with_inputs
+from fad.transforms.control.carries import updated_input
+from fad.transforms.control.nested import (
+    Follow,
+    Nesting,
+    chosen,
+    narrowed,
+    only_if,
+    present,
+    split,
+    spread,
+    with_inputs,
+)
+from fad.transforms.control.saving import ReverseStep
+from fad.transforms.control.stacks import Pop, Push
+from fad.transforms.control.step import Nested, Step, is_in_loop
 from fad.transforms.jvp import active_outputs, jvp
 
 Branch = Callable[[], Sequence[Maybe]]
+
+_PUSHED_BYTES = 1024  # in a loop, a branch saves anything larger only on the steps that take it
 
 
 def cond(test: Atom, yes: Branch, no: Branch, final: bool = False) -> list[Any]:
@@ -53,9 +69,10 @@ def join(
     test: Atom, builders: Sequence[Builder], results: Sequence[Sequence[Maybe]], final: bool = False
 ) -> list[Any]:
     """Emits the choice between two branches that are already built."""
-    pairs = list(zip(*results, strict=True))
+    pairs = [_from_one_side(builders, *pair) for pair in zip(*results, strict=True)]
+    results = list(zip(*pairs, strict=True)) or results
     differs = [a is not b for a, b in pairs]
-    types = [(a or b).type for a, b in chosen(pairs, differs)]
+    types = [present(pair)[0].type for pair in chosen(pairs, differs)]
     closed = [
         builder.finish([or_zeros(x, type) for x, type in zip(chosen(own, differs), types, strict=True)])
         for builder, own in zip(builders, results, strict=True)
@@ -64,6 +81,25 @@ def join(
     yes, no = (with_inputs(tape, operands) for tape, _ in closed)
     outputs = emit(Cond(yes, no, final), test, *operands)
     return [new or same for new, (same, _) in zip(spread(outputs, differs), pairs, strict=True)]
+
+
+def _from_one_side(builders: Sequence[Builder], yes: Maybe, no: Maybe) -> tuple[Maybe, Maybe]:
+    """A stack is read only where the branch that wrote it was taken, so the other branch need not give one."""
+    if yes is None or no is None or yes is no or not yes.type.is_dynamic:
+        return yes, no
+    made = {var for equation in builders[1].equations if not equation.op.cheap for var in equation.outputs}
+
+    def is_made(x: Atom) -> bool:
+        return x in made or any(map(is_made, x.operands if x.op and x.op.cheap else ()))
+
+    return (None, no) if is_made(no) or yes.fill is not None else (yes, None)
+
+
+@dataclass
+class _Branches(Nested):
+    steps: Sequence[Step]
+    saved: Sequence[dict[Atom, Atom]]  # for each branch, by its variable
+    is_inner: bool
 
 
 @dataclass(frozen=True)
@@ -80,6 +116,14 @@ class Cond(Nesting):
 
     def _each(self, test: Atom, rule: Callable[[Tape], Sequence[Maybe]], final: bool = False) -> list[Any]:
         return cond(test, lambda: rule(self.yes), lambda: rule(self.no), final)
+
+    def operand_for(self, j: int, follow: Follow) -> int | None:
+        i = follow(self.yes, j)
+        return i + 1 if i is not None and i == follow(self.no, j) else None
+
+    def result_for(self, i: int, follow: Follow) -> int | None:
+        j = follow(self.yes, i - 1) if i else None
+        return j if j is not None and j == follow(self.no, i - 1) else None
 
     def infer(self, *inputs: Type) -> Sequence[Type]:
         types = [atom.type for atom in self.yes.outputs]
@@ -104,28 +148,49 @@ class Cond(Nesting):
         return outputs, slopes
 
     def forward(self, inputs: Sequence[Atom], active: Sequence[bool]) -> Sweep:
-        """Each branch also gives what its reverse sweep needs, and zeros for what the other's does."""
+        """Each branch also gives what its reverse sweep may need, and zeros for what the other's may."""
         test, *operands = inputs
-        yes, no = (linearise(tape, (), len(operands), active[1:]) for tape in self.subtapes)
-        count = len(self.yes.outputs)
+        count, is_inner = len(self.yes.outputs), is_in_loop()
+        lasting = {k for k, x in enumerate(operands) if x.depth <= 0 or not is_inner}
+        steps = [
+            Step(tape, (), active[1:], lasting, dict.fromkeys(range(count)), is_inner)
+            for tape in self.subtapes
+        ]
+        offered = [[var for var in step.offered if var not in step.inputs] for step in steps]
 
-        def run(own: Linearised) -> list[Maybe]:
-            outputs, _, saved = split(own.run(operands), count, len(operands))
-            gaps = [None] * (len((no if own is yes else yes).saved) - len(operands))
-            return [*outputs, *saved, *gaps] if own is yes else [*outputs, *gaps, *saved]
+        def run(side: int) -> list[Maybe]:
+            outputs, values = split(steps[side].run(operands, offered[side]), count)
+            values = [Push()(x) if is_inner and _is_large(x) else x for x in values]
+            gaps = [None] * len(offered[1 - side])
+            return [*outputs, *gaps, *values] if side else [*outputs, *values, *gaps]
 
-        results = cond(test, lambda: run(yes), lambda: run(no))
-        outputs, for_yes, for_no = split(results, count, len(yes.saved) - len(operands))
-        return Sweep(inputs, active, outputs, ((yes, for_yes), (no, for_no)))
+        outputs, *values = split(cond(test, lambda: run(0), lambda: run(1)), count, len(offered[0]))
+        saved = [dict(zip(own, found, strict=True)) for own, found in zip(offered, values, strict=True)]
+        return Sweep(inputs, active, outputs, _Branches(steps, saved, is_inner))
 
     def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
-        test, *operands = sweep.inputs
+        (test, *operands), branches = sweep.inputs, sweep.saved
+        yes, no = branches.steps
+        restored = [j for j in yes.chains if j in no.chains and self.operand_for(j, updated_input)]
+        restored *= branches.is_inner
 
-        def back(own: Linearised, saved: list[Atom]) -> list[Maybe]:
-            return own.step_back(dict(zip(own.saved, operands + saved, strict=True)), cotangents, totals[1:])
+        def back(side: int) -> list[Maybe]:
+            step, offered = branches.steps[side], branches.saved[side]
+            reverse = ReverseStep(step, cotangents, totals[1:])
+            reverse.use_undo_logs(math.inf)
+            saved = reverse.saved + (reverse.for_restoring() if restored else [])
+            given = dict(zip(step.inputs, operands, strict=True))
+            known = {var: given[var] for var in step.lasting}
+            for var in saved:
+                value = given.get(var) or offered[var]
+                known[var] = value if value.type == var.type else Pop()(value)
+            finals = {j: sweep.outputs[j] for j in (step.chains if restored else reverse.undone)}
+            results, before = reverse.emit(known, [*cotangents, *totals[1:]], finals)
+            return [*results, *(before[j] for j in restored)]
 
-        yes, no = sweep.saved
-        return [None, *cond(test, lambda: back(*yes), lambda: back(*no))]
+        results, before = split(cond(test, lambda: back(0), lambda: back(1)), len(operands))
+        branches.restored.update(zip(restored, before, strict=True))
+        return [None, *results]
 
     def batch(
         self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
@@ -134,7 +199,10 @@ class Cond(Nesting):
 
             def select(test: Atom, *operands: Atom) -> list[Atom]:
                 results = only_if(self.yes, test, operands), only_if(self.no, ~test, operands)
-                return [ops.where(test, a, b) for a, b in zip(*results, strict=True)]
+                return [
+                    (b if a.fill is not None else a) if a.type.is_dynamic else ops.where(test, a, b)
+                    for a, b in zip(*results, strict=True)
+                ]
 
             types = [Type((), BOOL), *(var.type for var in self.yes.inputs)]
             return batch(subtape(select, types)[0], size, mapped, inputs)
@@ -170,26 +238,43 @@ class Cond(Nesting):
     def lower(self, lowering: Lowering, *inputs: Array) -> Sequence[Array]:
         test, *operands = inputs
         test = lowering.copy(test, "the test of a branch")
-        targets: list[Array] = []
+        targets: list[Array | None] = []
         for j, atom in enumerate(self.yes.outputs):
             # A result that a branch passes on or updates stays in its operand's memory.
             origins = (operands[i] for tape in self.subtapes if (i := _origin(tape, j)) is not None)
-            kept = next((x for x in origins if not is_tiny(x.shape) and lowering.is_writable(x)), None)
-            reason = "the result of a branch"
-            targets.append(
-                lowering.writable(kept, reason, *targets, result=j)
-                if kept
-                else lowering.allocate(atom.type, reason, j)
+            kept = next(
+                (
+                    x
+                    for x in origins
+                    if x.type == atom.type and not is_tiny(x.shape) and lowering.is_writable(x)
+                ),
+                None,
             )
-        lowering.add(If(test.expr, *(lowering.block(tape, operands, targets) for tape in self.subtapes)))
-        return targets
+            reason = "the result of a branch"
+            if atom.type.is_dynamic:
+                targets.append(None)
+            elif kept:
+                targets.append(lowering.writable(kept, reason, *filter(None, targets), result=j))
+            else:
+                targets.append(lowering.allocate(atom.type, reason, j))
+        (yes, from_yes), (no, from_no) = (lowering.block(tape, operands, targets) for tape in self.subtapes)
+        lowering.add(If(test.expr, yes, no))
+        stacks = (a if a.expr.buffers else b for a, b in zip(from_yes, from_no, strict=True))
+        return [target or next(stacks) for target in targets]
+
+
+def _is_large(x: Atom) -> bool:
+    return x.type.nbytes > _PUSHED_BYTES and not x.type.is_dynamic
 
 
 def _origin(tape: Tape, j: int) -> int | None:
     """The input that output j is, or is an in-place update of."""
     atom = tape.outputs[j]
-    for equation in reversed(tape.equations):
-        source = equation.op.overwrites
-        if atom in equation.outputs and source is not None and source < len(equation.inputs):
-            atom = equation.inputs[source]
-    return next((i for i, var in enumerate(tape.inputs) if var is atom), None)
+    while equation := tape.producers.get(atom):
+        op = equation.op
+        is_nested = isinstance(op, Nesting)
+        source = op.operand_for(equation.outputs.index(atom), _origin) if is_nested else op.overwrites  # type: ignore[attr-defined]
+        if source is None or source >= len(equation.inputs):
+            return None
+        atom = equation.inputs[source]
+    return tape.inputs.index(atom) if atom in tape.inputs else None

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from fad import ops
-from fad.loops import statements
-from fad.loops.arrays import Array, Lowering, is_tiny, placeholders
-from fad.loops.exprs import apply, as_index, literal
-from fad.loops.index import ZERO, Axis, Index
+from fad.loops.arrays import Array, Lowering
 from fad.ops.movement import or_zeros
 from fad.tape import (
     BOOL,
-    DYNAMIC,
-    INDEX,
     Atom,
     Maybe,
     Primitive,
@@ -27,6 +21,7 @@ from fad.tape import (
     Tape,
     Type,
     Var,
+    current,
     emit,
     full,
     inline,
@@ -35,37 +30,15 @@ from fad.tape import (
 )
 from fad.tape.builder import Names, replay
 from fad.transforms.batch import batch, mapped_outputs, with_lanes
-from fad.transforms.control import loop_reverse
-from fad.transforms.control.nested import (
-    Nesting,
-    chosen,
-    is_dynamic,
-    narrowed,
-    only_if,
-    split,
-    spread,
-    with_inputs,
-)
-from fad.transforms.jvp import active_outputs, jvp
-
-Step = Callable[[list[Atom], list[Atom]], tuple[Sequence[Atom], Sequence[Atom]]]
-
-
-class Trips(enum.Enum):
-    """How a loop of unknown length ends."""
-
-    COUNTED = "counted"  # its first constant says how many steps it takes
-    WHILE = "while"  # it runs for as long as its first carry is true
-
-    def __str__(self) -> str:
-        return self.value
-
-
-Length = int | Atom | Trips  # fixed, counted by an int64 scalar, or Trips.WHILE
+from fad.transforms.control import loop_forms, loop_lowering, loop_reverse
+from fad.transforms.control.nested import chosen, least_flags, narrowed, only_if, split, spread, with_inputs
+from fad.transforms.control.stacks import stacked
+from fad.transforms.control.trips import Body, Length, Repeating, Trips
+from fad.transforms.jvp import jvp
 
 
 def loop(
-    step: Step,
+    step: Body,
     init: Sequence[Atom],
     xs: Sequence[Atom],
     length: Length,
@@ -79,111 +52,68 @@ def loop(
         return [*carry, *ys]
 
     tape, free = subtape(body, [x.type for x in init] + [Type(x.shape[1:], x.dtype) for x in xs])
-    consts: list[Atom] = list(free)
+    outer, before, rows = split(tape.inputs, len(free), len(init))
+    after, ys = split(tape.outputs, len(init))
+
+    # A carry that no step changes is a constant.
+    changes = [
+        a is not b or (k == 0 and length is Trips.WHILE)
+        for k, (a, b) in enumerate(zip(before, after, strict=True))
+    ]
+    stays = [not changed for changed in changes]
+    consts, fixed = [*free, *chosen(init, stays)], [*outer, *chosen(before, stays)]
     if isinstance(length, Atom):
-        tape, consts, length = (
-            with_inputs(tape, [Var(length.type, 0), *tape.inputs]),
-            [length, *consts],
-            Trips.COUNTED,
-        )
-    op = Loop(tape, len(consts), len(init), length, reverse, final)
-    carry, ys = split(emit(op, *consts, *init, *xs), len(init))
-    unchanged = [a is b for a, b in zip(op.parts(tape.inputs)[1], tape.outputs, strict=False)]
-    return [first if same else last for first, last, same in zip(init, carry, unchanged, strict=True)], ys
+        consts, fixed, length = [length, *consts], [Var(length.type, 0), *fixed], Trips.COUNTED
+    tape = Tape((*fixed, *chosen(before, changes), *rows), tape.equations, (*chosen(after, changes), *ys))
+    op, inputs = (
+        Loop(tape, len(consts), sum(changes), length, reverse, final),
+        [*consts, *chosen(init, changes), *xs],
+    )
 
-
-def _computed_once(lowering: Lowering, x: Array) -> Array:
-    """A loop's constant in memory, without the axes along which it only repeats."""
-    extents = tuple(axis.extent if axis in x.expr.axes else 1 for axis in placeholders(x.shape))
-    distinct = x if extents == x.shape else x.view(extents, lambda at: at)
-    stored = lowering.store(distinct, "the same on every step of a loop")
-    return stored.view(x.shape, lambda at: [i if n > 1 else ZERO for i, n in zip(at, extents, strict=True)])
-
-
-def _without_overflow(count: Array, stride: int) -> Index:
-    """A number of rows to make room for. One whose size would wrap round becomes one that is merely impossible."""
-    return as_index(apply("minimum", INDEX, count.expr, literal(2**62 // stride, INDEX)))
-
-
-def _settle(flags: Sequence[bool], grow: Callable[[list[bool]], Sequence[bool]]) -> list[bool]:
-    """The least flags, from these up, that `grow` adds nothing to."""
-    settled = list(flags)
-    while (grown := [a or b for a, b in zip(settled, grow(settled), strict=False)]) != settled:
-        settled = grown
-    return settled
+    results = loop_forms.unrolled(op, inputs) if current().depth and not final else None
+    if results is None and not final:
+        results = loop_forms.with_element_carried(op, inputs)
+    carry, ys = split(emit(op, *inputs) if results is None else results, op.carries)
+    return [last or first for last, first in zip(spread(carry, changes), init, strict=True)], ys
 
 
 @dataclass(frozen=True)
-class Loop(Nesting):
-    """Takes constants, a carry and arrays to slice. Its body maps them to the next carry and values to stack."""
-
-    body: Tape
-    consts: int
-    carries: int
-    length: int | Trips
-    reverse: bool
+class Loop(Repeating):
     final: bool = field(default=False, repr=False)  # already expanded
-    _cache: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
-
-    @property
-    def subtapes(self) -> tuple[Tape, ...]:
-        return (self.body,)
-
-    @property
-    def _steps(self) -> int:
-        """The length of what it slices and stacks."""
-        return self.length if isinstance(self.length, int) else DYNAMIC
-
-    def parts(self, inputs: Sequence[Any]) -> list[list[Any]]:
-        return split(inputs, self.consts, self.carries)
-
-    def length_of(self, inputs: Sequence[Atom]) -> Length:
-        return inputs[0] if self.length is Trips.COUNTED else self.length
+    loop = staticmethod(loop)
 
     def infer(self, *inputs: Type) -> Sequence[Type]:
-        stacked = lambda atoms: [Type((self._steps, *atom.shape), atom.dtype) for atom in atoms]
+        all_steps = lambda atoms: [Type((self.steps, *atom.shape), atom.dtype) for atom in atoms]
         consts, carry, xs = self.parts(self.body.inputs)
         new_carry, ys = split(self.body.outputs, self.carries)
-        assert list(inputs) == [var.type for var in consts + carry] + stacked(xs)
+        assert list(inputs) == [var.type for var in consts + carry] + all_steps(xs)
         assert [var.type for var in carry] == [atom.type for atom in new_carry]
-        return [var.type for var in carry] + stacked(ys)
+        return [var.type for var in carry] + all_steps(ys)
 
     def evaluate(self, *inputs: Any) -> Sequence[Any]:
         consts, carry, xs = self.parts(inputs)
-        count = self._steps if self.length is not Trips.COUNTED else int(consts[0])
+        count = self.steps if self.length is not Trips.COUNTED else int(consts[0])
         rows = []
         for t in range(count)[:: -1 if self.reverse else 1]:
             if self.length is Trips.WHILE and not carry[0]:
                 break
-            carry, ys = split(
-                interpreter.run(self.body, [*consts, *carry, *(x[t, ...] for x in xs)]), self.carries
-            )
+            interpreter.take_step(self.body)
+            slices = [x[min(t, len(x) - 1), ...] for x in xs]  # a constant of unknown length has one row
+            carry, ys = split(interpreter.run(self.body, [*consts, *carry, *slices]), self.carries)
             rows.append([np.array(y) for y in ys])
         rows = rows[::-1] if self.reverse else rows
         models = enumerate(self.body.outputs[self.carries :])
-        return carry + [
-            np.array([row[k] for row in rows], y.dtype).reshape(len(rows), *y.shape) for k, y in models
-        ]
+        return carry + [stacked([row[k] for row in rows], y.type) for k, y in models]
 
     # ---- Derivatives
 
-    def settled_activity(self, active: Sequence[bool]) -> tuple[list[bool], list[bool]]:
-        """Which of the body's inputs and outputs have a derivative on some step."""
-        key = ("active", *active)
-        if key not in self._cache:
-            consts, carry, xs = self.parts(active)
-            carry = _settle(carry, lambda now: active_outputs(self.body, consts + now + xs))
-            inputs = consts + carry + xs
-            self._cache[key] = inputs, carry + active_outputs(self.body, inputs)[self.carries :]
-        return self._cache[key]
-
     def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
-        return self.settled_activity(active)[1]
+        return self.moving(active)[1]
 
     def jvp(
         self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
     ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
-        moving, moved = self.settled_activity([tangent is not None for tangent in tangents])
+        moving, moved = self.moving([tangent is not None for tangent in tangents])
         (consts, init, xs), (_, in_carry, in_xs) = self.parts(inputs), self.parts(moving)
         filled = [or_zeros(t, x.type) for t, x in zip(tangents, inputs, strict=True)]
 
@@ -207,28 +137,10 @@ class Loop(Nesting):
         return carry + ys, spread(d_carry + d_ys, moved)
 
     def forward(self, inputs: Sequence[Atom], active: Sequence[bool]) -> Sweep:
-        consts, init, xs = self.parts(inputs)
-        linear = loop_reverse.linearise(self.body, consts, self.carries, self.settled_activity(active)[0])
-        counter = [full(Type((), INDEX), 0)] * (self.length is Trips.WHILE)
-
-        def step(carry: list[Atom], slices: list[Atom]) -> tuple[list[Atom], list[Atom]]:
-            carry, count = split(carry, self.carries)
-            carry, stacked = split(linear.run(carry + slices), self.carries)
-            return carry + [n + 1 for n in count], stacked
-
-        last, stacked = loop(step, init + counter, xs, self.length_of(inputs), self.reverse)
-        (carry, count), (ys, saved) = (
-            split(last, self.carries),
-            split(stacked, len(self.body.outputs) - self.carries),
-        )
-        return Sweep(
-            inputs, active, carry + ys, (linear, saved, count[0] if count else self.length_of(inputs))
-        )
+        return loop_reverse.forward(self, inputs, active)
 
     def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
-        linear, saved, length = sweep.saved
-        backwards = lambda step, init, xs: loop(step, init, xs, length, not self.reverse)
-        return linear.reverse(backwards, sweep.inputs, saved, cotangents, totals)
+        return loop_reverse.reverse(self, sweep, cotangents, totals)
 
     # ---- Batching
 
@@ -236,7 +148,7 @@ class Loop(Nesting):
         self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
     ) -> tuple[Sequence[Atom], Sequence[bool]]:
         (consts, init, xs), (in_consts, in_init, in_xs) = self.parts(inputs), self.parts(mapped)
-        lanes = _settle(in_init, lambda now: mapped_outputs(self.body, size, in_consts + now + in_xs))
+        lanes = least_flags(in_init, lambda now: mapped_outputs(self.body, size, in_consts + now + in_xs))
         xs = [ops.move_axis(x, 0, 1) if m else x for x, m in zip(xs, in_xs, strict=True)]
         is_ragged = (self.length is Trips.WHILE and lanes[0]) or (
             self.length is Trips.COUNTED and in_consts[0]
@@ -312,7 +224,7 @@ class Loop(Nesting):
         if key not in self._cache:
             carry, ys = split(needed, self.carries)
             carry[:1] = [True] if self.length is Trips.WHILE else carry[:1]
-            carry = _settle(carry, lambda now: self.parts(narrowed(self.body, now + ys)[1])[1])
+            carry = least_flags(carry, lambda now: self.parts(narrowed(self.body, now + ys)[1])[1])
             body, used = narrowed(self.body, carry + ys)
             consts, _, xs = self.parts(used)
             consts[:1] = [True] if self.length is Trips.COUNTED else consts[:1]
@@ -343,54 +255,27 @@ class Loop(Nesting):
             if (
                 is_safe
                 and all(a in names or not isinstance(a, Var) for a in equation.inputs)
-                and not any(map(is_dynamic, equation.outputs))
+                and not any(var.type.is_dynamic for var in equation.outputs)
             ):
                 names.bind(equation.outputs, emit(op, *names.read(equation.inputs)))
             else:
                 inside.append(equation)
 
+        sums = [k for k in loop_forms.sums_of(self) if carry_vars[k] not in names]
+
         def step(carry: list[Atom], slices: list[Atom]) -> tuple[list[Atom], list[Atom]]:
+            # A step's terms are added up first, so that the carry gets one addition that the scheduler can see.
+            given = [loop_forms.zero_like(x) if k in sums else x for k, x in enumerate(carry)]
             known: dict[Any, Atom] = (
-                dict(zip(self.body.inputs[self.consts :], carry + slices, strict=True)) | names
+                dict(zip(self.body.inputs[self.consts :], given + slices, strict=True)) | names
             )
             outputs = inline(Tape(tuple(known), tuple(inside), self.body.outputs), list(known.values()))
             new, ys = split(outputs, self.carries)
+            new = [carry[k] + x if k in sums else x for k, x in enumerate(new)]
             return [c if var in names else n for var, c, n in zip(carry_vars, carry, new, strict=True)], ys
 
         carry, ys = loop(step, init, xs, self.length_of(inputs), self.reverse, final=True)
         return carry + ys
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Sequence[Array]:
-        consts, init, xs = self.parts(inputs)
-        consts = [_computed_once(lowering, x) if x.expr.cost else x for x in consts]
-        xs = [
-            lowering.store(x, "computed for all steps of a loop at once") if x.expr.cost > 4 else x
-            for x in xs
-        ]
-        carry: list[Array] = []
-        for k, start in enumerate(init):
-            if is_tiny(start.shape):  # in memory of its own, which becomes registers
-                carry.append(lowering.copy(start, "the carry of a loop"))
-            else:
-                carry.append(
-                    lowering.writable(
-                        start, "the carry of a loop", *consts, *xs, *carry, *init[k + 1 :], result=k
-                    )
-                )
-        types = self.infer(*(x.type for x in inputs))
-        ys = [
-            lowering.allocate(types[k], "kept from every step of a loop", k)
-            for k in range(self.carries, len(types))
-        ]
-
-        axis = Axis.fresh(self._steps)
-        limit = as_index(consts[0].expr) if self.length is Trips.COUNTED else None
-        t = (limit or Index(axis.extent)) - Index.of(axis) - 1 if self.reverse else Index.of(axis)
-        row = lambda x: x.view(x.shape[1:], lambda at: (t, *at))
-        growing = [y.region for y in ys if y.region and y.shape[0] == DYNAMIC]
-        rows = lambda stride: _without_overflow(consts[0], stride) if limit else t + 1
-        room = [statements.Reserve(r.buffer, rows(r.strides[0]) * r.strides[0]) for r in growing]
-        body = lowering.block(self.body, [*consts, *carry, *map(row, xs)], [*carry, *map(row, ys)])
-        test = carry[0].expr if self.length is Trips.WHILE else None
-        lowering.add(statements.Loop(axis, (*room, *body), statements.Order.STEPS, limit, test))
-        return carry + ys
+        return loop_lowering.lower(self, lowering, inputs)

@@ -1,129 +1,128 @@
-"""The reverse of a loop is a loop. This decides what each step saves for it, and builds its body.
-
-The forward loop stacks every value that would be costly to get back. The reverse body reads those
-that it needs, and the others are pruned like any unused result.
-"""
+"""The reverse of a loop is a loop. It reads what the forward one stacked, and carries the accumulators."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fad.ops.movement import or_zeros, plus
-from fad.tape import Atom, Builder, Maybe, Tape, building, current, inline, subtape
-from fad.transforms import vjp
-from fad.transforms.control.nested import chosen, is_dynamic, present, recompute, split, spread
+from fad.tape import INDEX, Atom, Maybe, Sweep, Type, current, full
+from fad.transforms.control import revolve
+from fad.transforms.control.budget import current_budget
+from fad.transforms.control.carries import stride_of
+from fad.transforms.control.nested import chosen, present, split, spread
+from fad.transforms.control.saving import ReverseStep
+from fad.transforms.control.step import Nested, Step, is_in_loop
+from fad.transforms.control.trips import Repeating, Trips
+
+# Independent steps that write a result each may as well save this much, and not compute it twice.
+_FEW_BYTES = 32
 
 
-def _worth_saving(builder: Builder, carries: int) -> list[Atom]:
-    """A cheap operation is repeated, unless that would mean saving something larger in its place.
-
-    So a step that reads one element of a large carry saves that element, and never the carry.
-    """
-    saved: list[Atom] = list(builder.inputs[:carries])
-    varying: set[Atom] = set(builder.inputs)
-    costly = set(saved)  # saved, or recomputed from what is
-    for equation in builder.equations:
-        if varying.isdisjoint(equation.inputs):
-            continue
-        varying.update(equation.outputs)
-        sources = [atom for atom in equation.inputs if atom in costly]
-        for var in equation.outputs:
-            is_repeated = equation.op.cheap and all(atom.size <= var.size for atom in sources)
-            if not (is_repeated or is_dynamic(var)):
-                saved.append(var)
-            if sources or not is_repeated:
-                costly.add(var)
-    return saved
+@dataclass
+class _Stacked(Nested):
+    step: Step
+    stacks: dict[Atom, Atom]  # by the step's variable
+    count: int | Atom
+    strides: dict[int, int]  # of the carries that are counters
+    is_inner: bool  # a loop around this one stacks its stacks, and answers for the memory
 
 
-@dataclass(frozen=True)
-class Linearised:
-    """The forward sweep of one step, or of a branch, on variables of its own for the carry and the slices."""
+def forward(op: Repeating, inputs: Sequence[Atom], active: Sequence[bool]) -> Sweep:
+    consts, init, xs = op.parts(inputs)
+    found = enumerate(map(stride_of, op.parts(op.body.inputs)[1], op.body.outputs))
+    strides = {k: stride for k, stride in found if stride is not None}
+    lasting = {*strides, *range(op.carries, op.carries + len(xs))}
+    carried = {k: op.consts + k for k in range(op.carries)}
+    step = Step(op.body, consts, op.moving(active)[0], lasting, carried, is_repeated=True)
+    counter = [full(Type((), INDEX), 0)] * (op.length is Trips.WHILE)
 
-    forward: vjp.Forward
-    builder: Builder
-    consts: int
-    carries: int
-    active: Sequence[bool]
-    saved: list[Atom]
+    def body(carry: list[Atom], slices: list[Atom]) -> tuple[list[Atom], list[Atom]]:
+        carry, count = split(carry, op.carries)
+        results = step.run(carry + slices, list(step.offered))
+        carry, ys, offered = split(results, op.carries, len(op.body.outputs) - op.carries)
+        return carry + [n + 1 for n in count], ys + step.marked(offered)
 
-    def run(self, inputs: Sequence[Atom]) -> list[Atom]:
-        """Emits the step. Gives its outputs, and then the values to save."""
-        tape, free = self.builder.finish([*self.forward.outputs, *self.saved])
-        return inline(tape, [*free, *inputs])
+    last, stacked = op.loop(body, init + counter, xs, op.length_of(inputs), op.reverse)
+    (carry, count), (ys, stacks) = split(last, op.carries), split(stacked, len(op.body.outputs) - op.carries)
+    steps: Any = count[0] if count else op.length_of(inputs)
+    saved = _Stacked(step, dict(zip(step.offered, stacks, strict=True)), steps, strides, is_in_loop())
+    return Sweep(inputs, active, carry + ys, saved)
 
-    def step_back(
-        self, known: dict[Atom, Atom], cotangents: Sequence[Maybe], totals: Sequence[Maybe]
-    ) -> list[Maybe]:
-        """Emits one reverse step, given stand-ins for the saved values and the slices."""
-        incoming = [*cotangents, *totals]
-        results: list[Maybe] = []
 
-        def sweep(*given: Atom) -> list[Atom]:
-            results.extend(self.forward.reverse(*split(spread(given, incoming), len(cotangents))))
-            return present(results)
+def reverse(op: Repeating, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> list[Maybe]:
+    stacked: _Stacked = sweep.saved
+    step, count = stacked.step, stacked.count
+    (consts, init, xs), (to_consts, to_init, to_xs) = op.parts(sweep.inputs), op.parts(totals)
+    of_carry, of_ys = split(cotangents, op.carries)
+    moving = (
+        op.moving(sweep.active)[0][: op.consts + op.carries]
+        if any(cotangents)
+        else [False] * len(consts + init)
+    )
+    start = chosen(
+        (or_zeros(t, x.type) for t, x in zip(to_consts + of_carry, consts + init, strict=True)), moving
+    )
 
-        tape, free = subtape(sweep, [atom.type for atom in present(incoming)])
-        local = {var for equation in self.builder.equations for var in equation.outputs}
-        return spread(inline(tape, recompute(free, known, local.__contains__) + present(incoming)), results)
+    def incoming(carry: Sequence[Atom], rows: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        sums, flowing = split(spread(carry, moving), op.consts)
+        row_cotangents, row_totals = split(spread(rows, of_ys + to_xs), len(of_ys))
+        return flowing + row_cotangents, [*sums, *[None] * op.carries, *row_totals]
 
-    def reverse(
-        self,
-        backwards: Callable[..., Any],
-        inputs: Sequence[Atom],
-        saved: Sequence[Atom],
-        cotangents: Sequence[Maybe],
-        totals: Sequence[Maybe],
-    ) -> list[Maybe]:
-        """Emits the reverse loop. It carries the constants' accumulators and the carry's cotangent."""
-        parts = lambda items: split(items, self.consts, self.carries)
-        (consts, init, xs), (to_consts, to_init, to_xs) = parts(inputs), parts(totals)
-        of_carry, of_ys = split(cotangents, self.carries)
-        moving = self.active[: self.consts + self.carries]
-        start = chosen(
-            (or_zeros(t, x.type) for t, x in zip(to_consts + of_carry, consts + init, strict=True)), moving
+    by_rows = present(of_ys + to_xs)
+    back = ReverseStep(step, *incoming(start, [full(Type(x.shape[1:], x.dtype), 0) for x in by_rows]))
+    back.use_undo_logs(count if isinstance(count, int) and count else math.inf)
+    is_sum = all(
+        new is old for new, old in zip(back.outputs[op.consts :], back.inputs[: op.carries], strict=False)
+    )
+    held = [atom.type for atom in back.saved]
+    if (
+        held
+        and (is_sum or sum(type.nbytes for type in held) > _FEW_BYTES)
+        and (part := back.independent_part())
+    ):
+        back.compute_again(part)
+    if not stacked.is_inner:
+        schedule = revolve.schedule_for(op, sweep, count, held, back.recomputed)
+        if schedule:
+            return revolve.reverse(op, schedule, sweep, cotangents, totals)
+    if held and not back.saved:
+        current_budget().report.methods[current().source] = (
+            "its steps are independent, so each is computed again"
         )
-        changed: list[bool] = []
 
-        def step(carry: list[Atom], slices: list[Atom]) -> tuple[list[Atom], list[Atom]]:
-            sums, flowing = split(spread(carry, moving), self.consts)
-            values, rest = split(slices, len(saved) + len(xs))
-            row_cotangents, row_totals = split(spread(rest, of_ys + to_xs), len(of_ys))
-            known = dict(zip([*self.saved, *self.builder.inputs[self.carries :]], values, strict=True))
-            updated = self.step_back(
-                known, flowing + row_cotangents, [*sums, *[None] * self.carries, *row_totals]
-            )
-            following, rows = split(updated, len(moving))
-            changed[:] = [new is not old for new, old in zip(rows, row_totals, strict=True)]
-            filled = (
-                or_zeros(new, old.type) for new, old in zip(chosen(following, moving), carry, strict=True)
-            )
-            return list(filled), present(chosen(rows, changed))
+    undone = list(step.chains) if stacked.is_inner else back.undone
+    saved = back.saved + (back.for_restoring() if stacked.is_inner else [])
+    is_backwards = bool(saved or undone) or not is_sum
+    strides = {k: -stride if is_backwards else stride for k, stride in stacked.strides.items()}
+    counters = [
+        init[k] + (count - 1) * stride if is_backwards else init[k] for k, stride in stacked.strides.items()
+    ]
+    changed: list[bool] = []
 
-        last, stacked = backwards(step, start, [*saved, *xs, *present(of_ys + to_xs)])
-        sums, flowed = split(
-            spread(
-                [None if new is old and old.fill == 0 else new for new, old in zip(last, start, strict=True)],
-                moving,
-            ),
-            self.consts,
-        )
-        return [
-            *(total if new is None else new for total, new in zip(to_consts, sums, strict=True)),
-            *map(plus, to_init, flowed),
-            *(
-                total if new is None else new
-                for total, new in zip(to_xs, spread(stacked, changed), strict=True)
-            ),
-        ]
+    def body(carry: list[Atom], slices: list[Atom]) -> tuple[list[Atom], list[Atom]]:
+        carry, arrays, counts = split(carry, len(start), len(undone))
+        values, rows = split(slices, len(saved) + len(xs))
+        lasting = [*step.inputs[op.carries :], *(step.inputs[k] for k in strides)]
+        known = dict(zip([*saved, *lasting], values + counts, strict=True))
+        given, sums = incoming(carry, rows)
+        updated, restored = back.emit(known, given + sums, dict(zip(undone, arrays, strict=True)))
+        following, row_totals = split(updated, len(moving))
+        changed[:] = [new is not old for new, old in zip(row_totals, sums[len(moving) :], strict=True)]
+        filled = [or_zeros(new, old.type) for new, old in zip(chosen(following, moving), carry, strict=True)]
+        counts = [n + stride for n, stride in zip(counts, strides.values(), strict=True)]
+        return [*filled, *restored.values(), *counts], present(chosen(row_totals, changed))
 
-
-def linearise(body: Tape, consts: Sequence[Atom], carries: int, active: Sequence[bool]) -> Linearised:
-    builder = current().child()
-    with building(builder):
-        own = [builder.new_input(var.type) for var in body.inputs[len(consts) :]]
-        forward = vjp.forward(body, [*consts, *own], active)
-    builder.is_open = False
-    return Linearised(forward, builder, len(consts), carries, active, _worth_saving(builder, carries))
+    first = [*start, *(sweep.outputs[k] for k in undone), *counters]
+    sliced = [*(stacked.stacks[atom] for atom in saved), *xs, *by_rows]
+    last, rows = op.loop(body, first, sliced, count, op.reverse != is_backwards)
+    stacked.restored.update(zip(undone, last[len(start) :], strict=False))
+    ends = [None if new is old and old.fill == 0 else new for new, old in zip(last, start, strict=False)]
+    sums, flowed = split(spread(ends, moving), op.consts)
+    return [
+        *(new or total for total, new in zip(to_consts, sums, strict=True)),
+        *map(plus, to_init, flowed),
+        *(new or total for total, new in zip(to_xs, spread(rows, changed), strict=True)),
+    ]

@@ -12,9 +12,8 @@ from fad.ops.elementwise import where
 from fad.ops.gather import Gather, Scatter
 from fad.ops.notice import Notice
 from fad.tape import (
-    DYNAMIC,
     Atom,
-    Const,
+    Equation,
     Primitive,
     Tape,
     Type,
@@ -48,8 +47,12 @@ def split(items: Sequence[_T], *lengths: int) -> list[list[_T]]:
     return [list(items[start:stop]) for start, stop in itertools.pairwise(ends)]
 
 
-def is_dynamic(atom: Atom) -> bool:
-    return DYNAMIC in atom.shape
+def least_flags(flags: Sequence[bool], grow: Callable[[list[bool]], Sequence[bool]]) -> list[bool]:
+    """The least flags, from these up, that `grow` adds nothing to."""
+    now = list(flags)
+    while (grown := [a or b for a, b in zip(now, grow(now), strict=False)]) != now:
+        now = grown
+    return now
 
 
 def narrowed(tape: Tape, outputs: Sequence[bool]) -> tuple[Tape, list[bool]]:
@@ -63,35 +66,69 @@ def with_inputs(tape: Tape, inputs: Sequence[Var]) -> Tape:
     return Tape(tuple(inputs), tape.equations, tape.outputs)
 
 
+class Recomputation:
+    """Emits the definitions of variables again, each once, back to those that are `given` or have none.
+
+    `first` lists, for some variables, others to emit before them.
+    """
+
+    def __init__(
+        self,
+        given: Mapping[Atom, Atom],
+        definition: Callable[[Atom], Equation | None],
+        first: Mapping[Atom, Sequence[Atom]] | None = None,
+    ) -> None:
+        self._names, self._definition, self._first = dict(given), definition, first or {}
+
+    def _missing(self, atoms: Iterable[Atom]) -> list[Atom]:
+        return [atom for atom in atoms if atom not in self._names and self._definition(atom)][::-1]
+
+    def values(self, wanted: Sequence[Atom]) -> list[Atom]:
+        pending = self._missing(wanted)
+        while pending:
+            var = pending[-1]
+            equation = None if var in self._names else self._definition(var)
+            if equation is None:
+                pending.pop()
+            elif missing := self._missing((*self._first.get(var, ()), *equation.inputs)):
+                pending += missing
+            else:
+                self.equation(equation)
+        return [self._names.get(atom, atom) for atom in wanted]
+
+    def equation(self, equation: Equation) -> None:
+        operands = self.values(equation.inputs)
+        with keeping_source() as builder:
+            builder.source = equation.source
+            for output, result in zip(equation.outputs, emit(equation.op, *operands), strict=True):
+                self._names.setdefault(output, result)
+
+
 def recompute(
     wanted: Sequence[Atom], given: Mapping[Atom, Atom], is_local: Callable[[Atom], bool]
 ) -> list[Atom]:
     """Emits the definitions of `wanted` again, back to the variables that are `given` or not local."""
-    names = dict(given)
-    is_missing = lambda atom: atom not in names and not isinstance(atom, Const) and is_local(atom)
-    pending = list(wanted)[::-1]
-    with keeping_source() as builder:
-        while pending:
-            var = pending[-1]
-            if not is_missing(var):
-                pending.pop()
-                continue
-            assert isinstance(var, Var) and var.equation is not None
-            equation = var.equation
-            missing = [atom for atom in equation.inputs if is_missing(atom)]
-            pending += missing[::-1]
-            if not missing:
-                builder.source = equation.source
-                results = emit(equation.op, *(names.get(atom, atom) for atom in equation.inputs))
-                for output, result in zip(equation.outputs, results, strict=True):
-                    names.setdefault(output, result)
-    return [names.get(atom, atom) for atom in wanted]
+    return Recomputation(given, lambda x: x.equation if isinstance(x, Var) and is_local(x) else None).values(
+        wanted
+    )
+
+
+# Given a tape and the position of an input or an output, the position at the other end.
+Follow = Callable[[Tape, int], int | None]
 
 
 class Nesting(Primitive):
     """A primitive that contains tapes."""
 
     foldable = False
+
+    def operand_for(self, j: int, follow: Follow) -> int | None:
+        """The operand that result j comes from, by a relation that `follow` finds inside each tape."""
+        return None
+
+    def result_for(self, i: int, follow: Follow) -> int | None:
+        """Likewise the result that operand i goes to."""
+        return None
 
     def only_if(self, active: Atom, inputs: Sequence[Atom]) -> Sequence[Atom]:
         """Emits the equation so that it neither fails nor runs for ever unless the scalar `active` holds."""

@@ -1,0 +1,229 @@
+"""Turns a loop of steps into an ordinary nest, where its steps prove independent or only add to sums.
+
+It can then use vector lanes and threads. Its checks become one flag, and are run again in order if that falls.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Collection, Iterator
+
+from fad.loops.exprs import Apply, Buffer, Expr, Load, Rewriter, Role, apply, literal, load
+from fad.loops.index import ZERO, Axis, Index
+from fad.loops.statements import (
+    Block,
+    Call,
+    If,
+    Loop,
+    Order,
+    Require,
+    Reserve,
+    Statement,
+    Store,
+    is_free,
+    private_buffers,
+    rewrite,
+    walk,
+    with_blocks,
+    work,
+)
+from fad.schedule.dependence import shared_sums, suits_lanes
+from fad.schedule.threads import THREADED_WORK, likely_work, may_thread
+from fad.tape import BOOL, DYNAMIC
+
+_LEAST_STEPS = 8
+_MOST_MASKED_WORK = 150  # in the arms of a branch that all lanes run
+_STRETCH_WORK = 2**27  # a longer loop runs in stretches, between which it can be interrupted
+
+
+def promoted(program: Block) -> Block:
+    return _Promotion(_users(program)).block(program, ())
+
+
+def _users(block: Block) -> collections.Counter[Buffer]:
+    heads = (with_blocks(s, [(), ()]) if s.blocks else s for s in walk(block))
+    return collections.Counter(buffer for head in heads for buffer in head.touched)
+
+
+def _is_steps(statement: Statement) -> bool:
+    return isinstance(statement, Loop) and statement.order is Order.STEPS
+
+
+@dataclasses.dataclass(frozen=True)
+class _Promotion:
+    users: collections.Counter[Buffer]
+
+    def block(self, block: Block, outer: tuple[Axis, ...]) -> Block:
+        result: list[Statement] = []
+        for statement in block:
+            nest = (
+                self._nest(statement, outer) if isinstance(statement, Loop) and _is_steps(statement) else None
+            )
+            if nest is None and statement.is_control:
+                within = (*outer, statement.axis) if isinstance(statement, Loop) else outer
+                statement = with_blocks(statement, [self.block(inner, within) for inner in statement.blocks])
+            result += nest or [statement]
+        return tuple(result)
+
+    def _own(self, loop: Loop) -> tuple[Buffer, ...]:
+        """A carry is set before its loop, so what the body alone touches does not outlive a step."""
+        inside, taken = _users(loop.body), set(private_buffers(loop.body))
+        touched = dict.fromkeys(access.buffer for access in loop.accesses)
+        return tuple(
+            b for b in touched if b.role is Role.SCRATCH and inside[b] == self.users[b] and b not in taken
+        )
+
+    def _nest(self, loop: Loop, outer: tuple[Axis, ...]) -> Block | None:
+        parts = list(walk([loop]))
+        is_unbounded = any(s.axis.extent is DYNAMIC for s in parts[1:] if isinstance(s, Loop))
+        has_checks = any(isinstance(s, Require) for s in parts)
+        is_long = not is_unbounded and work([loop]) > 8 * _STRETCH_WORK
+        if (
+            loop.axis.extent < _LEAST_STEPS
+            or any(map(_prevents, parts))
+            or (is_unbounded and (has_checks or loop.axis.extent is DYNAMIC))
+            or (is_long and outer and has_checks)
+        ):
+            return None
+        if is_long and not outer:
+            stretch = Axis.fresh(-(-loop.axis.extent // max(_STRETCH_WORK // work(loop.body), _LEAST_STEPS)))
+            length = Axis.fresh(-(-loop.axis.extent // stretch.extent))
+            first, end = Index.of(stretch) * length.extent, loop.limit or Index(loop.axis.extent)
+            body = rewrite(loop.body, Rewriter({loop.axis: first + Index.of(length)}))
+            nest = self._checked(Loop(length, body, Order.STEPS, end - first), (*outer, stretch), True)
+            count = loop.limit and (loop.limit + (length.extent - 1)) // length.extent
+            return nest and (Loop(stretch, nest, Order.STEPS, count),)
+        return self._checked(loop, outer, not is_long)
+
+    def _checked(self, loop: Loop, outer: tuple[Axis, ...], may_use_threads: bool) -> Block | None:
+        """The nest, with what raises its errors, if it is legal and pays."""
+        holds = Buffer(1, BOOL, "whether the checks of a loop hold")
+        nest = self._in_any_order(loop, outer, holds)
+        if nest is None:
+            return None
+        is_regular = all(isinstance(s, Store) or (is_free(s) and not s.limit) for s in walk(nest.body))  # type: ignore[attr-defined]
+        is_large = may_use_threads and likely_work(nest) >= THREADED_WORK and may_thread(nest, outer)
+        if not (is_large or (_suits_lanes(nest) if nest.is_innermost else is_regular and may_use_threads)):
+            return None
+        if not loop.may_fail:
+            return (nest,)
+        again = _checks_alone(loop, private_buffers([nest]))
+        if again is None:
+            return None
+        return Store(holds, ZERO, literal(True, BOOL)), nest, If(load(holds, ZERO), (), (again,))
+
+    def _in_any_order(self, loop: Loop, outer: tuple[Axis, ...], holds: Buffer) -> Loop | None:
+        own = self._own(loop)
+        body = tuple(self._inside(loop.body, (*outer, loop.axis), holds))
+        taken = set(private_buffers(body))
+        nest = Loop(loop.axis, body, Order.ANY, loop.limit, private=tuple(b for b in own if b not in taken))
+        if shared_sums(nest, outer) is None:
+            return None
+        flat = dataclasses.replace(nest, body=tuple(_masked(body, None)))
+        return flat if flat.is_innermost and _suits_lanes(flat) else nest
+
+    def _inside(self, block: Block, outer: tuple[Axis, ...], holds: Buffer) -> Iterator[Statement]:
+        """The statements as part of a kernel."""
+        for statement in block:
+            match statement:
+                case Store():
+                    yield _accumulating(statement)
+                case Require(test):
+                    yield Store(holds, ZERO, test, "minimum")
+                case Loop(order=Order.STEPS):
+                    is_long = statement.axis.extent >= _LEAST_STEPS
+                    nest = self._in_any_order(statement, outer, holds) if is_long else None
+                    if nest and nest.is_innermost and _suits_lanes(nest):
+                        yield nest
+                    else:
+                        body = tuple(self._inside(statement.body, (*outer, statement.axis), holds))
+                        yield dataclasses.replace(statement, body=body, order=Order.SERIAL)
+                case _:
+                    within = (*outer, statement.axis) if isinstance(statement, Loop) else outer
+                    yield with_blocks(
+                        statement, [list(self._inside(b, within, holds)) for b in statement.blocks]
+                    )
+
+
+def _prevents(statement: Statement) -> bool:
+    """A kernel cannot end the program, and its parts cannot have threads or plans of their own."""
+    match statement:
+        case Loop():
+            return statement.test is not None or (is_free(statement) and work([statement]) >= THREADED_WORK)
+        case Call():
+            return statement.routine != "matmul" or statement.work >= THREADED_WORK
+    return isinstance(statement, Reserve)
+
+
+def _suits_lanes(loop: Loop) -> bool:
+    """A private buffer is then a few registers, so its elements must be known."""
+    return suits_lanes(loop) and all(
+        a.index and not a.index.terms for a in loop.accesses if a.buffer in loop.private
+    )
+
+
+def _accumulating(store: Store) -> Store:
+    """`x[i] = x[i] + term` as `x[i] += term`."""
+    value = store.value
+    if (
+        store.combine
+        or not isinstance(value, Apply)
+        or value.name not in ("add", "subtract", "maximum", "minimum")
+    ):
+        return store
+    for old, term in (value.operands, value.operands[::-1])[: 1 if value.name == "subtract" else 2]:
+        is_same = isinstance(old, Load) and (old.buffer, old.index) == (store.buffer, store.index)
+        if is_same and store.buffer not in term.buffers:
+            if value.name == "subtract":
+                return dataclasses.replace(store, value=apply("negative", term.dtype, term), combine="add")
+            return dataclasses.replace(store, value=term, combine=value.name)
+    return store
+
+
+def _masked(block: Block, test: Expr | None) -> Iterator[Statement]:
+    """Each cheap branch as stores that do nothing where it is not taken."""
+    both = lambda first, second: (
+        apply("bitwise_and", BOOL, first, second) if first and second else first or second
+    )
+    for statement in block:
+        if isinstance(statement, Store):
+            yield dataclasses.replace(statement, when=both(test, statement.when))
+        elif isinstance(statement, If) and work(statement.yes + statement.no) <= _MOST_MASKED_WORK:
+            yield from _masked(statement.yes, both(test, statement.test))
+            yield from _masked(statement.no, both(test, apply("invert", BOOL, statement.test)))
+        else:
+            yield statement
+
+
+def _checks_alone(loop: Loop, private: Collection[Buffer]) -> Statement | None:
+    """The loop with only its checks and what they need, if it has not changed what they read."""
+    needed: set[Buffer] = set()
+
+    def kept(block: Block) -> Block:
+        result = []
+        for statement in reversed(block):
+            statement = with_blocks(statement, [kept(inner) for inner in statement.blocks])
+            head = with_blocks(statement, [(), ()])
+            if any(statement.blocks) or isinstance(statement, Require) or not needed.isdisjoint(head.written):
+                needed.update(head.touched)
+                result.append(statement)
+        return tuple(result[::-1])
+
+    count = -1
+    while count < (count := len(needed)):  # an inner loop's carry is read before it is written
+        (checks,) = kept((loop,))
+    if not checks.written <= set(private):
+        return None
+    copies = {buffer: dataclasses.replace(buffer) for buffer in private}
+    (checks,) = rewrite([checks], Rewriter({}, relocate=lambda b, index: (copies.get(b, b), index)))
+    return _with_private(checks, copies)
+
+
+def _with_private(statement: Statement, copies: dict[Buffer, Buffer]) -> Statement:
+    statement = with_blocks(
+        statement, [[_with_private(s, copies) for s in block] for block in statement.blocks]
+    )
+    if not isinstance(statement, Loop):
+        return statement
+    return dataclasses.replace(statement, private=tuple(copies[b] for b in statement.private))
