@@ -63,14 +63,14 @@ class Contract(Primitive):
             return total[0] if total else full(self.result(a.type, b.type), 0)
         return self(a, b) if total and total[0].fill == 0 else None
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         a, b, *_ = inputs
         total = tangents[2] if len(tangents) > 2 else None
         if tangents[0] is not None:
             total = _chained(tangents[0], b, total)
         return total if tangents[1] is None else _chained(a, tangents[1], total)
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         a, b, *_ = inputs
         if i == 0:
             return _chained(cotangent, swap(b), total)

@@ -155,14 +155,14 @@ class Convolution(Primitive):
             return total[0] if total else full(self.result(a.type, b.type), 0)
         return self.giving(self.gives, a, b) if total and total[0].fill == 0 else None
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         a, b, *_ = inputs
         total = tangents[2] if self.adds else None
         if tangents[0] is not None:
             total = self._chained.giving(self.gives, tangents[0], b, total)
         return total if tangents[1] is None else self._chained.giving(self.gives, a, tangents[1], total)
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         if i == 2:
             return plus(total, cotangent)
         known = {self.gives: cotangent, self.takes[1 - i]: inputs[1 - i]}

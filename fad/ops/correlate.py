@@ -50,12 +50,12 @@ class Correlate(Rowwise):
                 y[..., low:high] += multiply(piece, v[..., k, None])
         return y
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         (x, v), (dx, dv) = inputs, tangents
         chained = Correlate(self.start, self.length, zero_wins())
         return plus(dx and chained(dx, v), dv and chained(x, dv))
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         x, v = inputs
         if i == 1:
             return plus(total, Correlate(self.start, v.shape[-1], zero_wins())(x, cotangent))

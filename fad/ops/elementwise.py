@@ -99,14 +99,14 @@ class Elementwise(Pointwise):
     def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
         return [outputs[0].is_float and any(a and p for a, p in zip(active, self.partials, strict=False))]
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         total = None
         for i, tangent in enumerate(tangents):
             if tangent is not None:
-                total = self.pull(i, total, tangent, out, *inputs)
+                total = self.adjoint(i, total, tangent, out, *inputs)
         return total
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         partial = self.partials[i]
         return total if partial is None else plus(total, times(cotangent, partial(out, *inputs)))
 
@@ -148,11 +148,11 @@ class Cast(Pointwise):
     def compute(self, *inputs: Any) -> Any:
         return inputs[0].astype(self.dtype)
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         assert tangents[0] is not None
         return cast(tangents[0], self.dtype)
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, cast(cotangent, inputs[0].dtype))
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:

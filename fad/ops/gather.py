@@ -70,7 +70,7 @@ class Gather(Linear):
         known = 0 if x.size == 0 else x.fill
         return None if known is None else full(self.result(*(a.type for a in inputs)), known)
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return scatter(or_zeros(total, inputs[0].type), cotangent, inputs[1:], self.axes, "add")
 
     def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
@@ -124,13 +124,13 @@ class Scatter(Primitive):
     def simplify(self, *inputs: Atom) -> Atom | None:
         return inputs[0] if inputs[1].size == 0 else None
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         assert self.combine in (None, "add")
         if self.combine and tangents[1] is None:
             return tangents[0]
         return self(or_zeros(tangents[0], out.type), or_zeros(tangents[1], inputs[1].type), *inputs[2:])
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         assert self.combine in (None, "add")
         _, value, *indices = inputs
         if i == 0:

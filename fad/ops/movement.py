@@ -29,7 +29,7 @@ class Linear(Primitive):
 
     cheap = True
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         assert tangents[0] is not None
         return self(tangents[0], *inputs[1:])
 
@@ -92,7 +92,7 @@ class Broadcast(Linear):
             return broadcast(x.operands[0], self.shape)
         return reshape(x, self.shape) if x.size == math.prod(self.shape) else uniform(x, self.shape)
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         (x,) = inputs
         padded = (1,) * (out.ndim - x.ndim) + x.shape
         repeated = [d for d, n in enumerate(self.shape) if n != padded[d]]
@@ -144,7 +144,7 @@ class Reshape(Linear):
         (x,) = inputs
         return reshape(x.operands[0], self.shape) if isinstance(x.op, Reshape) else uniform(x, self.shape)
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, reshape(cotangent, inputs[0].shape))
 
     def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
@@ -186,7 +186,7 @@ class Transpose(Linear):
             return transpose(x.operands[0], [x.op.order[d] for d in self.order])
         return uniform(x, self.result(x.type).shape)
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, transpose(cotangent, inverse(self.order)))
 
     def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
@@ -230,7 +230,7 @@ class Mark(Linear):
     def compute(self, *inputs: Any) -> Any:
         return inputs[0]
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, cotangent)
 
     def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:

@@ -122,7 +122,7 @@ class PoolSum(Pool, Linear):
             np.add(result, self._met(x, i, j), out=result, where=winners[0] == tap if winners else True)
         return result
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, PoolSpread(self.rows, self.columns)(cotangent, *inputs[1:]))
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:
@@ -146,7 +146,7 @@ class PoolSpread(Pool, Linear):
             result[..., h, w] += padded_part(np.where(winners[0] == tap, y, 0) if winners else y, u, v)
         return result
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, PoolSum(self.rows, self.columns)(cotangent, *inputs[1:]))
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:

@@ -73,11 +73,11 @@ class Reduce(Primitive):
         after = flip(shifted(Cumulate("multiply", last)(flip(rows, last)), last, 1), last)
         return transpose(reshape(times(before, after), moved.shape), inverse(order))
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         assert tangents[0] is not None
         return reduce("add", self._weighted(tangents[0], out, *inputs), self.axes)
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, self._weighted(self._spread(cotangent, inputs[0].shape), out, *inputs))
 
     def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
@@ -161,14 +161,14 @@ class Cumulate(Primitive):
         previous = shifted(out, self.axis, neutral(self.kind, x.dtype))
         return [partial(out, previous, x) for partial in ROWS[self.kind].partials if partial]
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         assert tangents[0] is not None
         if self.kind == "add":
             return self(tangents[0])
         carried, own = self._partials(out, *inputs)
         return Recurrence(self.axis)(carried, times(tangents[0], own))
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         if self.kind == "add":
             return plus(total, flip(self(flip(cotangent, self.axis)), self.axis))
         carried, own = self._partials(out, *inputs)
@@ -205,7 +205,7 @@ class Recurrence(Primitive):
         following = shifted(flip(a, self.axis), self.axis, 0)
         return flip(self(following, flip(cotangent, self.axis)), self.axis)
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         through_a = tangents[0] and times(tangents[0], shifted(out, self.axis, 0))
         return self(inputs[0], or_zeros(plus(through_a, tangents[1]), out.type))
 

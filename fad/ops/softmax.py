@@ -50,11 +50,11 @@ class Anchored(_Known):
     rather than a difference of two numbers near 1.
     """
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         assert tangents[0] is not None
         return tangents[0] - _sum(where(inputs[1], tangents[0], 0), self.axes)
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, where(inputs[1], cotangent - _sum(cotangent, self.axes), cotangent))
 
 
@@ -65,10 +65,10 @@ class Sloped(_Known):
     Its second derivative is then as accurate as the derivatives of the last two.
     """
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         return tangents[1] and times(_sum(times(tangents[1], inputs[2]), self.axes), 1 / inputs[3])
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, times(inputs[2], times(cotangent, 1 / inputs[3]))) if i == 1 else total
 
 

@@ -69,7 +69,7 @@ class Window(Linear):
                         return window(piece, (*self.spans[:axis], moved, *self.spans[axis + 1 :]))
         return uniform(x, _extents(self.spans))
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return update(or_zeros(total, inputs[0].type), cotangent, self.spans, adds=total is not None)
 
     def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
@@ -115,12 +115,12 @@ class Update(Primitive):
             return self(base.operands[0], value)
         return None
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         if self.adds and tangents[1] is None:
             return tangents[0]
         return self(*(or_zeros(t, x.type) for t, x in zip(tangents, inputs, strict=True)))
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         if i == 1:
             return plus(total, window(cotangent, self.spans))
         return plus(total, cotangent if self.adds else self(cotangent, full(inputs[1].type, 0)))
@@ -175,7 +175,7 @@ class Concatenate(Primitive):
     def compute(self, *inputs: Any) -> Any:
         return np.concatenate(inputs, self.axis)
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         return self(*(or_zeros(t, x.type) for t, x in zip(tangents, inputs, strict=True)))
 
     def vjp(self, sweep: Any, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:

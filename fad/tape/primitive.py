@@ -26,7 +26,7 @@ class Primitive:
     """Subclasses are frozen dataclasses, whose fields are the static parameters.
 
     Rules emit equations into the current builder. A primitive with one result needs only `result`,
-    `compute`, `push`, `pull` and `batched`; the general forms are built on those.
+    `compute`, `tangent`, `adjoint` and `batched`; the general forms are built on those.
     """
 
     foldable = True  # may be evaluated while tracing, if all of its inputs are constants
@@ -59,11 +59,11 @@ class Primitive:
         """The result, by NumPy. Must not change its inputs."""
         raise NotImplementedError(self)
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         """The result's tangent. At least one of `tangents` is present."""
         raise NotImplementedError(self)
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         """Input i's accumulator `total`, with this equation's share added."""
         raise NotImplementedError(self)
 
@@ -95,7 +95,7 @@ class Primitive:
         self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
     ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
         out = self(*inputs)
-        return (out,), (self.push(tangents, out, *inputs),)
+        return (out,), (self.tangent(tangents, out, *inputs),)
 
     def forward(self, inputs: Sequence[Atom], active: Sequence[bool]) -> Sweep:
         """Emits the equation, and whatever its reverse rule will need beside its inputs and results."""
@@ -106,7 +106,7 @@ class Primitive:
         (cotangent,), (out,) = cotangents, sweep.outputs
         assert cotangent is not None
         return [
-            self.pull(i, total, cotangent, out, *sweep.inputs) if sweep.active[i] else None
+            self.adjoint(i, total, cotangent, out, *sweep.inputs) if sweep.active[i] else None
             for i, total in enumerate(totals)
         ]
 

@@ -59,7 +59,7 @@ class _Accumulators:
     def add(self, atom: Atom, term: Maybe) -> None:
         while term is not None and atom in self._views:
             view = self._views[atom]
-            term, atom = view.op.pull(0, None, term, atom, *view.inputs), view.inputs[0]
+            term, atom = view.op.adjoint(0, None, term, atom, *view.inputs), view.inputs[0]
         if term is not None:
             self.totals[atom] = plus(self.totals.get(atom), term)
 

@@ -324,12 +324,12 @@ class Complement(Formula):
             "Call svd with full_matrices=False, or qr with mode='reduced'.",
         )
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         if out.shape[-1] > 1:
             self._refuse()
         return tangents[0] and -contract(inputs[0], contract(swap(tangents[0]), out))
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         if out.shape[-1] > 1:
             self._refuse()
         return contract(-out, contract(swap(cotangent), inputs[0]), total)
@@ -369,8 +369,8 @@ class PseudoInverse(Formula):
         left, right = back - product(back, a, p), product(back, swap(p), p)
         return product(p, swap(p), left) + (right - product(p, a, right)) - product(p, direction, p)
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         return tangents[0] and self._along(inputs[0], out, tangents[0])
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, self._along(swap(inputs[0]), swap(out), cotangent))

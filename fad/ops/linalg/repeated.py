@@ -114,10 +114,10 @@ class Suspect(Primitive):
     def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
         return active[:1]
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         return tangents[0]
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return total if i else plus(total, cotangent)
 
     def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:

@@ -60,10 +60,10 @@ class Exchange(Stacked):
         b, pivots = inputs
         return (tiny.exchange_rows(b, pivots, self.undo),)
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         return tangents[0] and self(tangents[0], inputs[1])
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, Exchange(not self.undo)(cotangent, inputs[1]))
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:
@@ -150,11 +150,11 @@ class Solve(Formula):
         _, both, pivots, b = inputs
         return lu_solve(both, pivots, b, self.transposed)
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         to_a = tangents[0] and -contract(swap(tangents[0]) if self.transposed else tangents[0], out)
         return self(*inputs[:3], or_zeros(plus(tangents[3], to_a), out.type))
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         to_b = Solve(not self.transposed)(*inputs[:3], cotangent)
         if i == 0:
             return contract(out, swap(-to_b), total) if self.transposed else contract(-to_b, swap(out), total)
@@ -177,11 +177,11 @@ class _Scalar(Formula):
     def result(self, *inputs: Type) -> Type:
         return Type(inputs[0].shape[:-2], FLOAT)
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         assert tangents[0] is not None
         return reduce("add", times(tangents[0], self.slope(*inputs)), [out.ndim, out.ndim + 1])
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, times(reshape(cotangent, (*out.shape, 1, 1)), self.slope(*inputs)))
 
 
@@ -268,8 +268,8 @@ class Cofactors(Formula):
         mixed = where(is_replaced, broadcast(direction, shape), a)
         return reduce("add", where(is_replaced, 0, self(mixed, *factors(mixed))), [0])
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         return tangents[0] and self._along(inputs[0], tangents[0])
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, self._along(inputs[0], cotangent))  # a Hessian is its own transpose

@@ -59,11 +59,11 @@ class TriangularSolve(Stacked):
         """The x with a.T @ x = b."""
         return TriangularSolve(not self.is_lower, self.unit)(swap(a), b)
 
-    def push(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
+    def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         through_a = tangents[0] and -contract(self._read(tangents[0]), out)
         return self(inputs[0], or_zeros(plus(tangents[1], through_a), out.type))
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         to_b = self.transposed(inputs[0], cotangent)
         return plus(total, to_b if i else -self._read(contract(to_b, swap(out))))
 

@@ -93,7 +93,7 @@ class Push(Linear):
     def compute(self, *inputs: Any) -> Any:
         return inputs[0][None]
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, Pop()(cotangent))
 
     def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
@@ -117,7 +117,7 @@ class Pop(Linear):
     def compute(self, *inputs: Any) -> Any:
         return inputs[0][0]
 
-    def pull(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, Push()(cotangent))
 
     def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
