@@ -15,7 +15,8 @@ from fad import capture, tree
 from fad.backends.cuda.views import view_of
 from fad.errors import ArgumentError, DTypeError, ShapeError, TreeError
 from fad.tape import Type
-from fad.trace.leaves import as_host, checked_dtype, is_on_gpu, type_of
+from fad.tape.dtypes import checked_dtype
+from fad.trace.leaves import as_host, is_on_gpu, type_of
 from fad.trace.trace import active
 from fad.trace.tracer import Tracer
 

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from fad.tape.primitive import Primitive
 
 Shape = tuple[int, ...]
-BOOL, INDEX, FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
 
 
 class Unbounded(int):

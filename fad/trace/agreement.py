@@ -10,13 +10,13 @@ import numpy as np
 from fad import ops, tree
 from fad.errors import DTypeError, ShapeError, TreeError
 from fad.tape import BOOL, Atom
+from fad.tape.dtypes import yields_to
 from fad.trace.flat import Flat, traced
 from fad.trace.lifting import convert, wrap
 from fad.trace.statics import static_key
 from fad.trace.tracer import Kind
 
 Names = tuple[str, str]
-_RANKS = {"b": 0, "u": 1, "i": 1, "f": 2}
 
 
 def _mismatch(names: Names, where: str, first: Any, second: Any) -> Exception:
@@ -26,11 +26,6 @@ def _mismatch(names: Names, where: str, first: Any, second: Any) -> Exception:
         f"and the other {tree.describe(second)}.",
         "Give them the same shape and dtype, for example with np.zeros or .astype.",
     )
-
-
-def _yields(own: np.dtype, other: np.dtype) -> bool:
-    """Whether a Python number can take another dtype without losing its value's kind."""
-    return _RANKS[own.kind] <= _RANKS[other.kind]
 
 
 def agreed(own: Flat, other: Flat, names: Names) -> Flat:
@@ -47,10 +42,10 @@ def agreed(own: Flat, other: Flat, names: Names) -> Flat:
     for k, (a, b) in enumerate(zip(own.numbers, other.numbers, strict=True)):
         if a.shape != b.shape:
             raise _mismatch(names, own.path(k), a, b)
-        if a.kind is Kind.NUMBER and _yields(a.dtype, b.dtype):
+        if a.kind is Kind.NUMBER and yields_to(a.dtype, b.dtype):
             if (a.dtype, a.kind) != (b.dtype, b.kind):
                 numbers[k] = wrap(convert(a, b.dtype), b.kind)
-        elif a.dtype != b.dtype and not (b.kind is Kind.NUMBER and _yields(b.dtype, a.dtype)):
+        elif a.dtype != b.dtype and not (b.kind is Kind.NUMBER and yields_to(b.dtype, a.dtype)):
             raise _mismatch(names, own.path(k), a, b)
     return (
         own

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from fad.errors import DTypeError, RangeError, UnsupportedDTypeError, user_source, warn_gradient
+from fad.errors import DTypeError, RangeError, user_source, warn_gradient
 from fad.tape import FLOAT, INDEX, Type
+from fad.tape.dtypes import checked_dtype
 from fad.trace.tracer import Kind, Tracer
 
 _ARITHMETIC = (
@@ -19,17 +20,6 @@ _ARITHMETIC = (
 )
 
 readers: dict[str, Callable[[Any, str], Any]] = {}  # the runtime adds how to copy a GPU's array to the host
-
-
-def checked_dtype(dtype: Any, what: str = "an array") -> np.dtype:
-    """The native form of a dtype that fad computes in."""
-    dtype = np.dtype(dtype)
-    if dtype.kind in "biu" or (dtype.kind == "f" and dtype.itemsize in (4, 8)):
-        return np.dtype(f"{dtype.kind}{dtype.itemsize}")
-    raise UnsupportedDTypeError(
-        f"{what} has dtype {dtype.name}, which fad does not support.",
-        "fad computes in float64, float32, the integer types and bool.",
-    )
 
 
 def _has_own_arithmetic(kind: type) -> bool:

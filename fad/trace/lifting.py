@@ -17,6 +17,7 @@ from fad.errors import (
 )
 from fad.loops.index import row_major
 from fad.tape import Atom, constant
+from fad.tape.dtypes import NUMBERS, promote
 from fad.trace.leaves import as_host, kind_of
 from fad.trace.trace import require
 from fad.trace.tracer import Kind, Tracer
@@ -63,13 +64,11 @@ def lift(x: Array) -> Tracer:
         return x
     if has_tracer(x):
         items = [lift(item) for item in x]
-        dtype = np.result_type(*{item.dtype for item in items})
+        dtype = promote({item.dtype for item in items})
         return wrap(joined([ops.cast(item.atom, dtype) for item in items]))
     if type(x) is int and 2**63 <= x < 2**64:
         return wrap(constant(np.uint64(x)), Kind.NUMBER)
-    tracer = taken_over(
-        x if type(x) in (bool, int, float) or isinstance(x, np.ndarray | np.generic) else _plain(x)
-    )
+    tracer = taken_over(x if type(x) in NUMBERS or isinstance(x, np.ndarray | np.generic) else _plain(x))
     if isinstance(x, np.ndarray):
         tracer.cell.on_write = writable  # which refuses, since the write would not reach `x`
     return tracer
@@ -96,7 +95,7 @@ def atom(x: Array) -> Atom:
 
 
 def is_weak(x: Array) -> bool:
-    return type(x) in (int, float, bool) or (isinstance(x, Tracer) and x.kind is Kind.NUMBER)
+    return type(x) in NUMBERS or (isinstance(x, Tracer) and x.kind is Kind.NUMBER)
 
 
 def convert(x: Array, dtype: np.dtype) -> Atom:

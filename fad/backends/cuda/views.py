@@ -22,7 +22,7 @@ from fad.loops.index import ravel, row_major
 from fad.loops.statements import Program
 from fad.schedule.gpu.pipeline import scheduled
 from fad.schedule.nests import nest
-from fad.trace.leaves import checked_dtype
+from fad.tape.dtypes import checked_dtype
 
 
 @dataclass(slots=True)

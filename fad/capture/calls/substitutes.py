@@ -35,6 +35,7 @@ from fad.numpy.arrays.shapes import with_layout
 from fad.numpy.protocol import numbers, undecided
 from fad.numpy.protocol.operators import is_stand_in
 from fad.tape import FLOAT
+from fad.tape.dtypes import is_supported
 from fad.trace.lifting import is_ordered, is_weak, lift, wrap
 from fad.trace.trace import suspended
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer
@@ -212,7 +213,7 @@ def _scalar_type(kind: type) -> Callable[..., Any]:
 
 
 for _kind in set(np.sctypeDict.values()):
-    if np.dtype(_kind).kind in "biu" or _kind in (np.float32, np.float64):
+    if is_supported(np.dtype(_kind)):
         SUBSTITUTES[_kind] = _scalar_type(_kind)
 
 for _stem in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):

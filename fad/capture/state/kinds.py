@@ -21,6 +21,7 @@ import numpy as np
 from fad.capture.state import origins
 from fad.capture.state.origins import Origin
 from fad.errors import UnsupportedError
+from fad.tape.dtypes import is_supported
 from fad.trace.tracer import Tracer
 
 MISSING: Any = object()
@@ -52,7 +53,7 @@ def is_loadable(value: Any) -> bool:
     """Whether this is an array or a NumPy scalar that a program can take."""
     if type(value) is not np.ndarray and not issubclass(type(value), np.memmap | np.generic):
         return False
-    return value.dtype.kind in "biu" or (value.dtype.kind == "f" and value.dtype.itemsize in (4, 8))
+    return is_supported(value.dtype)
 
 
 def is_inert(value: Any) -> bool:

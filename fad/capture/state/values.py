@@ -11,12 +11,11 @@ from fad.capture.state.kinds import is_loadable, reachable
 from fad.errors import TreeError
 from fad.numpy.protocol.operators import is_stand_in
 from fad.numpy.protocol.undecided import decided
-from fad.tape import Const
+from fad.tape import Const, dtypes
 from fad.trace.lifting import taken_over
 from fad.trace.tracer import Kind, Tracer
 
 OPERANDS = frozenset({Tracer, int, float, bool, np.float64, np.float32, np.int64})  # the commonest
-_PYTHON_TYPES = {"f": float, "i": int, "u": int, "b": bool}
 
 
 def plain_type(value: Any) -> type:
@@ -26,7 +25,7 @@ def plain_type(value: Any) -> type:
         return value.plain_type if is_stand_in(value) else type(value)
     if value.kind is Kind.ARRAY:
         return np.ndarray
-    return value.dtype.type if value.kind is Kind.SCALAR else _PYTHON_TYPES[value.dtype.kind]
+    return value.dtype.type if value.kind is Kind.SCALAR else dtypes.TABLE[value.dtype].number
 
 
 def settled(value: Any) -> Any:

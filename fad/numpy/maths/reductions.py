@@ -17,14 +17,9 @@ from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.elementwise import ROWS
 from fad.ops.reduce import Cumulate
-from fad.tape import BOOL, FLOAT, INDEX, Atom, Type, full
+from fad.tape import BOOL, FLOAT, INDEX, Atom, Type, dtypes, full
 from fad.trace.lifting import Array, atom, convert
 from fad.trace.trace import this_trace
-
-
-def _total_dtype(dtype: np.dtype) -> np.dtype:
-    """Sums and products of small integers are taken in 64 bits."""
-    return dtype if dtype.kind == "f" else np.dtype(np.uint64) if dtype.kind == "u" else INDEX
 
 
 def reduction(
@@ -54,7 +49,7 @@ def _arithmetic(kind: str) -> Any:
     ) -> Atom:
         x = atom(a)
         return reduction(
-            kind, ops.cast(x, as_dtype(dtype, _total_dtype(x.dtype))), axis, keepdims, initial, where
+            kind, ops.cast(x, as_dtype(dtype, dtypes.TABLE[x.dtype].total)), axis, keepdims, initial, where
         )
 
     return fold
@@ -112,7 +107,7 @@ def _first_extreme(kind: str, a: Array, axis: Any = None, *, keepdims: bool = Fa
 
 def running(kind: str, a: Array, axis: Any = None, dtype: Any = None) -> Atom:
     x, along = along_one_axis(a, axis)
-    default = _total_dtype(x.dtype) if kind in ("add", "multiply") else x.dtype
+    default = dtypes.TABLE[x.dtype].total if kind in ("add", "multiply") else x.dtype
     return Cumulate(kind, along)(ops.cast(x, as_dtype(dtype, default)))
 
 

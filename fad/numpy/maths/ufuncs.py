@@ -16,7 +16,7 @@ from fad.ops import table
 from fad.ops.elementwise import ROWS
 from fad.ops.movement import StopGradient
 from fad.tape import BOOL, FLOAT, INDEX, Atom, constant, full
-from fad.trace.leaves import checked_dtype
+from fad.tape.dtypes import checked_dtype
 from fad.trace.lifting import convert, is_weak, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import FUNCTIONS, REWRITE, name_of

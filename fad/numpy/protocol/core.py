@@ -20,8 +20,8 @@ from fad.errors import (
     ShapeError,
     user_source,
 )
-from fad.tape import FLOAT, Atom, Shape
-from fad.trace.leaves import checked_dtype
+from fad.tape import BOOL, FLOAT, Atom, Shape
+from fad.tape.dtypes import TABLE, checked_dtype, promote
 from fad.trace.lifting import (
     Array,
     atom,
@@ -98,12 +98,11 @@ def promotion_type(x: Array) -> Any:
     if type(x) in (int, float):
         return type(x)
     x = lift(x)
-    return {"f": float, "i": int, "u": int}.get(x.dtype.kind, x.dtype) if x.kind is Kind.NUMBER else x.dtype
+    return TABLE[x.dtype].number if x.kind is Kind.NUMBER and x.dtype != BOOL else x.dtype
 
 
 def result_type(*operands: Array) -> np.dtype:
-    kinds = [promotion_type(x) for x in operands]
-    return np.result_type(*[kind() if kind is int or kind is float else kind for kind in kinds])
+    return promote(map(promotion_type, operands))
 
 
 def note_widening(operands: Sequence[Array], dtype: np.dtype) -> None:

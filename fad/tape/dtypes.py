@@ -1,0 +1,54 @@
+"""The dtypes that fad computes in, their kinds and their promotion."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fad.errors import UnsupportedDTypeError
+
+BOOL, INDEX, FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
+NUMBERS = (bool, int, float)  # Python's own, each able to stand for those before it
+
+
+class Row(NamedTuple):
+    number: type  # the Python type of one element
+    total: np.dtype  # what sums and products are taken in
+
+
+TABLE: dict[np.dtype, Row] = {
+    BOOL: Row(bool, INDEX),
+    **{np.dtype(f"int{bits}"): Row(int, INDEX) for bits in (8, 16, 32, 64)},
+    **{np.dtype(f"uint{bits}"): Row(int, np.dtype(np.uint64)) for bits in (8, 16, 32, 64)},
+    np.dtype(np.float32): Row(float, np.dtype(np.float32)),
+    FLOAT: Row(float, FLOAT),
+}
+# NumPy has equal dtypes that are not one object, such as long and long long. This gives the table's own.
+_CANONICAL = {spelling: dtype for dtype in TABLE for spelling in (dtype.newbyteorder(), dtype)}
+
+
+def is_supported(dtype: np.dtype) -> bool:
+    return dtype in _CANONICAL
+
+
+def checked_dtype(dtype: Any, what: str = "an array") -> np.dtype:
+    """The table's form of a dtype, in the machine's byte order."""
+    dtype = np.dtype(dtype)
+    if dtype not in _CANONICAL:
+        raise UnsupportedDTypeError(
+            f"{what} has dtype {dtype.name}, which fad does not support.",
+            "fad computes in float64, float32, the integer types and bool.",
+        )
+    return _CANONICAL[dtype]
+
+
+def yields_to(own: np.dtype, other: np.dtype) -> bool:
+    """Whether a Python number of dtype `own` takes the other dtype, as an int takes float32."""
+    return NUMBERS.index(TABLE[own].number) <= NUMBERS.index(TABLE[other].number)
+
+
+def promote(kinds: Iterable[np.dtype | type]) -> np.dtype:
+    """The common dtype by NumPy's rules. A Python type stands for a weakly typed number."""
+    return np.result_type(*[kind() if isinstance(kind, type) else kind for kind in kinds])
