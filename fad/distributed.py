@@ -25,7 +25,7 @@ from fad.buffer.ledger import Ledger, in_one_unit
 from fad.buffer.values import rescaled, zeros
 from fad.errors import ArgumentError, DistributedError, DTypeError, FadError, UnsupportedError
 from fad.runtime.device.transfer import placed_like
-from fad.trace.trace import active
+from fad.trace.trace import active_trace
 
 __all__ = ["allreduce", "broadcast", "rank", "size"]
 
@@ -136,7 +136,7 @@ def size(comm: Any = None) -> int:
 
 def _exchange(comm: Any, doing: str, offer: Callable[[], Any]) -> list[Any]:
     """Every rank's `offer()`. If one of them raises, or is doing something else, then all raise."""
-    if active():
+    if active_trace():
         raise UnsupportedError(
             "fad.distributed cannot run inside a compiled function.",
             "Call it between the compiled backward pass and the compiled step.",

@@ -79,7 +79,7 @@ def _register_dataclass(kind: type) -> None:
     register(kind, split, join)
 
 
-def _meet(node: Any) -> bool:
+def _register_on_sight(node: Any) -> bool:
     """Registers each dataclass when it is first seen. optree calls this before it looks the node up."""
     kind = type(node)
     if hasattr(kind, "__dataclass_fields__") and kind not in _registered:
@@ -88,7 +88,7 @@ def _meet(node: Any) -> bool:
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
-    stop = _meet if is_leaf is None else lambda node: _meet(node) or is_leaf(node)
+    stop = _register_on_sight if is_leaf is None else lambda node: _register_on_sight(node) or is_leaf(node)
     try:
         return optree.tree_flatten(tree, stop, **_HOW)
     except RecursionError:
@@ -184,7 +184,7 @@ def spread(prefix: Any, structure: Structure, what: str) -> list[Any]:
     return result
 
 
-def _opened(tree: Any) -> Any:
+def _unsealed(tree: Any) -> Any:
     nodes, structure = flatten(tree, is_sealed)
     return structure.unflatten(node._shown() if is_sealed(node) else node for node in nodes)
 
@@ -198,9 +198,9 @@ def map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
         raise DTypeError(f"fad.tree.map takes a function first, not {describe(f)}.")
     nodes, outer = flatten(tree, is_sealed)
     if any(is_sealed(node) for node in nodes):
-        parts = zip(nodes, outer.flatten_up_to(map(f, _opened(tree), *rest)), strict=True)
+        parts = zip(nodes, outer.flatten_up_to(map(f, _unsealed(tree), *rest)), strict=True)
         return outer.unflatten(node._showing(part) if is_sealed(node) else part for node, part in parts)
-    others = [leaves_like(outer, _opened(other), "a later tree", "the first") for other in rest]
+    others = [leaves_like(outer, _unsealed(other), "a later tree", "the first") for other in rest]
     return outer.unflatten([None if row[0] is None else f(*row) for row in zip(nodes, *others, strict=True)])
 
 

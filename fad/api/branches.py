@@ -15,9 +15,9 @@ from fad.tape import building, current
 from fad.trace.agreement import agreed, check_key_order, traced_truth
 from fad.trace.carries import buffers_in, check_unspent, with_own_marks
 from fad.trace.copies import fresh
-from fad.trace.flat import Flat, lent
+from fad.trace.flat import Flat, with_own_cell
 from fad.trace.steering.watch import watch_branch
-from fad.trace.trace import active, this_trace
+from fad.trace.trace import active_trace, this_trace
 from fad.trace.tracer import Kind, Tracer
 from fad.transforms.control.cond import join
 
@@ -31,7 +31,7 @@ def cond(pred: Any, yes: Function, no: Function, *operands: Any) -> Any:
     for branch in (yes, no):
         check_callable(branch, "cond", "Write `lambda: value` for a branch that is a constant.")
     leaves, structure = tree.flatten(operands, tree.is_sealed)
-    if active() is None:
+    if active_trace() is None:
         result = (yes if pred else no)(*structure.unflatten(leaves))
         return with_own_marks(fresh(check_unspent(result, _RETURNED)))
     test = traced_truth(pred, "the test of fad.cond")
@@ -46,7 +46,7 @@ def cond(pred: Any, yes: Function, no: Function, *operands: Any) -> Any:
     try:
         for builder, branch in zip(builders, (yes, no), strict=True):
             with building(builder):
-                copies = {id(x): lent(atom, x) for x, atom in zip(updatable, before, strict=True)}
+                copies = {id(x): with_own_cell(atom, x) for x, atom in zip(updatable, before, strict=True)}
                 result = capture.call(branch, *structure.unflatten(copies.get(id(x), x) for x in leaves))
                 results.append(Flat.of(check_unspent(result, _RETURNED), with_bools=True))
                 updates.append([x.atom for x in copies.values()])

@@ -30,9 +30,9 @@ from fad.runtime.typed import Argnums
 from fad.tape import Atom, Maybe, current, emit
 from fad.tape.builder import close, keeping_source
 from fad.trace.copies import fresh
-from fad.trace.flat import Flat, alike
+from fad.trace.flat import Flat, wrap_like
 from fad.trace.steering.flow import Ruled
-from fad.trace.trace import active
+from fad.trace.trace import active_trace
 from fad.transforms.control.custom import Custom, Derivative
 from fad.transforms.control.nested import split
 
@@ -95,7 +95,7 @@ class _Site:
 
     def arguments(self, atoms: Sequence[Atom], read_only: bool = False) -> tuple[Any, Any]:
         models, count = self.fixed.numbers + self.moving.numbers, len(self.fixed.numbers)
-        tracers = [alike(atom, x) for atom, x in zip(atoms, models, strict=True)]
+        tracers = [wrap_like(atom, x) for atom, x in zip(atoms, models, strict=True)]
         for tracer in tracers:
             tracer.cell.read_only = read_only  # an update in place would escape the rule
         return self.fixed.with_numbers(tracers[:count]), self.moving.with_numbers(tracers[count:])
@@ -128,7 +128,7 @@ class _WithRule:
         return (self.__module__ != "__main__" and pickling.path_to(self)) or super().__reduce_ex__(protocol)
 
     def _define(self, *rules: Any) -> None:
-        if self._rules and not active():
+        if self._rules and not active_trace():
             forget_traces()
         self._rules = rules
 
@@ -150,7 +150,7 @@ class _WithRule:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         f = self.__wrapped__
-        if active() is None:
+        if active_trace() is None:
             return fresh(f(*args, **kwargs))
         args = self._by_position(args, kwargs)
         if not all(-len(args) <= i < len(args) for i in self._nondiff):

@@ -19,7 +19,7 @@ from fad.trace.copies import fresh
 from fad.trace.flat import Flat, traced
 from fad.trace.lifting import wrap
 from fad.trace.steering.watch import watch_start
-from fad.trace.trace import active, this_trace
+from fad.trace.trace import active_trace, this_trace
 from fad.trace.tracer import Kind
 from fad.transforms.control.loop import Trips
 
@@ -60,7 +60,7 @@ def scan(
     Gives the last carry and the stacked ys.
     """
     tree.refuse_sealed(xs, "fad.scan cannot slice")
-    if active() is None:
+    if active_trace() is None:
         return _plain_scan(f, init, xs, length, reverse)
     rows = Flat.of(xs)
     count = _steps(rows.numbers, rows.path, length)
@@ -111,7 +111,7 @@ def _bound(value: Any) -> Atom:
 
 def fori_loop(lo: Any, hi: Any, body: Function, init: Any) -> Any:
     """Runs `carry = body(i, carry)` for i in range(lo, hi). The bounds may be traced."""
-    if active() is None:
+    if active_trace() is None:
         carry = PlainCarry(init)
         for i in range(lo, hi):
             carry.advance(body(i, carry.value))
@@ -134,7 +134,7 @@ def fori_loop(lo: Any, hi: Any, body: Function, init: Any) -> Any:
 
 def while_loop(test: Function, body: Function, init: Any) -> Any:
     """Runs `carry = body(carry)` for as long as `test(carry)` holds. It can be differentiated in both modes."""
-    if active() is None:
+    if active_trace() is None:
         carry = PlainCarry(init)
         while test(carry.value):
             carry.advance(body(carry.value))

@@ -13,7 +13,7 @@ from fad.runtime.decorator import decorator
 from fad.tape import current, emit
 from fad.tape.builder import close
 from fad.trace.copies import fresh
-from fad.trace.flat import alike
+from fad.trace.flat import wrap_like
 from fad.trace.tracer import Tracer
 from fad.transforms.control.checkpoint import Checkpoint
 from fad.tree import flatten
@@ -25,7 +25,7 @@ def stop_gradient(tree: Any) -> Any:
     """A copy of a tree, through which no derivative flows."""
     leaves, structure = flatten(fresh(tree))
     return structure.unflatten(
-        alike(StopGradient()(x.atom), x) if isinstance(x, Tracer) else x for x in leaves
+        wrap_like(StopGradient()(x.atom), x) if isinstance(x, Tracer) else x for x in leaves
     )
 
 
@@ -41,7 +41,7 @@ def _checkpointed(f: Function) -> Function:
         tape, free = close((), builder.equations[start:], outputs)
         builder.root.repeated.update(var for equation in tape.equations for var in equation.outputs)
         for k, atom in zip(places, emit(Checkpoint(tape), *free), strict=True):
-            leaves[k] = alike(atom, leaves[k])
+            leaves[k] = wrap_like(atom, leaves[k])
         return structure.unflatten(leaves)
 
     return run

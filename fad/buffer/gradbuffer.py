@@ -36,7 +36,7 @@ from fad.runtime.device.transfer import placed_like, to_device, to_host
 from fad.tape import FLOAT
 from fad.trace.leaves import is_on_gpu
 from fad.trace.spendable import Mark, Spendable, Spent
-from fad.trace.trace import active
+from fad.trace.trace import active_trace
 from fad.trace.tracer import Tracer
 
 
@@ -80,7 +80,7 @@ class GradBuffer(Spendable):
         stored = [total for total, slot in zip(sums, layout.slots, strict=True) if slot.is_stored]
         arrays = [as_stored(array) for array in (*stored, ledger.pack())]
         made = cls._make(layout, arrays, mark, sparse)._audited()
-        return made if active() else made._release()
+        return made if active_trace() else made._release()
 
     def _derived(
         self, sums: Sequence[Any], ledger: Ledger, mark: Mark | None = None, sparse: bool = False
@@ -309,7 +309,7 @@ class GradBuffer(Spendable):
         """A fresh tree of the sums or means. A frozen leaf is None, and so, outside a trace, is an absent one."""
         present = self._ledger.present
         return self._layout.tree_of(
-            [value if active() or present[i] else None for i, value in enumerate(self._values())]
+            [value if active_trace() or present[i] else None for i, value in enumerate(self._values())]
         )
 
     def _report(self, value: Any, kind: type) -> Any:

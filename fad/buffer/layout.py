@@ -17,7 +17,7 @@ from fad.errors import ArgumentError, DTypeError, ShapeError, TreeError
 from fad.tape import Type
 from fad.tape.dtypes import checked_dtype
 from fad.trace.leaves import as_host, is_on_gpu, type_of
-from fad.trace.trace import active
+from fad.trace.trace import active_trace
 from fad.trace.tracer import Tracer
 
 FROM_THE_SAME = "Make the buffer from the same parameters, with GradBuffer.like(params)."
@@ -194,7 +194,7 @@ def per_leaf(
     """One value, a prefix tree or a function of a leaf's path, as a value for each of `places`."""
     if callable(choice):
         paths = structure.paths()
-        values = [capture.call(choice, paths[k]) if active() else choice(paths[k]) for k in places]
+        values = [capture.call(choice, paths[k]) if active_trace() else choice(paths[k]) for k in places]
         return [bool(value) for value in values] if kind is bool else _checked(values, kind, what)
     spread = tree.spread(choice, structure, what)
     return _checked([spread[k] for k in places], kind, what)

@@ -16,7 +16,7 @@ from fad.runtime.compiled import Compiled
 from fad.tape import FLOAT, Type, full
 from fad.trace.leaves import as_host, is_on_gpu
 from fad.trace.lifting import lift, wrap
-from fad.trace.trace import active
+from fad.trace.trace import active_trace
 from fad.trace.tracer import Kind, Tracer
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -46,7 +46,7 @@ def where_it_lies(method: _F) -> _F:
 
 def zeros(type: Type, absent: bool = False) -> Any:
     """The zeros of an absent leaf are a read-only view of one number."""
-    if active():
+    if active_trace():
         return wrap(full(type, 0), Kind.ARRAY)
     return np.broadcast_to(np.zeros((), type.dtype), type.shape) if absent else np.zeros(*type)
 
@@ -57,7 +57,7 @@ def _is_absent(value: Any) -> bool:
 
 def as_stored(value: Any) -> Any:
     """A sum as a buffer keeps it: a dense array even if it has no axes, so that it can be donated."""
-    if active():
+    if active_trace():
         return wrap(lift(value).atom, Kind.ARRAY)
     return value if _is_absent(value) else np.asarray(value, order="C")
 

@@ -26,7 +26,7 @@ from fad.capture.state import trees
 from fad.capture.state.effects import Replay, has_state
 from fad.capture.state.kinds import describe, is_inert
 from fad.capture.state.script import listed
-from fad.capture.state.watcher import active, running
+from fad.capture.state.watcher import active_watcher, running
 from fad.errors import UnsupportedError
 from fad.trace.inputs import Inputs
 from fad.trace.tracer import Tracer
@@ -51,7 +51,9 @@ class Capture:
             if type(leaf) is Labelled:
                 queries.stand_in(self._watcher, leaf, self._watcher.script.parameters[id(leaf.real)])
             else:
-                self._watcher.meet(getattr(leaf, "__self__", leaf) if inspect.isroutine(leaf) else leaf)
+                self._watcher.note_captured(
+                    getattr(leaf, "__self__", leaf) if inspect.isroutine(leaf) else leaf
+                )
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -85,8 +87,8 @@ class Capture:
         The arguments hold containers of the types `kinds`, and the function changes some of the types `changed`.
         """
         script = self._watcher.script
-        alike = [holder for holder in self._watcher.holders.values() if type(holder.real) in kinds]
-        read = [holder for holder in alike if holder.is_changed or type(holder.real) in changed]
+        of_kinds = [holder for holder in self._watcher.holders.values() if type(holder.real) in kinds]
+        read = [holder for holder in of_kinds if holder.is_changed or type(holder.real) in changed]
         if not read:
             return None
         written = listed(holder.name for holder in read if holder.is_changed)
@@ -97,11 +99,11 @@ class Capture:
 
 def call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     """Calls the user's function inside the running trace."""
-    watcher = active()
+    watcher = active_watcher()
     if watcher is None:
         return function(*arguments, **keywords)
     if type(function) is types.MethodType or not is_inert(function):
-        function = watcher.obtained(function)
+        function = watcher.stand_in_for(function)
     trees.own_trees(watcher, (arguments, keywords))
     with contextlib.nullcontext() if watcher.is_audited else auditing(watcher):
         return trees.exposed(watcher, watcher.callee(function)(*arguments, **keywords))

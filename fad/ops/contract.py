@@ -27,11 +27,13 @@ def multiplied(a: np.ndarray, b: np.ndarray, zero_wins: bool) -> np.ndarray:
     plain = np.matmul(a, b)
     if not (zero_wins and np.isnan(plain).any()):
         return plain
-    meet = lambda left, right: np.matmul(left.astype(np.float32), right.astype(np.float32)) > 0
+    any_product = lambda left, right: np.matmul(left.astype(np.float32), right.astype(np.float32)) > 0
     result = np.matmul(*(np.where(np.isfinite(x), x, 0) for x in (a, b)))
     for s, t in itertools.product((1, -1), repeat=2):
-        result[meet(s * a == np.inf, t * b > 0) | meet(s * a > 0, t * b == np.inf)] += s * t * np.inf
-    result[meet(np.isnan(a), b != 0) | meet(a != 0, np.isnan(b))] = np.nan
+        result[any_product(s * a == np.inf, t * b > 0) | any_product(s * a > 0, t * b == np.inf)] += (
+            s * t * np.inf
+        )
+    result[any_product(np.isnan(a), b != 0) | any_product(a != 0, np.isnan(b))] = np.nan
     return result
 
 

@@ -23,11 +23,11 @@ from fad.runtime.typed import Argnums
 from fad.tape import FLOAT, Atom, Maybe, Tape, Var, current, emit
 from fad.tape.builder import close
 from fad.trace import steering
-from fad.trace.flat import Flat, lent, traced
+from fad.trace.flat import Flat, traced, with_own_cell
 from fad.trace.lifting import lift, wrap
 from fad.trace.tracer import Kind, Tracer
 from fad.transforms import vjp
-from fad.transforms.control.loop import Loop
+from fad.transforms.control.loop import Scan
 from fad.transforms.jvp import active_variables
 from fad.transforms.repeated import limit
 
@@ -99,9 +99,9 @@ class Recording:
     def _replayed(self, active: Sequence[bool]) -> list[bool]:
         """Activity for all inputs. Each loop that it reaches is emitted anew with its checks, so the first may go."""
         flags = [*[False] * len(self.outer), *active]
-        if any(isinstance(e.op, Loop) and e.op.has_effect for e in self.tape.equations):
+        if any(isinstance(e.op, Scan) and e.op.has_effect for e in self.tape.equations):
             current().root.repeated.update(
-                v for v in active_variables(self.tape, flags) if isinstance(v.op, Loop)
+                v for v in active_variables(self.tape, flags) if isinstance(v.op, Scan)
             )
         return flags
 
@@ -148,7 +148,7 @@ def record(
     marks: list[Any] = []
     copies: list[tuple[Tracer, Tracer]] = []
     for i, flat in zip(chosen, arguments, strict=True):
-        own = [lent(Mark(object())(x.atom), x) for x in flat.numbers]
+        own = [with_own_cell(Mark(object())(x.atom), x) for x in flat.numbers]
         for x, original in zip(own, flat.numbers, strict=True):
             x.cell.original = original
         marks += [x.atom for x in own]

@@ -55,10 +55,10 @@ def interpreted(variant: Variant, as_traced: tuple[Tape, list[Any]] | None = Non
             )
         except MemoryError:
             return complex(OUT_OF_MEMORY)
-        for j, home in enumerate(job.homes):
-            if home is not None:
-                inputs[home][...] = results[j]
-                results[j] = inputs[home]
+        for j, alias in enumerate(job.aliases):
+            if alias is not None:
+                inputs[alias][...] = results[j]
+                results[j] = inputs[alias]
         return tuple(
             value if kind is Kind.ARRAY else value[()] for value, kind in zip(results, kinds, strict=True)
         )

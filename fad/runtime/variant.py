@@ -124,7 +124,7 @@ class Variant:
             capture = Capture(inputs, (traced_args, traced_kwargs))
             with capture.watching():
                 result = definition.function(*traced_args, **traced_kwargs)
-                capture.references.settle(signature.objects)
+                capture.references.close(signature.objects)
                 self.captured = capture.finish(result)
             results = Results(signature, self._caller)
             self.result_text = results.build(result)
@@ -147,9 +147,9 @@ class Variant:
 
         self.donated = [i for i in signature.donated if i not in self.written]
         arrays = [j for j in range(returned) if outputs[j].kind is Kind.ARRAY]
-        homes = match_donations(tape, self.donated, arrays)
+        aliases = match_donations(tape, self.donated, arrays)
         placed = (
-            *(homes.get(j) for j in range(len(results.tracers))),
+            *(aliases.get(j) for j in range(len(results.tracers))),
             *self.written,
             *[None] * len(self._flags),
         )
@@ -257,7 +257,7 @@ class Variant:
             "        raise error",
             *(f"    {line}" for line in gone),
             "    raise error",
-            f"({listed([f'r{j}' for j in range(len(self.job.homes))])}) = out",
+            f"({listed([f'r{j}' for j in range(len(self.job.aliases))])}) = out",
             f"result = {self.result_text}",
             *effects,
             *gone,
@@ -270,7 +270,7 @@ class Variant:
                 for name, t in zip(stored, self.captured.stored, strict=True)
             ]
             text.lines.append(f"{text.constant(replay)}({listed(signature.watched + plain)})")
-        for j, concern in enumerate(self._flags, len(self.job.homes) - len(self._flags)):
+        for j, concern in enumerate(self._flags, len(self.job.aliases) - len(self._flags)):
             warn = functools.partial(warn_gradient, *concern, self.definition.warned)
             text.lines.append(f"if r{j}: {text.constant(warn)}()")
         text.lines.append("return result")
@@ -355,7 +355,7 @@ class Variant:
         value, (_, dtype) = values[i], self.expected[i].type
         if not isinstance(value, np.ndarray):
             return dtype.type(value) if isinstance(value, np.generic) else value
-        if i in self.job.homes:
+        if i in self.job.aliases:
             others = (other for j, other in enumerate(values) if j != i and isinstance(other, np.ndarray))
             if not value.flags.writeable or any(np.may_share_memory(value, other) for other in others):
                 return np.array(value, dtype, order="C")

@@ -34,7 +34,7 @@ def common_accumulation(accesses: Iterable[Access]) -> str | None:
     return kinds.pop() if len(kinds) == 1 else None
 
 
-def _may_meet(first: Index, second: Index, loop: Loop, outer: Collection[Axis]) -> bool:
+def _may_overlap(first: Index, second: Index, loop: Loop, outer: Collection[Axis]) -> bool:
     """Whether the two indices can be equal in different iterations."""
     axis, step = loop.axis, loop.stride(first)
     if not step or step != loop.stride(second):
@@ -69,7 +69,7 @@ def is_partitioned(accesses: Iterable[Access], loop: Loop, outer: Collection[Axi
     if None in ways or len(ways) > _MOST_INDICES:
         return False
     pairs = itertools.combinations_with_replacement([index for index in ways if index is not None], 2)
-    return not any((ways[a] or ways[b]) and _may_meet(a, b, loop, outer) for a, b in pairs)
+    return not any((ways[a] or ways[b]) and _may_overlap(a, b, loop, outer) for a, b in pairs)
 
 
 def may_fuse(first: Loop, second: Loop, fused: Loop, outer: Collection[Axis]) -> bool:

@@ -15,8 +15,10 @@ from fad.tape.printer import show
 @dataclass(frozen=True)
 class Job:
     tape: Tape
-    homes: tuple[int | None, ...]  # for each result, the input that it overwrites
-    updated: frozenset[int] = frozenset()  # the homes that were not donated, which a failure must leave alone
+    aliases: tuple[int | None, ...]  # for each result, the input that it overwrites
+    updated: frozenset[int] = (
+        frozenset()
+    )  # the aliased inputs that were not donated, which a failure must leave alone
     is_retried: bool = (
         False  # after a loop fails, so all of them must precede the writes to donated inputs too
     )
@@ -25,7 +27,7 @@ class Job:
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(
-            f"{self.homes} {sorted(self.updated)} {self.is_retried} {self.room}\n{show(self.tape)}".encode()
+            f"{self.aliases} {sorted(self.updated)} {self.is_retried} {self.room}\n{show(self.tape)}".encode()
         ).hexdigest()
 
     @cached_property
@@ -48,11 +50,11 @@ def match_donations(tape: Tape, donated: Collection[int], results: Sequence[int]
             if fitting:
                 _, steps, source = min(fitting)
                 nearest[var] = steps + 1, source
-    free, homes = sorted(donated), {}
+    free, aliases = sorted(donated), {}
     wishes = sorted((*nearest[tape.outputs[j]], j) for j in results if tape.outputs[j] in nearest)
     for j, choices in [(j, [i]) for _, i, j in wishes] + [(j, free) for j in results]:
-        home = next((i for i in choices if i in free and tape.inputs[i].type == tape.outputs[j].type), None)
-        if home is not None and j not in homes:
-            homes[j] = home
-            free.remove(home)
-    return homes
+        alias = next((i for i in choices if i in free and tape.inputs[i].type == tape.outputs[j].type), None)
+        if alias is not None and j not in aliases:
+            aliases[j] = alias
+            free.remove(alias)
+    return aliases

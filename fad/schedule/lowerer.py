@@ -65,10 +65,10 @@ class Lowerer:
         inputs: Sequence[Array],
         targets: Sequence[Array | None],
         owned: Collection[Buffer],
-        settled: int = 0,
+        first_write: int = 0,
         owned_later: Collection[Buffer] = (),
     ) -> tuple[Statement, ...]:
-        """Statements that leave the outputs in `targets`. `owned_later` is not written before equation `settled`."""
+        """Statements that leave the outputs in `targets`. `owned_later` is not written before equation `first_write`."""
         self.owned.update(owned)
         self._uses.update(atom for equation in tape.equations for atom in equation.inputs)
         self._uses.update(tape.outputs)
@@ -81,9 +81,9 @@ class Lowerer:
         outputs, in_memory = set(tape.outputs), policy.read_from_memory(tape)
         for var, array in zip(tape.inputs, inputs, strict=True):
             self._bind(var, array)
-        ordered = reads_first(tape.equations[:settled]) + reads_first(tape.equations[settled:])
+        ordered = reads_first(tape.equations[:first_write]) + reads_first(tape.equations[first_write:])
         for position, equation in enumerate(ordered):
-            if position == settled:
+            if position == first_write:
                 self.owned.update(owned_later)
             self._lower(equation, outputs, in_memory)
         self.owned.update(owned_later)
@@ -279,10 +279,10 @@ class Lowerer:
 
         So an accumulator stays where it is when a plain sum comes between two updates in place.
         """
-        homes = {_buffer(hint) for hint in self._hints.values() if hint.region is not None}
+        hinted = {_buffer(hint) for hint in self._hints.values() if hint.region is not None}
         for load in array.expr.loads:
             target, buffer = Array(array.shape, load), load.buffer
-            if buffer not in homes or (buffer.size, buffer.dtype) != (array.size, array.dtype):
+            if buffer not in hinted or (buffer.size, buffer.dtype) != (array.size, array.dtype):
                 continue
             readers = [other for other in (*self._operands, *reading) if buffer in other.expr.buffers]
             is_free = readers in ([], [array]) and array not in reading and not self._readers[buffer]

@@ -57,16 +57,16 @@ def _assign_stack(section: Loop) -> Loop:
     users: dict[Buffer, set[Loop]] = collections.defaultdict(set)
     own: dict[Loop, dict[Buffer, None]] = collections.defaultdict(dict)
 
-    def survey(block: Block, home: Loop) -> None:
+    def survey(block: Block, owner: Loop) -> None:
         for statement in block:
             if statement.is_control:
                 is_section = isinstance(statement, Loop) and statement.order is Order.SECTION
                 for inner in statement.blocks:
-                    survey(inner, statement if is_section else home)  # type: ignore[arg-type]
+                    survey(inner, statement if is_section else owner)  # type: ignore[arg-type]
                 statement = with_blocks(statement, [(), ()])
             for access in statement.accesses:
-                users[access.buffer].add(home)
-                own[home][access.buffer] = None
+                users[access.buffer].add(owner)
+                own[owner][access.buffer] = None
 
     survey(section.body, section)
     taken = set(private_buffers([section]))

@@ -25,7 +25,7 @@ def _checks_first(job: Job) -> tuple[Tape, int]:
     A loop that may fail goes with them only if an argument is updated that was not donated.
     """
     tape = job.tape
-    if all(home is None for home in job.homes):
+    if all(alias is None for alias in job.aliases):
         return tape, 0
     needed: set[Atom] = set()
     is_atomic = bool(job.updated) or job.is_retried
@@ -43,7 +43,7 @@ def _checks_first(job: Job) -> tuple[Tape, int]:
 
 def fused_program(job: Job, across_calls: bool = False) -> Program:
     """The job as fused loop nests, not yet shaped for any processor."""
-    tape, settled = _checks_first(job)
+    tape, first_write = _checks_first(job)
     arguments: list[Buffer] = []
 
     def argument(atom: Atom, reason: str) -> Array:
@@ -56,11 +56,11 @@ def fused_program(job: Job, across_calls: bool = False) -> Program:
     }
     given = len(arguments)
     targets = [
-        argument(atom, f"result{j}") if home is None else inputs[home]
-        for j, (atom, home) in enumerate(zip(tape.outputs, job.homes, strict=True))
+        argument(atom, f"result{j}") if alias is None else inputs[alias]
+        for j, (atom, alias) in enumerate(zip(tape.outputs, job.aliases, strict=True))
     ]
     numbers = {id(check): n for n, check in enumerate(job.checks)}
     lowerer = Lowerer(constants, lambda check: numbers[id(check)])
-    homes = [arguments[home] for home in job.homes if home is not None]
-    body = lowerer.run(tape, inputs, targets, arguments[given:], settled, homes)
+    aliases = [arguments[alias] for alias in job.aliases if alias is not None]
+    body = lowerer.run(tape, inputs, targets, arguments[given:], first_write, aliases)
     return Program(tuple(arguments), shrink(fuse(with_shared_batch_axes(body) if across_calls else body)))

@@ -10,7 +10,7 @@ from fad.errors import ArgumentError, FadError, FileFormatError, UnsupportedErro
 from fad.storage import files
 from fad.storage.decoding import Decoder, plain
 from fad.storage.encoding import Encoder
-from fad.trace.trace import active
+from fad.trace.trace import active_trace
 
 __all__ = ["load", "save"]
 
@@ -23,7 +23,7 @@ def _is_oversized(description: str) -> bool:
 
 
 def _checked_path(path: Any, name: str) -> str:
-    if active():
+    if active_trace():
         raise UnsupportedError(f"fad.{name} cannot run inside a compiled function.", "Call it outside.")
     if not isinstance(path, str | bytes | os.PathLike):
         raise ArgumentError(f"fad.{name} takes a file's path first, not a {type(path).__name__}.")

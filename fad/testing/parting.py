@@ -23,7 +23,7 @@ from fad.trace.flat import traced
 from fad.trace.trace import this_trace
 from fad.transforms.control.checkpoint import Checkpoint
 from fad.transforms.control.cond import Cond
-from fad.transforms.control.loop import Loop, Trips
+from fad.transforms.control.loop import Scan, Trips
 from fad.transforms.jvp import jvp
 
 MAX_STEPS = 200  # of a compiled loop that are looked into. Beyond them the loop's own line is named
@@ -103,7 +103,7 @@ class _Follower:
             outputs = self.follow(op.yes if self._peek(given[0].atom) else op.no, given[1:])
         elif isinstance(op, Checkpoint):
             outputs = self.follow(op.body, given)
-        elif isinstance(op, Loop):
+        elif isinstance(op, Scan):
             consts, outputs, xs = op.parts(given)
             count = int(self._peek(consts[0].atom)) if op.length is Trips.COUNTED else op.length
             steps = range(MAX_STEPS) if isinstance(count, Trips) else range(count)[:: -1 if op.reverse else 1]

@@ -14,7 +14,7 @@ from fad import tree
 from fad.trace.agreement import check_plain
 from fad.trace.copies import fresh
 from fad.trace.spendable import Spendable
-from fad.trace.trace import active
+from fad.trace.trace import active_trace
 
 CARRY_NAMES = "the initial carry", "the carry that the body returns"
 CARRIED = "carried into a loop's next step"
@@ -36,7 +36,7 @@ def with_own_marks(rebuilt: Any, others: Sequence[Spendable] = ()) -> Any:
     for buffer, other in zip(buffers, others or buffers, strict=True):
         buffer._mark, buffer._sparse = [None], buffer._sparse or other._sparse
         buffer._audited()
-        if not active():
+        if not active_trace():
             buffer._release()
     return rebuilt
 

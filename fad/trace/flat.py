@@ -19,12 +19,12 @@ def traced(leaf: Any, where: str = "a leaf") -> Tracer:
     return lift(leaf if isinstance(leaf, Tracer | bool) else as_host(leaf, where))
 
 
-def alike(value: Atom, model: Tracer) -> Tracer:
+def wrap_like(value: Atom, model: Tracer) -> Tracer:
     """`value` as the same kind of thing as `model`, or as an array if it has axes."""
     return wrap(value, Kind.ARRAY if value.shape else model.kind)
 
 
-def lent(value: Atom, model: Tracer) -> Tracer:
+def with_own_cell(value: Atom, model: Tracer) -> Tracer:
     """A stand-in for `model` with a cell of its own."""
     copy = Tracer(Cell(value), (), model.type, model.kind, model.strides)
     copy.cell.read_only = model.cell.read_only
@@ -80,7 +80,7 @@ class Flat:
         return self.structure.unflatten(leaves)
 
     def with_atoms(self, atoms: Sequence[Atom]) -> Any:
-        return self.with_numbers([alike(a, model) for a, model in zip(atoms, self.numbers, strict=True)])
+        return self.with_numbers([wrap_like(a, model) for a, model in zip(atoms, self.numbers, strict=True)])
 
     def derivatives(self, values: Sequence[Maybe]) -> Any:
         """A tree of this shape with None for the static leaves."""

@@ -91,7 +91,7 @@ class Inputs:
         return new.tracer
 
     def given(self, tracer: Tracer) -> Input | None:
-        """The input that an array is, also where a transformation has lent a stand-in for it."""
+        """The input that an array is, also where a transformation has given the function a stand-in for it."""
         while not tracer.steps and tracer.cell.original is not None:
             tracer = tracer.cell.original
         if tracer.kind is not Kind.ARRAY:

@@ -68,13 +68,13 @@ def lift(x: Array) -> Tracer:
         return wrap(joined([ops.cast(item.atom, dtype) for item in items]))
     if type(x) is int and 2**63 <= x < 2**64:
         return wrap(constant(np.uint64(x)), Kind.NUMBER)
-    tracer = taken_over(x if type(x) in NUMBERS or isinstance(x, np.ndarray | np.generic) else _plain(x))
+    tracer = constant_tracer(x if type(x) in NUMBERS or isinstance(x, np.ndarray | np.generic) else _plain(x))
     if isinstance(x, np.ndarray):
         tracer.cell.on_write = writable  # which refuses, since the write would not reach `x`
     return tracer
 
 
-def taken_over(x: Any) -> Tracer:
+def constant_tracer(x: Any) -> Tracer:
     """A tracer in place of a plain number, or of an array that nothing else holds."""
     x = x if type(x) is bool else as_host(x, "an operand")
     return wrap(constant(x), kind_of(x), is_ordered(x))

@@ -178,7 +178,7 @@ class Trace(Builder):
             yield names.get(atom, atom) if isinstance(atom, Var) else atom
 
 
-def active() -> Trace | None:
+def active_trace() -> Trace | None:
     """The trace that this thread is running, if any."""
     root = state.builder and state.builder.root
     return root if isinstance(root, Trace) else None

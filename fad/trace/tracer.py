@@ -22,7 +22,7 @@ from fad.errors import DTypeError, UnsupportedAttributeError, UnsupportedError
 from fad.tape import Atom, Shape, Type
 from fad.tape.types import Typed
 from fad.trace.decisions import decision
-from fad.trace.trace import active, this_trace
+from fad.trace.trace import active_trace, this_trace
 from fad.trace.views import Cell, Step
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # by NumPy function, ufunc or `operator` function
@@ -41,7 +41,7 @@ class Kind(enum.Enum):
     NUMBER = "a Python number"  # weakly typed
 
 
-def name_of(function: Any) -> str:
+def qualified_name(function: Any) -> str:
     is_numpys = getattr(np, getattr(function, "__name__", ""), None) is function  # SciPy has ufuncs too
     module = getattr(function, "__module__", None) or ("numpy" if is_numpys else "")
     return f"{module}.{getattr(function, '__name__', function)}".lstrip(".")
@@ -61,7 +61,7 @@ def implementation(function: Any) -> Callable[..., Any]:
         load_deferred()
     found = FUNCTIONS.get(function)
     if found is None:
-        raise UnsupportedError(f"fad cannot trace {name_of(function)}.", REWRITE)
+        raise UnsupportedError(f"fad cannot trace {qualified_name(function)}.", REWRITE)
     return found
 
 
@@ -115,7 +115,7 @@ class Tracer(Typed):
         if method == "__call__":
             return implementation(ufunc)(*inputs, **options)
         if method not in UFUNC_METHODS:
-            raise UnsupportedError(f"fad cannot trace {name_of(ufunc)}.{method}.", REWRITE)
+            raise UnsupportedError(f"fad cannot trace {qualified_name(ufunc)}.{method}.", REWRITE)
         return UFUNC_METHODS[method](ufunc, *inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
@@ -220,7 +220,7 @@ class Tracer(Typed):
 
     def _has_value(self) -> bool:
         scope = self.cell.scope
-        return scope.is_open and scope.root is active() and self.atom.depth <= 0
+        return scope.is_open and scope.root is active_trace() and self.atom.depth <= 0
 
 
 def _route(function: Any, swap: bool = False) -> Callable[..., Any]:

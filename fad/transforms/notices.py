@@ -9,7 +9,7 @@ from fad.ops.notice import Concern, Notice
 from fad.tape import BOOL, Atom, Primitive, Tape, Type, emit, full, subtape
 from fad.tape.builder import Names, replay
 from fad.transforms.control.cond import Cond, cond
-from fad.transforms.control.loop import Loop, loop
+from fad.transforms.control.loop import Scan, loop
 from fad.transforms.control.nested import split
 
 
@@ -51,7 +51,7 @@ def _nested(op: Primitive, inputs: Sequence[Atom], flags: dict[Concern, Atom]) -
         return cond(
             inputs[0], lambda: _inline(op.yes, inputs[1:], flags), lambda: _inline(op.no, inputs[1:], flags)
         )
-    if not isinstance(op, Loop):  # it differs from its one tape only in how it is differentiated
+    if not isinstance(op, Scan):  # it differs from its one tape only in how it is differentiated
         return _inline(op.subtapes[0], inputs, flags)
     consts, init, xs = op.parts(inputs)
 

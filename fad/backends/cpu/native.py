@@ -145,10 +145,10 @@ def as_function(
     }
     table = [head[name] for name in Head]
     for i, (var, kind) in enumerate(zip(job.tape.inputs, input_kinds, strict=True)):
-        table += record(var.type, kind, flags=DENSE | WRITEABLE * (i in job.homes))
+        table += record(var.type, kind, flags=DENSE | WRITEABLE * (i in job.aliases))
     for constant in constants:
         table += record(constant.type, Kind.ARRAY, data=constant.data.ctypes.data)
-    for atom, kind, home in zip(job.tape.outputs, result_kinds, job.homes, strict=True):
+    for atom, kind, home in zip(job.tape.outputs, result_kinds, job.aliases, strict=True):
         table += record(atom.type, Kind.ARRAY if kind is Kind.ARRAY else Kind.SCALAR, home)
     new = python_function(
         "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object

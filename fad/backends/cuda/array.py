@@ -161,7 +161,7 @@ class DeviceArray:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.device.is_simulated:
             raise AttributeError("a simulated array is not in a GPU's memory")
-        self._memory.is_lent = True
+        self._memory.is_exported = True
         data = self._address if self.size else 0, False
         return self._interface() | {"data": data, "strides": None, "stream": LEGACY_STREAM}
 
@@ -181,7 +181,7 @@ class DeviceArray:
                 raise BufferError(f"this array is on {self.device}, and can be copied only to the host.")
             return dlpack.capsule_of_copy(np.asarray(self), max_version)
         array = self.copy() if copy else self
-        array._memory.is_lent = True
+        array._memory.is_exported = True
         # None means the legacy stream, and so does the 0 that some libraries pass. -1 asks for no ordering.
         if stream is not None and int(stream) not in (0, -1):
             with self.device.active():

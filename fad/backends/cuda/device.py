@@ -28,14 +28,14 @@ Cache = Callable[[str, Callable[[], bytes]], bytes]  # gives what is stored unde
 class Allocation:
     """Device memory, which goes back to its pool with this object."""
 
-    __slots__ = ("_device", "address", "is_lent", "nbytes")
+    __slots__ = ("_device", "address", "is_exported", "nbytes")
 
     def __init__(self, device: Device, address: int, nbytes: int) -> None:
         self._device, self.address, self.nbytes = device, address, nbytes
-        self.is_lent = False  # another library has seen it, and may be using it on another stream
+        self.is_exported = False  # another library has seen it, and may be using it on another stream
 
     def __del__(self) -> None:
-        (self._device._lent if self.is_lent else self._device._free)[self.nbytes].append(self.address)
+        (self._device._exported if self.is_exported else self._device._free)[self.nbytes].append(self.address)
 
 
 class Device(abc.ABC):
@@ -49,7 +49,7 @@ class Device(abc.ABC):
         self.number = number
         self._lock = threading.RLock()
         self._free: dict[int, list[int]] = collections.defaultdict(list)  # addresses by size
-        self._lent: dict[int, list[int]] = collections.defaultdict(list)
+        self._exported: dict[int, list[int]] = collections.defaultdict(list)
 
     def __repr__(self) -> str:
         return f"cuda:{self.number}"
@@ -64,8 +64,8 @@ class Device(abc.ABC):
         size = max(nbytes + -nbytes % step, step)
         if self._free[size]:
             return Allocation(self, self._free[size].pop(), size)
-        if self._lent[size]:
-            address = self._lent[size].pop()
+        if self._exported[size]:
+            address = self._exported[size].pop()
             self.wait_for_all_streams()
             return Allocation(self, address, size)
         found = self._reserve(size) if size < 2**63 else None
@@ -83,7 +83,10 @@ class Device(abc.ABC):
 
     def empty_pool(self) -> None:
         unused = [
-            a.pop() for pool in (self._free, self._lent) for a in list(pool.values()) for _ in range(len(a))
+            a.pop()
+            for pool in (self._free, self._exported)
+            for a in list(pool.values())
+            for _ in range(len(a))
         ]
         self.wait_for_all_streams()
         for address in unused:

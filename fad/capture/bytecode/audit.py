@@ -19,7 +19,7 @@ from fad.capture.bytecode.rewrite import is_hooked
 from fad.capture.state import origins
 from fad.capture.state.kinds import describe
 from fad.capture.state.origins import Origin
-from fad.capture.state.watcher import Watcher, active
+from fad.capture.state.watcher import Watcher, active_watcher
 from fad.errors import Source, UnsupportedError
 
 _trusted: dict[int, dict[str, Any]] = {}  # the namespaces of fad's own modules, by id
@@ -69,11 +69,16 @@ def _examine(watcher: Watcher, frame: FrameType) -> None:
         _trusted[id(frame.f_globals)] = frame.f_globals
     elif origin is not Origin.USER:
         # A library's special method, which Python called on a captured object.
-        if code.co_name.startswith("__") and code.co_argcount and watcher.captured and active() is watcher:
+        if (
+            code.co_name.startswith("__")
+            and code.co_argcount
+            and watcher.captured
+            and active_watcher() is watcher
+        ):
             first = frame.f_locals.get(code.co_varnames[0])
             if id(first) in watcher.captured and not _is_machinery(frame):
                 watcher.only_this_call(f"it uses {describe(first)}, whose contents fad cannot watch")
-    elif active() is watcher and not code.co_filename.startswith("<fad") and not _is_machinery(frame):
+    elif active_watcher() is watcher and not code.co_filename.startswith("<fad") and not _is_machinery(frame):
         source = Source(code.co_filename, code.co_firstlineno, code.co_name)
         watcher.trace.only_this_call(f"{code.co_qualname} is called in a way that fad cannot watch", source)
         watcher.expect_anything()

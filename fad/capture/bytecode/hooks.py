@@ -20,7 +20,7 @@ from fad.capture.state.holders import Holder, Items
 from fad.capture.state.kinds import MISSING, is_inert
 from fad.capture.state.origins import Origin
 from fad.capture.state.values import plain_type
-from fad.capture.state.watcher import Watcher, active
+from fad.capture.state.watcher import Watcher, active_watcher
 from fad.trace.tracer import Tracer
 
 _NUMBERS = (int, float)
@@ -34,16 +34,16 @@ def _hook(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @_hook
 def load_global(site: Site) -> Any:
-    frame, watcher = sys._getframe(2), active()
+    frame, watcher = sys._getframe(2), active_watcher()
     lazy_imports.resolve_global(frame.f_globals, site.name)
     if watcher is None or site.in_library:
         found = frame.f_globals.get(site.name, MISSING)
         if watcher and not is_inert(found):
             watcher.own(found)
     else:
-        found = watcher.opened(watcher.holder(frame.f_globals).get(site.name, site), site)
+        found = watcher.materialised(watcher.holder(frame.f_globals).get(site.name, site), site)
     if found is MISSING and watcher and site.name not in _BUILTINS:  # one that a program has added
-        found = watcher.opened(watcher.holder(frame.f_builtins).get(site.name, site), site)
+        found = watcher.materialised(watcher.holder(frame.f_builtins).get(site.name, site), site)
     if found is MISSING and (found := frame.f_builtins.get(site.name, MISSING)) is MISSING:
         raise NameError(f"name {site.name!r} is not defined", name=site.name)
     return found
@@ -51,7 +51,7 @@ def load_global(site: Site) -> Any:
 
 @_hook
 def store_global(site: Site, value: Any = MISSING) -> None:
-    namespace, watcher = sys._getframe(2).f_globals, active()
+    namespace, watcher = sys._getframe(2).f_globals, active_watcher()
     holder = watcher.holder(namespace) if watcher and not site.in_library else None
     if (
         value is MISSING
@@ -68,19 +68,19 @@ def store_global(site: Site, value: Any = MISSING) -> None:
 
 @_hook
 def load_cell(site: Site, cell: Any) -> Any:
-    watcher = active()
+    watcher = active_watcher()
     if watcher is None:
         return cell.cell_contents
     found = watcher.holder(cell).get("cell_contents", site)
     if found is MISSING:
         raise NameError(f"cannot access free variable {site.name!r} where it has no value", name=site.name)
-    return watcher.opened(found, site)
+    return watcher.materialised(found, site)
 
 
 @_hook
 def store_cell(site: Site, *operands: Any) -> None:
     *value, cell = operands
-    if watcher := active():
+    if watcher := active_watcher():
         watcher.holder(cell).set("cell_contents", value[0] if value else MISSING)
     else:
         (setattr if value else delattr)(cell, "cell_contents", *value)  # type: ignore[operator]
@@ -88,7 +88,7 @@ def store_cell(site: Site, *operands: Any) -> None:
 
 @_hook
 def load_attribute(site: Site, owner: Any) -> Any:
-    watcher = active()
+    watcher = active_watcher()
     if watcher is None:
         return getattr(owner, site.name)
     if issubclass(type(owner), Holder):
@@ -98,7 +98,7 @@ def load_attribute(site: Site, owner: Any) -> Any:
     found = attributes.load(watcher, owner, site.name, site)
     if type(found) is np.ndarray:
         watcher.refuse_stale([found])
-    return watcher.opened(found, site)
+    return watcher.materialised(found, site)
 
 
 def _lazy_method(watcher: Watcher, holder: Holder, name: str) -> Callable[..., Any] | None:
@@ -116,7 +116,7 @@ def load_super(site: Site, function: Any, kind: type, instance: Any) -> Any:
 @_hook
 def store_attribute(site: Site, *operands: Any) -> None:
     *value, owner = operands
-    if watcher := active():
+    if watcher := active_watcher():
         attributes.store(watcher, owner, site.name, value[0] if value else MISSING)
     else:
         (setattr if value else delattr)(owner, site.name, *value)  # type: ignore[operator]
@@ -134,13 +134,13 @@ def import_from(site: Site, module: Any) -> Any:
 
 @_hook
 def load_item(site: Site, container: Any, key: Any) -> Any:
-    watcher = active()
+    watcher = active_watcher()
     return operators.load_item(watcher, container, key, site) if watcher else container[key]
 
 
 @_hook
 def store_item(site: Site, value: Any, container: Any, key: Any) -> None:
-    if watcher := active():
+    if watcher := active_watcher():
         operators.store_item(watcher, container, key, value)
     else:
         container[key] = value
@@ -148,7 +148,7 @@ def store_item(site: Site, value: Any, container: Any, key: Any) -> None:
 
 @_hook
 def delete_item(site: Site, container: Any, key: Any) -> None:
-    if watcher := active():
+    if watcher := active_watcher():
         operators.store_item(watcher, container, key, MISSING)
     else:
         del container[key]
@@ -156,14 +156,14 @@ def delete_item(site: Site, container: Any, key: Any) -> None:
 
 @_hook
 def binary(site: Site, a: Any, b: Any) -> Any:
-    if (type(a) in _NUMBERS and type(b) in _NUMBERS) or (watcher := active()) is None:
+    if (type(a) in _NUMBERS and type(b) in _NUMBERS) or (watcher := active_watcher()) is None:
         return operators.OPERATIONS[site.name](a, b)
     return operators.binary(watcher, site.name, a, b)
 
 
 @_hook
 def negative(site: Site, value: Any) -> Any:
-    watcher = active()
+    watcher = active_watcher()
     return operators.unary(watcher, operator.neg, "__neg__", value) if watcher else -value
 
 
@@ -173,13 +173,13 @@ def identity(site: Site, a: Any, b: Any) -> bool:
     are_bools = all(type(x) in (bool, np.bool_) or (type(x) is Tracer and x.dtype == bool) for x in (a, b))
     if are_bools and plain_type(a) is plain_type(b) and plain_type(a) is not np.ndarray:
         return (bool(a) == bool(b)) != site.name
-    watcher = None if a is b or a is None or b is None else active()
+    watcher = None if a is b or a is None or b is None else active_watcher()
     return (watcher.are_one(a, b) if watcher else a is b) != site.name
 
 
 @_hook
 def match_class(site: Site, subject: Any, kind: type, keywords: tuple[str, ...]) -> tuple[Any, ...] | None:
-    watcher, names = active(), getattr(kind, "__match_args__", None)
+    watcher, names = active_watcher(), getattr(kind, "__match_args__", None)
     if not (watcher.callee(isinstance) if watcher else isinstance)(subject, kind):
         return None
     matches_itself = site.name == 1 and names is None and issubclass(kind, tuple(SIMPLE))
@@ -197,7 +197,7 @@ def match_class(site: Site, subject: Any, kind: type, keywords: tuple[str, ...])
 
 @_hook
 def iterable(site: Site, value: Any) -> Any:
-    watcher = active()
+    watcher = active_watcher()
     return operators.iterable(watcher, value) if watcher else value
 
 
@@ -214,7 +214,7 @@ class _Manager:
 
 @_hook
 def manager(site: Site, value: Any) -> Any:
-    watcher = active()
+    watcher = active_watcher()
     if watcher is None or origins.of(type(value)) is not Origin.USER:
         return value
     enter, leave = (special(watcher, value, name) for name in ("__enter__", "__exit__"))
@@ -223,7 +223,7 @@ def manager(site: Site, value: Any) -> Any:
 
 @_hook
 def callee(site: Site, function: Any) -> Any:
-    watcher = active()
+    watcher = active_watcher()
     if watcher and function is globals and site.is_lazy and not site.in_library:
         holder = watcher.holder(sys._getframe(2).f_globals)
         return lambda: holder
@@ -233,6 +233,6 @@ def callee(site: Site, function: Any) -> Any:
 @_hook
 def examined(site: Site, value: Any) -> Any:
     """An operand of a comparison or of an f-string. A search in a dict does not look at its values."""
-    if (watcher := active()) and not (site.name == "CONTAINS_OP" and type(value) is dict):
+    if (watcher := active_watcher()) and not (site.name == "CONTAINS_OP" and type(value) is dict):
         reflection.note_contents(watcher, value)
     return value

@@ -20,7 +20,7 @@ from fad.capture.state import subclasses
 from fad.capture.state.attributes import special
 from fad.capture.state.holders import Holder, Items
 from fad.capture.state.kinds import CONTAINERS, MISSING, describe, is_loadable
-from fad.capture.state.values import OPERANDS, inside, mapped, settled
+from fad.capture.state.values import OPERANDS, canonical, inside, mapped
 from fad.capture.state.watcher import Watcher
 from fad.errors import UnsupportedError
 from fad.numpy.protocol.operators import UFUNCS
@@ -58,7 +58,7 @@ def binary(watcher: Watcher, stem: str, a: Any, b: Any) -> Any:
     if watcher.promote:
         a, b = watcher.promote(stem, a, b)
     if type(a) in OPERANDS and type(b) in OPERANDS:
-        return settled(watcher.unaudited(operation, a, b))
+        return canonical(watcher.unaudited(operation, a, b))
     if type(a) is str:
         reflection.note_contents(watcher, b)
     if type(a) in SIMPLE and type(b) in SIMPLE:
@@ -69,7 +69,7 @@ def binary(watcher: Watcher, stem: str, a: Any, b: Any) -> Any:
             if atoms and not any(map(watcher.trace.carries_derivative, atoms)):
                 return untraced.evaluate(watcher, operation, ((a, b), {}), True, [])
         result = operation(a, b)
-        return result if result is a else settled(result)
+        return result if result is a else canonical(result)
     if {type(a), type(b)} == {Tracer, Fraction} and (a if type(a) is Tracer else b).dtype.kind == "f":
         return operation(*(float(x) if type(x) is Fraction else x for x in (a, b)))
     if _takes_as_array(stem, a, b) or _takes_as_array(stem, b, a):
@@ -100,7 +100,7 @@ def binary(watcher: Watcher, stem: str, a: Any, b: Any) -> Any:
         else:
             method = special(watcher, first, name)
         if method and (result := method(second)) is not NotImplemented:
-            return settled(result)
+            return canonical(result)
     other = b if type(a) is Tracer else a
     if Tracer in (type(a), type(b)) and any(
         hasattr(type(other), name) for name in ("__len__", "__array_ufunc__")
@@ -113,7 +113,7 @@ def binary(watcher: Watcher, stem: str, a: Any, b: Any) -> Any:
 
 def unary(watcher: Watcher, function: Callable[[Any], Any], name: str, value: Any) -> Any:
     method = None if type(value) in SIMPLE else special(watcher, value, name)
-    return settled(method() if method else function(value))
+    return canonical(method() if method else function(value))
 
 
 def _key(key: Any) -> Any:
@@ -131,7 +131,7 @@ def _held(watcher: Watcher, container: Any) -> Any:
 def load_item(watcher: Watcher, container: Any, key: Any, site: Site | None = None) -> Any:
     subclasses.check_inherited(watcher, container, "__getitem__")
     if type(container) is Tracer and type(key) is int:
-        return settled(watcher.unaudited(operator.getitem, container, key))
+        return canonical(watcher.unaudited(operator.getitem, container, key))
     container, key = _held(watcher, container), mapped(decided, key)
     kind = type(container)
     if kind is Tracer or kind is np.ndarray:
@@ -141,7 +141,7 @@ def load_item(watcher: Watcher, container: Any, key: Any, site: Site | None = No
         is_entry = not isinstance(container, Items) or container.has_entry(key)
         found = container.get(key, site) if is_entry else MISSING
         if found is not MISSING:
-            return watcher.opened(found, site)
+            return watcher.materialised(found, site)
         if type(container.real) is dict:
             raise KeyError(key)
         container, kind = container.whole(), type(container.real)
@@ -152,7 +152,7 @@ def load_item(watcher: Watcher, container: Any, key: Any, site: Site | None = No
         return _pick(container, key)
     if kind in SIMPLE or isinstance(container, type):
         item = container[key]
-        return settled(item) if type(container) is Tracer else item  # a plain array's view stays one
+        return canonical(item) if type(container) is Tracer else item  # a plain array's view stays one
     method = None if kind in CONTAINERS else special(watcher, container, "__getitem__")
     return method(key) if method else container[key]
 
@@ -208,7 +208,7 @@ def iterable(watcher: Watcher, value: Any) -> Any:
     kind = type(value)
     if kind is Tracer:
         subclasses.check_inherited(watcher, value, "__iter__")
-        return map(settled, value)
+        return map(canonical, value)
     if kind in SIMPLE or (kind.__module__ in ("builtins", "itertools") and id(value) not in watcher.captured):
         return value
     start = special(watcher, value, "__iter__")

@@ -24,7 +24,7 @@ from fad.capture.state import attributes, origins, trees
 from fad.capture.state.attributes import Member, special
 from fad.capture.state.kinds import MISSING, class_entry, is_compiled
 from fad.capture.state.origins import Origin
-from fad.capture.state.values import inside, mapped, settled
+from fad.capture.state.values import canonical, inside, mapped
 from fad.capture.state.watcher import Watcher
 from fad.trace.lifting import lift
 from fad.trace.trace import suspended
@@ -121,7 +121,7 @@ class Caller(Watcher):
             if _is_routed(function.func):
                 return function
             held = function.args, function.keywords
-            args, kwargs = held if self.is_owned(function) else self.obtained(held)
+            args, kwargs = held if self.is_owned(function) else self.stand_in_for(held)
             return functools.partial(self.callee(function.func), *args, **kwargs)
         if kind is _CACHED:
             return (
@@ -137,7 +137,7 @@ class Caller(Watcher):
                 (*getattr(make, "args", ()), *held),
                 getattr(make, "keywords", {}),
             )  # a partial, if it has keywords
-            (name, *args), kwargs = self.own(named) if self.is_owned(function) else self.obtained(named)
+            (name, *args), kwargs = self.own(named) if self.is_owned(function) else self.stand_in_for(named)
             return functools.partial(self._method_of, name, args, kwargs)
         if kind is types.MethodDescriptorType and function.__objclass__ is np.ndarray:
             return functools.partial(self._unbound, function.__name__)
@@ -195,7 +195,7 @@ class Caller(Watcher):
                 holder = self.holder(function)
                 code = holder.get("__code__")
                 defaults = defaults and holder.get("__defaults__")
-                keywords = keywords and self.opened(holder.get("__kwdefaults__"))
+                keywords = keywords and self.materialised(holder.get("__kwdefaults__"))
             code = code if rewrite.is_hooked(code) else rewrite.hooked(code, in_library)
             copy = types.FunctionType(code, function.__globals__, None, defaults, function.__closure__)
             copy.__kwdefaults__, copy.__qualname__ = keywords, function.__qualname__
@@ -220,7 +220,7 @@ class Caller(Watcher):
         if frames.converts(function):
             args, kwargs = frames.unlabelled(self, (args, kwargs))
         args, kwargs = trees.exposed(self, (args, kwargs))
-        return trees.own_trees(self, mapped(settled, function(*args, **kwargs)))
+        return trees.own_trees(self, mapped(canonical, function(*args, **kwargs)))
 
     def _cached(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A function under functools.cache. Each call asks the cache again, as the plain function would."""
@@ -234,7 +234,7 @@ class Caller(Watcher):
         with suspended():
             value = function(*args, **kwargs)
         constant = self.script.constant
-        return self.opened(
+        return self.materialised(
             self.adopt(value, f"{constant(function)}(*{constant(args)}, **{constant(kwargs)})")
         )
 
@@ -248,7 +248,7 @@ class Caller(Watcher):
             attributes.load(self, function, "pyfunc") if id(function) in self.captured else function.pyfunc
         )
         vars(twin).update(vars(function), pyfunc=self.callee(pyfunc))
-        return mapped(settled, FUNCTIONS[np.vectorize.__call__](twin, *args, **kwargs))
+        return mapped(canonical, FUNCTIONS[np.vectorize.__call__](twin, *args, **kwargs))
 
     def _attributes(self, names: tuple[str, ...], owner: Any) -> Any:
         found = tuple(functools.reduce(self.callee(getattr), name.split("."), owner) for name in names)

@@ -10,7 +10,7 @@ import numpy as np
 
 from fad.capture.state import frozen
 from fad.capture.state.kinds import is_compiled
-from fad.capture.state.values import settled
+from fad.capture.state.values import canonical
 from fad.capture.state.watcher import Watcher
 from fad.errors import UnsupportedError
 from fad.numpy.protocol.core import as_array
@@ -58,7 +58,7 @@ def _boxed(result: Any) -> Any:
     if type(result) in (tuple, list):
         return type(result)(map(_boxed, result))
     is_scalar = isinstance(result, np.generic) or (type(result) is Tracer and result.kind is Kind.SCALAR)
-    return settled(result.item()) if is_scalar else result
+    return canonical(result.item()) if is_scalar else result
 
 
 def _promoted(stem: str, a: Any, b: Any) -> tuple[Any, Any]:
@@ -94,7 +94,7 @@ def _declared(watcher: Watcher, body: Any, signature: Any, /, *args: Any, **kwar
         kind = np.sctypeDict.get(str(declared))  # None for arrays, which numba does not convert
         if kind is None or np.dtype(kind).kind not in "biuf":
             return value
-        return settled(lift(watcher.callee(kind)(value)).item())
+        return canonical(lift(watcher.callee(kind)(value)).item())
 
     given = [*map(converted, args, signature.args), *args[len(signature.args) :]]
     return converted(body(*given, **kwargs), signature.return_type)
@@ -113,7 +113,7 @@ def _elementwise(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) 
         functools.partial(_as_in_numba, watcher, watcher.callee(twin.function)), [output]
     )
     converted = [x.astype(dtype) for x, dtype in zip(arrays, inputs, strict=True)]
-    result = settled(FUNCTIONS[np.vectorize.__call__](vectorized, *converted)[()])
+    result = canonical(FUNCTIONS[np.vectorize.__call__](vectorized, *converted)[()])
     if twin.doubtful:
         frozen.confirm(
             watcher, function, frozen.plain_values(watcher, (converted, {})), [result], twin.doubtful

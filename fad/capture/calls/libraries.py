@@ -19,7 +19,7 @@ from fad.capture.state import attributes, origins, subclasses
 from fad.capture.state.attributes import Member
 from fad.capture.state.kinds import class_entry, describe, fields_of, is_watchable
 from fad.capture.state.origins import Origin
-from fad.capture.state.values import OPERANDS, inside, mapped, settled
+from fad.capture.state.values import OPERANDS, canonical, inside, mapped
 from fad.capture.state.watcher import Watcher
 from fad.errors import DTypeError, FadError, UnsupportedError
 from fad.numpy import lookup
@@ -45,7 +45,7 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         subclasses.check_inherited(watcher, args[0], function.__name__)
     is_ufunc = type(function) is np.ufunc and function.nout == 1 and function in FUNCTIONS
     if is_ufunc and not kwargs and OPERANDS.issuperset(map(type, args)) and all(map(_is_float, args)):
-        return settled(watcher.unaudited(function, *args))
+        return canonical(watcher.unaudited(function, *args))
     bound = getattr(function, "__self__", None) if inspect.isroutine(function) else function
     held = fields_of(bound) if watcher.is_owned(bound) and is_watchable(type(bound)) else ()
     found = list(inside((args, kwargs, bound, held)))
@@ -63,7 +63,7 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         for item in outside:
             if item is not bound:
                 watcher.only_this_call(f"it passes {describe(item)} to {untraced.shown(function)}")
-        return mapped(lambda item: subclasses.converted(watcher, settled(item)), result)
+        return mapped(lambda item: subclasses.converted(watcher, canonical(item)), result)
 
     ways = [functools.partial(untraced.evaluate, watcher, function, hooked, is_pure, outside)]
     if source := _source(watcher, function):
@@ -156,7 +156,7 @@ class _Watched:
     """Shows a captured object, such as a frozen distribution, to a traced form that reads its attributes."""
 
     def __init__(self, watcher: Watcher, real: Any) -> None:
-        self._read = lambda name: watcher.opened(attributes.load(watcher, real, name))
+        self._read = lambda name: watcher.materialised(attributes.load(watcher, real, name))
 
     def __getattribute__(self, name: str) -> Any:
         return object.__getattribute__(self, "_read")(name)

@@ -31,7 +31,7 @@ class Loan:
         self._contents, self._version = copy.tobytes(), tracer.cell.version
         self._is_old = False  # within its own call, a loan of another view may have written to the cell
 
-    def settle(self, enter: Callable[[np.ndarray], Tracer]) -> bool:
+    def write_back(self, enter: Callable[[np.ndarray], Tracer]) -> bool:
         """Passes the library's writes on to the traced array, and says whether the loan goes on."""
         copy, cell = self.copy(), self.tracer.cell
         if copy is None or not cell.scope.is_open:

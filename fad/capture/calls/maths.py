@@ -12,7 +12,7 @@ import numpy as np
 
 from fad import ops
 from fad.capture.bytecode.operators import iterable
-from fad.capture.state.values import OPERANDS, inside, mapped, settled
+from fad.capture.state.values import OPERANDS, canonical, inside, mapped
 from fad.capture.state.watcher import Watcher
 from fad.errors import ArgumentError, DTypeError, RangeError
 from fad.numpy import lookup
@@ -34,8 +34,8 @@ def call_maths(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) ->
     if not any(type(item) is Tracer for item in inside((args, kwargs))):
         return function(*args, **kwargs)
     if not kwargs and OPERANDS.issuperset(map(type, args)):
-        return mapped(settled, watcher.unaudited(MATHS[function], *args))
-    return mapped(settled, MATHS[function](*args, **kwargs))
+        return mapped(canonical, watcher.unaudited(MATHS[function], *args))
+    return mapped(canonical, MATHS[function](*args, **kwargs))
 
 
 def real(x: Any) -> Atom:

@@ -138,7 +138,7 @@ def signature(read: Callable[..., Any], watcher: Watcher, function: Any, /, **op
         return found
     watcher.script.guard(watcher.script.constant(parts))  # always true. It keeps their ids theirs
     watcher.asked(_fingerprint, function)
-    seen = lambda x: x if is_inert(x) else watcher.obtained(x)
+    seen = lambda x: x if is_inert(x) else watcher.stand_in_for(x)
     if type(found) is not inspect.Signature:
         return found._replace(defaults=seen(found.defaults), kwonlydefaults=seen(found.kwonlydefaults))
     return found.replace(parameters=[p.replace(default=seen(p.default)) for p in found.parameters.values()])

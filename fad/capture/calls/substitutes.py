@@ -29,7 +29,7 @@ from fad.capture.state import attributes, subclasses, trees
 from fad.capture.state.attributes import special
 from fad.capture.state.copies import copied
 from fad.capture.state.kinds import CONTAINERS, MISSING, is_inert, refuse_frame
-from fad.capture.state.values import inside, mapped, plain_type, settled
+from fad.capture.state.values import canonical, inside, mapped, plain_type
 from fad.capture.state.watcher import Watcher
 from fad.numpy.arrays.shapes import with_layout
 from fad.numpy.protocol import numbers, undecided
@@ -94,7 +94,7 @@ for _function in (np.isscalar, np.iterable, np.result_type, np.iscomplexobj, np.
 @_replaces(getattr)
 def _getattr(watcher: Watcher, owner: Any, name: str, default: Any = MISSING) -> Any:
     try:
-        return watcher.opened(attributes.load(watcher, owner, name))
+        return watcher.materialised(attributes.load(watcher, owner, name))
     except AttributeError:
         if default is MISSING:
             raise
@@ -143,7 +143,7 @@ for _base, _load in {
     type: attributes.load_of_class,
     types.ModuleType: attributes.load_of_module,
 }.items():
-    SUBSTITUTES[_base.__getattribute__] = lambda watcher, *args, load=_load: watcher.opened(
+    SUBSTITUTES[_base.__getattribute__] = lambda watcher, *args, load=_load: watcher.materialised(
         load(watcher, *args)
     )
 for _reader in (inspect.signature, inspect.getfullargspec):
@@ -183,9 +183,9 @@ SUBSTITUTES[dataclasses.astuple] = lambda watcher, x: dataclasses.astuple(trees.
 def _converting(function: Any, method: str, traced: Callable[[Tracer], Any] | None = None) -> None:
     def substitute(watcher: Watcher, *args: Any, **kwargs: Any) -> Any:
         if args and type(args[0]) is Tracer and traced and len(args) == 1:
-            return settled(traced(args[0]))
+            return canonical(traced(args[0]))
         hook = special(watcher, args[0], method) if len(args) == 1 and type(args[0]) not in SIMPLE else None
-        return hook() if hook else settled(function(*args, **kwargs))
+        return hook() if hook else canonical(function(*args, **kwargs))
 
     SUBSTITUTES[function] = substitute
 
@@ -205,9 +205,9 @@ def _scalar_type(kind: type) -> Callable[..., Any]:
     def substitute(watcher: Watcher, *args: Any) -> Any:
         args = frames.unlabelled(watcher, args)
         if not any(type(item) is Tracer for item in inside(args)):
-            return settled(kind(*args))
+            return canonical(kind(*args))
         array = FUNCTIONS[np.asarray](args[0], kind)
-        return array if array.shape else settled(wrap(array.atom))
+        return array if array.shape else canonical(wrap(array.atom))
 
     return substitute
 
@@ -255,7 +255,7 @@ def _extreme(function: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> 
         result = wrap(best, Kind.NUMBER if all(map(is_weak, items)) else Kind.SCALAR)
         if is_mixed:
             return undecided.left_open(result, lambda *items: function(items), items, is_int)
-        return settled(result)
+        return canonical(result)
 
     return substitute
 
@@ -287,7 +287,7 @@ def _fromiter(watcher: Watcher, iter: Any, dtype: Any, count: int = -1) -> Any:
 @_replaces(np.ndenumerate)
 def _ndenumerate(watcher: Watcher, arr: Any) -> Any:
     array: Any = lift(arr)
-    return ((index, settled(array[index])) for index in np.ndindex(array.shape))
+    return ((index, canonical(array[index])) for index in np.ndindex(array.shape))
 
 
 @_replaces(np.nditer)

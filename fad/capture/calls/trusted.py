@@ -82,13 +82,13 @@ def _definition(function: Any) -> tuple[Any, str]:
 
 def is_standard(function: Any) -> bool:
     """Whether a callable of the standard library is on the list."""
-    home, name = _definition(function)
-    if home is function and isinstance(home, type) and origins.of(home) is not Origin.STRUCTURAL:
+    definer, name = _definition(function)
+    if definer is function and isinstance(definer, type) and origins.of(definer) is not Origin.STRUCTURAL:
         return True  # a record of the user's or of SciPy's, such as a TypedDict
-    module, outermost = module_name(home).lstrip("_"), name.partition(".")[0]
+    module, outermost = module_name(definer).lstrip("_"), name.partition(".")[0]
     if module.partition(".")[0] in _WHOLE_MODULES or module.startswith("namedtuple_"):
         return True
-    if isinstance(home, type) and (issubclass(home, BaseException) or outermost.endswith("iterator")):
+    if isinstance(definer, type) and (issubclass(definer, BaseException) or outermost.endswith("iterator")):
         return True
     listed = _STANDARD.get(module, frozenset())
     return name in listed or outermost in listed
@@ -135,10 +135,10 @@ def _is_numpys(function: Any) -> bool:
         function = inspect.unwrap(function, stop=inspect.isfunction)
         if not inspect.isfunction(function):
             return True
-    home, name = _definition(function)
-    if isinstance(home, type) and issubclass(home, np.generic | np.dtype):
+    definer, name = _definition(function)
+    if isinstance(definer, type) and issubclass(definer, np.generic | np.dtype):
         return True
-    return module_name(home).startswith(_NUMPY_MODULES) or name.partition(".")[0] in _NUMPY_NAMES
+    return module_name(definer).startswith(_NUMPY_MODULES) or name.partition(".")[0] in _NUMPY_NAMES
 
 
 def is_pure(function: Any) -> bool:

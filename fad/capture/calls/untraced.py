@@ -17,12 +17,12 @@ from fad.capture.calls.loans import Loan
 from fad.capture.state import origins
 from fad.capture.state.attributes import Member
 from fad.capture.state.kinds import fields_of, is_inert, is_loadable, is_watchable, reachable
-from fad.capture.state.values import inside, mapped, settled
+from fad.capture.state.values import canonical, inside, mapped
 from fad.capture.state.watcher import Watcher
 from fad.errors import ArgumentError, FadError, UnsupportedError, refusals
 from fad.trace.lifting import lift
 from fad.trace.trace import require
-from fad.trace.tracer import REWRITE, Kind, Tracer, name_of
+from fad.trace.tracer import REWRITE, Kind, Tracer, qualified_name
 
 _SEEDED = origins.names("default_rng RandomState Generator PCG64 MT19937 Philox SFC64 SeedSequence")
 # What these do depends on where an array lies in memory, which a copy does not share.
@@ -38,12 +38,12 @@ def shown(function: Any) -> str:
         return f"scipy.special.{function.__name__}"
     is_free = isinstance(getattr(function, "__self__", None), types.ModuleType | None)
     if is_free and hasattr(function, "__name__"):
-        parts = name_of(function).split(".")
+        parts = qualified_name(function).split(".")
         return ".".join(
             part for part in parts if part != "builtins" and (part[0] != "_" or part is parts[-1])
         )
     if isinstance(getattr(function, "__self__", None), np.ufunc):
-        return f"{name_of(function.__self__)}.{function.__name__}"
+        return f"{qualified_name(function.__self__)}.{function.__name__}"
     return str(getattr(function, "__qualname__", type(function).__qualname__))
 
 
@@ -128,8 +128,8 @@ def evaluate(watcher: Watcher, function: Any, arguments: Any, is_pure: bool, out
     args, kwargs = mapped(lambda item: copies.get(id(item), item), arguments)
     result = _for_real(watcher, function, args, kwargs)
 
-    enter = settled if is_guarded else lambda value: _input(watcher, value)
-    watcher.loans = [loan for loan in watcher.loans if loan.settle(enter)]
+    enter = canonical if is_guarded else lambda value: _input(watcher, value)
+    watcher.loans = [loan for loan in watcher.loans if loan.write_back(enter)]
     if is_pure and _makes_generator(function):
         watcher.seeded.add(id(result))
 
@@ -185,4 +185,4 @@ def _refusals_unprinted() -> Iterator[None]:
 def _input(watcher: Watcher, value: Any) -> Any:
     """A result for this call only. Its numbers are inputs, so that the next trace gives the same tape."""
     is_number = (type(value) is int and abs(value) < 2**62) or issubclass(type(value), np.integer)
-    return watcher.opened(watcher.adopt(value, watcher.script.constant(value), varies=is_number))
+    return watcher.materialised(watcher.adopt(value, watcher.script.constant(value), varies=is_number))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fad.capture.control.reach import Reach
-from fad.capture.control.retyping import inline_retyped, reached_alike
+from fad.capture.control.retyping import inline_retyped, reached_unchanged
 from fad.errors import UnsupportedError, refusals
 from fad.tape import Atom, Tape, Var, current
 from fad.trace.agreement import agreed
@@ -121,7 +121,7 @@ def _serves(
     """Whether a body that was traced for one carry is also the body for the `wanted` types."""
     numbers = {atom for atom, new in zip(returned, wanted.numbers, strict=True) if new.kind is Kind.NUMBER}
     for var, old, new in zip(variables, traced.numbers, wanted.numbers, strict=True):
-        reached = set() if new is old else reached_alike(body, var, new.type)
+        reached = set() if new is old else reached_unchanged(body, var, new.type)
         if reached is None or not reached.isdisjoint(numbers):
             return False
     return True

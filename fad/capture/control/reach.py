@@ -86,7 +86,7 @@ class Reach:
         self._cells: dict[Cell, tuple[Atom, int]] = {}
         self._iterators: list[tuple[Any, Any, str]] = []
         self._buffers: list[Spendable] = []
-        watching, seen = watcher.active(), set()
+        watching, seen = watcher.active_watcher(), set()
         pending = [(root, "") for root in roots]
         while watching and pending:
             value, name = pending.pop()

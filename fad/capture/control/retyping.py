@@ -20,7 +20,7 @@ def _may_differ(op: Primitive) -> bool:
     return isinstance(op, Check) or (isinstance(op, Cast) and op.dtype not in (FLOAT, BOOL))
 
 
-def reached_alike(body: Tape, var: Atom, wanted: Type) -> set[Atom] | None:
+def reached_unchanged(body: Tape, var: Atom, wanted: Type) -> set[Atom] | None:
     """What an input reaches with Python's type, if a NumPy number of type `wanted` would make the same tape."""
     if var.type != wanted:
         is_converted = all(reader.op == Cast(wanted.dtype) for reader in body.readers.get(var, ()))

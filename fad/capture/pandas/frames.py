@@ -154,4 +154,4 @@ def call(
     for real in filter(is_pandas, inside((args, kwargs))):
         watcher.captured[id(real)] = real
     result = watcher.callee(function)(*args, **kwargs)
-    return mapped(lambda item: watcher.obtained(item) if is_pandas(item) else item, result)
+    return mapped(lambda item: watcher.stand_in_for(item) if is_pandas(item) else item, result)

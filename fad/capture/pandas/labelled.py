@@ -10,7 +10,7 @@ import numpy as np
 
 from fad.capture.bytecode.rewrite import STEMS
 from fad.capture.state import origins
-from fad.capture.state.watcher import active
+from fad.capture.state.watcher import active_watcher
 from fad.errors import EscapedTracerError, UnsupportedError
 from fad.tape import Atom
 from fad.tape.builder import state
@@ -84,7 +84,7 @@ class Labelled:
         return _method("copy")(self)
 
     def __repr__(self) -> str:
-        if active() is None or (self.real is None and self.traced.atom.depth > 0):
+        if active_watcher() is None or (self.real is None and self.traced.atom.depth > 0):
             return f"<traced {self.plain_type.__name__}>"
         this_trace().only_this_call(f"a {self.plain_type.__name__} is formatted as text")
         return repr(self.plain(to_show=True))
@@ -98,7 +98,7 @@ class Selection:
 
 
 def _callee(function: Any) -> Any:
-    watcher = active()
+    watcher = active_watcher()
     if watcher is None:
         raise EscapedTracerError(
             "a traced pandas object was used outside the function call that it belongs to.",

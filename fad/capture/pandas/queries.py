@@ -159,7 +159,7 @@ def ask(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise
     if answer is NotImplemented:
         return answer
-    found = watcher.opened(watcher.adopt(answer, source))
+    found = watcher.materialised(watcher.adopt(answer, source))
     if type(found) is Labelled and type(answer).__name__ in ("Series", "DataFrame"):
         is_copy = function.__name__ == "copy" and len(args) + len(kwargs) == 1
         is_result = function.__name__ in _OPERATORS - {"__pos__", "__round__"} or type(function) is np.ufunc

@@ -15,8 +15,8 @@ from fad.capture.pandas.queries import ask, numbers_of
 from fad.capture.state import origins
 from fad.capture.state.attributes import Member
 from fad.capture.state.kinds import MISSING, is_loadable
-from fad.capture.state.values import inside, settled
-from fad.capture.state.watcher import Watcher, active
+from fad.capture.state.values import canonical, inside
+from fad.capture.state.watcher import Watcher, active_watcher
 from fad.errors import ShapeError, UnsupportedError
 from fad.numpy.protocol.core import write_out
 from fad.numpy.protocol.operators import UFUNCS
@@ -47,7 +47,7 @@ def _title(x: Labelled) -> Any:
 
 def computed(values: Any, axes: tuple[Any, ...], title: Any = None) -> Any:
     if not axes:
-        return settled(values)
+        return canonical(values)
     result = Labelled(getattr(sys.modules["pandas"], "Series" if len(axes) == 1 else "DataFrame"))
     result.traced, result.axes, result.title = lift(values), axes, title
     return result
@@ -118,7 +118,7 @@ def product(watcher: Watcher, a: Any, b: Any) -> Any:
     if result.ndim != 2:
         return MISSING
     count = result.shape[1 if left else 0]  # pandas numbers the other axis
-    numbered = watcher.obtained(sys.modules["pandas"].RangeIndex(count))
+    numbered = watcher.stand_in_for(sys.modules["pandas"].RangeIndex(count))
     return computed(result, (*axes, numbered) if left else (numbered, *axes))
 
 
@@ -346,10 +346,10 @@ class Positions:
         self._owner = owner
 
     def __getitem__(self, key: Any) -> Any:
-        watcher = active()
+        watcher = active_watcher()
         assert watcher is not None
         found = member(watcher, "__by_position__", self._owner, key)
-        return watcher.obtained(self._owner.plain().iloc[key]) if found is MISSING else found
+        return watcher.stand_in_for(self._owner.plain().iloc[key]) if found is MISSING else found
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise UnsupportedError("fad cannot trace an assignment to iloc of traced values.", ADVICE)

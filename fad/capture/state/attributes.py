@@ -32,7 +32,7 @@ from fad.capture.state.kinds import (
     own_attribute,
 )
 from fad.capture.state.origins import Origin
-from fad.capture.state.values import plain_type, settled
+from fad.capture.state.values import canonical, plain_type
 from fad.capture.state.watcher import Watcher
 from fad.errors import UnsupportedError
 from fad.trace.tracer import ATTRIBUTES, Kind, Tracer
@@ -124,7 +124,7 @@ def load(watcher: Watcher, owner: Any, name: str, site: Site | None = None) -> A
     if kind is types.MethodType and name not in ("__self__", "__func__", "__call__"):
         return load(watcher, owner.__func__, name, site)
     if kind is functools.partial and not watcher.is_owned(owner):
-        return watcher.obtained(getattr(owner, name))
+        return watcher.stand_in_for(getattr(owner, name))
     if kind in weakref.ProxyTypes:
         watcher.refuse_pending({name}.__contains__, "a weakref.proxy")
     if _is_fixed(kind) and not is_watchable(kind) and not issubclass(kind, type | types.ModuleType):
@@ -153,7 +153,7 @@ def load_generic(watcher: Watcher, owner: Any, name: str, site: Site | None = No
         return kind
     if name == "__dict__" and kind is types.FunctionType and not is_owned:  # its holder has its slots too
         watcher.refuse_if_changed(owner, "vars")
-        return watcher.obtained(vars(owner))
+        return watcher.stand_in_for(vars(owner))
     if name == "__dict__" and has_dict(kind) and not is_owned:
         return watcher.holder(owner).whole()
     in_slot = is_field(kind, name)
@@ -197,7 +197,7 @@ def load_of_class(watcher: Watcher, owner: type, name: str, site: Site | None = 
 
 def _holder(watcher: Watcher, owner: Any) -> Holder:
     if id(owner) not in watcher.holders:
-        watcher.meet(owner)
+        watcher.note_captured(owner)
     return watcher.holder(owner)
 
 
@@ -221,7 +221,7 @@ def _of_tracer(watcher: Watcher, tracer: Tracer, name: str) -> Any:
     if name in ("real", "imag") and tracer.kind is Kind.NUMBER:
         return tracer if name == "real" else kind(0)
     if name in ATTRIBUTES:
-        return settled(ATTRIBUTES[name](tracer))
+        return canonical(ATTRIBUTES[name](tracer))
     return watcher.callee(Member(name, False))(tracer)
 
 
@@ -315,7 +315,7 @@ def _of_opaque(watcher: Watcher, owner: Any, name: str) -> Any:
     if not may_change or isinstance(found, types.MethodType | types.BuiltinMethodType):
         return found
     watcher.only_this_call(f"it uses {describe(owner)}, whose contents fad cannot watch")
-    return watcher.obtained(found)
+    return watcher.stand_in_for(found)
 
 
 def store(watcher: Watcher, owner: Any, name: str, value: Any) -> None:

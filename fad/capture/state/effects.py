@@ -105,7 +105,7 @@ class Replay:
                 self.watcher.only_this_call("it reads all of a list that it also makes longer")
             self.lines.append(f"{constant(_refill)}({holder.name}, {self._items(holder.shadow)})")
         for key, value in written.items():
-            if key in holder.read and self.watcher.opened(value) is holder.read[key][1]:
+            if key in holder.read and self.watcher.materialised(value) is holder.read[key][1]:
                 continue
             new = "" if value is MISSING else self._increment(holder, key, value) or self.build(value)
             if isinstance(holder, Attributes | Members):

@@ -70,7 +70,7 @@ class Holder:
     def get_or(self, key: Any, default: Any = None) -> Any:
         """`dict.get`."""
         found = self.get(key.assumed("a key") if type(key) is Tracer else key)
-        return default if found is MISSING else self.watcher.opened(found)
+        return default if found is MISSING else self.watcher.materialised(found)
 
     def load(self, key: Any, site: Site | None = None) -> Any:
         """The entry as it was before the function wrote to it."""
@@ -113,7 +113,7 @@ class Holder:
             )
             shadow.default_factory = shadow.default_factory and watcher.callee(shadow.default_factory)
         for key in self.real:
-            shadow[key] = watcher.opened(self.load(key))
+            shadow[key] = watcher.materialised(self.load(key))
         self._catch_up()
 
     def _catch_up(self) -> None:
@@ -178,7 +178,7 @@ class Items(Holder):
         else:
             script.guard(f"len({self.name}) == {len(real)}")
             for i in range(len(real)):
-                shadow[i] = watcher.opened(self.load(i))
+                shadow[i] = watcher.materialised(self.load(i))
         self._catch_up()
         if self.appended:
             shadow.extend(self.appended)
@@ -225,7 +225,7 @@ class Attributes(Holder):
         watcher.script.guard(f"(*{fields},) == {watcher.script.constant(keys)}")
         self.shadow = {}
         for key in keys:
-            self.shadow[key] = watcher.opened(self.load(key))
+            self.shadow[key] = watcher.materialised(self.load(key))
         self._catch_up()
 
     def whole(self) -> Any:
@@ -259,7 +259,7 @@ class Namespace(Mapping[str, Any]):
         found = self._members.get(key)
         if found is MISSING:
             raise KeyError(key)
-        return self._members.watcher.opened(found)
+        return self._members.watcher.materialised(found)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._members.present_keys())

@@ -63,7 +63,7 @@ class References:
         elif callable(value):
             self._code[id(value)] = value
 
-    def settle(self, arguments: Iterable[Any]) -> None:
+    def close(self, arguments: Iterable[Any]) -> None:
         """Ends the collecting. `arguments` are the objects that the call itself is given."""
         for value in arguments:
             self.add(value)

@@ -12,7 +12,7 @@ from fad.errors import TreeError
 from fad.numpy.protocol.operators import is_stand_in
 from fad.numpy.protocol.undecided import decided
 from fad.tape import Const, dtypes
-from fad.trace.lifting import taken_over
+from fad.trace.lifting import constant_tracer
 from fad.trace.tracer import Kind, Tracer
 
 OPERANDS = frozenset({Tracer, int, float, bool, np.float64, np.float32, np.int64})  # the commonest
@@ -28,13 +28,13 @@ def plain_type(value: Any) -> type:
     return value.dtype.type if value.kind is Kind.SCALAR else dtypes.TABLE[value.dtype].number
 
 
-def settled(value: Any) -> Any:
+def canonical(value: Any) -> Any:
     """The form in which hooked code holds a result: arrays are tracers, and constant numbers are plain."""
     kind = type(value)
     if kind is Tracer and value.kind is not Kind.ARRAY and not value.undecided:
         atom = value.cell.value
         return value.as_plain(atom.value) if type(atom) is Const and not value.steps else value
-    return taken_over(value) if kind is np.ndarray and is_loadable(value) else value
+    return constant_tracer(value) if kind is np.ndarray and is_loadable(value) else value
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:

@@ -86,7 +86,7 @@ class Watcher:
             self.holders[id(real)] = kind(self, real, name or self.script.constant(real))
         return self.holders[id(real)]
 
-    def opened(self, value: Any, site: Site | None = None) -> Any:
+    def materialised(self, value: Any, site: Site | None = None) -> Any:
         """What the function may hold for an entry. Only a lazy site is given a holder."""
         return value.whole() if isinstance(value, Holder) and not (site and site.is_lazy) else value
 
@@ -118,10 +118,10 @@ class Watcher:
             return value
         script.guard(f"{source} is {same}")
         script.found(source, value)
-        self.meet(value)
+        self.note_captured(value)
         return value
 
-    def meet(self, value: Any) -> None:
+    def note_captured(self, value: Any) -> None:
         """Notes an object from outside the trace."""
         if id(value) in self.owned or kinds.is_inert(value):
             return
@@ -166,7 +166,7 @@ class Watcher:
         if kinds.is_long_data(value):
             items = self.frozen(value, name)
         else:
-            items = [self.opened(self.adopt(item, f"{name}[{i}]")) for i, item in enumerate(value)]
+            items = [self.materialised(self.adopt(item, f"{name}[{i}]")) for i, item in enumerate(value)]
         twin = self.own(tuple.__new__(type(value), items))
         if twin is not value:  # there is only one empty tuple
             self.names[id(twin)] = name
@@ -180,7 +180,7 @@ class Watcher:
         script.guard(f"type({name}) is {script.constant(type(buffer))}")
         script.guard(f"{name}._layout is {layout} or {name}._layout == {layout}")
         arrays = self.adopt(buffer._arrays, f"{name}._arrays")
-        mark = self.opened(self.adopt(buffer._mark, f"{name}._mark"))
+        mark = self.materialised(self.adopt(buffer._mark, f"{name}._mark"))
         twin = self.own(buffer._make(buffer._layout, arrays, mark, any(x.strides is None for x in arrays)))
         self.names[id(twin)] = name
         return twin
@@ -210,7 +210,7 @@ class Watcher:
             return method
         script.guard(f"{source} == {script.constant(method)}")
         script.found(source, bound)
-        stand_in = self.opened(self.adopt(bound, script.constant(bound)))
+        stand_in = self.materialised(self.adopt(bound, script.constant(bound)))
         if stand_in is bound:
             return method
         is_python = type(method) is types.MethodType
@@ -218,9 +218,9 @@ class Watcher:
             types.MethodType(method.__func__, stand_in) if is_python else getattr(stand_in, method.__name__)
         )
 
-    def obtained(self, value: Any) -> Any:
+    def stand_in_for(self, value: Any) -> Any:
         """The stand-in for a value that stays the same object, though its contents may change."""
-        return self.opened(self.adopt(value, self.script.constant(value)))
+        return self.materialised(self.adopt(value, self.script.constant(value)))
 
     def asked(self, question: Callable[..., Any], *args: Any) -> Any:
         """The stand-in for the answer of a function that only reads. Each call asks it again."""
@@ -233,7 +233,7 @@ class Watcher:
                 raise
             source = f"{self.script.constant(question)}({listed(map(self.script.constant, args))})"
             self.answers[key] = self.adopt(answer, source)
-        return self.opened(self.answers[key])
+        return self.materialised(self.answers[key])
 
     def guard_class(self, value: Any) -> None:
         """An object's class can be assigned, and its holder has a guard for that."""
@@ -340,6 +340,6 @@ class _Running(threading.local):
 running = _Running()
 
 
-def active() -> Watcher | None:
+def active_watcher() -> Watcher | None:
     """The watcher of the trace that this thread is running. Hooked code may also run outside any."""
     return None if state.builder is None else running.watcher

@@ -29,7 +29,7 @@ from fad.ops import table
 from fad.ops.movement import StopGradient
 from fad.tape import BOOL, Atom, Type, constant, full
 from fad.trace.lifting import Array, atom, convert, wrap, writable
-from fad.trace.tracer import REWRITE, UFUNC_METHODS, Kind, Tracer, name_of
+from fad.trace.tracer import REWRITE, UFUNC_METHODS, Kind, Tracer, qualified_name
 
 # These may be grouped in any way, so that a fold takes a logarithmic number of passes.
 _ASSOCIATIVE = (
@@ -79,7 +79,7 @@ def _fold(ufunc: np.ufunc, a: Array, axis: Any, dtype: Any = None, keepdims: boo
     x = _operand(ufunc, a, dtype)
     axes = () if not x.shape and axis in (0, -1) else axis_numbers(axis, x.ndim)
     if any(x.shape[d] == 0 for d in axes) or (len(axes) > 1 and ufunc not in _ASSOCIATIVE):
-        raise UnsupportedError(f"fad cannot trace {name_of(ufunc)}.reduce over these axes.", REWRITE)
+        raise UnsupportedError(f"fad cannot trace {qualified_name(ufunc)}.reduce over these axes.", REWRITE)
     result = abs(x) if ufunc is np.hypot else x  # its fold starts from 0
     for d in sorted(axes, reverse=True):
         result = np.moveaxis(result, d, 0)
@@ -165,7 +165,8 @@ def _add_at(a: Tracer, key: Any, values: Atom) -> None:
 def _at(ufunc: np.ufunc, a: Any, key: Any, b: Any = None) -> None:
     if ufunc not in (np.add, np.subtract, np.maximum, np.minimum):
         raise UnsupportedError(
-            f"fad cannot trace {name_of(ufunc)}.at.", "It traces those of add, subtract, maximum and minimum."
+            f"fad cannot trace {qualified_name(ufunc)}.at.",
+            "It traces those of add, subtract, maximum and minimum.",
         )
     is_sum, dtype = ufunc in (np.add, np.subtract), writable(a).dtype
     common, values = result_type(a, b), convert(b, dtype)
@@ -177,7 +178,7 @@ def _at(ufunc: np.ufunc, a: Any, key: Any, b: Any = None) -> None:
         is_same = common.kind != "f" and dtype != BOOL and (is_sum or bool(wrap(fits)))
     if not is_same:
         raise UnsupportedError(
-            f"fad cannot trace {name_of(ufunc)}.at of {common} values on an array of {dtype}.",
+            f"fad cannot trace {qualified_name(ufunc)}.at of {common} values on an array of {dtype}.",
             "Convert the values with astype.",
         )
     if is_sum:

@@ -19,7 +19,7 @@ from fad.tape import BOOL, FLOAT, INDEX, Atom, constant, full
 from fad.tape.dtypes import checked_dtype
 from fad.trace.lifting import convert, is_weak, lift, wrap
 from fad.trace.trace import require
-from fad.trace.tracer import FUNCTIONS, REWRITE, name_of
+from fad.trace.tracer import FUNCTIONS, REWRITE, qualified_name
 
 _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
 
@@ -32,11 +32,11 @@ def _loop_dtypes(ufunc: np.ufunc, operands: list[Any], dtype: Any, casting: Any)
     try:
         dtypes = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), casting=casting, **fixed)  # type: ignore[arg-type]
     except TypeError as error:
-        raise DTypeError(f"{name_of(ufunc)} cannot take these operands: {error}") from None
+        raise DTypeError(f"{qualified_name(ufunc)} cannot take these operands: {error}") from None
     compares_int = ufunc in _COMPARISONS and dtypes[0].kind in "iu" and any(kind is int for kind in kinds)
     if compares_int and np.uint64 not in dtypes:
         return INDEX, INDEX  # a Python int is compared as it is, even where it would not fit
-    return tuple(checked_dtype(d, f"the result of {name_of(ufunc)}") for d in dtypes[: ufunc.nin])
+    return tuple(checked_dtype(d, f"the result of {qualified_name(ufunc)}") for d in dtypes[: ufunc.nin])
 
 
 def define(ufunc: np.ufunc, rule: Callable[..., Any]) -> None:
@@ -46,7 +46,7 @@ def define(ufunc: np.ufunc, rule: Callable[..., Any]) -> None:
         casting = options.pop("casting", "same_kind")
         if options.keys() - {"order", "subok"}:
             raise UnsupportedError(
-                f"fad cannot trace {name_of(ufunc)} with the keywords {list(options)}.", REWRITE
+                f"fad cannot trace {qualified_name(ufunc)} with the keywords {list(options)}.", REWRITE
             )
         out = inputs[ufunc.nin :] or out
         operands = [x if type(x) in (int, float) else lift(x) for x in inputs[: ufunc.nin]]

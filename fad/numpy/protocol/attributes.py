@@ -21,7 +21,7 @@ from fad.trace.tracer import FUNCTIONS, REWRITE, Kind, Tracer
 from fad.trace.views import ReadOnly
 
 
-class Flat(Tracer):
+class FlatIterator(Tracer):
     """`a.flat`: the elements in C order, whatever the layout. Reading copies, and writing reaches `a`."""
 
     __slots__ = ("base", "index")
@@ -38,7 +38,7 @@ class Flat(Tracer):
         position = np.unravel_index(self.index % self.size, self.base.shape) if self.size else ()
         return tuple(map(int, position))
 
-    def __iter__(self) -> Flat:
+    def __iter__(self) -> FlatIterator:
         return self
 
     def __next__(self) -> Tracer:
@@ -60,7 +60,7 @@ class Flat(Tracer):
 
 
 def _set_flat(x: Tracer, value: Array) -> None:
-    Flat(x)[:] = value
+    FlatIterator(x)[:] = value
 
 
 def _set_shape(x: Tracer, shape: Any) -> None:
@@ -73,8 +73,8 @@ def _set_shape(x: Tracer, shape: Any) -> None:
     x.steps, x.type, x.strides = view.steps, view.type, view.strides
 
 
-attribute("flat", Flat)
-Tracer.flat = property(Flat, _set_flat)  # type: ignore[attr-defined]
+attribute("flat", FlatIterator)
+Tracer.flat = property(FlatIterator, _set_flat)  # type: ignore[attr-defined]
 Tracer.shape = Tracer.shape.setter(_set_shape)  # type: ignore[assignment, attr-defined, method-assign]
 
 

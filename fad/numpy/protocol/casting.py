@@ -46,8 +46,8 @@ def stored(x: Array, dtype: np.dtype) -> Atom:
         with numpy_errors():
             return lift(np.array(x, dtype)).atom
     if isinstance(x, list | tuple):
-        is_alike = all(type(item) is Tracer for item in x) and len({(i.kind, i.dtype) for i in x}) == 1
-        if is_alike and _has_to_fit(x[0], dtype):  # one check serves them all
+        is_uniform = all(type(item) is Tracer for item in x) and len({(i.kind, i.dtype) for i in x}) == 1
+        if is_uniform and _has_to_fit(x[0], dtype):  # one check serves them all
             return _checked(lift(x).atom, dtype)
         return joined([stored_item(item, dtype) for item in x])
     x = lift(x)

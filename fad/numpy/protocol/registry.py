@@ -17,7 +17,7 @@ from fad.numpy.protocol.casting import check_casts
 from fad.numpy.protocol.core import write_out
 from fad.tape import Atom
 from fad.trace.lifting import is_ordered, wrap, writable
-from fad.trace.tracer import ATTRIBUTES, FUNCTIONS, REWRITE, Kind, Tracer, name_of
+from fad.trace.tracer import ATTRIBUTES, FUNCTIONS, REWRITE, Kind, Tracer, qualified_name
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -72,7 +72,7 @@ def implements(
     def register(body: _F) -> _F:
         parameters = inspect.signature(body).parameters
         serves_out = "out" not in parameters
-        called = name_of(functions[0]) if functions else f"ndarray.{method}" if method else "this call"
+        called = qualified_name(functions[0]) if functions else f"ndarray.{method}" if method else "this call"
         is_ufunc = any(isinstance(function, np.ufunc) for function in functions)
         places = (
             math.inf if _has(parameters, inspect.Parameter.VAR_POSITIONAL) else len(_positional(parameters))

@@ -62,7 +62,7 @@ class DeviceRunner:
         self.job, self.expected, self.kinds = variant.job, variant.expected, variant.result_kinds
         self.on_gpu, self.written, self.overlaps = set(variant.devices), variant.written, variant.overlaps
         self.names, self.donates = variant.input_names, bool(variant.donated)
-        self.homes = [home for home in self.job.homes if home is not None]
+        self.aliases = [alias for alias in self.job.aliases if alias is not None]
 
     def __call__(self, *leaves: Any, runner: Runner | None = None) -> Any:
         values = []
@@ -83,7 +83,7 @@ class DeviceRunner:
             ):
                 return None
         found = [value for value in values if type(value) is View]
-        shared = self._shared_homes(values)
+        shared = self._shared_aliases(values)
         with self.device.active():
             try:
                 if runner is None and isinstance(self.loaded, Loaded):
@@ -104,10 +104,10 @@ class DeviceRunner:
         )
         return view if fits and not (expected.is_dense and view.strides) else None
 
-    def _shared_homes(self, values: Sequence[Any]) -> set[int]:
+    def _shared_aliases(self, values: Sequence[Any]) -> set[int]:
         """The inputs that the program overwrites although another input shows some of the same memory."""
         shared: set[int] = set()
-        if self.homes:
+        if self.aliases:
             spans = sorted((*values[i].span, i) for i in self.on_gpu if 0 not in values[i].shape)
             end, last = 0, -1
             for start, stop, i in spans:
@@ -120,7 +120,7 @@ class DeviceRunner:
                 f"{self.names[i]} is updated in place while another input on the GPU shows the same memory.",
                 "Pass a copy of one of them.",
             )
-        return shared.intersection(self.homes)
+        return shared.intersection(self.aliases)
 
     def _run(self, loaded: Loaded, values: Sequence[Any], shared: set[int]) -> Any:
         device, job = self.device, self.job
@@ -129,26 +129,26 @@ class DeviceRunner:
         for i, value in enumerate(values):
             if type(value) is View:
                 # A result is a DeviceArray, so it cannot live in another library's array that was donated.
-                is_kept = type(value.owner) is not DeviceArray and i in self.homes and i not in self.written
+                is_kept = type(value.owner) is not DeviceArray and i in self.aliases and i not in self.written
                 if value.strides is None and i not in shared and not is_kept:
                     arguments.append(value.address)
                     continue
                 copies[i] = views.gathered(value)
             else:
                 value = np.asarray(value, self.expected[i].type.dtype)
-                if value.size == 1 and i not in self.homes:
+                if value.size == 1 and i not in self.aliases:
                     arguments.append(value)
                     continue
                 copies[i] = DeviceArray._uploaded(device, value)
             arguments.append(copies[i]._address)
         arguments += [constant._address for constant in loaded.constants]
         results: list[Any] = []
-        for atom, kind, home in zip(job.tape.outputs, self.kinds, job.homes, strict=True):
-            if home is None:
+        for atom, kind, alias in zip(job.tape.outputs, self.kinds, job.aliases, strict=True):
+            if alias is None:
                 results.append(DeviceArray._empty(device, atom.shape, atom.dtype, kind is not Kind.ARRAY))
                 arguments.append(results[-1]._address)
             else:
-                results.append(copies[home] if home in copies else values[home].owner)
+                results.append(copies[alias] if alias in copies else values[alias].owner)
         try:
             loaded.executable.run(arguments)
         except CheckFailed as failure:
@@ -176,9 +176,9 @@ class DeviceRunner:
         if type(outcome) is not tuple:
             return outcome
         results = tuple(DeviceArray._uploaded(self.device, result) for result in outcome)
-        for result, home in zip(results, self.job.homes, strict=True):
-            if home is not None and home in self.written:
-                self._write_back(values[home], result)
+        for result, alias in zip(results, self.job.aliases, strict=True):
+            if alias is not None and alias in self.written:
+                self._write_back(values[alias], result)
         return results if self.on_gpu else outcome
 
 

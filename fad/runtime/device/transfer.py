@@ -14,7 +14,7 @@ from fad.backends.cuda.device import Device
 from fad.errors import ArgumentError, DeviceError, UnsupportedError
 from fad.trace.leaves import as_host, is_on_gpu, readers
 from fad.trace.spendable import Spendable
-from fad.trace.trace import active, suspended
+from fad.trace.trace import active_trace, suspended
 from fad.tree import flatten, is_numeric, leaves, show_path
 
 
@@ -36,7 +36,7 @@ def _named(device: str | Device) -> Device | None:
 
 
 def _moved(value: Any, move: Callable[[Any, str], Any]) -> Any:
-    if active():
+    if active_trace():
         raise UnsupportedError(
             "arrays cannot be moved inside a compiled function.", "Move them before the call."
         )
@@ -94,7 +94,7 @@ def placed_like(value: Any, model: Any) -> Any:
         raise DeviceError(
             f"the arrays are on different devices: {shown}.", "Move them to one with fad.to_device."
         )
-    return to_device(value, found.pop()) if found and not active() else value
+    return to_device(value, found.pop()) if found and not active_trace() else value
 
 
 def release_device_memory() -> None:

@@ -162,27 +162,27 @@ def _interchanged(loop: Loop, outer: Collection[Axis], local: set[Buffer]) -> Bl
     assert isinstance(steps, Loop)
     steps = dataclasses.replace(steps, order=Order.SERIAL)
     hidden = {*private, *private_buffers([steps])}
-    alike = {buffer for statement in common for buffer in statement.written} - hidden
-    own = steps.written - alike - hidden
+    uniform = {buffer for statement in common for buffer in statement.written} - hidden
+    own = steps.written - uniform - hidden
     accesses, whole = by_buffer(steps.accesses), Loop(lane, (steps,))
     laned = [s for s in stores([steps]) if s not in set(stores(common))]
     if (
         lane.extent < LEAST_LANES
         or any(not own.isdisjoint(statement.touched) for statement in common)
-        or any(store.buffer in alike for store in laned)
+        or any(store.buffer in uniform for store in laned)
         or not all(common_accumulation(accesses[b]) or is_partitioned(accesses[b], whole, outer) for b in own)
     ):
         return None
     lanes = shrink_loop(whole, local & own)
     lanes = dataclasses.replace(lanes, private=(*lanes.private, *private))
-    return _with_common_values(lanes, [buffer for buffer in accesses if buffer in alike])
+    return _with_common_values(lanes, [buffer for buffer in accesses if buffer in uniform])
 
 
-def _with_common_values(loop: Loop, alike: Sequence[Buffer]) -> Block | None:
+def _with_common_values(loop: Loop, uniform: Sequence[Buffer]) -> Block | None:
     """Every lane computes its own copy of the values that all share, such as the time. Lane 0 writes them out."""
     is_first: Expr = inside(Index.of(loop.axis), 1)
     read = {access.buffer for access in loop.accesses if not access.writes}
-    copies = {b: dataclasses.replace(b, role=Role.SCRATCH) for b in alike if b in read}
+    copies = {b: dataclasses.replace(b, role=Role.SCRATCH) for b in uniform if b in read}
     if any(buffer.size > _MOST_REPLICATED for buffer in copies):
         return None
 
@@ -190,7 +190,7 @@ def _with_common_values(loop: Loop, alike: Sequence[Buffer]) -> Block | None:
         return [Store(target, Index(k), load(source, Index(k)), when=when) for k in range(source.size)]
 
     def by_first(statement: Statement) -> Statement:
-        if isinstance(statement, Store) and statement.buffer in alike:
+        if isinstance(statement, Store) and statement.buffer in uniform:
             when = apply("bitwise_and", BOOL, statement.when, is_first) if statement.when else is_first
             return dataclasses.replace(statement, when=when)
         return with_blocks(statement, [[by_first(s) for s in block] for block in statement.blocks])

@@ -240,14 +240,14 @@ def _on_chip(body: Block) -> Block:
 def _with_settling(body: Block, inputs: Sequence[Buffer]) -> Block:
     """Kernels do nothing after a failed check, but cuBLAS must be kept from writing to the caller's memory."""
 
-    def settled(block: Block, in_doubt: bool) -> tuple[Block, bool]:
+    def inserted(block: Block, in_doubt: bool) -> tuple[Block, bool]:
         result: list[Statement] = []
         for statement in block:
             if statement.is_control:
                 # The host has read the status with any test or limit.
                 in_doubt = in_doubt and not tuple(statement.own_exprs())
                 on_entry = in_doubt or (isinstance(statement, Loop) and statement.may_fail)
-                blocks, doubts = zip(*(settled(inner, on_entry) for inner in statement.blocks), strict=True)
+                blocks, doubts = zip(*(inserted(inner, on_entry) for inner in statement.blocks), strict=True)
                 statement, in_doubt = with_blocks(statement, blocks), in_doubt or any(doubts)
             elif isinstance(statement, Product) and in_doubt and statement.c.buffer in inputs:
                 result.append(Settle())
@@ -257,5 +257,5 @@ def _with_settling(body: Block, inputs: Sequence[Buffer]) -> Block:
             result.append(statement)
         return tuple(result), in_doubt
 
-    body, in_doubt = settled(body, False)
+    body, in_doubt = inserted(body, False)
     return (*body, Settle()) if in_doubt else body

@@ -15,7 +15,7 @@ from fad.ops.notice import Notice
 from fad.tape import BOOL, Atom, Equation, Tape
 from fad.transforms.control.checkpoint import Checkpoint
 from fad.transforms.control.cond import Cond
-from fad.transforms.control.loop import Loop, Trips
+from fad.transforms.control.loop import Scan, Trips
 
 SEARCH = 4  # this many comparisons, each of the outcome of the one before, are a search
 MANY = 8  # a line that compares one value this often is in a loop
@@ -120,7 +120,7 @@ class Analysis:
 
     def _outputs(self, equation: Equation, given: list[Flow]) -> list[Flow]:
         op = equation.op
-        if isinstance(op, Loop):
+        if isinstance(op, Scan):
             return self._loop(op, given)
         if isinstance(op, Cond):
             sides = zip(*(self._inside(tape, given[1:]) for tape in op.subtapes), strict=True)
@@ -157,7 +157,7 @@ class Analysis:
         depth = min(flow.depth + 1, SEARCH) if goes_on and not is_state else 1
         return Flow(False, flow.varies, depth, source, met)
 
-    def _loop(self, op: Loop, given: list[Flow]) -> list[Flow]:
+    def _loop(self, op: Scan, given: list[Flow]) -> list[Flow]:
         consts, carry, xs = op.parts(given)
         stepping = lambda flows, varies: [flow._replace(varies=varies) for flow in flows]
         fixed, ys = stepping(consts, False), list[Flow]()

@@ -22,7 +22,7 @@ from fad.trace.steering.probe import comparisons_in
 from fad.trace.trace import this_trace
 from fad.transforms.control.checkpoint import Checkpoint
 from fad.transforms.control.cond import Cond
-from fad.transforms.control.loop import Loop
+from fad.transforms.control.loop import Scan
 from fad.transforms.control.nested import recompute
 
 TOLERANCE = 1e-2  # a positive bound up to this, on a size, is taken for a tolerance
@@ -107,7 +107,7 @@ def armed(tape: Tape, notices: set[Equation]) -> Tape:
         op = equation.op
         if isinstance(op, Notice) and equation in notices:
             return Equation(Notice(op.concern, True), equation.inputs[:1], (), equation.source)
-        if isinstance(op, Loop | Checkpoint):
+        if isinstance(op, Scan | Checkpoint):
             op = dataclasses.replace(op, body=armed(op.body, notices))
         elif isinstance(op, Cond):
             op = dataclasses.replace(op, yes=armed(op.yes, notices), no=armed(op.no, notices))

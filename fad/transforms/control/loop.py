@@ -66,7 +66,7 @@ def loop(
         consts, fixed, length = [length, *consts], [Var(length.type, 0), *fixed], Trips.COUNTED
     tape = Tape((*fixed, *chosen(before, changes), *rows), tape.equations, (*chosen(after, changes), *ys))
     op, inputs = (
-        Loop(tape, len(consts), sum(changes), length, reverse, final),
+        Scan(tape, len(consts), sum(changes), length, reverse, final),
         [*consts, *chosen(init, changes), *xs],
     )
 
@@ -78,9 +78,10 @@ def loop(
 
 
 @dataclass(frozen=True)
-class Loop(Repeating):
+class Scan(Repeating):
     final: bool = field(default=False, repr=False)  # already expanded
     loop = staticmethod(loop)
+    name = "loop"
 
     def infer(self, *inputs: Type) -> Sequence[Type]:
         all_steps = lambda atoms: [Type((self.steps, *atom.shape), atom.dtype) for atom in atoms]

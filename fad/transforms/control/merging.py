@@ -14,7 +14,7 @@ from fad.ops.check import Check
 from fad.tape import Atom, Equation, Primitive, Tape, Type, Var, current, emit, subtape
 from fad.tape.builder import Names, replay
 from fad.transforms.control.cond import Cond
-from fad.transforms.control.loop import Loop
+from fad.transforms.control.loop import Scan
 from fad.transforms.control.nested import split, with_inputs
 from fad.transforms.control.trips import Trips
 
@@ -32,7 +32,7 @@ def merged(tape: Tape) -> Tape:
 
 
 def _has_repeats(tape: Tape) -> bool:
-    lines = [(type(e.op), e.source) for e in tape.equations if isinstance(e.op, Loop | Cond)]
+    lines = [(type(e.op), e.source) for e in tape.equations if isinstance(e.op, Scan | Cond)]
     return len(set(lines)) < len(lines)
 
 
@@ -46,7 +46,7 @@ def _inlined(tapes: Sequence[Tape], types: Sequence[Type], places: Sequence[Sequ
             names = Names(zip(tape.inputs, (inputs[k] for k in own), strict=True))
             for equation in replay(tape):
                 op, operands = _merged_inside(equation.op), names.read(equation.inputs)
-                if isinstance(op, Loop | Cond) and equation.outputs:
+                if isinstance(op, Scan | Cond) and equation.outputs:
                     results = _emit_merging(op, operands, earlier[type(op), equation.source])
                 else:
                     results = emit(op, *operands)
@@ -64,7 +64,7 @@ def _merged_inside(op: Primitive) -> Primitive:
     return op if is_same else dataclasses.replace(op, **tapes)  # type: ignore[type-var]
 
 
-def _emit_merging(op: Loop | Cond, operands: list[Atom], earlier: list[Var]) -> Sequence[Atom]:
+def _emit_merging(op: Scan | Cond, operands: list[Atom], earlier: list[Var]) -> Sequence[Atom]:
     """Widens an earlier equation of the current builder to give these results too, if that pays."""
     equations = current().equations
     for result in earlier[: -_LOOK_BACK - 1 : -1]:
@@ -123,7 +123,7 @@ def _merge(a: Primitive, of_a: Sequence[Atom], b: Primitive, of_b: Sequence[Atom
     found = None
     if isinstance(a, Cond) and isinstance(b, Cond) and of_a[0] is of_b[0]:
         return _merged_branches(a, of_a, b, of_b)
-    if isinstance(a, Loop) and isinstance(b, Loop) and (a.length, a.reverse) == (b.length, b.reverse):
+    if isinstance(a, Scan) and isinstance(b, Scan) and (a.length, a.reverse) == (b.length, b.reverse):
         found = _merged_loops(a, of_a, b, of_b)
     sizes = _count(a), _count(b)
     return found if found and _count(found[0]) <= sum(sizes) - min(sizes) / 2 else None
@@ -158,7 +158,7 @@ def _distinct_results(keys: Sequence[Hashable], count: int) -> tuple[list[int], 
     return _numbered(apart)
 
 
-def _merged_loops(a: Loop, of_a: Sequence[Atom], b: Loop, of_b: Sequence[Atom]) -> Merged | None:
+def _merged_loops(a: Scan, of_a: Sequence[Atom], b: Scan, of_b: Sequence[Atom]) -> Merged | None:
     """Carries that start alike are taken for one, until some step is seen to tell them apart."""
     if a.length is Trips.COUNTED and of_a[0].key != of_b[0].key:
         return None
@@ -200,4 +200,4 @@ def _merged_loops(a: Loop, of_a: Sequence[Atom], b: Loop, of_b: Sequence[Atom]) 
     operands = [*inputs[: len(fixed)], *(init[k] for k in kept), *inputs[first_row:]]
     stacked = [n + len(kept) for n in stacked]
     places = carried[: a.carries] + stacked[: len(ys_a)], carried[a.carries :] + stacked[len(ys_a) :]
-    return Loop(body, len(fixed), len(kept), a.length, a.reverse), operands, *places
+    return Scan(body, len(fixed), len(kept), a.length, a.reverse), operands, *places

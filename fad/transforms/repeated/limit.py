@@ -40,7 +40,7 @@ from fad.transforms import vjp
 from fad.transforms.batch import batch
 from fad.transforms.control.checkpoint import Checkpoint, checkpoint
 from fad.transforms.control.cond import Cond, cond
-from fad.transforms.control.loop import Loop, loop
+from fad.transforms.control.loop import Scan, loop
 from fad.transforms.control.nested import chosen, present, split, spread
 from fad.transforms.jvp import jvp as ordinary_jvp
 from fad.transforms.repeated import extrapolation
@@ -161,7 +161,7 @@ def _flagged(tape: Tape, inputs: Sequence[Atom], flags: Sequence[Atom], is_neste
     names = Names(zip(tape.inputs, inputs, strict=True))
     for equation in replay(tape):
         op, operands = equation.op, names.read(equation.inputs)
-        if isinstance(op, Loop | Cond | Checkpoint) and _holds(op.subtapes, Suspect):
+        if isinstance(op, Scan | Cond | Checkpoint) and _holds(op.subtapes, Suspect):
             outputs, flags = split(_within(op, operands, flags, is_nested), len(equation.outputs))
         else:
             outputs = list(emit(op, *operands))
@@ -176,7 +176,7 @@ def _within(op: Primitive, inputs: Sequence[Atom], flags: Sequence[Atom], is_nes
     if isinstance(op, Cond):
         branch = lambda tape: lambda: _flagged(tape, inputs[1:], flags, is_nested)
         return cond(inputs[0], branch(op.yes), branch(op.no))
-    if not isinstance(op, Loop):
+    if not isinstance(op, Scan):
         return list(checkpoint(lambda: _flagged(op.subtapes[0], inputs, flags, is_nested)))
     consts, init, xs = op.parts(inputs)
 

@@ -15,7 +15,7 @@ from fad.ops.linalg.repeated import Factors, Poles
 from fad.tape import Atom, Primitive, Tape, emit
 from fad.tape.builder import Names, replay
 from fad.transforms.control.cond import Cond, cond
-from fad.transforms.control.loop import Loop, loop
+from fad.transforms.control.loop import Scan, loop
 from fad.transforms.control.nested import split
 
 Pair = tuple[list[Atom], list[Atom]]
@@ -51,7 +51,7 @@ class Nearby:
         return at.read(tape.outputs), near.read(tape.outputs)
 
     def _equation(self, op: Primitive, here: list[Atom], there: list[Atom]) -> Pair:
-        if isinstance(op, Loop):
+        if isinstance(op, Scan):
             return self._loop(op, here, there)
         if isinstance(op, Cond):
             branch = lambda tape: lambda: [x for side in self.run(tape, here[1:], there[1:]) for x in side]
@@ -69,7 +69,7 @@ class Nearby:
             return results, [op.disturbed(there[0], self.disturbance)]
         return results, list(emit(op, *there))
 
-    def _loop(self, op: Loop, here: list[Atom], there: list[Atom]) -> Pair:
+    def _loop(self, op: Scan, here: list[Atom], there: list[Atom]) -> Pair:
         (consts, init, xs), (near_consts, near_init, near_xs) = op.parts(here), op.parts(there)
 
         def step(carry: list[Atom], slices: list[Atom]) -> Pair:
