@@ -13,7 +13,7 @@ import numpy as np
 
 from fad.loops.exprs import Buffer, Expr, Load, Rewriter, load
 from fad.loops.index import ZERO, Axis, Index, Quotient, Remainder, ravel, row_major
-from fad.loops.statements import Block, Region, Statement
+from fad.loops.statements import Block, Region, Routine, Statement
 from fad.tape import Shape, Tape, Type
 from fad.tape.caching import cached_property
 
@@ -133,9 +133,10 @@ class Lowering(Protocol):
         A view may name one element many times. The first `in_order` axes then run in order.
         """
 
-    def call(self, routine: str, parameters: Any, inputs: Sequence[Array], outputs: Sequence[Array],
-             work: int, batch: int = 0, zero_wins: bool = False) -> None:  # fmt: skip
-        """Runs a back end's routine on stored arrays, once for each position along their first `batch` axes."""
+    def call(
+        self, routine: Routine, inputs: Sequence[Array], outputs: Sequence[Array], work: int, batch: int = 0
+    ) -> None:
+        """Runs a routine on stored arrays, once for each position along their first `batch` axes."""
 
     def block(
         self, tape: Tape, inputs: Sequence[Array], targets: Sequence[Array | None]

@@ -97,4 +97,4 @@ class Printer:
         outputs, inputs = (
             ", ".join(map(self._region, regions)) for regions in (statement.outputs, statement.inputs)
         )
-        return f"{outputs} = {statement.routine}({inputs})"
+        return f"{outputs} = {statement.routine.label}({inputs})"

@@ -6,7 +6,7 @@ import dataclasses
 import enum
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fad.errors import Source
 from fad.loops.exprs import Buffer, Expr, Literal, Rewriter, may_leave
@@ -185,17 +185,32 @@ class Region(NamedTuple):
         return self.start + ravel(axes, self.strides)
 
 
+class Routine:
+    """Work that is not written as loops. Subclasses are frozen dataclasses, and are often the primitive itself.
+
+    `backends.cpu.routines` and `schedule.gpu.pipeline` find its form for their processor by its type.
+    """
+
+    label = "routine"  # in `explain`, and in the refusal of a back end that has no form for it
+    may_fail = (
+        False  # then it runs on the caller's thread, outside any kernel, and its code may return a status
+    )
+    library_threads_from: int | None = (
+        None  # elements in its first output, at which OpenBLAS wakes its threads
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class Call(Statement):
-    """A routine that each back end supplies by name, such as a matrix product."""
-
-    routine: str
-    parameters: Any
+    routine: Routine
     inputs: tuple[Region, ...]
     outputs: tuple[Region, ...]  # it may read these too
     work: int  # roughly the number of scalar operations
     source: Source | None = None
-    zero_wins: bool = False  # in a matrix product: a term is 0 if either factor is
+
+    @property
+    def may_fail(self) -> bool:
+        return self.routine.may_fail
 
     def own_exprs(self) -> Iterable[Expr]:
         return [expr for region in self.inputs + self.outputs for expr in region.start.exprs]
@@ -265,18 +280,8 @@ def _rewrite(statement: Statement, how: Rewriter) -> Block:
             return (Require(how.expr(test), number, tuple(map(how.expr, details))),)
         case Reserve(buffer, size):
             return (Reserve(buffer, how.index(size)),)
-        case Call(routine, parameters, inputs, outputs, work, source, zero_wins):
-            return (
-                Call(
-                    routine,
-                    parameters,
-                    tuple(map(region, inputs)),
-                    tuple(map(region, outputs)),
-                    work,
-                    source,
-                    zero_wins,
-                ),
-            )
+        case Call(routine, inputs, outputs, work, source):
+            return (Call(routine, tuple(map(region, inputs)), tuple(map(region, outputs)), work, source),)
     raise TypeError(statement)
 
 

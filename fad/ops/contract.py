@@ -12,6 +12,7 @@ import numpy as np
 from fad.loops.arrays import SHORT, Array, Lowering
 from fad.loops.exprs import apply
 from fad.loops.index import Index
+from fad.loops.statements import Routine
 from fad.ops.elementwise import zero_wins
 from fad.ops.movement import move_axis, plus, reshape
 from fad.ops.reduce import Reduce
@@ -35,6 +36,14 @@ def multiplied(a: np.ndarray, b: np.ndarray, zero_wins: bool) -> np.ndarray:
         )
     result[any_product(np.isnan(a), b != 0) | any_product(a != 0, np.isnan(b))] = np.nan
     return result
+
+
+@dataclass(frozen=True)
+class Matmul(Routine):
+    adds: bool  # to its output
+    zero_wins: bool  # as in `Contract`
+    by_library: bool = False  # whatever its size
+    label = "matmul"
 
 
 @dataclass(frozen=True)
@@ -111,7 +120,7 @@ class Contract(Primitive):
             result = lowering.allocate(self.result(a.type, b.type), "the result of a matrix product")
             for start in total:
                 lowering.assign(result, start)
-        lowering.call("matmul", bool(total), (a, b), (result,), 2 * m * n * k, len(front), self.zero_wins)
+        lowering.call(Matmul(bool(total), self.zero_wins), (a, b), (result,), 2 * m * n * k, len(front))
         return result
 
     def _as_loops(self, lowering: Lowering, a: Array, b: Array, total: Array | None = None) -> Array:

@@ -8,7 +8,7 @@ Tap (i, j) of window (u, v) meets h = rows.start(i) + u * rows.stride, and w lik
 three is computed from the other two, as the sum of their products over the indices that it lacks.
 Outside its shape, x or y counts as 0.
 
-The routine "convolution" has the `Convolution` as its parameters. Its inputs are the two arrays,
+As a routine, its inputs are the two arrays,
 in the order above, and then perhaps a bias[g, o] for y. Its output is the third array, which it adds
 to if `adds` is set. All are contiguous.
 """
@@ -26,6 +26,7 @@ import numpy as np
 
 from fad.loops.arrays import Array, Lowering, placeholders
 from fad.loops.index import ZERO
+from fad.loops.statements import Routine
 from fad.ops.contract import multiplied
 from fad.ops.elementwise import zero_wins
 from fad.ops.movement import move_axis, plus, reshape
@@ -91,7 +92,7 @@ def _flat(images: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Convolution(Primitive):
+class Convolution(Primitive, Routine):
     """The array that `gives` names, from the other two. If it `adds`, a third input is added to that."""
 
     gives: str  # "x", "weight" or "y"
@@ -100,6 +101,7 @@ class Convolution(Primitive):
     adds: bool = False
     zero_wins: bool = False  # as in `Contract`
     overwrites = 2
+    label = "convolution"
 
     @property
     def takes(self) -> list[str]:
@@ -207,6 +209,5 @@ class Convolution(Primitive):
                 lowering.assign(result, total)
         extents = self.extents(inputs[0].shape, inputs[1].shape)
         work = 2 * math.prod(self.shape("y", extents)) * math.prod(self.shape("weight", extents)[2:])
-        parameters = dataclasses.replace(self, adds=total is not None)
-        lowering.call("convolution", parameters, operands, (result,), work)
+        lowering.call(dataclasses.replace(self, adds=total is not None), operands, (result,), work)
         return result

@@ -1,11 +1,11 @@
 """Pooling over the last two axes, and the rectifier, which commutes with a maximum.
 
-Each routine has its primitive as its parameters, and contiguous arrays of three axes: planes, rows
+As a routine, each takes contiguous arrays of three axes: planes, rows
 and columns. A winner is the int32 number i * columns.taps + j of a window's tap. Padding takes no part.
 
-    "max_pool"     x              -> each window's maximum, and its winner
-    "pool_sum"     x[, winners]   -> each window's sum or, given winners, its winning element
-    "pool_spread"  y[, winners]   -> the transpose of that, in x's shape
+    MaxPool     x              -> each window's maximum, and its winner
+    PoolSum     x[, winners]   -> each window's sum or, given winners, its winning element
+    PoolSpread  y[, winners]   -> the transpose of that, in x's shape
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from fad.loops.arrays import Array, Lowering
+from fad.loops.statements import Routine
 from fad.ops.convolution import Slide, contiguous, padded_part
 from fad.ops.elementwise import cast, row, where
 from fad.ops.movement import Linear, Rowwise, plus
@@ -37,9 +38,10 @@ relu = row(
 
 
 @dataclass(frozen=True)
-class Pool(Rowwise):
+class Pool(Rowwise, Routine):
     rows: Slide
     columns: Slide
+    label = "pooling"
 
     def _pooled(self, x: Type) -> Type:
         assert x.shape[-2:] == (self.rows.size, self.columns.size)
@@ -54,7 +56,7 @@ class Pool(Rowwise):
     def reads_memory(self, *inputs: Type) -> Sequence[int]:
         return range(len(inputs))
 
-    def _call(self, lowering: Lowering, routine: str, inputs: Sequence[Array]) -> list[Array]:
+    def _call(self, lowering: Lowering, inputs: Sequence[Array]) -> list[Array]:
         def planes(x: Array) -> Array:
             assert x.region is not None
             return Array.stored(x.region.buffer, (math.prod(x.shape[:-2]), *x.shape[-2:]), x.region.start)
@@ -63,7 +65,7 @@ class Pool(Rowwise):
         types = self.infer(*(x.type for x in inputs))
         results = [lowering.allocate(type, "the result of pooling", k) for k, type in enumerate(types)]
         taps = self.rows.count * self.rows.taps * self.columns.count * self.columns.taps
-        lowering.call(routine, self, operands, list(map(planes, results)), 4 * taps * operands[0].shape[0])
+        lowering.call(self, operands, list(map(planes, results)), 4 * taps * operands[0].shape[0])
         return results
 
 
@@ -98,7 +100,7 @@ class MaxPool(Pool):
         return [plus(totals[0], PoolSpread(self.rows, self.columns)(cotangents[0], sweep.outputs[1]))]
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Sequence[Array]:
-        return self._call(lowering, "max_pool", inputs)
+        return self._call(lowering, inputs)
 
 
 def max_pool(x: Atom, rows: Slide, columns: Slide) -> Atom:
@@ -126,7 +128,7 @@ class PoolSum(Pool, Linear):
         return plus(total, PoolSpread(self.rows, self.columns)(cotangent, *inputs[1:]))
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:
-        return self._call(lowering, "pool_sum", inputs)[0]
+        return self._call(lowering, inputs)[0]
 
 
 @dataclass(frozen=True)
@@ -150,4 +152,4 @@ class PoolSpread(Pool, Linear):
         return plus(total, PoolSum(self.rows, self.columns)(cotangent, *inputs[1:]))
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:
-        return self._call(lowering, "pool_spread", inputs)[0]
+        return self._call(lowering, inputs)[0]

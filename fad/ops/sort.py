@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from fad.loops.arrays import Array, Lowering
+from fad.loops.statements import Routine
 from fad.ops.movement import Rowwise
 from fad.tape import INDEX, Atom, Type, full
 
 
 @dataclass(frozen=True)
-class Argsort(Rowwise):
+class Argsort(Rowwise, Routine):
     """The positions that sort the last axis. Equal elements keep their order, and NaNs come last."""
+
+    label = "argsort"
 
     def result(self, *inputs: Type) -> Type:
         return Type(inputs[0].shape, INDEX)
@@ -31,5 +34,5 @@ class Argsort(Rowwise):
         order = lowering.allocate(self.result(x.type), "the positions that sort an array")
         # Each row has its own, so that rows can be sorted on several threads.
         workspace = lowering.allocate(Type((*front, 3 * n), INDEX), "a sort's workspace", None)
-        lowering.call("argsort", None, (x,), (order, workspace), 8 * n * n.bit_length(), len(front))
+        lowering.call(self, (x,), (order, workspace), 8 * n * n.bit_length(), len(front))
         return order

@@ -10,6 +10,7 @@ from fad.loops.arrays import SHORT
 from fad.loops.exprs import Buffer, Expr, Rewriter, apply, inside
 from fad.loops.index import Axis, Index
 from fad.loops.statements import Block, Call, Loop, Order, Statement, Store, rewrite, walk, with_blocks, work
+from fad.ops.contract import Matmul
 from fad.schedule.dependence import conflict, may_fuse, suits_lanes
 from fad.schedule.threads import LIBRARY_PRODUCT_WORK, THREADED_WORK, may_thread
 from fad.tape import BOOL
@@ -43,7 +44,9 @@ def with_shared_batch_axes(block: Block) -> Block:
         if not isinstance(statement, Loop) or statement.axis.extent <= SHORT:
             return statement
         call, axis = statement.body[0], Axis(0, statement.axis.extent)
-        if not (isinstance(call, Call) and call.routine == "matmul" and call.work < LIBRARY_PRODUCT_WORK):
+        if not (
+            isinstance(call, Call) and isinstance(call.routine, Matmul) and call.work < LIBRARY_PRODUCT_WORK
+        ):
             return statement
         return Loop(axis, rewrite(statement.body, Rewriter({statement.axis: Index.of(axis)})))
 

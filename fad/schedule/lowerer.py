@@ -17,7 +17,7 @@ from fad.errors import Source
 from fad.loops.arrays import Array
 from fad.loops.exprs import Buffer, Role, literal
 from fad.loops.index import Axis, Index, ravel, unravel
-from fad.loops.statements import Call, Loop, Region, Statement
+from fad.loops.statements import Call, Loop, Order, Region, Routine, Statement
 from fad.ops.movement import Reshape
 from fad.schedule import policy
 from fad.schedule.nests import nest
@@ -293,14 +293,7 @@ class Lowerer:
         return None
 
     def call(
-        self,
-        routine: str,
-        parameters: Any,
-        inputs: Sequence[Array],
-        outputs: Sequence[Array],
-        work: int,
-        batch: int = 0,
-        zero_wins: bool = False,
+        self, routine: Routine, inputs: Sequence[Array], outputs: Sequence[Array], work: int, batch: int = 0
     ) -> None:
         shape = outputs[0].shape[:batch]
         if math.prod(shape) == 0:
@@ -314,16 +307,10 @@ class Lowerer:
             buffer, start, extents, strides = array.region
             return Region(buffer, start + ravel(at, strides[:batch]), extents[batch:], strides[batch:])
 
-        call = Call(
-            routine,
-            parameters,
-            tuple(map(region, inputs)),
-            tuple(map(region, outputs)),
-            work,
-            self._source,
-            zero_wins,
+        call = Call(routine, tuple(map(region, inputs)), tuple(map(region, outputs)), work, self._source)
+        self.add(
+            Loop(axis, (call,), Order.STEPS if call.may_fail else Order.ANY) if axis.extent > 1 else call
         )
-        self.add(Loop(axis, (call,)) if axis.extent > 1 else call)
 
 
 def _reads_only_in_place(value: Array, target: Array) -> bool:

@@ -28,6 +28,7 @@ from fad.loops.statements import (
     with_blocks,
     work,
 )
+from fad.ops.contract import Matmul
 from fad.schedule.dependence import shared_sums, suits_lanes
 from fad.schedule.threads import THREADED_WORK, likely_work, may_thread
 from fad.tape import BOOL, DYNAMIC
@@ -152,7 +153,7 @@ def _prevents(statement: Statement) -> bool:
         case Loop():
             return statement.test is not None or (is_free(statement) and work([statement]) >= THREADED_WORK)
         case Call():
-            return statement.routine != "matmul" or statement.work >= THREADED_WORK
+            return not isinstance(statement.routine, Matmul) or statement.work >= THREADED_WORK
     return isinstance(statement, Reserve)
 
 

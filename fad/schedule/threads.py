@@ -23,6 +23,7 @@ from fad.loops.statements import (
     rewrite,
     work,
 )
+from fad.ops.contract import Matmul
 from fad.schedule.dependence import shared_sums
 from fad.schedule.memory import STACK_BYTES, copied_for_chunks
 from fad.schedule.sizes import ceil_div, power_of_two_below
@@ -129,7 +130,8 @@ def threaded_product(call: Call) -> Block:
 def _product_by_depth(call: Call) -> Block:
     """A small result of a long sum: each chunk multiplies a part of the shared axis, and the parts are added."""
     (a, b), (c,) = call.inputs, call.outputs
-    (m, n), depth = c.shape, a.shape[1]
+    (m, n), depth, product = c.shape, a.shape[1], call.routine
+    assert isinstance(product, Matmul)
     count = power_of_two_below(min(call.work // _PRODUCT_CHUNK_WORK, _MOST_COPIES))
     if count == 1:
         return (call,)
@@ -143,16 +145,21 @@ def _product_by_depth(call: Call) -> Block:
         left = a._replace(start=a.start + Index.of(chunk) * (length * a.strides[1]), shape=(m, size))
         right = b._replace(start=b.start + Index.of(chunk) * (length * b.strides[0]), shape=(size, n))
         own = Region(parts, Index.of(chunk) * pitch, (m, n), (n, 1))
-        share = call.work * size // depth
         return (
-            dataclasses.replace(call, parameters=False, inputs=(left, right), outputs=(own,), work=share),
+            Call(
+                Matmul(False, product.zero_wins),
+                (left, right),
+                (own,),
+                call.work * size // depth,
+                call.source,
+            ),
         )
 
     row, column = Axis.fresh(m), Axis.fresh(n)
     place = c.start + Index.of(row) * c.strides[0] + Index.of(column) * c.strides[1]
     each = lambda store: Loop(row, (Loop(column, (store,), Order.LANES),))
     term = load(parts, Index.of(chunk) * pitch + Index.of(row) * n + Index.of(column))
-    start = () if call.parameters else (each(Store(c.buffer, place, literal(0, parts.dtype))),)
+    start = () if product.adds else (each(Store(c.buffer, place, literal(0, parts.dtype))),)
     total = Loop(chunk, (each(Store(c.buffer, place, term, "add")),), Order.SERIAL)
     return (_in_chunks(chunk, length, depth, block), *start, total)
 

@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from fad.backends.cpu import interrupts, jit, llvm, pool
 from fad.backends.cpu.llvm import BYTES, F64, I32, I64, VOID, i64, intrinsic
-from fad.backends.cpu.routines import ROUTINES
+from fad.backends.cpu.routines import form
 from fad.backends.cpu.scalar import Scalars
 from fad.backends.cpu.vector import emit_lanes
 from fad.loops.exprs import Buffer, Role
@@ -78,9 +78,9 @@ class _Function:
                     for branch, block in zip(branches, (yes, no), strict=True):
                         with branch:
                             self.block(block, scalars.axes)
-            case Call(routine, _, inputs, outputs):
+            case Call(routine, inputs, outputs):
                 pointers = [b.gep(self.address(r.buffer), [scalars.index(r.start)]) for r in inputs + outputs]
-                ROUTINES[routine](b, statement, pointers)
+                form(routine, b, statement, pointers)
             case _:
                 raise TypeError(statement)
 

@@ -5,13 +5,17 @@ Matrices are column-major unless a routine says otherwise, and pivots count from
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from llvmlite import ir
 
 from fad.backends.cpu import blas, llvm
+from fad.backends.cpu.forms import form
 from fad.backends.cpu.llvm import i64
 from fad.loops.statements import Call, Region
+from fad.ops.linalg.orthogonal import SVD, Eigh, Geqrf, Orgqr
+from fad.ops.linalg.square import LU, Exchange
+from fad.ops.linalg.triangular import Cholesky, TriangularSolve
 from fad.schedule.cpu.libraries import columns_per_solve
 
 Pointers = Sequence[ir.Value]
@@ -32,12 +36,13 @@ def _leading(matrix: Region) -> int:
     return matrix.strides[-2]
 
 
-def _trsm(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
+@form.register
+def _trsm(op: TriangularSolve, b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     """Either matrix may be row-major, which BLAS sees as its transpose."""
-    (a, x), (is_lower, unit) = call.inputs + call.outputs, call.parameters
+    a, x = call.inputs + call.outputs
     n, k = x.shape[-2:]
     is_plain = _is_column_major(a)
-    triangle, diagonal = "L" if is_lower == is_plain else "U", "U" if unit else "N"
+    triangle, diagonal = "L" if op.is_lower == is_plain else "U", "U" if op.unit else "N"
     matrix = pointers[0], _leading(a)
     if k == 1:
         blas.call(b, "dtrsv", triangle, "N" if is_plain else "T", diagonal, n, *matrix, pointers[1], 1)
@@ -57,13 +62,15 @@ def _trsm(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
         solve(i64(k - k % width), k % width)
 
 
-def _potrf(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
+@form.register
+def _potrf(op: Cholesky, b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     """The lower triangle of a row-major matrix."""
     n = call.outputs[0].shape[-1]
     blas.call(b, "dpotrf", "U", n, pointers[0], n, pointers[1])
 
 
-def _getrf(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
+@form.register
+def _getrf(op: LU, b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     (a, pivots), n = pointers, call.outputs[0].shape[-1]
     blas.call(b, "dgetrf", n, n, a, n, pivots, _IGNORED)
     with llvm.counted(b, i64(0), i64(n)) as i:
@@ -71,11 +78,12 @@ def _getrf(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
         b.store(b.sub(b.load(place), ir.Constant(blas.INTEGER, 1)), place)
 
 
-def _exchange_rows(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
+@form.register
+def _exchange_rows(op: Exchange, b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     """Of a row-major matrix. OpenBLAS's own laswp wakes its threads for any size."""
-    (pivots, x), (n, k), undo = pointers, call.outputs[0].shape, call.parameters
+    (pivots, x), (n, k) = pointers, call.outputs[0].shape
     with llvm.counted(b, i64(0), i64(n)) as step:
-        row = b.sub(i64(n - 1), step) if undo else step
+        row = b.sub(i64(n - 1), step) if op.undo else step
         pivot = b.load(b.gep(pivots, [b.mul(row, i64(call.inputs[0].strides[0]))]))
         other = llvm.intrinsic(b, "umin", b.zext(pivot, llvm.I64), i64(n - 1))  # the user may supply pivots
         with b.if_then(b.icmp_signed("!=", row, other)), llvm.counted(b, i64(0), i64(k)) as j:
@@ -84,48 +92,41 @@ def _exchange_rows(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
                 b.store(value, place)
 
 
-def _syevd(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
-    (a, w, work, iwork, info), (is_lower, vectors) = pointers, call.parameters
+@form.register
+def _syev(op: Eigh, b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
+    a, w, work, iwork, info, *vectors = pointers
     n, room, whole_room = (region.shape[-1] for region in call.outputs[1:4])
-    flags = "V" if vectors else "N", "L" if is_lower else "U"
-    blas.call(b, "dsyevd", *flags, n, a, n, w, work, room, iwork, whole_room, info)
+    job, triangle = "V" if op.vectors else "N", "L" if op.is_lower else "U"
+    last = work, room, iwork, whole_room, info
+    if op.driver == "syevd":
+        blas.call(b, "dsyevd", job, triangle, n, a, n, w, *last)
+    else:
+        subset = (
+            0.0,
+            0.0,
+            1,
+            n,
+            0.0,
+            _IGNORED,
+        )  # bounds that "A" leaves unused, the tolerance, the count found
+        blas.call(b, "dsyevr", job, "A", triangle, n, a, n, *subset, w, vectors[0], n, vectors[1], *last)
 
 
-def _syevr(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
-    (a, w, work, iwork, info, v, support), (is_lower, vectors) = pointers, call.parameters
-    n, room, whole_room = (region.shape[-1] for region in call.outputs[1:4])
-    flags = "V" if vectors else "N", "A", "L" if is_lower else "U"
-    subset = 0.0, 0.0, 1, n, 0.0, _IGNORED  # bounds that "A" leaves unused, the tolerance, the count found
-    blas.call(b, "dsyevr", *flags, n, a, n, *subset, w, v, n, support, work, room, iwork, whole_room, info)
-
-
-def _gesdd(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
+@form.register
+def _gesdd(op: SVD, b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     (a, s, u, vt, work, iwork, info), (m, n) = pointers, call.outputs[0].shape[-2:]
     vectors = u, call.outputs[2].shape[-2], vt, call.outputs[3].shape[-2]
-    blas.call(
-        b, "dgesdd", call.parameters, m, n, a, m, s, *vectors, work, call.outputs[4].shape[-1], iwork, info
-    )
+    blas.call(b, "dgesdd", op.job, m, n, a, m, s, *vectors, work, call.outputs[4].shape[-1], iwork, info)
 
 
-def _geqrf(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
+@form.register
+def _geqrf(op: Geqrf, b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     (a, scales, work), (m, n) = pointers, call.outputs[0].shape[-2:]
     blas.call(b, "dgeqrf", m, n, a, m, scales, work, call.outputs[2].shape[-1], _IGNORED)
 
 
-def _orgqr(b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
+@form.register
+def _orgqr(op: Orgqr, b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     (scales, q, work), (m, n) = pointers, call.outputs[0].shape[-2:]
     count = call.inputs[0].shape[-1]
     blas.call(b, "dorgqr", m, n, count, q, m, scales, work, call.outputs[1].shape[-1], _IGNORED)
-
-
-ROUTINES: dict[str, Callable[[ir.IRBuilder, Call, Pointers], None]] = {
-    "trsm": _trsm,
-    "potrf": _potrf,
-    "getrf": _getrf,
-    "exchange_rows": _exchange_rows,
-    "syevd": _syevd,
-    "syevr": _syevr,
-    "gesdd": _gesdd,
-    "geqrf": _geqrf,
-    "orgqr": _orgqr,
-}

@@ -1,14 +1,17 @@
-"""The routines that a `Call` can name. Each emits one call, given a pointer to each of its regions."""
+"""Gathers the forms of all routines, and chooses between fad's matrix product and the library's."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from llvmlite import ir
 
-from fad.backends.cpu import blas, gemm, lapack, sliding, sort
+from fad.backends.cpu import blas, gemm, lapack, sort  # noqa: F401
+from fad.backends.cpu.forms import form as form
 from fad.backends.cpu.gemm.matrix import Matrix, any_non_finite
+from fad.backends.cpu.sliding import convolution, pooling  # noqa: F401
 from fad.loops.statements import Call
+from fad.ops.contract import Matmul
 from fad.schedule.threads import LIBRARY_PRODUCT_WORK
 
 
@@ -30,25 +33,15 @@ def _library_if_finite(
                 blas.emit(b, p, left, right, c)
 
 
-def _matmul(b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
+@form.register
+def _matmul(op: Matmul, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
     (left, right), (result,) = call.inputs, call.outputs
     (m, k), n = left.shape, right.shape[1]
     strides = [(region.strides[0], region.strides[1]) for region in (left, right, result)]
     dtype = result.buffer.dtype
-    product = gemm.Product(
-        m, n, k, dtype, strides[0], strides[1], strides[2], call.parameters, call.zero_wins
-    )
-    is_large = (call.work >= LIBRARY_PRODUCT_WORK or call.routine == "library_matmul") and blas.fits(product)
+    product = gemm.Product(m, n, k, dtype, strides[0], strides[1], strides[2], op.adds, op.zero_wins)
+    is_large = (call.work >= LIBRARY_PRODUCT_WORK or op.by_library) and blas.fits(product)
     if is_large and product.zero_wins:
         _library_if_finite(b, product, *pointers)
     else:
         (blas.emit if is_large else gemm.emit)(b, product, *pointers)
-
-
-ROUTINES: dict[str, Callable[[ir.IRBuilder, Call, Sequence[ir.Value]], None]] = {
-    "matmul": _matmul,
-    "library_matmul": _matmul,
-    "argsort": sort.emit,
-    **lapack.ROUTINES,
-    **sliding.ROUTINES,
-}

@@ -11,8 +11,10 @@ import numpy as np
 from llvmlite import ir
 
 from fad.backends.cpu import llvm
+from fad.backends.cpu.forms import form
 from fad.backends.cpu.llvm import I64, counted, i64
 from fad.loops.statements import Call
+from fad.ops.sort import Argsort
 
 # Up to this length, comparing all pairs is faster than clearing and summing the radix sort's counters.
 _SHORT_ROW = 64
@@ -21,7 +23,8 @@ _SHORT_ROW = 64
 _LONG_ROW = 4096
 
 
-def emit(builder: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
+@form.register
+def emit(op: Argsort, builder: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
     """Sorts one row. The outputs are its n positions and a workspace of 3n, both contiguous."""
     (row,) = call.inputs
     (n,), (stride,), dtype = row.shape, row.strides, row.buffer.dtype

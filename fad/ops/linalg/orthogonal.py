@@ -14,6 +14,7 @@ import numpy as np
 
 from fad.errors import UnsupportedError
 from fad.loops.arrays import Array, Lowering
+from fad.loops.statements import Routine
 from fad.ops.contract import contract
 from fad.ops.elementwise import times, where
 from fad.ops.formula import Formula
@@ -65,7 +66,7 @@ def _signs(vectors: Atom, like: Atom) -> Atom:
 
 
 @dataclass(frozen=True)
-class Eigh(Stacked):
+class Eigh(Stacked, Routine):
     """LAPACK's info, the rising eigenvalues and, if `vectors`, the eigenvectors; from one triangle.
 
     NumPy's `driver` is syevd and SciPy's is syevr. Their vectors differ in sign.
@@ -76,6 +77,7 @@ class Eigh(Stacked):
     is_lower: bool = True
     vectors: bool = True
     is_single: bool = False
+    label, library_threads_from = "syev", 2500
 
     def infer(self, *inputs: Type) -> Sequence[Type]:
         (a,) = inputs
@@ -135,12 +137,12 @@ class Eigh(Stacked):
         if self.driver == "syevr":
             v = column_major(lowering, a.shape, "eigenvectors")
             outputs += [v, extra(lowering, a, (2 * n,), INT)]
-        lowering.call(self.driver, (self.is_lower, self.vectors), (), outputs, 9 * n**3, len(info.shape))
+        lowering.call(self, (), outputs, 9 * n**3, len(info.shape))
         return (info, w, v)[: 2 + self.vectors]
 
 
 @dataclass(frozen=True)
-class SVD(Stacked):
+class SVD(Stacked, Routine):
     """LAPACK's info, the falling singular values and, unless `job` is "N", u and vt.
 
     With job "A" these are square, and only their leading vectors have a derivative: see `completed`.
@@ -148,6 +150,7 @@ class SVD(Stacked):
 
     job: str = "S"
     is_single: bool = False  # as for `Eigh`
+    label, library_threads_from = "gesdd", 1024
 
     @property
     def _count(self) -> int:
@@ -245,7 +248,7 @@ class SVD(Stacked):
         room = 10 * k + _BLOCK * (m + n) + (0 if self.job == "N" else 4 * k * k)
         work = extra(lowering, a, (room,)), extra(lowering, a, (8 * k,), INT)
         outputs = overwritable(lowering, a, "overwritten by the SVD"), s, u, vt, *work, info
-        lowering.call("gesdd", self.job, (), outputs, 20 * m * n * k, len(info.shape))
+        lowering.call(self, (), outputs, 20 * m * n * k, len(info.shape))
         return (info, s, u, vt)[: self._count]
 
 
@@ -253,6 +256,16 @@ def _widened(x: Maybe, like: Atom) -> Atom:
     """With as many columns as `like`; the new ones are 0."""
     assert x is not None
     return concatenate([x, or_zeros(None, block(like, columns=slice(x.shape[-1], None)).type)], x.ndim - 1)
+
+
+@dataclass(frozen=True)
+class Geqrf(Routine):
+    label, library_threads_from = "geqrf", 4096
+
+
+@dataclass(frozen=True)
+class Orgqr(Routine):
+    label = "orgqr"
 
 
 @dataclass(frozen=True)
@@ -302,9 +315,9 @@ class QR(Stacked):
         packed, batch = q.view(a.shape, lambda at: at), len(a.shape) - 2
         scales, work = extra(lowering, a, (n,)), extra(lowering, a, (_BLOCK * q.shape[-1],))
         lowering.assign(packed, a)
-        lowering.call("geqrf", None, (), (packed, scales, work), 2 * m * n * n, batch)
+        lowering.call(Geqrf(), (), (packed, scales, work), 2 * m * n * n, batch)
         lowering.assign(r, q.view(r.shape, lambda at: at))
-        lowering.call("orgqr", None, (scales,), (q, work), 2 * n * math.prod(q.shape[-2:]), batch)
+        lowering.call(Orgqr(), (scales,), (q, work), 2 * n * math.prod(q.shape[-2:]), batch)
         return q, r
 
 

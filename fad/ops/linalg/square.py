@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fad.loops.arrays import SHORT, Array, Lowering
+from fad.loops.statements import Routine
 from fad.ops.contract import contract
 from fad.ops.elementwise import cast, times, where
 from fad.ops.formula import Formula
@@ -39,10 +40,11 @@ from fad.tape import FLOAT, Atom, Maybe, Sweep, Type, emit, full
 
 
 @dataclass(frozen=True)
-class Exchange(Stacked):
+class Exchange(Stacked, Routine):
     """Exchanges each row j of b in turn with row pivots[j], or undoes that."""
 
     undo: bool = False
+    label = "laswp"
 
     def result(self, *inputs: Type) -> Type:
         b, pivots = inputs
@@ -70,13 +72,15 @@ class Exchange(Stacked):
         b, pivots = inputs
         pivots, result = lowering.store(pivots, "pivots"), lowering.copy(b, "rows exchanged")
         work = math.prod(b.shape[-2:])
-        lowering.call("exchange_rows", self.undo, (pivots,), (result,), work, len(b.shape) - 2)
+        lowering.call(self, (pivots,), (result,), work, len(b.shape) - 2)
         return result
 
 
 @dataclass(frozen=True)
-class LU(Stacked):
+class LU(Stacked, Routine):
     """Both factors in one matrix, and the pivots for `Exchange`. A singular matrix has a 0 on U's diagonal."""
+
+    label, library_threads_from = "getrf", 128**2
 
     def infer(self, *inputs: Type) -> Sequence[Type]:
         (a,) = inputs
@@ -110,7 +114,7 @@ class LU(Stacked):
         (a,) = inputs
         n = a.shape[-1]
         both, pivots = overwritable(lowering, a, "LU factors"), extra(lowering, a, (n,), INT)
-        lowering.call("getrf", None, (), (both, pivots), 2 * n**3 // 3, len(a.shape) - 2)
+        lowering.call(self, (), (both, pivots), 2 * n**3 // 3, len(a.shape) - 2)
         return both, pivots
 
 

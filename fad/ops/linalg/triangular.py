@@ -10,6 +10,7 @@ import numpy as np
 
 from fad.loops.arrays import SHORT, Array, Lowering
 from fad.loops.exprs import apply, inside, literal
+from fad.loops.statements import Routine
 from fad.ops.contract import contract
 from fad.ops.elementwise import where
 from fad.ops.linalg import tiny
@@ -32,11 +33,12 @@ from fad.tape import FLOAT, Atom, Maybe, Sweep, Type, emit
 
 
 @dataclass(frozen=True)
-class TriangularSolve(Stacked):
+class TriangularSolve(Stacked, Routine):
     """The x with a @ x = b. It reads one triangle of a, and takes the diagonal as 1 if `unit`."""
 
     is_lower: bool
     unit: bool = False
+    label, library_threads_from = "trsm", 1024
 
     def result(self, *inputs: Type) -> Type:
         a, b = inputs
@@ -88,7 +90,7 @@ class TriangularSolve(Stacked):
         else:
             x = lowering.copy(b, reason)
         n, k = b.shape[-2:]
-        lowering.call("trsm", (self.is_lower, self.unit), (a,), (x,), n * n * k, len(b.shape) - 2)
+        lowering.call(self, (a,), (x,), n * n * k, len(b.shape) - 2)
         return x
 
 
@@ -100,8 +102,10 @@ def _half_lower(x: Atom) -> Atom:
 
 
 @dataclass(frozen=True)
-class Cholesky(Stacked):
+class Cholesky(Stacked, Routine):
     """The lower factor, from the lower triangle; and the order of a minor that is not positive, or 0."""
+
+    label, library_threads_from = "potrf", 128**2
 
     def infer(self, *inputs: Type) -> Sequence[Type]:
         (a,) = inputs
@@ -135,5 +139,5 @@ class Cholesky(Stacked):
             a.shape, lambda at: apply("where", FLOAT, inside(at[-2] - at[-1], n), a.expr, zero)
         )
         factor, info = lowering.copy(triangle, "a Cholesky factor"), extra(lowering, a, (), INT)
-        lowering.call("potrf", None, (), (factor, info), n**3 // 3, len(a.shape) - 2)
+        lowering.call(self, (), (factor, info), n**3 // 3, len(a.shape) - 2)
         return factor, info

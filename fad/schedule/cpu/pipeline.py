@@ -6,6 +6,9 @@ import dataclasses
 
 from fad.loops.index import Axis
 from fad.loops.statements import Block, Call, Loop, Order, Program, Statement, with_blocks, work
+from fad.ops.contract import Matmul
+from fad.ops.convolution import Convolution
+from fad.ops.pooling import Pool
 from fad.schedule import memory, vectors
 from fad.schedule.cpu import sliding
 from fad.schedule.cpu.jam import jammed
@@ -32,9 +35,9 @@ def _for_cpu(block: Block, beside_library: bool, outer: tuple[Axis, ...] = ()) -
                 stays_serial = beside_library and work([kernel]) < WORTH_A_STALL
                 parts = (kernel,) if stays_serial else threaded(kernel, outer)
                 result += [vectors.with_lanes(tiled(part)) for part in parts]
-        elif isinstance(statement, Call) and statement.routine == "matmul":
+        elif isinstance(statement, Call) and isinstance(statement.routine, Matmul):
             result += [product_beside_library(statement)] if beside_library else threaded_product(statement)
-        elif isinstance(statement, Call) and statement.routine in sliding.ROUTINES:
+        elif isinstance(statement, Call) and isinstance(statement.routine, Convolution | Pool):
             result.append(sliding.planned(statement, beside_library))
         else:
             result.append(statement)

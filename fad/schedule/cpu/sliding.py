@@ -17,14 +17,13 @@ from typing import NamedTuple
 
 from fad.loops.exprs import Buffer
 from fad.loops.index import ZERO
-from fad.loops.statements import Call, Region
+from fad.loops.statements import Call, Region, Routine
 from fad.ops.convolution import Convolution, Slide
 from fad.ops.pooling import Pool
 from fad.schedule.cpu.libraries import WORTH_A_STALL
 from fad.schedule.sizes import ceil_div, even_block, power_of_two_below
 from fad.schedule.threads import THREADED_WORK
 
-ROUTINES = ("convolution", "max_pool", "pool_sum", "pool_spread")
 WIDEST_TILE = 8  # vectors
 TALLEST_TILE = 12  # channels
 
@@ -99,9 +98,10 @@ def _packing(slide: Slide, transposed: bool, unfolded: bool, band: int | None = 
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Routine):
     """A unit of work is `images` images or one of an image's `bands`, for one group and one of `parts`."""
 
+    label = Convolution.label
     op: Convolution
     batch: int
     groups: int
@@ -239,22 +239,24 @@ def plan_convolution(op: Convolution, extents: dict[str, int], itemsize: int) ->
 
 
 @dataclass(frozen=True)
-class PoolPlan:
+class PoolPlan(Routine):
+    label = Pool.label
     op: Pool
     chunks: int
 
 
 def planned(call: Call, beside_library: bool) -> Call:
-    """The call with a plan as its parameters. A convolution gains its workspace as a last output."""
+    """The call with a plan as its routine. A convolution gains its workspace as a last output."""
     threaded = not beside_library or call.work >= WORTH_A_STALL
-    if isinstance(call.parameters, Pool):
+    if isinstance(call.routine, Pool):
         wanted = min(2 * call.work // THREADED_WORK, call.inputs[0].shape[0]) if threaded else 1
-        return dataclasses.replace(call, parameters=PoolPlan(call.parameters, _power_of_two_chunks(wanted)))
-    op, (a, b, *_), dtype = call.parameters, call.inputs, call.outputs[0].buffer.dtype
+        return dataclasses.replace(call, routine=PoolPlan(call.routine, _power_of_two_chunks(wanted)))
+    op, (a, b, *_), dtype = call.routine, call.inputs, call.outputs[0].buffer.dtype
+    assert isinstance(op, Convolution)
     plan = plan_convolution(op, op.extents(a.shape, b.shape), dtype.itemsize)
     size = plan.chunks * plan.chunk_size + (plan.slices - 1) * plan.partial_pitch
     workspace = Region(
         Buffer(size, dtype, "the workspace of a convolution", call.source), ZERO, (size,), (1,)
     )
-    parameters = dataclasses.replace(plan, threaded=threaded)
-    return dataclasses.replace(call, parameters=parameters, outputs=(*call.outputs, workspace))
+    plan = dataclasses.replace(plan, threaded=threaded)
+    return dataclasses.replace(call, routine=plan, outputs=(*call.outputs, workspace))

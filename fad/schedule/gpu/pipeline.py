@@ -12,6 +12,7 @@ from fad.loops.exprs import Buffer, Expr, Role, apply, as_index, load, position
 from fad.loops.index import ZERO, Axis
 from fad.loops.statements import (
     Block,
+    Call,
     If,
     Loop,
     Program,
@@ -24,6 +25,10 @@ from fad.loops.statements import (
     with_blocks,
     work,
 )
+from fad.ops.contract import Matmul
+from fad.ops.convolution import Convolution
+from fad.ops.pooling import Pool
+from fad.ops.sort import Argsort
 from fad.schedule import memory, vectors
 from fad.schedule.gpu import lanes, products, routines, serial, sliding
 from fad.schedule.gpu.kernels import kernels_for
@@ -56,34 +61,35 @@ def scheduled(program: Program, has_blas: bool = False, inputs: int = 0) -> Prog
     return memory.placed(Program((*program.arguments, mailbox), body), own)
 
 
+def _gpu_form(call: Call, batch: Sequence[Axis], has_blas: bool) -> Block:
+    total = call.work * count(batch)
+    match routine := call.routine:
+        case Convolution():
+            return products.tiled(sliding.convolution(routine, call))
+        case Pool():
+            return sliding.pooling(routine, call)
+        case Argsort():
+            return routines.argsort(call, batch)
+        case Matmul() if total <= ONE_BLOCK_WORK or max(call.outputs[0].shape) <= 2 * SHORT:
+            return routines.product_nests(routine, call, batch)
+        case Matmul():
+            product = has_blas and total >= LIBRARY_WORK and products.library_product(routine, call, batch)
+            return (product,) if product else products.tiled(products.contraction_of(routine, call, batch))
+    raise UnsupportedError(
+        f"this needs the routine {routine.label}, which the CUDA back end does not have.",
+        "Run this part on the CPU, with arrays from fad.to_host.",
+        call.source,
+    )
+
+
 def _without_calls(block: Block, has_blas: bool) -> Block:
     result: list[Statement] = []
     for statement in block:
-        found = routines.batched_call(statement)
-        if found is None:
+        if found := routines.batched_call(statement):
+            result += _gpu_form(*found, has_blas)
+        else:
             blocks = (_without_calls(inner, has_blas) for inner in statement.blocks)
             result.append(with_blocks(statement, list(blocks)) if statement.is_control else statement)
-            continue
-        call, batch = found
-        total = call.work * count(batch)
-        if call.routine == "convolution":
-            result += products.tiled(sliding.convolution(call))
-        elif call.routine in ("max_pool", "pool_sum", "pool_spread"):
-            result += sliding.pooling(call)
-        elif call.routine == "argsort":
-            result += routines.argsort(call, batch)
-        elif call.routine != "matmul":
-            raise UnsupportedError(
-                f"this needs LAPACK's {call.routine}, which the CUDA back end does not have.",
-                "Run the factorisation or the solve on the CPU, with arrays from fad.to_host.",
-                call.source,
-            )
-        elif total <= ONE_BLOCK_WORK or max(call.outputs[0].shape) <= 2 * SHORT:
-            result += routines.product_nests(call, batch)
-        elif has_blas and total >= LIBRARY_WORK and (product := products.library_product(call, batch)):
-            result.append(product)
-        else:
-            result += products.tiled(products.contraction_of(call, batch))
     return tuple(result)
 
 

@@ -13,6 +13,7 @@ from fad.errors import Source
 from fad.loops.exprs import Buffer, Expr, Rewriter, apply, inside, literal, load
 from fad.loops.index import ZERO, Axis, Index
 from fad.loops.statements import Block, Call, Loop, Order, Region, Statement, Store, rewrite
+from fad.ops.contract import Matmul
 from fad.schedule.gpu.nests import at_number, count, number, over
 from fad.schedule.gpu.routines import element, place, with_batch_axis
 from fad.schedule.gpu.statements import BLOCK, Barrier, Kernel, Product
@@ -33,7 +34,7 @@ def leading(region: Region) -> tuple[bool, int] | None:
     return (False, across) if down == 1 and across >= rows else None
 
 
-def library_product(call: Call, batch: Sequence[Axis]) -> Product | None:
+def library_product(product: Matmul, call: Call, batch: Sequence[Axis]) -> Product | None:
     """None unless cuBLAS can take the operands where they lie, and the host knows where that is."""
     regions = []
     for operand in call.inputs + call.outputs:
@@ -43,7 +44,7 @@ def library_product(call: Call, batch: Sequence[Axis]) -> Product | None:
         if max(*region.shape, *region.strides[1:]) >= 2**31:
             return None
         regions.append(region)
-    return Product(regions[0], regions[1], regions[2], bool(call.parameters), call.source)
+    return Product(regions[0], regions[1], regions[2], product.adds, call.source)
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,9 @@ class Contraction:
     source: Source | None
 
 
-def contraction_of(call: Call, batch: Sequence[Axis]) -> Contraction:
+def contraction_of(product: Matmul, call: Call, batch: Sequence[Axis]) -> Contraction:
     (a, b), (c,) = call.inputs, call.outputs
-    combine = "add" if call.parameters else None
+    combine = "add" if product.adds else None
     return Contraction(
         batch,
         (c.shape[0], c.shape[1], a.shape[1]),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fad.loops.exprs import Buffer, Expr, apply, as_index, inside, literal, load, position
 from fad.loops.index import ZERO, Axis, Index, ravel
 from fad.loops.statements import Block, Call, Loop, Order, Region, Statement, Store
+from fad.ops.contract import Matmul
 from fad.schedule.gpu.nests import for_every_point, over
 from fad.tape import BOOL, INDEX
 
@@ -33,18 +34,18 @@ def batched_call(statement: Statement) -> tuple[Call, list[Axis]] | None:
     return None
 
 
-def product_nests(call: Call, batch: Sequence[Axis]) -> Block:
+def product_nests(product: Matmul, call: Call, batch: Sequence[Axis]) -> Block:
     """For products that are too small or too thin for tiles."""
     (a, b), (c,) = call.inputs, call.outputs
     i, j, k = Axis.fresh(c.shape[0]), Axis.fresh(c.shape[1]), Axis.fresh(a.shape[1])
     dtype, at = c.buffer.dtype, place(c, i, j)
     zero = Store(c.buffer, at, literal(0, dtype), source=call.source)
     term = apply(
-        "strong_multiply" if call.zero_wins else "multiply", dtype, element(a, i, k), element(b, k, j)
+        "strong_multiply" if product.zero_wins else "multiply", dtype, element(a, i, k), element(b, k, j)
     )
     adding = Store(c.buffer, at, term, "add", source=call.source)
     order = [i, j, k] if b.strides[0] == 1 and k.extent > j.extent else [i, k, j]
-    return (*(() if call.parameters else over([*batch, i, j], (zero,))), *over([*batch, *order], (adding,)))
+    return (*(() if product.adds else over([*batch, i, j], (zero,))), *over([*batch, *order], (adding,)))
 
 
 def _comes_before(a: Expr, i: Expr, b: Expr, j: Expr) -> Expr:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from fad.loops.exprs import Buffer, Expr, apply, inside, literal, load, position
 from fad.loops.index import ZERO, Axis, Index, unravel
 from fad.loops.statements import Block, Call, Loop, Order, Region, Store
-from fad.ops.convolution import Slide
+from fad.ops.convolution import Convolution, Slide
+from fad.ops.pooling import MaxPool, Pool, PoolSpread
 from fad.schedule.gpu.nests import number, over
 from fad.schedule.gpu.products import Contraction
 from fad.schedule.gpu.routines import element, place
@@ -40,9 +41,9 @@ def _or_zero(
     return apply("where", value.dtype, _all(row[1], column[1]), value, literal(0, value.dtype))
 
 
-def convolution(call: Call) -> Contraction:
+def convolution(op: Convolution, call: Call) -> Contraction:
     """The rows of the product are the result's channels, and each group is a product of its own."""
-    op, (result,) = call.parameters, call.outputs
+    (result,) = call.outputs
     regions = dict(zip([*op.takes, op.gives], [*call.inputs[:2], result], strict=True))
     x, weight, y = (regions[name] for name in ("x", "weight", "y"))
     group = Axis.fresh(x.shape[1])
@@ -96,14 +97,14 @@ def convolution(call: Call) -> Contraction:
     return Contraction([group], shape, dtype, left, right, stored, (True, op.gives == "weight"), call.source)
 
 
-def pooling(call: Call) -> Block:
-    op, source, result = call.parameters, call.inputs[0], call.outputs[0]
+def pooling(op: Pool, call: Call) -> Block:
+    source, result = call.inputs[0], call.outputs[0]
     axes, taps = (
         [Axis.fresh(n) for n in result.shape],
         [Axis.fresh(op.rows.taps), Axis.fresh(op.columns.taps)],
     )
     plane, row, column = point = [Index.of(axis) for axis in axes]
-    find = _meeting if call.routine == "pool_spread" else _met
+    find = _meeting if isinstance(op, PoolSpread) else _met
     (h, has_row), (w, has_column) = (
         find(op.rows, row, Index.of(taps[0])),
         find(op.columns, column, Index.of(taps[1])),
@@ -111,7 +112,7 @@ def pooling(call: Call) -> Block:
     value, exists = element(source, plane, h, w, trusted=False), _all(has_row, has_column)
     own = [Buffer(1, region.buffer.dtype, "a window's result") for region in call.outputs]
     total = load(own[0], ZERO)
-    if call.routine == "max_pool":
+    if isinstance(op, MaxPool):
         winner, tap = load(own[1], ZERO), apply("cast", own[1].dtype, position(number(taps)))
         wins = apply("less", BOOL, winner, literal(0, winner.dtype))
         for test in (apply("less", BOOL, total, value), apply("not_equal", BOOL, value, value)):

@@ -219,7 +219,7 @@ def test_threads_share_a_function(device):
 def test_lapack_is_refused_by_name_and_tiny_systems_work(device):
     solve = fad.jit(np.linalg.solve, backend="cuda")
     assert_same(solve(normal(3, 3), normal(3)), np.linalg.solve(normal(3, 3), normal(3)), 100)
-    with pytest.raises(fad.UnsupportedError, match="LAPACK's getrf"):
+    with pytest.raises(fad.UnsupportedError, match="the routine getrf"):
         solve(normal(30, 30), normal(30))
 
 

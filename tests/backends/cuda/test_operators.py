@@ -23,7 +23,7 @@ from tests.support.operators.table import ROWS
 
 CAPABILITIES = (8, 0), (9, 0)
 GROUP = 12  # rows in one program
-ON_THE_GPU = {"matmul", "argsort", "convolution", "max_pool", "pool_sum", "pool_spread"}
+ON_THE_GPU = {"matmul", "argsort", "convolution", "pooling"}
 
 
 def value_and_slopes(row):
@@ -36,7 +36,9 @@ def value_and_slopes(row):
 
 def needs_lapack(row, dtype):
     job = fad.jit(value_and_slopes(row)).trace(tuple(row.arguments(dtype)), {}).job
-    return any(isinstance(s, Call) and s.routine not in ON_THE_GPU for s in walk(fused_program(job).body))
+    return any(
+        isinstance(s, Call) and s.routine.label not in ON_THE_GPU for s in walk(fused_program(job).body)
+    )
 
 
 @functools.lru_cache(maxsize=1)

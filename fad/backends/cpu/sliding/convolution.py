@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from fad.backends.cpu import jit, llvm
+from fad.backends.cpu.forms import form
 from fad.backends.cpu.gemm.kernels import lane_sums
 from fad.backends.cpu.gemm.matrix import load_first, store_first
 from fad.backends.cpu.sliding.packing import Piece, pack_sources, pack_targets, unpack
@@ -21,8 +22,8 @@ from fad.schedule.sizes import ceil_div
 _SUMS_IN_FLIGHT = 8  # two multiply-adds a cycle, each taking four cycles
 
 
-def emit(b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
-    plan: Plan = call.parameters
+@form.register
+def emit(plan: Plan, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
     if plan.op.gives != "weight":
         emit_chunks(b, plan, functools.partial(_images, plan), plan.chunks, pointers, plan.threaded)
         return

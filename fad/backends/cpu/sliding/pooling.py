@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from llvmlite import ir
 
 from fad.backends.cpu import llvm
+from fad.backends.cpu.forms import form
 from fad.backends.cpu.gemm.matrix import load_first, store_first
 from fad.backends.cpu.sliding.writer import Index, Writer, emit_chunks
 from fad.loops.statements import Call
@@ -18,8 +19,9 @@ from fad.schedule.sizes import ceil_div
 _UNROLLED = 3  # taps along each axis
 
 
-def emit(b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
-    plan, planes = call.parameters, call.inputs[0].shape[0]
+@form.register
+def emit(plan: PoolPlan, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
+    planes = call.inputs[0].shape[0]
     emit_chunks(b, (plan, planes), functools.partial(_chunk, plan, planes), plan.chunks, pointers)
 
 
