@@ -135,11 +135,11 @@ class Variant:
             outputs = results.tracers + [inputs.items[i].tracer for i in self.written]
             recorded = trace.finish([tracer.atom for tracer in outputs])[0]
             self.stacks, saved = stacks_of(recorded), saved_bytes(recorded)
-            if saved > limit:  # several loops, or lanes or tangents, are too much together
+            if (needed := saved + self.report.segments) > limit:  # several loops, or lanes, add up
                 largest = min(self.report.largest, budget.nbytes)
                 if not largest:
-                    raise too_much(saved, limit, self.stacks[0].loop)
-                raise Retrace(dataclasses.replace(conditions, share=0.9 * largest / saved))
+                    raise too_much(needed, limit, self.stacks[0].loop)
+                raise Retrace(dataclasses.replace(conditions, share=0.9 * largest / needed))
             self._flags = [] if definition.warned is None else concerns_of(recorded)
             if self._flags:
                 recorded = with_flags(recorded, self._flags)
@@ -311,6 +311,8 @@ class Variant:
             )
         if self.report.unbounded and not self.donated:
             return Retrace(dataclasses.replace(self.conditions, levels=self.conditions.levels + 1))
+        if self.report.segments and not self.donated:  # lanes or tangents have multiplied them
+            return Retrace(dataclasses.replace(self.conditions, share=self.conditions.share / 2))
         error = too_much(wanted + self.report.limit - self.job.room, self.report.limit, lines[0])
         if self.report.unbounded:
             error.advice = (

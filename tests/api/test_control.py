@@ -223,7 +223,7 @@ def test_python_numbers_in_a_carry_take_the_bodys_type(backend):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_nested_loops_with_python_carries_are_not_traced_exponentially(dtype, capsys):
+def test_nested_loops_with_python_carries_are_traced_once(dtype, capsys):
     def level(depth, x):
         if not depth:
             print(end=".")  # once for each pass
@@ -231,7 +231,7 @@ def test_nested_loops_with_python_carries_are_not_traced_exponentially(dtype, ca
         return fad.fori_loop(0, 2, lambda i, total: total + level(depth - 1, x + i), 0.0)
 
     result = fad.jit(level, static_argnums=0, backend="numpy")(6, dtype(0.25))
-    assert len(capsys.readouterr().out) == 7
+    assert len(capsys.readouterr().out) == 1
     expected = sum(math.comb(6, k) * np.sin(0.25 + k) for k in range(7))
     assert result.dtype == dtype and result == pytest.approx(expected, rel=1e-5)
 

@@ -17,6 +17,7 @@ from fad.transforms import simplify
 from tests.fuzz.cases import KINDS, generate, sample
 from tests.fuzz.checks import check, subject
 from tests.fuzz.conversions import check_conversions
+from tests.fuzz.nests import check_nest
 from tests.fuzz.rounding import assert_agree
 from tests.fuzz.rows import check_rows
 from tests.support.cuda import simulator as simulator
@@ -24,6 +25,8 @@ from tests.support.cuda import simulator as simulator
 NOT_GENERATED = {
     "Watch": "only debug_nans emits it, and it raises at the NaNs that programs are given",
     "Notice": "it computes nothing, and comes with a warning",
+    "Push": "the nests of tests/fuzz/nests.py have branches that save, inside loops",
+    "Pop": "it comes with Push",
     "Inherited": "it computes nothing, and only a second derivative through eigenvectors emits it",
 }
 FAMILIES = "polygamma", "erfcx", "bessel"
@@ -76,6 +79,17 @@ def _family(row):
 @pytest.mark.parametrize("seed", range(30))
 def test_programs_over_rows_agree(seed):
     check_rows(seed)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_nests_of_loops_agree(seed):
+    check_nest(seed)
+
+
+@pytest.mark.usefixtures("simulator")
+@pytest.mark.parametrize("seed", range(20, 24))
+def test_emulated_nests_agree(seed):
+    check_nest(seed, "cuda")
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 
 from fad.errors import UnsupportedError
@@ -195,13 +196,13 @@ class _Host:
 
     def _steps(self, loop: Loop, outer: tuple[Axis, ...]) -> tuple[Sequence[Statement], Sequence[Statement]]:
         within = (*outer, loop.axis)
-        room = [s for s in loop.body if isinstance(s, Reserve)]
-        body = tuple(s for s in loop.body if s not in room)
         if loop.test is None:
-            before = [*room, self._post(position(loop.limit))] if loop.limit else room
+            before = [self._post(position(loop.limit))] if loop.limit else []
             limit = loop.limit and as_index(self._mail)
-            steps = dataclasses.replace(loop, body=self.block(body, within, None), limit=limit)
-            return (), (*self.block(before, outer, None), steps)
+            return before, [dataclasses.replace(loop, body=self.block(loop.body, within, None), limit=limit)]
+        # Room for this step's own rows does no harm on a step too many, so the host need not wait for the test.
+        room = tuple(itertools.takewhile(lambda s: isinstance(s, Reserve), loop.body))
+        body = loop.body[len(room) :]
         posted = self._post(loop.test)
         if not _is_plain(body):
             steps = Loop(

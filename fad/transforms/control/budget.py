@@ -20,6 +20,7 @@ class Report:
 
     limit: float = math.inf
     largest: int = 0  # the most bytes that one loop was allowed
+    segments: int = 0  # the bytes that the stacks of checkpointed loops' segments grow to
     methods: dict[Source | None, str] = field(
         default_factory=dict
     )  # for loops that do not just save each step

@@ -67,6 +67,7 @@ def schedule_for(
         least = (2 * carry + (1 if has_loops else row)) * budget.report.limit / max(budget.nbytes, 1)
         raise too_much(least, budget.report.limit, source)
     budget.report.largest = max(budget.report.largest, slots * carry + steps * row)
+    budget.report.segments += steps * row if steps > 1 else 0
     budget.report.methods[source] = f"it is run again from {slots} checkpoints, {steps:,} steps at a time"
     rest = room - slots * carry if steps == 1 else math.inf
     return Schedule(steps, slots, dataclasses.replace(budget, nbytes=rest, levels=max(budget.levels - 1, 0)))

@@ -1,0 +1,47 @@
+"""Loops whose steps are independent, or only add up, are vectorised and threaded like any nest."""
+
+import numba
+import numpy as np
+import pytest
+
+import fad
+from bench.workloads.nests import NESTS, put
+
+X = np.linspace(0, 1, 200_000)
+
+
+def mapped(x):
+    return np.sum(fad.fori_loop(0, len(x), lambda i, y: put(y, i, np.sin(x[i]) * x[i]), np.zeros(len(x))))
+
+
+def summed(x):
+    return fad.fori_loop(0, len(x), lambda i, s: s + np.sin(x[i]) * x[i], 0.0)
+
+
+@pytest.mark.parametrize("f", [mapped, summed])
+def test_independent_steps_are_vectorised_and_threaded_in_both_sweeps(f):
+    both = fad.value_and_grad(f)
+    value, gradient = both(X)
+    np.testing.assert_allclose(value, np.sin(X) @ X, 1e-12)
+    np.testing.assert_allclose(gradient, np.sin(X) + X * np.cos(X), 1e-12)
+    with_sines = [kernel for kernel in fad.explain(both, X).kernels if "sin(" in kernel.text]
+    assert with_sines and all(kernel.vectorised and kernel.threaded for kernel in with_sines)
+
+
+def test_a_recurrence_keeps_its_order():
+    f = fad.jit(lambda x: fad.fori_loop(1, len(x), lambda i, y: put(y, i, y[i - 1] + y[i]), x))
+    assert not any(kernel.vectorised and "- 1]" in kernel.text for kernel in fad.explain(f, X).kernels)
+    np.testing.assert_allclose(f(X), np.cumsum(X), 1e-12)
+
+
+@pytest.mark.parametrize("name", ["cutoff_pairs", "product", "knock_out"])
+def test_the_bits_do_not_depend_on_the_number_of_threads(name):
+    ported, _, *args = NESTS[name](0.3)
+    both, before = fad.value_and_grad(ported), numba.get_num_threads()
+    value, gradient = both(*args)
+    numba.set_num_threads(1)
+    try:
+        alone = both(*args)
+    finally:
+        numba.set_num_threads(before)
+    assert alone[0] == value and np.array_equal(alone[1], gradient)

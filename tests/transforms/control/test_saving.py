@@ -1,0 +1,81 @@
+"""What the reverse of a loop nest saves: the gradient is right, and the memory follows the work."""
+
+import numpy as np
+import pytest
+
+import fad
+from bench.workloads.nests import NESTS, put
+from tests.support.cuda import simulator as simulator
+
+
+def slope(f, x, u, *data):
+    """By fourth-order differences of the plain function."""
+    at = lambda h: f(x + h * u, *data)
+    return (8 * (at(1e-6) - at(-1e-6)) - (at(2e-6) - at(-2e-6))) / 12e-6
+
+
+def check_port(name, scale, backend):
+    ported, plain, x, *data = NESTS[name](scale)
+    value, gradient = fad.value_and_grad(ported, backend=backend)(x, *data)
+    u = np.random.default_rng(1).normal(size=x.shape) * (np.abs(x) + 1e-3)
+    np.testing.assert_allclose(value, plain(x, *data), 1e-9)
+    np.testing.assert_allclose(np.sum(gradient * u), slope(plain, x, u, *data), 1e-5, 1e-8 * abs(value))
+
+
+@pytest.mark.parametrize("name", NESTS)
+def test_a_port_has_the_plain_value_and_slope(name):
+    check_port(name, 0.004, "cpu")
+
+
+@pytest.mark.usefixtures("simulator")
+@pytest.mark.parametrize("name", ["catchment", "cholesky", "network", "knock_out"])
+def test_a_port_runs_on_the_emulator(name):
+    check_port(name, 0.002, "cuda")
+
+
+def scratch(f, *args):
+    return fad.explain(fad.grad(f), *args).scratch_bytes
+
+
+def test_a_triple_loop_that_only_adds_saves_nothing():
+    ported, _, a, b = NESTS["product"](0.1)
+    assert scratch(ported, a, b) <= 4 * a.nbytes
+
+
+def test_a_sum_over_pairs_saves_nothing():
+    ported, _, x, side = NESTS["cutoff_pairs"](1)
+    report = fad.explain(fad.grad(ported), x, side)
+    assert report.scratch_bytes < 2**20 and "growing" not in str(report)
+
+
+def squared_in_place(x, picks):
+    return np.sum(fad.fori_loop(0, len(picks), lambda t, v: put(v, picks[t], v[picks[t]] ** 2), x))
+
+
+def test_an_array_that_is_updated_in_place_is_never_stacked_whole():
+    picks = np.arange(1000) % 7
+    small, large = (scratch(squared_in_place, np.ones(n), picks) for n in (10, 10_010))
+    assert large - small <= 2 * 80_000 and small <= 16 * len(picks) + 1024
+
+
+def test_an_element_that_is_overwritten_twice_is_put_back_twice(backend):
+    x = np.array([1.1, 0.7, 2.0])
+    gradient = fad.grad(squared_in_place, backend=backend)(x, np.array([0, 1, 0]))
+    np.testing.assert_allclose(gradient, [4 * 1.1**3, 2 * 0.7, 1])
+
+
+def test_explain_says_what_a_loop_saves_and_why():
+    def f(x):
+        return fad.fori_loop(0, 100, lambda i, c: c * c * x, x)
+
+    report = str(fad.explain(fad.grad(f), 0.9))
+    line = f.__code__.co_firstlineno + 1
+    assert f"test_saving.py:{line} saves 8 bytes a step, 800 bytes in all" in report
+    assert "carried, and replaced by the next step" in report
+
+
+def test_explain_says_that_independent_steps_are_computed_again():
+    def f(x, data):
+        return fad.fori_loop(0, len(data), lambda i, s: s + np.sin(np.exp(x * data[i])), 0.0)
+
+    assert "saves nothing: its steps are independent" in str(fad.explain(fad.grad(f), 0.9, np.ones(100)))
