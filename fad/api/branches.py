@@ -9,13 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from fad import capture, tree
-from fad.capture.control.reach import Marks, Reach, set_marks
+from fad.capture.control.reach import Reach
 from fad.runtime.decorator import check_callable
 from fad.tape import building, current
 from fad.trace.agreement import agreed, check_key_order, traced_truth
 from fad.trace.carries import buffers_in, check_unspent, with_own_marks
 from fad.trace.copies import fresh
 from fad.trace.flat import Flat, with_own_cell
+from fad.trace.spendable import Standing
 from fad.trace.steering.watch import watch_branch
 from fad.trace.trace import active_trace, this_trace
 from fad.trace.tracer import Kind, Tracer
@@ -42,7 +43,7 @@ def cond(pred: Any, yes: Function, no: Function, *operands: Any) -> Any:
     before = [x.atom for x in updatable]
     builders, results, updates, returned = [current().child(), current().child()], [], [], []
     reach = Reach(yes, no, *leaves)
-    spent: Marks = []
+    spent: list[Standing] = []
     try:
         for builder, branch in zip(builders, (yes, no), strict=True):
             with building(builder):
@@ -66,7 +67,8 @@ def cond(pred: Any, yes: Function, no: Function, *operands: Any) -> Any:
     finally:
         for builder in builders:
             builder.is_open = False
-    set_marks(spent)  # which branch runs is not known, so what either spends is spent
+    for standing in spent:  # which branch runs is not known, so what either spends is spent
+        standing.restore()
     start = len(this_trace().equations)
     joined = join(test, builders, updates)
     this_trace().raise_from(start)

@@ -30,12 +30,12 @@ from fad.buffer.values import (
     where_it_lies,
     zeros,
 )
-from fad.errors import ArgumentError, DTypeError, EmptyGradientError, RangeError, user_source
+from fad.errors import ArgumentError, DTypeError, EmptyGradientError, RangeError
 from fad.numpy.protocol.operands import check
 from fad.runtime.device.transfer import placed_like, to_device, to_host
 from fad.tape import FLOAT
 from fad.trace.leaves import is_on_gpu
-from fad.trace.spendable import Mark, Spendable, Spent
+from fad.trace.spendable import Spendable, Spent, SpentMark
 from fad.trace.trace import active_trace
 from fad.trace.tracer import Tracer
 
@@ -74,7 +74,7 @@ class GradBuffer(Spendable):
         layout: Layout,
         sums: Sequence[Any],
         ledger: Ledger,
-        mark: Mark | None = None,
+        mark: SpentMark | None = None,
         sparse: bool = False,
     ) -> GradBuffer:
         stored = [total for total, slot in zip(sums, layout.slots, strict=True) if slot.is_stored]
@@ -83,7 +83,7 @@ class GradBuffer(Spendable):
         return made if active_trace() else made._release()
 
     def _derived(
-        self, sums: Sequence[Any], ledger: Ledger, mark: Mark | None = None, sparse: bool = False
+        self, sums: Sequence[Any], ledger: Ledger, mark: SpentMark | None = None, sparse: bool = False
     ) -> GradBuffer:
         """It shares no memory with this buffer, so that either can be donated."""
         own = [
@@ -137,9 +137,6 @@ class GradBuffer(Spendable):
 
     def _slots(self) -> Iterator[tuple[int, Slot, Any]]:
         return zip(range(len(self._layout.slots)), self._layout.slots, self._sums, strict=True)
-
-    def _spend(self, by: str) -> None:
-        self._mark[0] = Spent(by, user_source())
 
     def _in_mode(self, mode: Mode) -> list[bool]:
         return [slot.mode is mode for slot in self._layout.slots]
@@ -397,7 +394,7 @@ class GradBuffer(Spendable):
         return self._derived(sums, ledger, self._mark, not kept.all())
 
     def __repr__(self) -> str:
-        layout, spent = self._layout, self._mark[0]
+        layout, spent = self._layout, self._spent
         state = (
             ""
             if spent is None
@@ -421,7 +418,7 @@ class GradBuffer(Spendable):
     def __reduce__(self) -> tuple[Any, ...]:
         if is_on_gpu(self._arrays[-1]):
             return to_device, (to_host(self), str(self._arrays[-1].device))
-        return GradBuffer._from_contents, (self._contents(), self._mark[0])
+        return GradBuffer._from_contents, (self._contents(), self._spent)
 
 
 @dataclass(frozen=True)
@@ -429,7 +426,7 @@ class _Static:
     """A buffer that is taken apart and rebuilt shares its mark, which is no part of its structure."""
 
     layout: Layout
-    mark: Mark = field(compare=False, repr=False)
+    mark: SpentMark = field(compare=False, repr=False)
     sparse: bool = field(compare=False, repr=False)
 
 

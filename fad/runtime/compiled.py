@@ -20,13 +20,15 @@ from fad.runtime import embedding, pickling
 from fad.runtime.conditions import Conditions, Retrace
 from fad.runtime.device.runner import DeviceRunner, device_for
 from fad.runtime.runners import CacheInfo, Programs, checked_backend, interpreted
-from fad.runtime.variant import MISS, Definition, Runner, Variant, among, traced
+from fad.runtime.signature import MISS
+from fad.runtime.tracing import Definition, among, trace_call
+from fad.runtime.variant import Runner, Variant
 from fad.tape.builder import state
 from fad.tape.caching import cached_property
 from fad.trace.copies import fresh
 from fad.trace.demand import Evaluate
 from fad.trace.methods import BoundCompiled, Opaque
-from fad.trace.spendable import Spendable, spent_here
+from fad.trace.spendable import Spendable
 
 MAX_PATHS = 16  # programs compiled for the same shapes; further paths are interpreted
 STEADY = 100  # a path that is interpreted this many times in a row is compiled after all
@@ -172,7 +174,7 @@ class Compiled:
         result = fresh(definition.function(*args, **kwargs))
         for leaf in donated:
             if isinstance(leaf, Spendable):
-                leaf._mark = [spent_here(definition.name, True)]
+                leaf._donate(definition.name)
         return result
 
     def _search(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -240,7 +242,7 @@ class Compiled:
 
     def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
         """A trace for example arguments, which is neither kept nor counted. Private."""
-        return traced(self._definition, args, kwargs, True, None, self._evaluator())
+        return Variant(trace_call(self._definition, args, kwargs, True, None, self._evaluator()))
 
     def _evaluator(self) -> Evaluate | None:
         return None if self.backend == "numpy" else self._programs.evaluate
@@ -256,7 +258,9 @@ class Compiled:
         started = time.perf_counter()
         self._info.traces += 1
         self._drop_obsolete()
-        variant = traced(self._definition, args, kwargs, assume_valid, conditions, self._evaluator())
+        variant = Variant(
+            trace_call(self._definition, args, kwargs, assume_valid, conditions, self._evaluator())
+        )
         name = self._definition.name
         variant.watch(functools.partial(_on_death, weakref.ref(self)))
         paths = self._paths.setdefault(variant.key, {})

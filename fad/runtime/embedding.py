@@ -12,7 +12,8 @@ from fad.backends.cpu import codegen, interrupts
 from fad.errors import UnsupportedError
 from fad.ops.check import Check, Failed
 from fad.runtime.runners import Programs
-from fad.runtime.variant import Definition, Variant, among, traced
+from fad.runtime.tracing import Definition, among, trace_call
+from fad.runtime.variant import Variant
 from fad.tape import Atom
 from fad.trace.lifting import lift
 from fad.trace.methods import Opaque
@@ -73,7 +74,9 @@ def as_numba(definition: Definition, args: Sequence[Any], programs: Programs) ->
         returned.append(tree.is_numeric(result))
         return [lift(leaf) for leaf in tree.leaves(result) if tree.is_numeric(leaf)]
 
-    variant = traced(Definition(flat, definition.name), [leaves[k] for k in paths], {}, assume_valid=True)
+    variant = Variant(
+        trace_call(Definition(flat, definition.name), [leaves[k] for k in paths], {}, assume_valid=True)
+    )
     _check_stands_alone(variant, len(paths))
     job = variant.job
     parameters: list[embed.Parameter] = []

@@ -1,30 +1,29 @@
-"""Generates the Python that recognises a call's arguments.
-
-No key, name or value of the user's enters the generated text: each is a numbered constant.
-"""
+"""Generates the Python that recognises a call's arguments."""
 
 from __future__ import annotations
 
 import itertools
 import types
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from fad import tree
+from fad import config, tree
 from fad.backends.cuda.array import DeviceArray
 from fad.capture.pandas.labelled import Labelled, is_pandas
 from fad.capture.state.kinds import is_inert
-from fad.capture.state.references import References
-from fad.capture.state.script import listed
+from fad.capture.state.script import Script
 from fad.errors import DTypeError, TreeError
+from fad.runtime.spending import Buffers
 from fad.trace.inputs import Inputs
 from fad.trace.leaves import subclass_of
 from fad.trace.methods import BoundCompiled, Opaque
-from fad.trace.spendable import Mark, Spendable, Spent
+from fad.trace.spendable import Spendable
 from fad.trace.statics import method_parts, static_key
 from fad.trace.tracer import Tracer
+
+MISS = object()  # what the generated code returns for a call that it is not for
 
 
 def _exactly(key: Any) -> Any:
@@ -32,32 +31,6 @@ def _exactly(key: Any) -> Any:
     if isinstance(key, tuple):
         return tuple(map(_exactly, key))
     return static_key(key) if isinstance(key, float | np.generic) else type(key)
-
-
-class Text:
-    """Lines of generated code, and the constants that they name."""
-
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-        self.constants: dict[str, Any] = {}
-        self._numbers = itertools.count()
-
-    def constant(self, value: Any) -> str:
-        name = f"c{len(self.constants)}"
-        self.constants[name] = value
-        return name
-
-    def variables(self, count: int) -> list[str]:
-        return [f"a{next(self._numbers)}" for _ in range(count)]
-
-    def miss_if(self, condition: str) -> None:
-        self.lines.append(f"if {condition}: return MISS")
-
-    def function(self, header: str, references: References) -> Callable[..., Any]:
-        fetches = references.weaken(self.constants, "MISS")
-        source = "\n    ".join([f"def call({header}):", *fetches, *self.lines])
-        exec(compile(source, "<fad fast path>", "exec"), self.constants)
-        return self.constants.pop("call")
 
 
 def _is_plain_dataclass(node: Any) -> bool:
@@ -82,35 +55,40 @@ def contents(node: Any) -> tuple[Any, list[Any]]:
     return structure, items
 
 
-class _Given(NamedTuple):
-    """A buffer among the arguments."""
-
-    name: str
-    copy: Spendable
-    mark: Mark  # the copy's, until it is donated
-    real_mark: Mark
-    spent: Spent | None
-
-    @property
-    def is_spent_now(self) -> bool:
-        return self.mark[0] != self.spent
-
-
 class Signature:
     """Walks one call's arguments. It gives the function tracers for them, and writes the code that checks them."""
 
     def __init__(self, inputs: Inputs) -> None:
-        self.inputs, self.text = inputs, Text()
+        self.inputs, self.script = inputs, Script(miss=MISS)
         self.key: list[Any] = []  # equal for calls that the generated code does not tell apart
         self.leaves: list[str] = []  # the variable that holds each input
         self.donated: list[int] = []
-        self.donated_nodes: list[str] = []
         self.names: dict[int, str] = {}  # of the caller's object that each traced one stands for
         self.containers: list[tuple[str, Any, Any, list[Any]]] = []  # variable, copy, and its contents
-        self.buffers: list[_Given] = []
+        self.buffers = Buffers(self.script)
         self._above: set[int] = set()  # the containers around the node that is being read
         self.watched: list[str] = []  # the variables of `inputs.watched`
         self.objects: list[Any] = []  # those that count by their identity, and that the caller may let go of
+
+    def read_call(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        static: Collection[int],
+        donated: Collection[int],
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The traced copies of all arguments."""
+        script = self.script
+        keywords = f"(*kwargs,) != {script.constant(tuple(kwargs))}" if kwargs else "kwargs"
+        options = f"{script.constant(config.current.get)}() is not {script.constant(config.current.get())}"
+        script.miss_if(f"len(args) != {len(args)} or {keywords} or {options}")
+        self.key += [len(args), tuple(kwargs)]
+        names = script.unpacked("args", len(args))
+        named = zip(script.unpacked("kwargs.values()", len(kwargs)), kwargs, strict=True) if kwargs else ()
+        return (
+            [self.read(names[i], arg, (i,), i in static, i in donated) for i, arg in enumerate(args)],
+            {key: self.read(name, kwargs[key], (key,), False, False) for name, key in named},
+        )
 
     def read(self, name: str, node: Any, path: tuple[Any, ...], static: bool, donated: bool) -> Any:
         """The traced copy of the tree in the variable `name`."""
@@ -126,72 +104,58 @@ class Signature:
         return copy
 
     def _read(self, name: str, node: Any, path: tuple[Any, ...], static: bool, donated: bool) -> Any:
-        text, kind = self.text, type(node)
+        script, kind = self.script, type(node)
         where = tree.show_argument(path)
 
         def items(source: str, values: Collection[Any], keys: Any) -> list[Any]:
-            names = text.variables(len(values))
-            text.lines.append(f"({listed(names)}) = {source}")
-            children = zip(names, values, keys, strict=False)
+            children = zip(script.unpacked(source, len(values)), values, keys, strict=False)
             return [self.read(n, value, (*path, key), static, donated) for n, value, key in children]
 
         if isinstance(node, Tracer):
             node.cell.check_alive()
         if isinstance(node, Spendable):
-            node._check_owned()
-            layout, spent = text.constant(node._layout), node._mark[0]
-            text.miss_if(f"type({name}) is not {text.constant(kind)}")
-            # Another thread may donate it at any time, even between a trace and its first run.
-            text.lines.append(
-                f"if {name}._mark[0] != {text.constant(spent)}: {name}._check_owned(); return MISS"
-            )
-            text.miss_if(f"{name}._layout is not {layout} and {name}._layout != {layout}")
-            self.key += [kind, node._layout, spent]
+            self.buffers.guard(name, node)
+            self.key += [kind, node._layout, node._spent]
             arrays = items(f"{name}._arrays", node._arrays, itertools.count())
-            is_sparse = any(array.strides is None for array in arrays)
-            mark = next((given.mark for given in self.buffers if given.real_mark is node._mark), [spent])
-            copy: Any = node._make(node._layout, arrays, mark, is_sparse)
-            self.buffers.append(_Given(name, copy, mark, node._mark, spent))
-            self.donated_nodes += [name] if donated else []
-            return copy
+            return self.buffers.copy(name, node, arrays, donated)
         if isinstance(node, dict) and not all(type(key) is str for key in node):
-            keys = f"{text.constant(_exactly)}((*{name},)) != {text.constant(_exactly(tuple(node)))}"
-            text.miss_if(f"type({name}) is not {text.constant(kind)} or {keys}")
+            keys = f"{script.constant(_exactly)}((*{name},)) != {script.constant(_exactly(tuple(node)))}"
+            script.miss_if(f"type({name}) is not {script.constant(kind)} or {keys}")
         structure = tree.children(node)[1]
         if structure.is_leaf():
             return self._leaf(name, node, where, static, donated)
         shape, values = contents(node)
         self.key += [kind, shape]
-        is_other_kind = f"type({name}) is not {text.constant(kind)}"
+        is_other_kind = f"type({name}) is not {script.constant(kind)}"
         if isinstance(shape, tuple):
             mapping = name if kind is dict else f"{name}.__dict__"
-            text.miss_if(f"{is_other_kind} or (*{mapping},) != {text.constant(shape)}")
+            script.miss_if(f"{is_other_kind} or (*{mapping},) != {script.constant(shape)}")
             filled = dict(zip(shape, items(f"{mapping}.values()", values, shape), strict=True))
             copy = filled if kind is dict else instance(kind, filled)
         elif isinstance(node, list | tuple):
-            text.miss_if(f"{is_other_kind} or len({name}) != {len(node)}")
+            script.miss_if(f"{is_other_kind} or len({name}) != {len(node)}")
             copy = structure.unflatten(items(name, values, structure.entries()))
         else:
-            text.lines.append(f"items, structure = {text.constant(tree.children)}({name})")
-            text.miss_if(f"structure != {text.constant(structure)} or {is_other_kind}")
+            script.lines.append(f"items, structure = {script.constant(tree.children)}({name})")
+            script.miss_if(f"structure != {script.constant(structure)} or {is_other_kind}")
             if isinstance(node, dict):
-                text.miss_if(f"(*{name},) != {text.constant(tuple(node))}")
+                script.miss_if(f"(*{name},) != {script.constant(tuple(node))}")
             copy = structure.unflatten(items("items", values, structure.entries()))
         self.containers.append((name, copy, *contents(copy)))
         return copy
 
     def _watch(self, name: str, leaf: Any) -> Any:
         """Lets capture read from an argument on each call."""
-        self.text.miss_if(f"type({name}) is not {self.text.constant(type(leaf))}")
+        self.script.miss_if(f"type({name}) is not {self.script.constant(type(leaf))}")
         for other, earlier in zip(self.watched, self.inputs.watched, strict=True):
             if earlier is leaf:
-                self.text.miss_if(f"{name} is not {other}")
+                self.script.miss_if(f"{name} is not {other}")
         self.watched.append(name)
         self.inputs.watched.append(leaf)
         return leaf
 
     def _leaf(self, name: str, leaf: Any, where: str, static: bool, donated: bool) -> Any:
-        text = self.text
+        script = self.script
         if tree.is_numeric(leaf) and not static:
             is_array = isinstance(leaf, np.ndarray) or (isinstance(leaf, DeviceArray) and not leaf._is_scalar)
             self.donated += [len(self.leaves)] if donated and is_array else []
@@ -207,12 +171,12 @@ class Signature:
         if isinstance(leaf, np.ndarray | DeviceArray):
             raise DTypeError(f"{where} is static, but it is an array.", "Take it out of static_argnums.")
         self.key.append(static_key(leaf))
-        text.miss_if(self._differs(name, leaf))
+        script.miss_if(self._differs(name, leaf))
         return leaf
 
     def _differs(self, name: str, leaf: Any) -> str:
         """The condition that the variable `name` holds another static leaf than this."""
-        constant, key = self.text.constant, static_key(leaf)
+        constant, key = self.script.constant, static_key(leaf)
         if isinstance(leaf, Opaque):
             self.objects.append(leaf.value)
             return f"type({name}) is not {constant(Opaque)} or {name}.value is not {constant(leaf.value)}"
@@ -223,6 +187,6 @@ class Signature:
         if isinstance(leaf, types.MethodType | BoundCompiled):
             self.objects += method_parts(leaf)[1:]
             for part in method_parts(leaf):
-                constant(part)  # the code runs only while its constants are alive, so their ids stay theirs
+                self.script.hold(part)  # so that its id stays its own
             return differs
         return differs if isinstance(leaf, set) else f"{name} is not {constant(leaf)} and {differs}"

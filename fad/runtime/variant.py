@@ -3,39 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import gc
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fad import config, tree
-from fad.backends import signals
 from fad.backends.cuda.views import view_of
-from fad.capture import Capture
 from fad.capture.state.references import Reference, References, is_abandoned
-from fad.capture.state.script import listed
-from fad.errors import FadError, OutOfMemoryError, Source, user_source, warn_gradient
+from fad.errors import FadError, OutOfMemoryError, Source
 from fad.ops.check import Check, Failed
-from fad.runtime.conditions import Conditions, Retrace, memory_limit
-from fad.runtime.results import Results
-from fad.runtime.signature import Signature
+from fad.runtime.conditions import Retrace
+from fad.runtime.fast_path import fast_path
+from fad.runtime.signature import MISS
+from fad.runtime.tracing import TracedCall, job_for
 from fad.runtime.widening import costly_widening
-from fad.schedule.job import Job, match_donations
 from fad.tape import Tape, Type
-from fad.trace.demand import Evaluate
-from fad.trace.inputs import Inputs, overlaps
+from fad.trace.inputs import overlaps
 from fad.trace.leaves import as_host, is_on_gpu, kind_of, subclass_of, type_of, warn_if_recorded
-from fad.trace.spendable import claim, spent_here, unclaim
-from fad.trace.trace import Trace, suspended
 from fad.trace.tracer import Kind
-from fad.transforms.control.budget import Budget, Report, saved_bytes, stacks_of, too_much, within
-from fad.transforms.notices import concerns_of, with_flags
-from fad.transforms.simplify import simplify
-
-MISS = object()
+from fad.transforms.control.budget import too_much
 
 # Takes the inputs, and returns a tuple of the results, None if the inputs do not fit, or
 # complex(check number, offending value) if a check failed.
@@ -44,53 +33,10 @@ OUT_OF_MEMORY = -1
 
 
 @dataclass(frozen=True)
-class Definition:
-    """What is compiled: a function of tracers, and how it takes its arguments."""
-
-    function: Callable[..., Any]
-    name: str
-    donated: frozenset[int] = frozenset()
-    static: frozenset[int] = frozenset()
-    warned: set[Any] | None = field(default=None, compare=False)  # None if its calls cannot warn
-
-
-def among(argnums: frozenset[int], args: Sequence[Any]) -> set[int]:
-    """Those of `argnums` that this call has, counted from the front."""
-    return {i % len(args) for i in argnums if -len(args) <= i < len(args)}
-
-
-@dataclass(frozen=True)
 class Expected:
     type: Type
     kind: Kind
     is_dense: bool  # the trace relied on C order
-
-
-def _outside_trace(handler: signals.Handler, number: int, frame: Any) -> None:
-    """A signal's handler is no part of the function that it interrupts."""
-    with suspended():
-        handler(number, frame)
-
-
-def traced(
-    definition: Definition,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    assume_valid: bool = False,
-    conditions: Conditions | None = None,
-    compiled: Evaluate | None = None,
-) -> Variant:
-    """A variant whose loops together keep to the memory limit. Each try gives them less, until one cannot fit."""
-    while True:
-        try:
-            return Variant(definition, args, kwargs, assume_valid, conditions, compiled)
-        except Retrace as again:
-            conditions = again.conditions
-
-
-def _first_levels(definition: Definition) -> int:
-    """A call that has run out of room cannot be made again if it donates, so under a limit it takes no chances."""
-    return int(bool(definition.donated and config.current.get().memory_limit))
 
 
 def _without_guards(tape: Tape) -> Tape:
@@ -101,62 +47,15 @@ def _without_guards(tape: Tape) -> Tape:
 class Variant:
     """`call(args, kwargs)` gives the function's result, or MISS if this trace does not hold for the call."""
 
-    def __init__(
-        self,
-        definition: Definition,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        assume_valid: bool = False,
-        conditions: Conditions | None = None,
-        compiled: Evaluate | None = None,
-    ) -> None:
-        """`compiled` runs a long loop whose result Python asks for."""
-        self.conditions = conditions = conditions or Conditions(levels=_first_levels(definition))
-        self.report, self.compiled = Report(limit := memory_limit()), compiled
-        budget = Budget(limit * conditions.share, conditions.levels, self.report)
-        trace = Trace(assume_valid, compiled, conditions.runs_loops)
-        inputs = Inputs(trace)
-        signature = Signature(inputs)
-        self.definition = definition
-        self._caller = user_source()  # what fad's own functions take for their line. Later calls have others
-        with signals.intercepted(_outside_trace), within(budget), trace.running():
-            traced_args, traced_kwargs = self._read_arguments(signature, args, kwargs)
-            capture = Capture(inputs, (traced_args, traced_kwargs))
-            with capture.watching():
-                result = definition.function(*traced_args, **traced_kwargs)
-                capture.references.close(signature.objects)
-                self.captured = capture.finish(result)
-            results = Results(signature, self._caller)
-            self.result_text = results.build(result)
-            effects = results.effects()
-            returned = len(results.tracers)
-            stored = [results.kept(tracer) for tracer in self.captured.stored]
-            self.written = [i for i, item in enumerate(inputs.items) if item.is_written]
-            outputs = results.tracers + [inputs.items[i].tracer for i in self.written]
-            recorded = trace.finish([tracer.atom for tracer in outputs])[0]
-            self.stacks, saved = stacks_of(recorded), saved_bytes(recorded)
-            if (needed := saved + self.report.segments) > limit:  # several loops, or lanes, add up
-                largest = min(self.report.largest, budget.nbytes)
-                if not largest:
-                    raise too_much(needed, limit, self.stacks[0].loop)
-                raise Retrace(dataclasses.replace(conditions, share=0.9 * largest / needed))
-            self._flags = [] if definition.warned is None else concerns_of(recorded)
-            if self._flags:
-                recorded = with_flags(recorded, self._flags)
-            tape = simplify(recorded)
-
-        self.donated = [i for i in signature.donated if i not in self.written]
-        arrays = [j for j in range(returned) if outputs[j].kind is Kind.ARRAY]
-        aliases = match_donations(tape, self.donated, arrays)
-        placed = (
-            *(aliases.get(j) for j in range(len(results.tracers))),
-            *self.written,
-            *[None] * len(self._flags),
-        )
-        self.job = Job(tape, placed, frozenset(self.written), trace.catches and not conditions.runs_loops)
-        if any(stack.whole.type.is_dynamic for stack in self.stacks):
-            self.job = dataclasses.replace(self.job, room=limit - saved)
-        self.result_kinds = [tracer.kind for tracer in outputs] + [Kind.SCALAR] * len(self._flags)
+    def __init__(self, call: TracedCall) -> None:
+        signature, results, inputs = call.signature, call.results, call.signature.inputs
+        trace, recorded = inputs.trace, call.recorded
+        self.definition, self.conditions, self._caller = call.definition, call.conditions, call.caller
+        self.job, self.written, self.donated = job_for(call), results.written, results.donated
+        self.report, self.stacks = call.report, call.stacks
+        self.compiled = trace.values.compiled
+        self.captured = dataclasses.replace(call.captured, stored=())  # tracers hold the call's values
+        self.result_kinds = [tracer.kind for tracer in results.outputs] + [Kind.SCALAR] * len(call.concerns)
         values = [item.value for item in inputs.items]
         self.expected = [
             Expected(i.tracer.type, i.tracer.kind, i.tracer.strides is not None) for i in inputs.items
@@ -169,7 +68,9 @@ class Variant:
         self.first_hidden = tuple(inputs.on_gpu.get(i, values[i]) for i in hidden)
         # Kept until the first call. Rounding may tip a guard, though the trace has seen that it holds.
         self.as_traced = (
-            None if assume_valid else (_without_guards(recorded), [trace.values[var] for var in trace.inputs])
+            None
+            if trace.assume_valid
+            else (_without_guards(recorded), [trace.values[var] for var in trace.inputs])
         )
         self.volatile = trace.volatile
         self.widened_at = costly_widening(recorded, trace.widenings) if trace.widenings else None
@@ -177,9 +78,10 @@ class Variant:
         self.missed_at: Source | None = None  # the line of the guard that failed last
         self.runner: Runner = _not_ready
         self.on_device = False  # its runner then does all that `run_converted` does
-        self.call = self._generate(signature, results, capture, effects, stored)
-        self.captured = dataclasses.replace(self.captured, stored=())  # tracers hold the call's values
-        self.first_objects = tuple(capture.references.objects.values())  # kept until the first call is over
+        self.call = fast_path(call, self._failure)
+        self.first_objects = tuple(
+            call.capture.references.objects.values()
+        )  # kept until the first call is over
         self._given = [References.to(value) for value in signature.objects]
         self._watched: list[Reference] = []
 
@@ -207,74 +109,6 @@ class Variant:
     def retire(self) -> None:
         """Breaks its cycles, so that its memory goes at once. Calls that are under way end as usual, or miss."""
         self.call, self.runner = lambda *arguments: MISS, _not_ready
-
-    def _read_arguments(
-        self, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[list[Any], dict[str, Any]]:
-        text, definition = signature.text, self.definition
-        keywords = f"(*kwargs,) != {text.constant(tuple(kwargs))}" if kwargs else "kwargs"
-        options = f"{text.constant(config.current.get)}() is not {text.constant(config.current.get())}"
-        text.miss_if(f"len(args) != {len(args)} or {keywords} or {options}")
-        signature.key += [len(args), tuple(kwargs)]
-        names, keyword_names = text.variables(len(args)), text.variables(len(kwargs))
-        text.lines.append(f"({listed(names)}) = args")
-        text.lines += [f"({listed(keyword_names)}) = kwargs.values()"] if kwargs else []
-        static, donated = among(definition.static, args), among(definition.donated, args)
-        return (
-            [signature.read(names[i], arg, (i,), i in static, i in donated) for i, arg in enumerate(args)],
-            {
-                key: signature.read(name, value, (key,), False, False)
-                for name, (key, value) in zip(keyword_names, kwargs.items(), strict=True)
-            },
-        )
-
-    def _generate(
-        self, signature: Signature, results: Results, capture: Capture, effects: list[str], stored: list[str]
-    ) -> Callable[..., Any]:
-        text, load, replay = signature.text, self.captured.load, self.captured.replay
-        text.constants.update(MISS=MISS, captured=load)
-        if load is not None:
-            text.lines.append(f"hidden = load({listed(signature.watched)})")
-            text.miss_if("hidden is None")
-        results.guard_marks()
-        results.refuse_shared(capture.containers)
-        gone = [
-            f"{name}._mark = [{text.constant(spent_here)}({text.constant(self.definition.name)}, True)]"
-            for name in signature.donated_nodes
-        ]
-        run = f"out = run({listed(signature.leaves)}{'*hidden' if load else ''})"
-        if_interrupted = ["except BaseException:", *(f"    {line}" for line in gone), "    raise"]
-        donated = listed(signature.donated_nodes)
-        text.lines += (
-            [f"{text.constant(claim)}({donated})", f"try: {run}", *if_interrupted] if gone else [run]
-        )
-        text.lines += [
-            "if type(out) is not tuple:",
-            f"    error = {text.constant(self._failure)}(out)",
-            f"    if not isinstance(error, {text.constant(FadError)}):",
-            *[f"        {text.constant(unclaim)}({donated})"] * bool(gone),
-            "        if error is None: return MISS",
-            "        raise error",
-            *(f"    {line}" for line in gone),
-            "    raise error",
-            f"({listed([f'r{j}' for j in range(len(self.job.aliases))])}) = out",
-            f"result = {self.result_text}",
-            *effects,
-            *gone,
-        ]
-        if replay is not None:
-            for value in capture.references.objects.values():
-                text.constant(value)  # the call then holds it, though another thread may let go
-            plain = [
-                f"{name}.item()" if t.kind is Kind.NUMBER else name
-                for name, t in zip(stored, self.captured.stored, strict=True)
-            ]
-            text.lines.append(f"{text.constant(replay)}({listed(signature.watched + plain)})")
-        for j, concern in enumerate(self._flags, len(self.job.aliases) - len(self._flags)):
-            warn = functools.partial(warn_gradient, *concern, self.definition.warned)
-            text.lines.append(f"if r{j}: {text.constant(warn)}()")
-        text.lines.append("return result")
-        return text.function("args, kwargs, run=None, load=captured", capture.references)
 
     def bind(self, runner: Runner, takes_any_input: bool) -> None:
         """Sets what runs the tape. Unless it `takes_any_input` it checks its inputs, and `call` uses it directly."""

@@ -34,7 +34,7 @@ def with_own_marks(rebuilt: Any, others: Sequence[Spendable] = ()) -> Any:
     """Makes the buffers in a tree that has just been built independent. They may hold the values of `others`."""
     buffers = buffers_in(rebuilt)
     for buffer, other in zip(buffers, others or buffers, strict=True):
-        buffer._mark, buffer._sparse = [None], buffer._sparse or other._sparse
+        buffer._detach(other._sparse)
         buffer._audited()
         if not active_trace():
             buffer._release()

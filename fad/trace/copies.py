@@ -18,7 +18,7 @@ def fresh_leaf(leaf: Any) -> Any:
         leaf._check_owned()
         # A read-only array is never written, even when it is donated. It may be the zeros of an absent leaf.
         arrays = [x.copy() if isinstance(x, np.ndarray) and x.flags.writeable else x for x in leaf._arrays]
-        return leaf._make(leaf._layout, arrays, leaf._mark, leaf._sparse)
+        return leaf._with_arrays(arrays)
     if isinstance(leaf, Tracer):
         return wrap(leaf.atom, Kind.ARRAY) if leaf.kind is Kind.ARRAY else leaf
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

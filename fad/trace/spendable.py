@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Self
 
-from fad.errors import Source, StaleGradientError, is_library
+from fad.errors import Source, StaleGradientError, is_library, user_source
 from fad.tree import Sealed
 
 
@@ -29,7 +29,7 @@ class Spent(NamedTuple):
 
 
 # One element: None, or how the value was used up. Values derived from one another share the list.
-Mark = list[Spent | None]
+SpentMark = list[Spent | None]
 
 
 # By call site, since finding a line is slow. Holding the code keeps its id from being reused.
@@ -65,18 +65,40 @@ class Spendable(Sealed):
     __slots__ = ("_arrays", "_layout", "_mark", "_sparse", "_unclaimed")
     _arrays: tuple[Any, ...]
     _layout: Any
-    _mark: Mark
+    _mark: SpentMark
     _sparse: bool  # some arrays may turn out to need no memory, once their values are known
     _unclaimed: None  # deleted by a call that it is donated to. That is atomic, so only one thread succeeds
 
     @classmethod
     def _make(
-        cls, layout: Hashable, arrays: Sequence[Any], mark: Mark | None = None, sparse: bool = False
+        cls, layout: Hashable, arrays: Sequence[Any], mark: SpentMark | None = None, sparse: bool = False
     ) -> Self:
         made = object.__new__(cls)
         made._layout, made._arrays, made._mark, made._sparse = layout, tuple(arrays), mark or [None], sparse
         made._unclaimed = None
         return made
+
+    def _with_arrays(self, arrays: Sequence[Any]) -> Self:
+        """A value that is spent whenever this one is."""
+        return self._make(self._layout, arrays, self._mark, self._sparse)
+
+    def _traced(self, tracers: Sequence[Any], mark: SpentMark) -> Self:
+        return self._make(self._layout, tracers, mark, any(x.strides is None for x in tracers))
+
+    @property
+    def _spent(self) -> Spent | None:
+        return self._mark[0]
+
+    def _spend(self, by: str) -> None:
+        self._mark[0] = Spent(by, user_source())
+
+    def _donate(self, to: str) -> None:
+        """Unlike spending, this leaves the values that share the mark as they are."""
+        self._mark = [spent_here(to, True)]
+
+    def _detach(self, is_sparse: bool) -> None:
+        """Makes a value that has just been built independent of those that it was built from."""
+        self._mark, self._sparse = [None], self._sparse or is_sparse
 
     def _check_owned(self) -> None:
         spent = self._mark[0]
@@ -87,6 +109,16 @@ class Spendable(Sealed):
         if self._mark[0] is not None:
             raise self._mark[0].error(attempt)
 
+    def _has_layout(self, constant: Callable[[Any], str], name: str) -> str:
+        """For generated code: the condition that the variable `name` holds a value of this layout."""
+        layout = constant(self._layout)
+        return f"{name}._layout is {layout} or {name}._layout == {layout}"
+
+    def _rebuilding(self, constant: Callable[[Any], str], arrays: str, mark: str) -> str:
+        """For generated code: an expression for the real value, given those for its arrays and its mark."""
+        made = f"{constant(type(self)._make)}({constant(self._layout)}, {arrays}, {mark})"
+        return f"{made}._audited(){'._release()' * self._sparse}"
+
     def _release(self) -> Self:
         """Gives up the memory of the arrays that need none."""
         return self
@@ -94,6 +126,25 @@ class Spendable(Sealed):
     def _audited(self) -> Self:
         """Warns of any mistake that compiled code has noted in the arrays."""
         return self
+
+
+class Standing(NamedTuple):
+    """Whether a value was spent at some moment, and which mark it had."""
+
+    value: Spendable
+    mark: SpentMark
+    spent: Spent | None
+
+    @staticmethod
+    def of(value: Spendable) -> Standing:
+        return Standing(value, value._mark, value._spent)
+
+    @property
+    def is_current(self) -> bool:
+        return self.value._mark is self.mark and self.mark[0] is self.spent
+
+    def restore(self) -> None:
+        self.value._mark, self.mark[0] = self.mark, self.spent
 
 
 def claim(*donated: Spendable) -> None:

@@ -22,14 +22,12 @@ from fad.capture.state.kinds import fields_of
 from fad.errors import UnsupportedError
 from fad.tape import Atom, Const, current
 from fad.trace.methods import BoundCompiled
-from fad.trace.spendable import Mark, Spendable, Spent
+from fad.trace.spendable import Spendable, Standing
 from fad.trace.tracer import Tracer
 from fad.trace.views import Cell
 
 _COLLECTIONS = (list, set, collections.deque)
 _LEAVES = frozenset({int, float, bool, str, type(None)})
-
-Marks = list[tuple[Spendable, Mark, Spent | None]]
 
 
 def _contents(holder: Any) -> tuple[Any, ...]:
@@ -85,7 +83,7 @@ class Reach:
         self._holders: list[tuple[Any, tuple[Any, ...], str]] = []
         self._cells: dict[Cell, tuple[Atom, int]] = {}
         self._iterators: list[tuple[Any, Any, str]] = []
-        self._buffers: list[Spendable] = []
+        self._buffers: list[Standing] = []
         watching, seen = watcher.active_watcher(), set()
         pending = [(root, "") for root in roots]
         while watching and pending:
@@ -94,7 +92,6 @@ class Reach:
             if not (key in seen or key in watching.captured or key in watching.holders):
                 seen.add(key)
                 pending += self._visit(value, name, watching.is_owned(value))
-        self._marks = self._present_marks()
         # The values that belong to a loop's step, a branch or a lane, and so do not outlast it.
         self._local = [
             cell for cell, (atom, _) in self._cells.items() if cell.scope.parent and type(atom) is not Const
@@ -112,7 +109,7 @@ class Reach:
             defaults = [(value.__defaults__, name), (value.__kwdefaults__, name)]
             return [*zip(value.__closure__ or (), value.__code__.co_freevars, strict=True), *defaults]
         elif issubclass(kind, Spendable):
-            self._buffers.append(value)
+            self._buffers.append(Standing.of(value))
             inside = value._arrays
         elif issubclass(kind, tuple):
             inside = value
@@ -142,16 +139,11 @@ class Reach:
             what = f"`{changed[0]}`, a variable of the function around it," if changed[0] else "an object"
             raise UnsupportedError(f"{what} is changed inside {inside}.", advice)
 
-    # ---- Buffers
-
-    def _present_marks(self) -> Marks:
-        return [(buffer, buffer._mark, buffer._mark[0]) for buffer in self._buffers]
-
-    def undo_spending(self) -> Marks:
-        """Gives the marks of the buffers that have been spent or donated since, and puts the old ones back."""
-        pairs = zip(self._present_marks(), self._marks, strict=True)
-        changed = [now for now, old in pairs if now[1] is not old[1] or now[2] is not old[2]]
-        set_marks(self._marks)
+    def undo_spending(self) -> list[Standing]:
+        """Gives the standing of the buffers that have been spent or donated since, and puts the old one back."""
+        changed = [Standing.of(old.value) for old in self._buffers if not old.is_current]
+        for old in self._buffers:
+            old.restore()
         return changed
 
     # ---- Going back
@@ -186,8 +178,3 @@ class Reach:
 def _is_record(kind: type) -> bool:
     """A library's objects may fill caches of their own."""
     return kind is types.SimpleNamespace or origins.of(kind) is origins.Origin.USER
-
-
-def set_marks(marks: Marks) -> None:
-    for buffer, mark, spent in marks:
-        buffer._mark, mark[0] = mark, spent

@@ -185,10 +185,8 @@ class Replay:
             self.lines.append(f"{name} = {constant(_emptied(value))}.copy()")
             self.lines.append(f"{constant(_refill)}({name}, {self._items(value)})")
         elif kinds.is_buffer(value):
-            parts = [constant(value._layout), self.build(value._arrays), self.build(value._mark)]
-            self.lines.append(
-                f"{name} = {constant(kind._make)}({listed(parts)})._audited(){'._release()' * value._sparse}"
-            )
+            rebuilt = value._rebuilding(constant, self.build(value._arrays), self.build(value._mark))
+            self.lines.append(f"{name} = {rebuilt}")
         else:
             base: Any = types.SimpleNamespace if issubclass(kind, types.SimpleNamespace) else object
             self.lines.append(f"{name} = {constant(base.__new__)}({constant(kind)})")

@@ -22,6 +22,7 @@ from fad.capture.state import origins
 from fad.capture.state.origins import Origin
 from fad.errors import UnsupportedError
 from fad.tape.dtypes import is_supported
+from fad.trace.spendable import Spendable
 from fad.trace.tracer import Tracer
 
 MISSING: Any = object()
@@ -91,7 +92,7 @@ def is_named_tuple(kind: type) -> bool:
 
 def is_buffer(value: Any) -> bool:
     """Whether this is one of fad's spendable values, such as a GradBuffer."""
-    return hasattr(type(value), "_mark") and origins.of(type(value)) is Origin.FAD
+    return issubclass(type(value), Spendable) and origins.of(type(value)) is Origin.FAD
 
 
 def is_long_data(value: Any) -> bool:

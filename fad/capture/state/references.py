@@ -81,8 +81,8 @@ class References:
         except TypeError:
             return _pins.setdefault(id(value), _Pin(value))
 
-    def weaken(self, constants: dict[str, Any], failure: str) -> list[str]:
-        """Takes the objects out of `constants`. The lines fetch them, or return `failure` if one is gone."""
+    def weaken(self, constants: dict[str, Any]) -> list[str]:
+        """Takes the objects out of `constants`. The lines fetch them, or return MISS if one is gone."""
         lines: list[str] = []
         names: dict[int, str] = {}
 
@@ -90,7 +90,7 @@ class References:
             if id(value) not in names:
                 name = names[id(value)] = f"o{len(names)}"
                 constants[f"to_{name}"] = self.to(value)
-                lines.append(f"if ({name} := to_{name}()) is None: return {failure}")
+                lines.append(f"if ({name} := to_{name}()) is None: return MISS")
             return names[id(value)]
 
         for name, value in list(constants.items()):

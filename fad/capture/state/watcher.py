@@ -176,12 +176,11 @@ class Watcher:
         """A GradBuffer. Its mark is a list, so spending it is an effect like any other."""
         script = self.script
         name = script.variable(source, buffer)
-        layout = script.constant(buffer._layout)
         script.guard(f"type({name}) is {script.constant(type(buffer))}")
-        script.guard(f"{name}._layout is {layout} or {name}._layout == {layout}")
+        script.guard(buffer._has_layout(script.constant, name))
         arrays = self.adopt(buffer._arrays, f"{name}._arrays")
         mark = self.materialised(self.adopt(buffer._mark, f"{name}._mark"))
-        twin = self.own(buffer._make(buffer._layout, arrays, mark, any(x.strides is None for x in arrays)))
+        twin = self.own(buffer._traced(arrays, mark))
         self.names[id(twin)] = name
         return twin
 

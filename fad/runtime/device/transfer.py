@@ -46,9 +46,7 @@ def _moved(value: Any, move: Callable[[Any, str], Any]) -> Any:
         what = f"the leaf at {show_path(path)}" if path else "the array"
         if isinstance(leaf, Spendable):
             leaf._check_owned()
-            return leaf._make(
-                leaf._layout, [move(array, what) for array in leaf._arrays], leaf._mark
-            )._release()
+            return leaf._with_arrays([move(array, what) for array in leaf._arrays])._release()
         return move(leaf, what) if is_numeric(leaf) and type(leaf) not in (int, float) else leaf
 
     return structure.unflatten(list(map(one, found, structure.paths())))

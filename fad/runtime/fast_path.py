@@ -1,0 +1,60 @@
+"""Finishes the Python function that serves later calls: it checks them, runs the program and builds the result."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from fad.capture.state.script import listed
+from fad.errors import FadError, warn_gradient
+from fad.runtime.tracing import TracedCall
+from fad.trace.tracer import Kind
+
+
+def fast_path(call: TracedCall, failure: Callable[[Any], Exception | None]) -> Callable[..., Any]:
+    """A function of `args`, `kwargs`, a runner and a loader of captured state. It gives the result, or MISS.
+
+    `failure` turns the outcome of a run without results into its error, or into None for a miss.
+    """
+    signature, results, captured = call.signature, call.results, call.captured
+    script, buffers, references = signature.script, signature.buffers, call.capture.references
+    if captured.load is not None:
+        script.lines.append(f"hidden = load({listed(signature.watched)})")
+        script.miss_if("hidden is None")
+    buffers.guard_sharing()
+    results.refuse_shared(call.capture.containers)
+    claim, unclaim, donate = buffers.donation(call.definition.name)
+    run = f"out = run({listed(signature.leaves)}{'*hidden' if captured.load else ''})"
+    interruptible = [f"try: {run}", "except BaseException:", *_indented(donate), "    raise"]
+    flags = range(len(results.outputs), len(call.tape.outputs))
+    script.lines += [
+        *([*claim, *interruptible] if donate else [run]),
+        "if type(out) is not tuple:",
+        f"    error = {script.constant(failure)}(out)",
+        f"    if not isinstance(error, {script.constant(FadError)}):",
+        *_indented(_indented(unclaim)),
+        "        if error is None: return MISS",
+        "        raise error",
+        *_indented(donate),
+        "    raise error",
+        f"({listed(f'r{j}' for j in range(flags.stop))}) = out",
+        f"result = {results.expression}",
+        *results.effects,
+        *donate,
+    ]
+    if captured.replay is not None:
+        for value in references.objects.values():
+            script.hold(value)  # though another thread may let go
+        pairs = zip(results.stored, captured.stored, strict=True)
+        plain = [f"{name}.item()" if tracer.kind is Kind.NUMBER else name for name, tracer in pairs]
+        script.lines.append(f"{script.constant(captured.replay)}({listed(signature.watched + plain)})")
+    for j, concern in zip(flags, call.concerns, strict=True):
+        warn = functools.partial(warn_gradient, *concern, call.definition.warned)
+        script.lines.append(f"if r{j}: {script.constant(warn)}()")
+    script.references = references
+    return script.function("args, kwargs, run, load", [*script.lines, "return result"])
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]

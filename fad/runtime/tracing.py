@@ -1,0 +1,153 @@
+"""The first steps of a compilation: from a function and one call's arguments to a tape, and from that to a job."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fad import config
+from fad.backends import signals
+from fad.capture import Capture, Captured
+from fad.errors import Source, user_source
+from fad.ops.notice import Concern
+from fad.runtime.conditions import Conditions, Retrace, memory_limit
+from fad.runtime.results import Results
+from fad.runtime.signature import Signature
+from fad.schedule.job import Job, match_donations
+from fad.tape import Tape
+from fad.trace.demand import Evaluate
+from fad.trace.inputs import Inputs
+from fad.trace.trace import Trace, suspended
+from fad.trace.tracer import Kind
+from fad.transforms.control.budget import Budget, Report, Stack, saved_bytes, stacks_of, too_much, within
+from fad.transforms.notices import concerns_of, with_flags
+from fad.transforms.simplify import simplify
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What is compiled: a function of tracers, and how it takes its arguments."""
+
+    function: Callable[..., Any]
+    name: str
+    donated: frozenset[int] = frozenset()
+    static: frozenset[int] = frozenset()
+    warned: set[Any] | None = field(default=None, compare=False)  # None if its calls cannot warn
+
+
+def among(argnums: frozenset[int], args: Sequence[Any]) -> set[int]:
+    """Those of `argnums` that this call has, counted from the front."""
+    return {i % len(args) for i in argnums if -len(args) <= i < len(args)}
+
+
+@dataclass(frozen=True)
+class TracedCall:
+    """All that one run on tracers has found. It holds the call's values, so nothing keeps it."""
+
+    definition: Definition
+    conditions: Conditions
+    caller: Source | None  # what fad's own functions take for their line. Later calls have others
+    signature: Signature
+    capture: Capture
+    captured: Captured
+    results: Results
+    report: Report
+    stacks: list[Stack]
+    room: int  # the bytes of the limit that the stacks of known length leave
+    concerns: Sequence[Concern]  # what a call may have to warn of
+    recorded: Tape  # its outputs are the results, the arguments that are updated, and a flag for each concern
+    tape: Tape  # the same, simplified
+
+
+def trace_call(
+    definition: Definition,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    assume_valid: bool = False,
+    conditions: Conditions | None = None,
+    compiled: Evaluate | None = None,
+) -> TracedCall:
+    """A trace whose loops together keep to the memory limit. Each try gives them less, until one cannot fit.
+
+    `compiled` runs a long loop whose result Python asks for.
+    """
+    # A call that has run out of room cannot be made again if it donates, so under a limit it takes no chances.
+    is_careful = bool(definition.donated and config.current.get().memory_limit)
+    conditions = conditions or Conditions(levels=int(is_careful))
+    while True:
+        try:
+            trace = Trace(assume_valid, compiled, conditions.runs_loops)
+            return _run(trace, definition, args, kwargs, conditions)
+        except Retrace as again:
+            conditions = again.conditions
+
+
+def _run(
+    trace: Trace,
+    definition: Definition,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    conditions: Conditions,
+) -> TracedCall:
+    caller, signature, report = user_source(), Signature(Inputs(trace)), Report(memory_limit())
+    budget = Budget(report.limit * conditions.share, conditions.levels, report)
+    with signals.intercepted(_outside_trace), within(budget), trace.running():
+        static, donated = among(definition.static, args), among(definition.donated, args)
+        traced_args, traced_kwargs = signature.read_call(args, kwargs, static, donated)
+        capture = Capture(signature.inputs, (traced_args, traced_kwargs))
+        with capture.watching():
+            result = definition.function(*traced_args, **traced_kwargs)
+            capture.references.close(signature.objects)
+            captured = capture.finish(result)
+        results = Results(signature, caller, result, captured.stored)
+        recorded = trace.finish([tracer.atom for tracer in results.outputs])[0]
+        stacks, room = stacks_of(recorded), _room_left(recorded, budget, conditions)
+        concerns = [] if definition.warned is None else concerns_of(recorded)
+        recorded = with_flags(recorded, concerns) if concerns else recorded
+        tape = simplify(recorded)
+    return TracedCall(
+        definition,
+        conditions,
+        caller,
+        signature,
+        capture,
+        captured,
+        results,
+        report,
+        stacks,
+        room,
+        concerns,
+        recorded,
+        tape,
+    )
+
+
+def _outside_trace(handler: signals.Handler, number: int, frame: Any) -> None:
+    """A signal's handler is no part of the function that it interrupts."""
+    with suspended():
+        handler(number, frame)
+
+
+def _room_left(recorded: Tape, budget: Budget, conditions: Conditions) -> int:
+    """Several loops, or lanes or tangents, may be too much together though each keeps to the budget."""
+    saved, report = saved_bytes(recorded), budget.report
+    if (needed := saved + report.segments) > report.limit:
+        largest = min(report.largest, budget.nbytes)
+        if not largest:
+            raise too_much(needed, report.limit, stacks_of(recorded)[0].loop)
+        raise Retrace(dataclasses.replace(conditions, share=0.9 * largest / needed))
+    return int(report.limit) - saved
+
+
+def job_for(call: TracedCall) -> Job:
+    """Decides which results take the memory of which inputs, and how much room is left for growing stacks."""
+    results = call.results
+    arrays = [j for j in range(results.returned) if results.tracers[j].kind is Kind.ARRAY]
+    matched = match_donations(call.tape, results.donated, arrays)
+    aliases = (*map(matched.get, range(len(results.tracers))), *results.written, *[None] * len(call.concerns))
+    is_retried = call.signature.inputs.trace.catches and not call.conditions.runs_loops
+    job = Job(call.tape, aliases, frozenset(results.written), is_retried)
+    grows = any(stack.whole.type.is_dynamic for stack in call.stacks)
+    return dataclasses.replace(job, room=call.room) if grows else job
