@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fad import config
+from fad.transforms.control.budget import MOST_SLOTS
 
 _SHARE = 2  # by default, reverse sweeps may fill this part of the memory
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
@@ -20,9 +21,8 @@ _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 class Conditions:
     share: float = 1.0  # of the memory limit that one loop may take. Less where several, or lanes, add up
     levels: int = 0  # of nesting, down to which loops of unknown length are checkpointed
-    runs_loops: bool = (
-        False  # each loop inside a `try` is run while tracing, so that its error is raised there
-    )
+    slots: int = MOST_SLOTS  # checkpoints for one loop. Fewer where a second reverse sweep has to save them
+    runs_loops: bool = False  # a loop inside a `try` runs while tracing, so that it raises there
 
 
 class Retrace(Exception):

@@ -10,7 +10,7 @@ from typing import Any
 from fad import config
 from fad.backends import signals
 from fad.capture import Capture, Captured
-from fad.errors import Source, user_source
+from fad.errors import OutOfMemoryError, Source, user_source
 from fad.ops.notice import Concern
 from fad.runtime.conditions import Conditions, Retrace, memory_limit
 from fad.runtime.results import Results
@@ -77,11 +77,16 @@ def trace_call(
     is_careful = bool(definition.donated and config.current.get().memory_limit)
     conditions = conditions or Conditions(levels=int(is_careful))
     while True:
+        report = Report(memory_limit())
         try:
             trace = Trace(assume_valid, compiled, conditions.runs_loops)
-            return _run(trace, definition, args, kwargs, conditions)
+            return _run(trace, definition, args, kwargs, conditions, report)
         except Retrace as again:
             conditions = again.conditions
+        except OutOfMemoryError:
+            if report.slots < 6:
+                raise
+            conditions = dataclasses.replace(conditions, share=1.0, slots=report.slots // 3)
 
 
 def _run(
@@ -90,9 +95,10 @@ def _run(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     conditions: Conditions,
+    report: Report,
 ) -> TracedCall:
-    caller, signature, report = user_source(), Signature(Inputs(trace)), Report(memory_limit())
-    budget = Budget(report.limit * conditions.share, conditions.levels, report)
+    caller, signature = user_source(), Signature(Inputs(trace))
+    budget = Budget(report.limit * conditions.share, conditions.levels, conditions.slots, report)
     with signals.intercepted(_outside_trace), within(budget), trace.running():
         static, donated = among(definition.static, args), among(definition.donated, args)
         traced_args, traced_kwargs = signature.read_call(args, kwargs, static, donated)

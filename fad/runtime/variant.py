@@ -30,6 +30,7 @@ from fad.transforms.control.budget import too_much
 # complex(check number, offending value) if a check failed.
 Runner = Callable[..., Any]
 OUT_OF_MEMORY = -1
+_ENDLESS = 2**56  # bytes. A loop that would save this much takes months, so checkpoints are no help
 
 
 @dataclass(frozen=True)
@@ -143,12 +144,13 @@ class Variant:
                 f"{self.definition.name} needs more working memory than can be had.",
                 "fad.explain shows what it stores. A lower fad.options(memory_limit=...) makes its loops save less.",
             )
-        if self.report.unbounded and not self.donated:
+        can_retry = not self.donated and wanted < _ENDLESS
+        if self.report.unbounded and can_retry:
             return Retrace(dataclasses.replace(self.conditions, levels=self.conditions.levels + 1))
-        if self.report.segments and not self.donated:  # lanes or tangents have multiplied them
+        if self.report.segments and can_retry:  # lanes or tangents have multiplied them
             return Retrace(dataclasses.replace(self.conditions, share=self.conditions.share / 2))
         error = too_much(wanted + self.report.limit - self.job.room, self.report.limit, lines[0])
-        if self.report.unbounded:
+        if self.report.unbounded and self.donated:
             error.advice = (
                 "Call it under fad.options(memory_limit=...), which checkpoints a function that donates."
             )

@@ -13,6 +13,8 @@ from fad.errors import OutOfMemoryError, Source
 from fad.tape import Atom, Tape, Type
 from fad.transforms.control.stacks import Saved, Why
 
+MOST_SLOTS = 1024  # with this many checkpoints, half a million segments are each run three times at most
+
 
 @dataclass
 class Report:
@@ -20,6 +22,7 @@ class Report:
 
     limit: float = math.inf
     largest: int = 0  # the most bytes that one loop was allowed
+    slots: int = 0  # the most checkpoints that one loop keeps
     segments: int = 0  # the bytes that the stacks of checkpointed loops' segments grow to
     methods: dict[Source | None, str] = field(
         default_factory=dict
@@ -36,6 +39,7 @@ class Budget:
 
     nbytes: float = math.inf
     levels: int = 0
+    slots: int = MOST_SLOTS
     report: Report = field(default_factory=Report)
 
 

@@ -25,8 +25,6 @@ from fad.transforms.control.nested import chosen, present, split, spread
 from fad.transforms.control.stacks import Saved, Why
 from fad.transforms.control.trips import Repeating, Trips
 
-_MOST_SLOTS = 1024  # with these, half a million segments are each run three times at most
-
 
 @dataclass(frozen=True)
 class Schedule:
@@ -62,11 +60,12 @@ def schedule_for(
         if isinstance(count, int):
             steps = min(steps, math.ceil(math.sqrt(count * carry / row)))
         left = room - steps * row
-    slots = min(left // carry, _MOST_SLOTS, -(-count // steps) + 1 if isinstance(count, int) else _MOST_SLOTS)
+    slots = min(left // carry, budget.slots, -(-count // steps) + 1 if isinstance(count, int) else left)
     if slots < 2:
         least = (2 * carry + (1 if has_loops else row)) * budget.report.limit / max(budget.nbytes, 1)
         raise too_much(least, budget.report.limit, source)
     budget.report.largest = max(budget.report.largest, slots * carry + steps * row)
+    budget.report.slots = max(budget.report.slots, slots)
     budget.report.segments += steps * row if steps > 1 else 0
     budget.report.methods[source] = f"it is run again from {slots} checkpoints, {steps:,} steps at a time"
     rest = room - slots * carry if steps == 1 else math.inf

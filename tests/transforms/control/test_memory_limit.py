@@ -69,6 +69,13 @@ def test_checkpoints_serve_the_second_order(f):
     np.testing.assert_allclose(by_forward, truth(X, 300)[2], 1e-10)
 
 
+@pytest.mark.exhaustive
+def test_a_second_reverse_sweep_gets_room_from_the_checkpoints_of_the_first():
+    with fad.options(memory_limit=100 * ROW):
+        twice = fad.grad(lambda x: np.sum(fad.grad(counted)(x)))(X)
+    np.testing.assert_allclose(twice, truth(X, 300)[2], 1e-10)
+
+
 def test_the_lanes_of_vmap_share_the_limit():
     lanes, gradients = np.stack([X, X / 2, X / 3, X / 4]), fad.vmap(fad.grad(counted))
     with fad.options(memory_limit=320 * ROW):

@@ -1,0 +1,88 @@
+"""What the reverse of a loop nest costs, and what a memory limit costs: `python -m bench.studies.nests [NAME...]`.
+
+The cost is the time of `value_and_grad` over that of the value alone by `numba.njit`, both on one thread.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import statistics
+import sys
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+
+import fad
+from bench.harness.report import duration, header, row
+from bench.workloads.nests import NESTS
+
+
+def best(*calls: Callable[[], Any]) -> list[float]:
+    """They take turns, so that a noisy moment strikes all of them."""
+    rounds: list[list[float]] = []
+    while len(rounds) < 3 or (len(rounds) < 50 and np.sum(rounds) < 1.5):
+        rounds.append([timeit.timeit(call, number=1) for call in calls])
+    return list(np.min(rounds, 0))
+
+
+def megabytes(g: Any, *args: Any) -> float:
+    """The scratch memory, and what one call adds to the process for its results and growing stacks. It needs glibc."""
+    g(*args)
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    peak = lambda: 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    before = peak()
+    g(*args)
+    return (peak() - before + fad.explain(g, *args).scratch_bytes) / 1e6
+
+
+def _cost(name: str) -> float:
+    (ported, plain, *args), (larger, _, *more) = NESTS[name](1), NESTS[name](10)
+    g, value, tenfold = fad.value_and_grad(ported), numba.njit(plain), fad.value_and_grad(larger)
+    first = timeit.timeit(lambda: g(*args), number=1)
+    np.testing.assert_allclose(g(*args)[0], value(*args), 1e-9)
+    alone, both = best(lambda: value(*args), lambda: g(*args))
+    tenfold(*more)
+    more_alone, more_both = best(lambda: value(*more), lambda: tenfold(*more))
+    sizes = f"{megabytes(g, *args):.2f}", f"{megabytes(tenfold, *more):.2f}"
+    cells = duration(first), duration(alone), f"{both / alone:.2f}", sizes[0], f"{more_both / more_alone:.2f}"
+    print(row([name, *cells, sizes[1]]), flush=True)
+    return both / alone
+
+
+def _wave_within(steps: int, limit: int) -> None:
+    ported, _, *args = NESTS["wave"](steps / 600)
+    free, limited = fad.grad(ported), fad.grad(ported)
+
+    def within() -> Any:
+        with fad.options(memory_limit=limit):
+            return limited(*args)
+
+    expected = free(*args)
+    difference = np.abs(within() - expected).max() / np.abs(expected).max()
+    with_limit, without = best(within, lambda: free(*args))
+    with fad.options(memory_limit=limit):
+        cells = f"{with_limit / without:.2f}", f"{difference:.0e}", f"{megabytes(limited, *args):.1f}"
+    print(row([f"{steps:,}", f"{limit / 1e6:.0f}", *cells]), flush=True)
+
+
+def main() -> None:
+    numba.set_num_threads(1)
+    names = sys.argv[1:] or [*NESTS, "limits"]
+    print(header("Nest", "First call", "njit's value", "Cost", "MB", "Cost at ten times the work", "MB"))
+    costs = [_cost(name) for name in names if name in NESTS]
+    if costs:
+        print(f"\nGeometric mean of the costs: {statistics.geometric_mean(costs):.2f}")
+    if "limits" in names:
+        print("\n" + header("Steps of wave", "Limit, MB", "Time over no limit's", "Difference", "MB"))
+        _wave_within(600, 16_000_000)
+        _wave_within(20_000, 200_000_000)
+
+
+if __name__ == "__main__":
+    main()
