@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import linecache
 import os
 import sys
 import threading
 import warnings
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -153,20 +155,34 @@ class _Refusals(threading.local):
     log: list[UnsupportedError] | None = None
 
 
-refusals = _Refusals()
+_refusals = _Refusals()
+
+
+@contextlib.contextmanager
+def logging_refusals() -> Iterator[list[UnsupportedError]]:
+    """Gives the list of each UnsupportedError that this thread makes in the block, whoever catches it."""
+    outer, _refusals.log = _refusals.log, []
+    try:
+        yield _refusals.log
+    finally:
+        _refusals.log = outer
+
+
+def logged_refusals() -> list[UnsupportedError]:
+    """The list of the innermost such block."""
+    return [] if _refusals.log is None else _refusals.log
 
 
 class UnsupportedError(FadError, TypeError):
     """The plain function could do this, but fad cannot trace it.
 
-    A trace logs these in `refusals`. If the user's `except` swallows one, the trace has left the
+    A trace logs these. If the user's `except` swallows one, the trace has left the
     plain function's path, so it is raised again when the trace ends.
     """
 
     def __init__(self, what: str, advice: str = "", source: Source | None = None) -> None:
         super().__init__(what, advice, source)
-        if refusals.log is not None:
-            refusals.log.append(self)
+        logged_refusals().append(self)
 
 
 class UnsupportedAttributeError(UnsupportedError, AttributeError):

@@ -12,6 +12,7 @@ from fad.errors import FadError, Source
 from fad.loops.arrays import Array, Lowering
 from fad.loops.exprs import apply, literal
 from fad.loops.statements import Require
+from fad.ops.movement import broadcast
 from fad.tape import BOOL, FLOAT, Atom, Primitive, Type, emit
 
 Fault = Callable[[float], FadError]  # makes the error, from an offending value
@@ -52,7 +53,7 @@ class Check(Primitive):
         self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
     ) -> tuple[Sequence[Atom], Sequence[bool]]:
         shape = inputs[mapped.index(True)].shape
-        return emit(self, *(Atom.operations["broadcast"](x, shape) for x in inputs)), ()
+        return emit(self, *(broadcast(x, shape) for x in inputs)), ()
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Sequence[Array]:
         holds = inputs[0]

@@ -182,10 +182,7 @@ def scatter(
     return Scatter(tuple(axes), combine, unique or indices[0].size == 1)(base, value, *indices)
 
 
-def _copy_elements(target: Atom, places: Atom, source: Atom, origins: Atom) -> Atom:
+def copy_elements(target: Atom, places: Atom, source: Atom, origins: Atom) -> Atom:
     """`target` with the elements at some flat positions taken from flat positions of `source`."""
     picked = gather(reshape(source, (source.size,)), [origins], [0])
     return reshape(scatter(reshape(target, (target.size,)), picked, [places], [0], unique=True), target.shape)
-
-
-Atom.operations["copy_elements"] = _copy_elements

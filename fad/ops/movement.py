@@ -12,6 +12,7 @@ import numpy as np
 from fad.loops.arrays import SHORT, Array, Lowering
 from fad.loops.exprs import position
 from fad.loops.index import ZERO, ravel, row_major, unravel
+from fad.ops.annotations import Annotated
 from fad.tape import INDEX, Atom, Const, Maybe, Primitive, Shape, Type, emit, full
 
 
@@ -93,10 +94,12 @@ class Broadcast(Linear):
         return reshape(x, self.shape) if x.size == math.prod(self.shape) else uniform(x, self.shape)
 
     def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+        from fad.ops.reduce import reduce  # each is the other's adjoint
+
         (x,) = inputs
         padded = (1,) * (out.ndim - x.ndim) + x.shape
         repeated = [d for d, n in enumerate(self.shape) if n != padded[d]]
-        return plus(total, reshape(Atom.operations["reduce"]("add", cotangent, repeated), x.shape))
+        return plus(total, reshape(reduce("add", cotangent, repeated), x.shape))
 
     def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
         (x,) = inputs
@@ -212,7 +215,7 @@ def move_axis(x: Atom, source: int, destination: int) -> Atom:
 
 
 @dataclass(frozen=True)
-class Mark(Linear):
+class Mark(Annotated, Linear):
     """A new name for the same value, which simplification does not look through until the end.
 
     It keeps a differentiated argument apart from other uses of the same array. Marks are equal
@@ -224,20 +227,11 @@ class Mark(Linear):
     foldable = False
     carries_derivative = True
 
-    def result(self, *inputs: Type) -> Type:
-        return inputs[0]
-
-    def compute(self, *inputs: Any) -> Any:
-        return inputs[0]
-
     def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, cotangent)
 
     def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
         return self(*inputs)
-
-    def expand(self, *inputs: Atom) -> Sequence[Atom] | None:
-        return inputs
 
 
 @dataclass(frozen=True)
@@ -262,6 +256,3 @@ class Barrier(Mark):
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:
         return inputs[0]
-
-
-Atom.operations["broadcast"] = broadcast

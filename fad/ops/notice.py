@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fad.errors import Source, user_source
-from fad.tape import BOOL, Atom, Primitive, Type, current, emit, full
+from fad.ops.annotations import Annotation
+from fad.tape import BOOL, Atom, Type, current, emit, full
 
 
 class Concern(NamedTuple):
@@ -19,7 +20,7 @@ class Concern(NamedTuple):
 
 
 @dataclass(eq=False)
-class Notice(Primitive):
+class Notice(Annotation):
     """Makes a call warn if any element of its first input is true. Further inputs are what the concern is about.
 
     One that is not armed does nothing. It waits for a differentiation to find that it `applies`, given
@@ -29,23 +30,6 @@ class Notice(Primitive):
     concern: Concern = field(repr=False)
     is_armed: bool
     applies: Callable[[Sequence[bool]], bool] | None = field(default=None, repr=False)
-    foldable = False
-
-    @property
-    def has_effect(self) -> bool:
-        return True
-
-    def infer(self, *inputs: Type) -> Sequence[Type]:
-        assert inputs[0].dtype == BOOL
-        return ()
-
-    def evaluate(self, *inputs: Any) -> Sequence[Any]:
-        return ()
-
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
-        return emit(self, *inputs), ()
 
     def expand(self, *inputs: Atom) -> Sequence[Atom] | None:
         return ()  # `transforms.notices` has made results of the armed ones

@@ -107,9 +107,6 @@ def reduce(kind: str, x: Atom, axes: Iterable[int] | None = None) -> Atom:
     return Reduce(kind, chosen)(x) if chosen else x
 
 
-Atom.operations["reduce"] = reduce
-
-
 def flip(x: Atom, axis: int) -> Atom:
     return window(x, along(x.shape, axis, range(x.shape[axis])[::-1]))
 

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from fad.ops.annotations import Annotated
 from fad.ops.elementwise import cast, times, where
 from fad.ops.movement import plus, reshape, with_batch
 from fad.ops.reduce import reduce
 from fad.ops.table import equal, exp, log1p
-from fad.tape import Atom, Maybe, Primitive, Type
+from fad.tape import Atom, Maybe
 
 Axes = tuple[int, ...]
 
@@ -23,20 +23,10 @@ def _sum(x: Atom, axes: Axes) -> Atom:
 
 
 @dataclass(frozen=True)
-class _Known(Primitive):
+class _Known(Annotated):
     """Its first input, with a derivative of its own along some axes."""
 
     axes: Axes
-    cheap = True
-
-    def result(self, *inputs: Type) -> Type:
-        return inputs[0]
-
-    def compute(self, *inputs: Any) -> Any:
-        return inputs[0]
-
-    def expand(self, *inputs: Atom) -> Sequence[Atom] | None:
-        return inputs[:1]
 
     def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
         return type(self)(tuple(d + 1 for d in self.axes))(*with_batch(size, mapped, inputs))

@@ -12,29 +12,13 @@ from typing import Any
 import numpy as np
 
 from fad.errors import NanError
-from fad.tape import Atom, Equation, Primitive, Tape, Type, emit, interpreter
+from fad.ops.annotations import Annotation
+from fad.tape import Atom, Equation, Tape, interpreter
 
 
 @dataclass(frozen=True)
-class Watch(Primitive):
+class Watch(Annotation):
     """Makes a value count as a result. A loss does, even where only its gradient is returned."""
-
-    foldable = False
-
-    @property
-    def has_effect(self) -> bool:
-        return True
-
-    def infer(self, *inputs: Type) -> Sequence[Type]:
-        return ()
-
-    def evaluate(self, *inputs: Any) -> Sequence[Any]:
-        return ()
-
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
-        return emit(self, *inputs), ()
 
     def lower(self, lowering: Any, *inputs: Any) -> Sequence[Any]:
         return ()

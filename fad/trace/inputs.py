@@ -11,6 +11,7 @@ import numpy as np
 
 from fad.errors import UnsupportedError
 from fad.loops.index import row_major
+from fad.ops.gather import copy_elements
 from fad.tape import Atom, building, constant
 from fad.trace.leaves import as_host, is_on_gpu, kind_of, type_of
 from fad.trace.trace import Trace
@@ -129,7 +130,5 @@ class Inputs:
                 shared = np.flatnonzero(np.isin(there, here))
                 order = np.argsort(here)
                 origins = order[np.searchsorted(here[order], there[shared])]
-                cell.value = Atom.operations["copy_elements"](
-                    cell.value, constant(shared), value, constant(origins)
-                )
+                cell.value = copy_elements(cell.value, constant(shared), value, constant(origins))
             cell.version += 1

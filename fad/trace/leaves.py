@@ -19,7 +19,9 @@ _ARITHMETIC = (
     *(side + stem for stem in ("add", "sub", "mul", "truediv", "pow", "matmul") for side in ("", "r", "i")),
 )
 
-readers: dict[str, Callable[[Any, str], Any]] = {}  # the runtime adds how to copy a GPU's array to the host
+
+class Transfers:
+    to_host: Callable[[Any, str], Any]  # copies a GPU's array. The runtime sets it
 
 
 def _has_own_arithmetic(kind: type) -> bool:
@@ -56,7 +58,7 @@ def as_host(leaf: Any, what: str = "an argument") -> Any:
             raise RangeError(f"{what} is {leaf}, which does not fit an int64.", "Pass it as a float.")
         return leaf
     if is_on_gpu(leaf):
-        return readers["cuda"](leaf, what)
+        return Transfers.to_host(leaf, what)
     if _has_own_arithmetic(kind) or hasattr(leaf, "_mask") or hasattr(leaf, "unit"):
         raise DTypeError(
             f"{what} is a {kind.__name__}, whose arithmetic is not that of a plain array.",

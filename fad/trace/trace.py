@@ -11,8 +11,9 @@ from types import FrameType
 
 import numpy as np
 
-from fad import errors
-from fad.errors import Source, UnsupportedError, is_library, user_source
+from fad import ops
+from fad.errors import Source, UnsupportedError, is_library, logging_refusals, user_source
+from fad.ops import table
 from fad.ops.check import Check, Failed, Fault
 from fad.tape import Atom, Builder, Var, building, constant, current, emit
 from fad.tape.builder import Names, state
@@ -49,15 +50,13 @@ class Trace(Builder):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        outer, errors.refusals.log = errors.refusals.log, []
-        swallowed, self._frame = errors.refusals.log, sys._getframe(2)
+        self._frame = sys._getframe(2)
         try:
-            with building(self):
+            with building(self), logging_refusals() as swallowed:
                 yield
         finally:
             self.is_open, self._frame = False, None
             self.values.shrink(0)
-            errors.refusals.log = outer
         if swallowed:
             raise swallowed[0]
 
@@ -136,9 +135,9 @@ class Trace(Builder):
         value = self.peek(atom, purpose)
         if not self.is_static(atom):
             with self._at_root(atom) as same:
-                holds = Atom.operations["equal"](same, constant(value))
+                holds = table.equal(same, constant(value))
                 if atom.is_float:
-                    holds = holds | (Atom.operations["isnan"](same) & constant(np.isnan(value)))
+                    holds = holds | (table.isnan(same) & constant(np.isnan(value)))
                 emit(Check(True, None, user_source()), holds)
         return value
 
@@ -146,7 +145,7 @@ class Trace(Builder):
         """Makes the program fail with `fault` unless all of `holds` is true."""
         if holds.fill is True or holds.size == 0:
             return
-        operands = [holds] if detail is None else [holds, Atom.operations["broadcast"](detail, holds.shape)]
+        operands = [holds] if detail is None else [holds, ops.broadcast(detail, holds.shape)]
         decided = current() is self
         check = Check(decided, fault, user_source())
         if decided and (self.is_static(holds) or not self.assume_valid):
@@ -154,7 +153,7 @@ class Trace(Builder):
                 check.evaluate(*map(self.peek, operands))
             except Failed as failure:
                 # The user may catch this error, and then the rest of the trace rests on the failure.
-                self.assume(Atom.operations["reduce"]("minimum", holds))
+                self.assume(ops.reduce("minimum", holds))
                 raise failure.error() from None
             if self.is_static(holds):
                 return
@@ -193,12 +192,8 @@ def this_trace() -> Trace:
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """Runs a block as ordinary Python, outside this thread's trace."""
-    outer, errors.refusals.log = errors.refusals.log, None
-    try:
-        with building(None):
-            yield
-    finally:
-        errors.refusals.log = outer
+    with building(None), logging_refusals():
+        yield
 
 
 def require(holds: Atom, fault: Fault, detail: Atom | None = None) -> None:

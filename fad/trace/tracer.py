@@ -19,6 +19,7 @@ import numpy as np
 
 from fad import versions
 from fad.errors import DTypeError, UnsupportedAttributeError, UnsupportedError
+from fad.ops import table
 from fad.tape import Atom, Shape, Type
 from fad.tape.types import Typed
 from fad.trace.decisions import decision
@@ -142,7 +143,7 @@ class Tracer(Typed):
         if self.size != 1:
             return bool(np.empty(self.shape, bool))  # raises as NumPy does
         atom = self.atom
-        truth = atom if self.dtype == bool else Atom.operations["not_equal"](atom, 0)
+        truth = atom if self.dtype == bool else table.not_equal(atom, 0)
         trace = this_trace()
         outcome = bool(trace.assume(truth, "a truth value"))
         if not trace.is_static(truth) and (made := decision(truth, outcome, sys._getframe(1))):
@@ -158,7 +159,7 @@ class Tracer(Typed):
 
     def __int__(self) -> int:
         atom = self.atom
-        whole = Atom.operations["trunc"](atom) if atom.is_float else atom
+        whole = table.trunc(atom) if atom.is_float else atom
         return int(this_trace().assume(whole, "an integer").item())
 
     def __float__(self) -> float:

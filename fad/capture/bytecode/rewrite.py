@@ -33,18 +33,27 @@ HOOKS: dict[str, Callable[..., Any]] = {}  # each takes the site, and then the o
 class Site:
     """One hooked instruction."""
 
-    __slots__ = ("changes", "hook", "in_library", "is_lazy", "last", "name", "varies")
+    __slots__ = ("_changes", "_last", "hook", "in_library", "is_lazy", "name", "varies")
 
     def __init__(self, hook: str, name: Any = None, is_lazy: bool = False, varies: bool = False) -> None:
         self.hook, self.name = HOOKS[hook], name
         self.is_lazy = is_lazy  # its result is only subscripted or appended to
         self.varies = varies  # an int that is read here is likely to differ on the next call
-        self.last: tuple[Any, ...] = ()  # where the last trace read an int here, and its value
-        self.changes = 0
+        self._last: tuple[Any, ...] = ()  # where the last trace read an int here, and its value
+        self._changes = 0
         self.in_library = False  # a library's globals are constants
 
     def __getitem__(self, operands: tuple[Any, ...]) -> Any:
         return self.hook(self, *operands)
+
+    def int_varies(self, place: Any, value: int) -> bool:
+        """Whether an int should be loaded on each call. Either answer is right; a wrong guess costs time.
+
+        The history is the instruction's and not a trace's, so a function that is wrapped anew profits from it.
+        """
+        self._changes += self._last[:1] == (place,) and self._last[1] != value
+        self._last = place, value
+        return (self.varies or self._changes > 1) and abs(value) < 2**62
 
 
 def is_hooked(code: CodeType) -> bool:

@@ -21,7 +21,7 @@ from fad.capture.state.kinds import class_entry, describe, fields_of, is_watchab
 from fad.capture.state.origins import Origin
 from fad.capture.state.values import OPERANDS, canonical, inside, mapped
 from fad.capture.state.watcher import Watcher
-from fad.errors import DTypeError, FadError, UnsupportedError
+from fad.errors import DTypeError, FadError, UnsupportedError, logging_refusals
 from fad.numpy import lookup
 from fad.numpy.protocol import undecided
 from fad.tape.types import Typed
@@ -96,14 +96,13 @@ def _first_that_works(watcher: Watcher, function: Any, ways: list[Any], tracers:
     def effects() -> int:
         return watcher.effects + sum(tracer.cell.version for tracer in tracers)
 
-    outer = errors.refusals.log
     failures: list[FadError] = []
     by_form = 0  # how many of them a traced form raised
     for way in ways:
         before = effects()
-        refused = errors.refusals.log = []
         try:
-            result = way()
+            with logging_refusals() as refused:
+                result = way()
             if not refused:
                 return result
         except Exception as error:
@@ -114,8 +113,6 @@ def _first_that_works(watcher: Watcher, function: Any, ways: list[Any], tracers:
                 raise failures[0] from None
             elif not refused:
                 raise
-        finally:
-            errors.refusals.log = outer
         failures += refused
         by_form = by_form if isinstance(way, functools.partial) else len(failures)
         if effects() != before:  # another way would repeat them

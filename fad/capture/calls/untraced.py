@@ -19,7 +19,7 @@ from fad.capture.state.attributes import Member
 from fad.capture.state.kinds import fields_of, is_inert, is_loadable, is_watchable, reachable
 from fad.capture.state.values import canonical, inside, mapped
 from fad.capture.state.watcher import Watcher
-from fad.errors import ArgumentError, FadError, UnsupportedError, refusals
+from fad.errors import ArgumentError, FadError, UnsupportedError, logged_refusals
 from fad.trace.lifting import lift
 from fad.trace.trace import require
 from fad.trace.tracer import REWRITE, Kind, Tracer, qualified_name
@@ -172,7 +172,7 @@ def _refusals_unprinted() -> Iterator[None]:
     """MINPACK and its kin print the error of a failed conversion. The trace has logged it, and raises it later."""
 
     def hook(kind: Any, error: BaseException, traceback: Any) -> None:
-        if error not in (refusals.log or ()):
+        if error not in logged_refusals():
             previous(kind, error, traceback)
 
     previous, sys.excepthook = sys.excepthook, hook

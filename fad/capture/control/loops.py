@@ -9,7 +9,7 @@ from typing import Any
 
 from fad.capture.control.reach import Reach
 from fad.capture.control.retyping import inline_retyped, reached_unchanged
-from fad.errors import UnsupportedError, refusals
+from fad.errors import UnsupportedError, logged_refusals
 from fad.tape import Atom, Tape, Var, current
 from fad.trace.agreement import agreed
 from fad.trace.carries import CARRIED, CARRY_NAMES, buffers_in, check_unspent, with_own_marks
@@ -108,8 +108,8 @@ def traced_loop(
             if not (own and own.has_gaps):
                 raise
             # Python may have asked for a value that was left out. If not, the next pass raises it again.
-            if refusals.log and error in refusals.log:
-                refusals.log.remove(error)
+            if error in logged_refusals():
+                logged_refusals().remove(error)
         finally:
             _draft.reset(token)
         own = None

@@ -12,6 +12,7 @@ from fad.capture.bytecode.rewrite import STEMS
 from fad.capture.state import origins
 from fad.capture.state.watcher import active_watcher
 from fad.errors import EscapedTracerError, UnsupportedError
+from fad.numpy.protocol.operators import StandIn
 from fad.tape import Atom
 from fad.tape.builder import state
 from fad.trace.trace import this_trace
@@ -35,7 +36,7 @@ def major_version() -> int:
     return int(sys.modules["pandas"].__version__.partition(".")[0])
 
 
-class Labelled:
+class Labelled(StandIn):
     """Either it has a `real` object, which each call gets anew, or it is computed: traced `values` with `axes`.
 
     An axis is the stand-in for an Index, or a `Selection` of another axis.

@@ -81,7 +81,9 @@ class Holder:
                 self.watcher.script.guard(self.lacks(key))
                 self.read[key] = real, real
             else:
-                varies = type(real) is int and site is not None and _varies(site, (id(self.real), key), real)
+                varies = (
+                    type(real) is int and site is not None and site.int_varies((id(self.real), key), real)
+                )
                 self.read[key] = real, self.watcher.adopt(real, self.entry(key), varies)
         return self.read[key][1]
 
@@ -130,13 +132,6 @@ class Holder:
         if self.shadow is not None:
             return not are_same(contents(self.shadow), self.first)
         return bool(self.written)
-
-
-def _varies(site: Site, place: Any, value: int) -> bool:
-    """Whether an int should be loaded on each call. Either answer is right; a wrong guess costs time."""
-    site.changes += site.last[:1] == (place,) and site.last[1] != value
-    site.last = place, value
-    return (site.varies or site.changes > 1) and abs(value) < 2**62
 
 
 class Items(Holder):

@@ -10,6 +10,7 @@ import numpy as np
 
 from fad.errors import UnsupportedAttributeError, UnsupportedError
 from fad.numpy.protocol.core import as_array
+from fad.numpy.protocol.operators import MaskedStandIn
 from fad.trace.lifting import Array, atom, has_tracer
 from fad.trace.trace import this_trace
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer
@@ -26,7 +27,7 @@ def _refuse(what: str) -> NoReturn:
     raise UnsupportedError(f"fad cannot trace {what} of a masked array.", _ADVICE)
 
 
-class Masked:
+class Masked(MaskedStandIn):
     """Stands for a MaskedArray. It cannot be updated, and what lies under its mask cannot be read."""
 
     plain_type = np.ma.MaskedArray

@@ -49,13 +49,22 @@ _SEQUENCES = (list, tuple, range, array.array, memoryview, deque)
 _ARRAY_LIKE = (Tracer, int, float, complex, np.ndarray, np.generic, *_SEQUENCES)
 
 
+class StandIn:
+    """Stands for an object of another library, such as pandas, and has operators of its own."""
+
+    plain_type: type
+
+
+class MaskedStandIn(StandIn):
+    """The class that does the work is loaded only once np.ma is."""
+
+
 def is_masked(x: Any) -> bool:
-    return type(x).__module__ == "fad.numpy.arrays.masked"  # which is loaded only once np.ma is
+    return issubclass(type(x), MaskedStandIn)
 
 
 def is_stand_in(x: Any) -> bool:
-    """Whether this stands for a masked array or a pandas object. It has a `plain_type`, and operators of its own."""
-    return is_masked(x) or type(x).__module__ == "fad.capture.pandas.labelled"
+    return issubclass(type(x), StandIn)
 
 
 def _operator(name: str, ufunc: np.ufunc) -> Callable[..., Any]:

@@ -12,13 +12,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from fad.ops.annotations import Annotated
 from fad.ops.elementwise import cast, where
 from fad.ops.linalg.matrices import as_column, as_row, offset
 from fad.ops.movement import Rowwise, iota, plus, with_batch
 from fad.ops.reduce import reduce
 from fad.ops.table import absolute, equal, sin
 from fad.ops.window import along, window
-from fad.tape import BOOL, FLOAT, Atom, Maybe, Primitive, Sweep, Type, emit, full
+from fad.tape import BOOL, FLOAT, Atom, Maybe, Sweep, Type, emit, full
 
 
 def _largest(values: Atom) -> Atom:
@@ -92,24 +93,14 @@ class Factors(Rowwise):
         return self.of.nearby(a, factors, step, _closeness(self.of.is_single, is_nested))
 
 
-class Suspect(Primitive):
+class Suspect(Annotated):
     """Its first input, which cannot be trusted where some values are close. The other inputs tell where."""
 
-    cheap = True
     foldable = False
 
     def flags(self, is_nested: bool, *about: Atom) -> Sequence[Atom]:
         """Two scalars: whether any values are close, and whether any differ by no more than rounding."""
         raise NotImplementedError(self)
-
-    def result(self, *inputs: Type) -> Type:
-        return inputs[0]
-
-    def compute(self, *inputs: Any) -> Any:
-        return inputs[0]
-
-    def expand(self, *inputs: Atom) -> Sequence[Atom] | None:
-        return inputs[:1]
 
     def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
         return active[:1]

@@ -12,7 +12,7 @@ from fad.backends.cuda import devices, views
 from fad.backends.cuda.array import DeviceArray
 from fad.backends.cuda.device import Device
 from fad.errors import ArgumentError, DeviceError, UnsupportedError
-from fad.trace.leaves import as_host, is_on_gpu, readers
+from fad.trace.leaves import Transfers, as_host, is_on_gpu
 from fad.trace.spendable import Spendable
 from fad.trace.trace import active_trace, suspended
 from fad.tree import flatten, is_numeric, leaves, show_path
@@ -23,7 +23,7 @@ def _read(leaf: Any, what: str) -> Any:
         return views.downloaded(views.view_of(leaf, what))
 
 
-readers["cuda"] = _read
+Transfers.to_host = _read
 
 
 def _named(device: str | Device) -> Device | None:
