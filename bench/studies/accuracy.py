@@ -8,9 +8,10 @@ import numpy as np
 from llvmlite import ir
 from mpmath import mpf
 
-from fad.backends.cpu import jit, llvm
+from fad.backends import llvm
+from fad.backends.cpu import jit
 from fad.backends.cpu.vector_math import INLINE
-from fad.backends.cpu.vector_math.number import Number, where
+from fad.backends.llvm.number import Number, where
 from tests.backends.cpu.test_vector_math import BINARY, NAMES, compiled, samples, worst_error
 
 HEADER = '''"""Polynomial coefficients by precision in bits, lowest power first.

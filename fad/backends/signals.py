@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fad.backends.cpu.cpython import python_function
+from fad.backends.cpython import python_function
 
 Handler = Callable[[int, Any], Any]
 

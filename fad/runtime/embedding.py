@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from fad import tree
-from fad.backends.cpu import codegen, interrupts
+from fad.backends.cpu import interrupts
+from fad.backends.failure import NO_MEMORY
 from fad.errors import UnsupportedError
 from fad.ops.check import Check, Failed
 from fad.runtime.runners import Programs
@@ -93,6 +94,6 @@ def as_numba(definition: Definition, args: Sequence[Any], programs: Programs) ->
         (x.type, kind is Kind.ARRAY) for x, kind in zip(job.tape.outputs, variant.result_kinds, strict=True)
     ]
     errors = {n + 1: _builtin_error(check) for n, check in enumerate(job.checks) if check.fault}
-    errors[codegen.NO_MEMORY] = MemoryError, f"{definition.name} needs more working memory than can be had"
+    errors[NO_MEMORY] = MemoryError, f"{definition.name} needs more working memory than can be had"
     errors[interrupts.INTERRUPTED] = _Interrupted, ""
     return embed.as_numba(programs.program(job), parameters, fixed, results, not returned[0], errors)

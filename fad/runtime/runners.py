@@ -14,12 +14,13 @@ import numpy as np
 from fad import config
 from fad.backends.cpu import native
 from fad.backends.cuda.device import Device
+from fad.backends.failure import NO_MEMORY, Failure
 from fad.errors import ArgumentError, OutOfMemoryError
 from fad.ops.check import Failed
 from fad.runtime import disk, nans
 from fad.runtime.conditions import memory_limit
 from fad.runtime.device.runner import DeviceRunner, Loaded
-from fad.runtime.variant import OUT_OF_MEMORY, Runner, Variant
+from fad.runtime.variant import Runner, Variant
 from fad.schedule.job import Job
 from fad.tape import Tape
 from fad.trace.demand import evaluate
@@ -50,11 +51,11 @@ def interpreted(variant: Variant, as_traced: tuple[Tape, list[Any]] | None = Non
         try:
             results = [np.array(value, order="C") for value in interpret(*as_traced or (job.tape, arrays))]
         except Failed as failure:
-            return complex(
+            return Failure(
                 next(n for n, check in enumerate(job.checks) if check is failure.check), failure.detail
             )
         except MemoryError:
-            return complex(OUT_OF_MEMORY)
+            return Failure(NO_MEMORY)
         for j, alias in enumerate(job.aliases):
             if alias is not None:
                 inputs[alias][...] = results[j]
@@ -142,9 +143,9 @@ class Programs:
         )
         if isinstance(outcome, tuple):
             return outcome
-        if outcome.real == OUT_OF_MEMORY:
+        if outcome.number == NO_MEMORY:
             raise OutOfMemoryError("a value that Python asks for needs more working memory than can be had.")
-        raise Failed(job.checks[int(outcome.real)], outcome.imag)
+        raise Failed(job.checks[outcome.number], outcome.detail)
 
     def runner(self, variant: Variant) -> Runner:
         kinds = [expected.kind for expected in variant.expected]

@@ -12,6 +12,7 @@ import numpy as np
 
 from fad import config, tree
 from fad.backends.cuda.views import view_of
+from fad.backends.failure import NO_MEMORY, Failure
 from fad.capture.state.references import Reference, References, is_abandoned
 from fad.errors import FadError, OutOfMemoryError, Source
 from fad.ops.check import Check, Failed
@@ -26,10 +27,8 @@ from fad.trace.leaves import as_host, is_on_gpu, kind_of, subclass_of, type_of, 
 from fad.trace.tracer import Kind
 from fad.transforms.control.budget import too_much
 
-# Takes the inputs, and returns a tuple of the results, None if the inputs do not fit, or
-# complex(check number, offending value) if a check failed.
+# Takes the inputs, and returns a tuple of the results, None if the inputs do not fit, or a `Failure`.
 Runner = Callable[..., Any]
-OUT_OF_MEMORY = -1
 _ENDLESS = 2**56  # bytes. A loop that would save this much takes months, so checkpoints are no help
 
 
@@ -117,20 +116,20 @@ class Variant:
         direct = not (takes_any_input or self.overlaps)
         self.call.__defaults__ = (runner if direct else self.run_converted, self.captured.load)
 
-    def _failure(self, outcome: complex | None) -> FadError | Retrace | None:
+    def _failure(self, outcome: Failure | None) -> FadError | Retrace | None:
         """The error for a run that gave no results, or None if the function has to be traced again."""
         if outcome is None:
             return None
-        if outcome.real == OUT_OF_MEMORY:
-            error: FadError | Retrace = self._out_of_memory(int(outcome.imag))
+        if outcome.number == NO_MEMORY:
+            error: FadError | Retrace = self._out_of_memory(int(outcome.detail))
         else:
-            check = self.job.checks[int(outcome.real)]
+            check = self.job.checks[outcome.number]
             if check.decided:
                 self.missed_at = check.source
                 return None
             is_caught = self.job.is_retried and not self.volatile
             caught = Retrace(dataclasses.replace(self.conditions, runs_loops=True))
-            error = caught if is_caught else Failed(check, outcome.imag).error()
+            error = caught if is_caught else Failed(check, outcome.detail).error()
         if isinstance(error, Retrace):
             return error
         advice = error.advice + "\nThe donated arguments may be lost." * bool(self.donated)

@@ -7,7 +7,9 @@ import pytest
 from llvmlite import ir
 
 import fad
-from fad.backends.cpu import llvm, scalar
+from fad.backends import llvm
+from fad.backends.cpu import simd
+from fad.backends.llvm.scalars import Scalars
 from tests.fuzz.conversions import check_conversions
 from tests.support.guard_bytes import guarded
 
@@ -17,7 +19,7 @@ def strays(monkeypatch):
     """Makes the kernels write one element past the end of the buffers that `is_chosen`, on their first store."""
 
     def choose(is_chosen):
-        def enter(self, b, address, axes, *rest, plainly=scalar.Scalars.__init__, **named):
+        def enter(self, b, address, axes, *rest, plainly=Scalars.__init__, **named):
             def overrun(buffer):
                 if is_chosen(buffer):
                     size = llvm.i64(64 if buffer.role.name == "GROWING" else buffer.size)
@@ -26,7 +28,7 @@ def strays(monkeypatch):
 
             plainly(self, b, overrun, axes, *rest, **named)
 
-        monkeypatch.setattr(scalar.Scalars, "__init__", enter)
+        monkeypatch.setattr(Scalars, "__init__", enter)
 
     return choose
 
@@ -67,7 +69,7 @@ def test_a_stray_store_is_noticed(strays, function, is_chosen, message):
 def test_the_conversions_find_a_lone_lane_stored_too_wide(monkeypatch):
     """LLVM's fault on AVX-512, made here on purpose so that any processor shows it."""
 
-    def store_vector(b, value, pointer, mask=None, plainly=llvm.store_vector):
+    def store_vector(b, value, pointer, mask=None, plainly=simd.store_vector):
         plainly(b, value, pointer, mask)
         if mask is not None and getattr(value, "opname", "") == "trunc":
             bits = b.bitcast(mask, ir.IntType(llvm.lanes(mask)))
@@ -75,7 +77,7 @@ def test_the_conversions_find_a_lone_lane_stored_too_wide(monkeypatch):
                 lane = b.extract_element(value.operands[0], llvm.i64(0))
                 b.store(lane, b.bitcast(pointer, lane.type.as_pointer()), align=1)
 
-    monkeypatch.setattr(llvm, "store_vector", store_vector)
+    monkeypatch.setattr(simd, "store_vector", store_vector)
     with contextlib.suppress(AssertionError):
         for seed in range(20):
             check_conversions(seed)

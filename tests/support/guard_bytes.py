@@ -15,9 +15,9 @@ from llvmlite import ir
 
 import fad
 from fad.backends.cpu import codegen, native
-from fad.backends.cpu.llvm import I64, VOID, i64
 from fad.backends.cuda.codegen import SCRATCH
 from fad.backends.cuda.executable import Executable
+from fad.backends.llvm import I64, VOID, i64
 from fad.loops.exprs import Role
 from fad.schedule import memory
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from llvmlite import binding, ir
 
-from fad.backends.cpu import llvm
-from fad.backends.cpu.cpython import capsule_address
+from fad.backends import llvm
 from fad.backends.cpu.gemm import Product
+from fad.backends.cpython import capsule_address
 from fad.errors import ShapeError
 from fad.ops.linalg.matrices import INT
 
@@ -41,13 +41,13 @@ def call(b: ir.IRBuilder, name: str, *arguments: ir.Value | str | int | float) -
     def reference(argument: ir.Value | str | int | float) -> ir.Value:
         match argument:
             case str():
-                value = ir.Constant(llvm.I8, ord(argument))
+                value = llvm.I8(ord(argument))
             case int() if argument > _LARGEST_INT:
                 raise ShapeError(f"this matrix is too large for LAPACK's {name}, which has 32-bit sizes.")
             case int():
                 value = ir.Constant(INTEGER, argument)
             case float():
-                value = ir.Constant(llvm.F64, argument)
+                value = llvm.F64(argument)
             case ir.Constant():
                 value = argument
             case _:

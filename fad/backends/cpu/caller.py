@@ -14,13 +14,15 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from fad.backends.cpu import codegen, interrupts, jit, llvm
-from fad.backends.cpu.llvm import BYTES, F64, I8, I32, I64, VOID, i64
+from fad.backends import llvm
+from fad.backends.cpu import codegen, interrupts, jit
+from fad.backends.failure import NO_MEMORY
+from fad.backends.llvm import BYTES, F64, I8, I32, I64, VOID, i64
 
 ENTRY = "caller"
 PYTHON_FUNCTIONS = (
     "PyLong_AsLongLongAndOverflow",
-    "PyComplex_FromDoubles",
+    "PyObject_CallFunction",
     "PyTuple_New",
     "PyTuple_SetItem",
     "Py_IncRef",
@@ -33,7 +35,9 @@ PYTHON_FUNCTIONS = (
 NUMPY_FUNCTIONS = {"PyArray_Scalar": 60, "PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182}  # by API slot
 
 # The table is int64 words: a head, then a record for each input, data constant and result.
-Head = enum.IntEnum("Head", "PROGRAM INPUTS CONSTANTS RESULTS SCRATCH_BYTES POOL NONE", start=0)
+Head = enum.IntEnum(
+    "Head", "PROGRAM INPUTS CONSTANTS RESULTS SCRATCH_BYTES POOL NONE FAILURE FAILURE_FORMAT", start=0
+)
 Field = enum.IntEnum("Field", "FORM TYPE DTYPE NDIM SHAPE NBYTES FLAGS HOME DATA", start=0)
 Form = enum.IntEnum("Form", "ARRAY SCALAR INT", start=0)  # a Python float is laid out as a NumPy scalar is
 DENSE, WRITEABLE = 0x0001 | 0x0100, 0x0400  # C-contiguous and aligned
@@ -147,9 +151,8 @@ class _Caller:
         self.b.ret(outcome)
 
     def fail(self, results: ir.Value, code: ir.Value) -> None:
-        self.give_up(
-            results, self.api("PyComplex_FromDoubles", self.b.sitofp(code, F64), self.b.load(self.detail))
-        )
+        arguments = self.head(Head.FAILURE), self.head(Head.FAILURE_FORMAT), code, self.b.load(self.detail)
+        self.give_up(results, self.api("PyObject_CallFunction", *arguments))
 
     def make_result(self, results: ir.Value, j: ir.Value) -> None:
         b = self.b
@@ -167,7 +170,7 @@ class _Caller:
                 with b.if_then(self.equal(field(Field.FORM), Form.ARRAY)):
                     self.api("Py_IncRef", field(Field.DTYPE), result=VOID)  # the array steals this reference
                     shape = b.trunc(field(Field.NDIM), I32), field(Field.SHAPE)
-                    defaults = i64(0), i64(0), ir.Constant(I32, 0), i64(0)
+                    defaults = i64(0), i64(0), I32(0), i64(0)
                     item = self.api(
                         "PyArray_NewFromDescr", field(Field.TYPE), field(Field.DTYPE), *shape, *defaults
                     )
@@ -182,7 +185,7 @@ class _Caller:
         with b.if_then(self.equal(b.load(self.block), 0), likely=False):
             b.store(self.api("PyMem_RawMalloc", b.add(self.head(Head.SCRATCH_BYTES), i64(64))), self.block)
             with b.if_then(self.equal(b.load(self.block), 0)):
-                self.fail(results, i64(codegen.NO_MEMORY))
+                self.fail(results, i64(NO_MEMORY))
         block = b.load(self.block)
         thread = self.api("PyEval_SaveThread")
         program = b.inttoptr(self.head(Head.PROGRAM), codegen.SIGNATURE.as_pointer())
@@ -201,7 +204,7 @@ class _Caller:
 
     def emit(self) -> None:
         b = self.b
-        b.store(ir.Constant(F64, 0.0), self.detail)
+        b.store(F64(0.0), self.detail)
         self.expect(self.equal(self.count, self.inputs))
         with llvm.counted(b, i64(0), self.inputs) as k:
             self.read_input(k)
@@ -231,5 +234,6 @@ def generate() -> ir.Module:
     """A METH_FASTCALL function, whose `self` is the table as a bytes object."""
     module = jit.new_module()
     function = ir.Function(module, ir.FunctionType(I64, [I64, I64, I64]), ENTRY)
+    ir.Function(module, ir.FunctionType(I64, [I64, I64], var_arg=True), "fad_PyObject_CallFunction")
     _Caller(ir.IRBuilder(function.append_basic_block("entry"))).emit()
     return module

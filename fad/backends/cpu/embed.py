@@ -12,8 +12,8 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, overload
 
 from fad.backends.cpu import codegen
-from fad.backends.cpu.llvm import BYTES, F64, I64, i64
 from fad.backends.cpu.native import Native
+from fad.backends.llvm import BYTES, F64, I64, i64
 from fad.tape import Type
 
 _ON_STACK = 16 * 1024  # scratch memory up to this size needs no allocation

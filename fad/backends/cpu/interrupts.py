@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 from llvmlite import ir
 
-from fad.backends.cpu import llvm
-from fad.backends.cpu.llvm import I32, I64, VOID, i64
+from fad.backends import llvm
+from fad.backends.llvm import I32, I64, VOID, i64
 from fad.loops.statements import Loop, Order, work
 from fad.tape import DYNAMIC
 
@@ -59,5 +59,5 @@ def _poll(b: ir.IRBuilder, second: ir.Value) -> None:
         held = llvm.call(b, "fad_PyGILState_Ensure", I32)
         raised = llvm.call(b, "fad_PyErr_CheckSignals", I32)
         llvm.call(b, "fad_PyGILState_Release", VOID, held)
-        with b.if_then(b.icmp_signed("!=", raised, ir.Constant(I32, 0))):
-            b.ret(ir.Constant(I32, INTERRUPTED))
+        with b.if_then(b.icmp_signed("!=", raised, I32(0))):
+            b.ret(I32(INTERRUPTED))

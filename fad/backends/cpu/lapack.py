@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from fad.backends.cpu import blas, llvm
+from fad.backends import llvm
+from fad.backends.cpu import blas
 from fad.backends.cpu.forms import form
-from fad.backends.cpu.llvm import i64
+from fad.backends.llvm import i64
 from fad.loops.statements import Call, Region
 from fad.ops.linalg.orthogonal import SVD, Eigh, Geqrf, Orgqr
 from fad.ops.linalg.square import LU, Exchange

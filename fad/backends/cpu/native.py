@@ -16,11 +16,14 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from fad.backends.cpu import blas, caller, codegen, interrupts, jit, pool
 from fad.backends.cpu.caller import DENSE, WRITEABLE, Field, Form, Head
-from fad.backends.cpu.cpython import capsule_address, python_function
+from fad.backends.cpython import capsule_address, python_function
+from fad.backends.failure import Failure
 from fad.schedule.cpu.pipeline import cpu_program
 from fad.schedule.job import Job
 from fad.tape import Type
 from fad.trace.tracer import Kind
+
+_INT_AND_FLOAT = ctypes.create_string_buffer(b"Ld")
 
 
 @functools.cache
@@ -142,6 +145,8 @@ def as_function(
         Head.SCRATCH_BYTES: scratch.size,
         Head.POOL: ctypes.addressof(scratch.block),
         Head.NONE: id(None),
+        Head.FAILURE: id(Failure),
+        Head.FAILURE_FORMAT: ctypes.addressof(_INT_AND_FLOAT),
     }
     table = [head[name] for name in Head]
     for i, (var, kind) in enumerate(zip(job.tape.inputs, input_kinds, strict=True)):

@@ -18,9 +18,10 @@ import numba
 from llvmlite import binding, ir
 from numba.np.ufunc import parallel
 
-from fad.backends.cpu import jit, llvm
-from fad.backends.cpu.cpython import python_function
-from fad.backends.cpu.llvm import BYTES, I32, I64, VOID, i64
+from fad.backends import llvm
+from fad.backends.cpu import jit
+from fad.backends.cpython import python_function
+from fad.backends.llvm import BYTES, I32, I64, VOID, i64
 
 RUN = "fad_pool_run"
 _CHUNK = ir.FunctionType(VOID, [I64, BYTES])
@@ -76,13 +77,9 @@ class _Pool:
     def allowed_threads(self, default: int) -> ir.Value:
         """What `numba.get_num_threads` would give in the calling thread."""
         b = self.b
-        counter, before = self.get(_COUNTER), b.block
-        with b.if_then(self.is_set(counter)):
-            asked = b.sext(b.call(b.inttoptr(counter, ir.FunctionType(I32, []).as_pointer()), []), I64)
-        threads = b.phi(I64)
-        threads.add_incoming(i64(default), before)
-        threads.add_incoming(asked, asked.parent)
-        return threads
+        counter = self.get(_COUNTER)
+        ask = lambda: [b.sext(b.call(b.inttoptr(counter, ir.FunctionType(I32, []).as_pointer()), []), I64)]
+        return llvm.replaced_if(b, self.is_set(counter), [i64(default)], ask, likely=None)[0]
 
     def ends(self, unclaimed: ir.Value) -> tuple[ir.Value, ir.Value]:
         return self.b.and_(unclaimed, i64(2**_HALF - 1)), self.b.lshr(unclaimed, i64(_HALF))
@@ -138,7 +135,7 @@ def _emit_worker(module: ir.Module, address: int) -> None:
     pool.swap(sleeps, i64(1))
     with b.if_then(pool.has_work_for(number)), b.if_then(pool.is_set(pool.swap(sleeps, i64(0)))):
         b.branch(work)
-    llvm.call(b, "fad_PyThread_acquire_lock", I32, pool.get(lock), ir.Constant(I32, 1))
+    llvm.call(b, "fad_PyThread_acquire_lock", I32, pool.get(lock), I32(1))
     b.branch(awake)
     b.position_at_end(work)
     pool.run_chunks(from_front=False)

@@ -5,14 +5,15 @@ Both work on unsigned keys whose order is that of the elements, and neither bran
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 from llvmlite import ir
 
-from fad.backends.cpu import llvm
+from fad.backends import llvm
 from fad.backends.cpu.forms import form
-from fad.backends.cpu.llvm import I64, counted, i64
+from fad.backends.llvm import I64, counted, i64
 from fad.loops.statements import Call
 from fad.ops.sort import Argsort
 
@@ -28,16 +29,13 @@ def emit(op: Argsort, builder: ir.IRBuilder, call: Call, pointers: Sequence[ir.V
     """Sorts one row. The outputs are its n positions and a workspace of 3n, both contiguous."""
     (row,) = call.inputs
     (n,), (stride,), dtype = row.shape, row.strides, row.buffer.dtype
-    name = f"fad_argsort_{dtype.name}_{n}_{stride}".replace("-", "m")
-    function = builder.module.globals.get(name) or _define(builder.module, name, dtype, n, stride)
-    builder.call(function, pointers)
+    sort = functools.partial(_sort, dtype, n, stride)
+    llvm.call_shared(builder, ("argsort", dtype, n, stride), llvm.VOID, sort, *pointers)
 
 
-def _define(module: ir.Module, name: str, dtype: np.dtype, n: int, stride: int) -> ir.Function:
-    types = [llvm.memory_type(dtype).as_pointer(), I64.as_pointer(), I64.as_pointer()]
-    b = llvm.internal_function(module, name, llvm.VOID, types)
-    b.function.attributes.add("noinline")
-    row, order, keys = b.function.args
+def _sort(
+    dtype: np.dtype, n: int, stride: int, b: ir.IRBuilder, row: ir.Value, order: ir.Value, keys: ir.Value
+) -> None:
     with counted(b, i64(0), i64(n)) as i:
         b.store(_key(b, b.load(b.gep(row, [b.mul(i, i64(stride))]), align=1), dtype), b.gep(keys, [i]))
         b.store(i, b.gep(order, [i]))
@@ -45,8 +43,6 @@ def _define(module: ir.Module, name: str, dtype: np.dtype, n: int, stride: int) 
         _count_ranks(b, n, keys, order)
     else:
         _radix_sort(b, n, 8 * dtype.itemsize, keys, order)
-    b.ret_void()
-    return b.function
 
 
 def _key(b: ir.IRBuilder, x: ir.Value, dtype: np.dtype) -> ir.Value:

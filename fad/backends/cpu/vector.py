@@ -9,13 +9,15 @@ from __future__ import annotations
 import collections
 from collections.abc import Collection, Mapping
 
+import numpy as np
 from llvmlite import ir
 
-from fad.backends.cpu import arithmetic, jit, llvm
-from fad.backends.cpu.arithmetic import number, operate
-from fad.backends.cpu.llvm import I1, I32, I64, constant, i64, intrinsic, lanes, splat
-from fad.backends.cpu.scalar import Scalars
+from fad.backends import llvm
+from fad.backends.cpu import jit, maths, simd
 from fad.backends.cpu.zero_wins import strong_multiply_add
+from fad.backends.llvm import I1, I32, I64, arithmetic, constant, i64, intrinsic, lanes, splat
+from fad.backends.llvm.arithmetic import number, operate
+from fad.backends.llvm.scalars import Scalars
 from fad.loops.exprs import Apply, Buffer, Expr, Inside, Load, load, neutral
 from fad.loops.index import Index
 from fad.loops.statements import Loop, Store
@@ -37,7 +39,7 @@ def _steps(kind: ir.Type, count: int, stride: int = 1) -> ir.Value:
     return ir.Constant(ir.VectorType(kind, count), [stride * k for k in range(count)])
 
 
-class _Body(Scalars):
+class _Body(maths.Scalars):
     """One vector of iterations, starting at `first`. A value that all lanes share stays a scalar."""
 
     def __init__(
@@ -64,7 +66,7 @@ class _Body(Scalars):
             self.store(store)
 
     def inside(self, index: Index, extent: int) -> ir.Value:
-        return ir.Constant(I1, 1) if (index, extent) in self.holds else super().inside(index, extent)
+        return I1(1) if (index, extent) in self.holds else super().inside(index, extent)
 
     def _active(
         self, buffer: Buffer, index: Index, guarded: bool, when: ir.Value | None = None
@@ -117,12 +119,13 @@ class _Body(Scalars):
                 b, store.combine, wide, before, arithmetic.cast(b, self.value(store.value), dtype, wide)
             )
         match store.combine, store.value:
-            case "add", Apply(name="multiply", operands=factors) if dtype.kind == "f":
-                terms = [*map(self.value, factors), before]
-                return intrinsic(b, "fmuladd", *(splat(b, term, max(map(lanes, terms))) for term in terms))
-            case "add", Apply(name="strong_multiply", operands=factors) if dtype.kind == "f":
-                terms = [*map(self.value, factors), before]
-                return strong_multiply_add(b, *(splat(b, term, max(map(lanes, terms))) for term in terms))
+            case "add", Apply(name="multiply" | "strong_multiply" as name, operands=factors) if (
+                dtype.kind == "f"
+            ):
+                terms = llvm.spread(b, [*map(self.value, factors), before])
+                return (
+                    intrinsic(b, "fmuladd", *terms) if name == "multiply" else strong_multiply_add(b, *terms)
+                )
         return operate(b, store.combine, dtype, before, self.value(store.value))
 
     def _transfer(
@@ -147,10 +150,10 @@ class _Body(Scalars):
         if value is None:
             if stride == 1 and buffer in self.ahead:
                 for line in range(0, count * buffer.dtype.itemsize, 64):
-                    llvm.prefetch(b, place, _PREFETCH_BYTES + line)
-            loaded = llvm.load_vector(b, place, span, mask)
+                    simd.prefetch(b, place, _PREFETCH_BYTES + line)
+            loaded = simd.load_vector(b, place, span, mask)
             return loaded if stride == 1 else llvm.shuffle(b, loaded, None, offsets)
-        llvm.store_vector(b, value if stride == 1 else llvm.shuffle(b, value, None, owners), place, mask)
+        simd.store_vector(b, value if stride == 1 else llvm.shuffle(b, value, None, owners), place, mask)
         return value
 
     def _lane_by_lane(self, buffer: Buffer, index: Index, stride: int, value: ir.Value | None) -> ir.Value:
@@ -159,7 +162,7 @@ class _Body(Scalars):
         first = b.gep(self.address(buffer), [self.index(index, self.first_lane)])
         loaded = ir.Constant(ir.VectorType(first.type.pointee, self.count), ir.Undefined)
         for lane in range(self.count):
-            place, position = b.gep(first, [i64(stride * lane)]), ir.Constant(I32, lane)
+            place, position = b.gep(first, [i64(stride * lane)]), I32(lane)
             if value is None:
                 loaded = b.insert_element(loaded, b.load(place), position)
             else:
@@ -171,11 +174,11 @@ class _Body(Scalars):
     ) -> ir.Value:
         b, base = self.b, self.address(buffer)
         kind = ir.VectorType(base.type.pointee, self.count)
-        places = llvm.element_addresses(b, base, splat(b, self.index(index), self.count))
+        places = simd.element_addresses(b, base, splat(b, self.index(index), self.count))
         mask = constant(ir.VectorType(I1, self.count), 1) if mask is None else mask
         name, align = (
             f"{llvm.suffix(kind)}.{llvm.suffix(places.type)}",
-            ir.Constant(I32, buffer.dtype.itemsize),
+            I32(buffer.dtype.itemsize),
         )
         if value is None:
             return llvm.call(
@@ -252,8 +255,8 @@ def emit_lanes(outer: Scalars, loop: Loop, stop: ir.Value) -> None:
             with b.if_then(b.icmp_signed("<", whole, end)):
                 masked(whole)
         for key, store in totals.items():
-            total = arithmetic.across_lanes(b, str(store.combine), store.value.dtype, b.load(sums[key]))
-            Scalars(b, outer.address, outer.axes).write(store, total, None)
+            total = _across_lanes(b, str(store.combine), store.value.dtype, b.load(sums[key]))
+            maths.Scalars(b, outer.address, outer.axes).write(store, total, None)
 
     block = _SUM_BLOCK * count
     if totals and extent > 2 * block:
@@ -263,12 +266,19 @@ def emit_lanes(outer: Scalars, loop: Loop, stop: ir.Value) -> None:
         run(i64(0), stop)
 
 
+def _across_lanes(b: ir.IRBuilder, combine: str, dtype: np.dtype, x: ir.Value) -> ir.Value:
+    """All lanes combined into a scalar, by halves."""
+    while half := lanes(x) // 2:
+        x = operate(b, combine, dtype, *(llvm.shuffle(b, x, None, range(k, k + half)) for k in (0, half)))
+    return b.extract_element(x, I32(0))
+
+
 def _interior(
     outer: Scalars, loop: Loop, tests: Collection[Bound], stop: ir.Value
 ) -> tuple[ir.Value, ir.Value]:
     """The range of iterations on which all the tests hold."""
     b, low, high = outer.b, i64(0), stop
-    at_start = Scalars(b, outer.address, {**outer.axes, loop.axis: i64(0)})
+    at_start = maths.Scalars(b, outer.address, {**outer.axes, loop.axis: i64(0)})
     for index, extent in tests:
         rising = index if loop.stride(index) == 1 else Index(extent - 1) - index
         low = intrinsic(b, "smax", low, at_start.index(rising * -1))

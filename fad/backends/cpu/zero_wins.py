@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from fad.backends.cpu import jit, llvm
+from fad.backends import llvm
+from fad.backends.cpu import jit
 
 Tile = list[list[ir.Value]]
 MultiplyAdd = Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]
@@ -28,9 +29,7 @@ def strong_multiply_add(b: ir.IRBuilder, x: ir.Value, y: ir.Value, total: ir.Val
 
 
 def has_non_finite(b: ir.IRBuilder, vector: ir.Value) -> ir.Value:
-    difference = b.fsub(vector, vector)
-    bits = b.bitcast(b.fcmp_unordered("uno", difference, difference), ir.IntType(llvm.lanes(vector)))
-    return b.icmp_unsigned("!=", bits, bits.type(0))
+    return llvm.any_nan(b, b.fsub(vector, vector))
 
 
 def summed(b: ir.IRBuilder, sums: Callable[[MultiplyAdd], Tile], zero_wins: bool) -> Tile:
@@ -41,14 +40,7 @@ def summed(b: ir.IRBuilder, sums: Callable[[MultiplyAdd], Tile], zero_wins: bool
     tile = sums(multiply_add)
     if not zero_wins:
         return tile
-    edges, before = [*tile[0], *(row[0] for row in tile[1:])], b.block
-    with b.if_then(has_non_finite(b, functools.reduce(b.fadd, edges)), likely=False):
-        mended, after = sums(strong_multiply_add), b.block
-
-    def merged(plain: ir.Value, strong: ir.Value) -> ir.Value:
-        phi = b.phi(plain.type)
-        phi.add_incoming(plain, before)
-        phi.add_incoming(strong, after)
-        return phi
-
-    return [list(map(merged, *rows)) for rows in zip(tile, mended, strict=True)]
+    spoilt = has_non_finite(b, functools.reduce(b.fadd, [*tile[0], *(row[0] for row in tile[1:])]))
+    flat = lambda tile: [value for row in tile for value in row]
+    merged = iter(llvm.replaced_if(b, spoilt, flat(tile), lambda: flat(sums(strong_multiply_add))))
+    return [[next(merged) for _ in row] for row in tile]

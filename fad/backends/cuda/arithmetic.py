@@ -1,7 +1,4 @@
-"""The loop IR's operations in NVVM IR, which is LLVM 7's dialect with libdevice for a C library.
-
-Where the dialect allows, an operation is the CPU's own, so the two back ends agree on its edge cases.
-"""
+"""A GPU's own operations in NVVM IR, which is LLVM 7's dialect with libdevice for a C library."""
 
 from __future__ import annotations
 
@@ -10,53 +7,20 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from llvmlite import ir
 
-from fad.backends.cpu import arithmetic, llvm
-from fad.backends.cpu.llvm import I8, I32, I64
+from fad.backends import llvm
+from fad.backends.llvm import I8, I32, I64
+from fad.backends.llvm.arithmetic import operate, sum_of_products
 
-_AS_ON_THE_CPU = {
-    *("where", "less", "less_equal", "equal", "not_equal"),
-    *("add", "subtract", "multiply", "divide", "strong_multiply", "maximum", "minimum"),
-}
 _LIBDEVICE_NAMES = {"absolute": "fabs", "power": "pow"}
 _REGISTERS = {llvm.F32: "f", llvm.F64: "d", I32: "r", I64: "l"}  # their letters in inline PTX
 GLOBAL, SHARED = 1, 3  # address spaces
 
 
-def operate(b: ir.IRBuilder, name: str, dtype: np.dtype, *x: ir.Value) -> ir.Value:
-    """`dtype` is that of the last operand."""
-    kind = x[-1].type
-    if dtype.kind == "f" and name == "negative":
-        return b.fsub(kind(-0.0), x[0])
+def maths(b: ir.IRBuilder, name: str, *x: ir.Value) -> ir.Value:
     if name == "strong_dot":
-        return arithmetic.sum_of_products(b, "strong_multiply", *x)
-    if dtype.kind == "f" and name not in _AS_ON_THE_CPU:
-        return llvm.call(b, f"__nv_{_LIBDEVICE_NAMES.get(name, name)}{'f' * (dtype.itemsize == 4)}", kind, *x)
-    if dtype.kind in "iu":
-        compare = b.icmp_signed if dtype.kind == "i" else b.icmp_unsigned
-        if name in ("maximum", "minimum"):
-            return b.select(compare(">" if name == "maximum" else "<", *x), *x)
-        if name == "absolute":
-            return b.select(compare("<", x[0], kind(0)), b.sub(kind(0), x[0]), x[0])
-        if name in ("left_shift", "right_shift"):  # a shift by the whole width or more moves every bit out
-            last = kind(kind.width - 1)
-            is_far = b.icmp_unsigned(">", x[1], last)
-            distance = b.select(is_far, last, x[1])
-            if name == "right_shift" and dtype.kind == "i":
-                return b.ashr(x[0], distance)
-            return b.select(is_far, kind(0), (b.shl if name == "left_shift" else b.lshr)(x[0], distance))
-    return arithmetic.operate(b, name, dtype, *x)
-
-
-def cast(b: ir.IRBuilder, x: ir.Value, source: np.dtype, target: np.dtype) -> ir.Value:
-    if source.kind == "f" and target.kind in "iu":  # out of range, LLVM's conversion is undefined
-        between = lambda low, high: b.and_(
-            b.fcmp_ordered(">=", x, x.type(low)), b.fcmp_ordered("<", x, x.type(high))
-        )
-        whole = b.select(between(-(2.0**63), 2.0**63), b.fptosi(x, I64), I64(-(2**63)))
-        if target == np.uint64:
-            whole = b.select(between(2.0**63, 2.0**64), b.fptoui(x, I64), whole)
-        x, source = whole, np.dtype(np.int64)
-    return arithmetic.cast(b, x, source, target)
+        return sum_of_products(b, "strong_multiply", *x)
+    kind = x[-1].type
+    return llvm.call(b, f"__nv_{_LIBDEVICE_NAMES.get(name, name)}{'f' * (kind == llvm.F32)}", kind, *x)
 
 
 def _bits(b: ir.IRBuilder, x: ir.Value) -> ir.Value:

@@ -8,24 +8,25 @@ the same arguments on every call and a captured graph serves them all.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
 
-from fad.backends.cpu import llvm, scalar
-from fad.backends.cpu.llvm import BYTES, F64, I8, I32, I64, VOID, i64
-from fad.backends.cuda.arithmetic import GLOBAL, SHARED, accumulate_atomically, cast, operate, pin, shuffled
-from fad.loops.exprs import Apply, Buffer, Expr, Role, load
-from fad.loops.index import ZERO, Axis, Index, Quotient, Remainder, Term
-from fad.loops.statements import Block, If, Loop, Program, Require, Statement, Store, walk
+from fad.backends import llvm
+from fad.backends.cuda.arithmetic import GLOBAL, SHARED, accumulate_atomically, maths, pin, shuffled
+from fad.backends.llvm import BYTES, F64, I8, I32, I64, VOID, i64
+from fad.backends.llvm.arithmetic import operate
+from fad.backends.llvm.scalars import Axes, Scalars
+from fad.backends.llvm.walk import Walk
+from fad.loops.exprs import Buffer, Role
+from fad.loops.index import ZERO, Axis, Quotient, Remainder, Term
+from fad.loops.statements import Block, Loop, Program, Require, Statement, Store, walk
 from fad.schedule.gpu.statements import WARP, Atomic, Barrier, Grouped, Kernel, Shuffle, Strided, shared_size
 
 # The frame's first words. STATUS is 0, or a failed check's number plus 1 with its value in DETAIL.
 STATUS, DETAIL, MAIL, SCRATCH, HEAD = range(5)
 _MOST_WORDS = 256  # in a launch's arguments, which may take 4 KB
-
-Axes = Mapping[Axis, ir.Value]
 
 
 @dataclass(frozen=True)
@@ -69,18 +70,13 @@ def entries(program: Program) -> list[Entry]:
     return [Entry(f"kernel{n}", *found) for n, found in enumerate(find(program.body, ()))]
 
 
-class _Scalars(scalar.Scalars):
+class _Scalars(Scalars):
     def __init__(self, thread: _Thread, axes: Axes) -> None:
         super().__init__(thread.b, thread.addresses.__getitem__, axes)
         self.written = thread.kernel.written
 
-    def _compute(self, expr: Expr) -> ir.Value:
-        match expr:
-            case Apply(dtype, "cast", (operand,)):
-                return cast(self.b, self.value(operand), operand.dtype, dtype)
-            case Apply(_, name, operands):
-                return operate(self.b, name, operands[-1].dtype, *map(self.value, operands))
-        return super()._compute(expr)
+    def maths(self, name: str, *operands: ir.Value) -> ir.Value:
+        return maths(self.b, name, *operands)
 
     def _term(self, term: Term, axes: Axes) -> ir.Value:
         """A GPU divides 32-bit numbers several times faster."""
@@ -91,14 +87,11 @@ class _Scalars(scalar.Scalars):
             )
         return super()._term(term, axes)
 
-    def read(self, buffer: Buffer, index: Index, guarded: bool) -> ir.Value:
-        position = self.index(index)
-        if guarded:
-            position = self.b.select(self.inside(index, buffer.size), position, i64(0))
-        value = self.b.load(self.b.gep(self.address(buffer), [position]))
+    def fetch(self, buffer: Buffer, place: ir.Value) -> ir.Value:
+        value = self.b.load(place)
         if buffer not in self.written:  # so that it goes through the read-only cache
             value.set_metadata("invariant.load", self.b.module.add_metadata([]))
-        return self.from_memory(buffer, value)
+        return value
 
     def store(self, store: Store) -> None:
         """A store that is turned off loads nothing either."""
@@ -110,22 +103,11 @@ class _Scalars(scalar.Scalars):
             self.write(store, self.value(store.value), None)
             self._known = {expr: value for expr, value in known.items() if store.buffer not in expr.buffers}
 
-    def write(self, store: Store, value: ir.Value, when: ir.Value | None) -> None:
-        b, buffer = self.b, store.buffer
-        place = b.gep(self.address(buffer), [self.index(store.index)])
-        value = cast(b, value, store.value.dtype, buffer.dtype)
-        with b.if_then(self.inside(store.index, buffer.size)) if store.guarded else contextlib.nullcontext():
-            if store.combine and isinstance(store, Atomic):
-                accumulate_atomically(b, store.combine, buffer.dtype, place, value)
-            else:
-                if store.combine:
-                    old = self._known.get(load(buffer, store.index, trusted=True))
-                    old = self.from_memory(buffer, b.load(place)) if old is None else old
-                    value = operate(b, store.combine, buffer.dtype, old, value)
-                b.store(self.to_memory(buffer, value), place)
-        self.forget(buffer)
-        if not (store.guarded or store.index.exprs or isinstance(store, Atomic)):
-            self.remember(load(buffer, store.index, trusted=True), value)
+    def put(self, store: Store, place: ir.Value, value: ir.Value) -> ir.Value | None:
+        if not (store.combine and isinstance(store, Atomic)):
+            return super().put(store, place, value)
+        accumulate_atomically(self.b, store.combine, store.buffer.dtype, place, value)
+        return None
 
 
 def _special(b: ir.IRBuilder, register: str) -> ir.Value:
@@ -136,7 +118,7 @@ def _word(b: ir.IRBuilder, frame: ir.Value, slot: int, kind: ir.Type = I64) -> i
     return b.bitcast(b.gep(frame, [i64(8 * slot)]), kind.as_pointer())
 
 
-class _Thread:
+class _Thread(Walk):
     """Emits what one thread of a kernel does. It uses no phi node, so the simulator can cut a block anywhere."""
 
     def __init__(
@@ -174,37 +156,27 @@ class _Thread:
             self.block(kernel.body, _Scalars(self, axes))
         b.ret_void()
 
-    def block(self, block: Iterable[Statement], scalars: _Scalars) -> None:
-        for statement in block:
-            if isinstance(statement, Store):
-                scalars.store(statement)
-                continue
-            self.statement(statement, scalars)
-            for buffer in self.kernel.written if isinstance(statement, Barrier) else statement.written:
-                scalars.forget(buffer)
+    def scalars(self, axes: Axes) -> Scalars:
+        return _Scalars(self, axes)
 
-    def statement(self, statement: Statement, scalars: _Scalars) -> None:
+    def fail(self, status: int, details: Sequence[ir.Value]) -> None:
+        b = self.b
+        with b.if_then(b.icmp_unsigned("==", self.number, i64(0))):
+            for value in details:
+                b.store(value, _word(b, self.frame, DETAIL, F64))
+            b.store(i64(status), _word(b, self.frame, STATUS))
+        b.ret_void()
+
+    def statement(self, statement: Statement, scalars: Scalars) -> None:
         b = self.b
         match statement:
-            case Loop():
-                self.loop(statement, scalars)
-            case If(test, yes, no):
-                with b.if_else(scalars.value(test)) as branches:
-                    for branch, block in zip(branches, (yes, no), strict=True):
-                        with branch:
-                            self.block(block, _Scalars(self, scalars.axes))
-            case Require(test, number, details):
-                values = [scalars.value(detail) for detail in details]
-                with b.if_then(b.not_(scalars.value(test))):
-                    with b.if_then(b.icmp_unsigned("==", self.number, i64(0))):
-                        for value in values:
-                            b.store(value, _word(b, self.frame, DETAIL, F64))
-                        b.store(i64(number + 1), _word(b, self.frame, STATUS))
-                    b.ret_void()
-            case Barrier() if self.kernel.team > WARP:
-                llvm.call(b, "llvm.nvvm.barrier0", VOID)
             case Barrier():
-                llvm.call(b, "llvm.nvvm.bar.warp.sync", VOID, self._members())
+                if self.kernel.team > WARP:
+                    llvm.call(b, "llvm.nvvm.barrier0", VOID)
+                else:
+                    llvm.call(b, "llvm.nvvm.bar.warp.sync", VOID, self._members())
+                for buffer in self.kernel.written:
+                    scalars.forget(buffer)
             case Shuffle(buffer, combine):
                 total, distance = scalars.read(buffer, ZERO, False), min(self.kernel.team, WARP)
                 while distance := distance // 2:
@@ -213,7 +185,7 @@ class _Thread:
                     )
                 b.store(scalars.to_memory(buffer, total), self.addresses[buffer])
             case _:
-                raise TypeError(statement)
+                super().statement(statement, scalars)
 
     def _members(self) -> ir.Value:
         """The mask of this thread's team within its warp."""
@@ -223,11 +195,8 @@ class _Thread:
         first = self.b.and_(self.b.trunc(self.number, I32), I32(WARP - size))
         return self.b.shl(I32(2**size - 1), first)
 
-    def loop(self, loop: Loop, scalars: _Scalars) -> None:
-        b, stop = self.b, i64(loop.axis.extent)
-        if loop.limit is not None:
-            limit = scalars.index(loop.limit)
-            stop = b.select(b.icmp_signed("<", limit, stop), limit, stop)
+    def loop(self, loop: Loop, stop: ir.Value, scalars: Scalars) -> None:
+        b = self.b
         first, step = (loop.first, loop.step) if isinstance(loop, Strided) else (ZERO, 1)
         counter = llvm.stack_slot(b, I64)
         b.store(scalars.index(first), counter)
@@ -284,8 +253,9 @@ def _define(module: ir.Module, entry: Entry, program: Program, may_have_failed: 
         inner = b  # LLVM would move accesses through noalias pointers across a barrier
     else:
         given = [*addresses.values(), *function.args]
-        inner = llvm.internal_function(module, f"{entry.name}_body", VOID, [value.type for value in given])
-        inner.function.attributes.add("alwaysinline")
+        inner = llvm.internal_function(
+            module, f"{entry.name}_body", VOID, [value.type for value in given], "alwaysinline"
+        )
         b.call(inner.function, given)
         b.ret_void()
         addresses = dict(zip(addresses, inner.function.args, strict=False))

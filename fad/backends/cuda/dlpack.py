@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fad.backends.cpython import capsule_address, capsule_name
+
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 _READ_ONLY = 1
@@ -39,12 +41,8 @@ class _Versioned(ctypes.Structure):
 
 def _opened(capsule: Any) -> tuple[_Tensor, bool]:
     """The tensor, and whether it is known to be writable."""
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))(
-        capsule
-    )
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
-    if name == b"dltensor":
+    address = capsule_address(capsule)
+    if capsule_name(capsule) == b"dltensor":
         return _Tensor.from_address(address), False
     versioned = _Versioned.from_address(address)
     return versioned.tensor, not versioned.flags & _READ_ONLY

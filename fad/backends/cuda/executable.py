@@ -11,6 +11,7 @@ import numpy as np
 from fad.backends.cuda import codegen
 from fad.backends.cuda.codegen import DETAIL, MAIL, SCRATCH, STATUS, Frame
 from fad.backends.cuda.device import Allocation, Cache, Device
+from fad.backends.failure import NO_MEMORY, Failure
 from fad.loops.exprs import Buffer
 from fad.loops.index import Axis, Index
 from fad.loops.statements import Block, If, Loop, Program, Region, Reserve, Statement, walk, with_blocks
@@ -19,11 +20,6 @@ from fad.schedule.gpu.statements import Kernel, Polled, Product, Settle
 _GRAPH_LAUNCHES = range(2, 20_000)  # more take too long to instantiate
 _MOST_GRAPHS = 8  # for one run of launches
 _MOST_UNPOLLED = 16  # steps
-
-
-class CheckFailed(Exception):
-    def __init__(self, number: int, detail: float) -> None:
-        self.number, self.detail = number, detail
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,10 +69,6 @@ def _with_graphs(block: Block, given: frozenset[Buffer], left_out: frozenset[Buf
                 with_blocks(s, [_with_graphs(b, given) for b in s.blocks]) if isinstance(s, If) else s
             )
     return tuple(result)
-
-
-class OutOfRoom(MemoryError):
-    """The growing buffers would need `args[0]` bytes."""
 
 
 class Executable:
@@ -130,7 +122,7 @@ class Executable:
         head = np.empty(SCRATCH, np.int64)
         self.device.download(head, self._frame.address)
         if head[STATUS]:
-            raise CheckFailed(int(head[STATUS]) - 1, float(head.view(np.float64)[DETAIL]))
+            raise Failure(int(head[STATUS]) - 1, float(head.view(np.float64)[DETAIL]))
         return int(head[MAIL])
 
     def _value(self, index: Index, steps: Mapping[Axis, int]) -> int:
@@ -184,7 +176,7 @@ class Executable:
         self._fetch()  # sending the frame clears its status
         wanted = nbytes + sum(block.nbytes for other, block in self._growing.items() if other is not buffer)
         if wanted > self.program.room:
-            raise OutOfRoom(wanted)
+            raise Failure(NO_MEMORY, wanted)
         spare = min(old.nbytes if old else 0, (self.program.room - wanted) // 8)
         new = self._growing[buffer] = self.device.allocate(max(nbytes, (old.nbytes if old else 0) + spare))
         if old is not None:

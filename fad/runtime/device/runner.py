@@ -11,10 +11,11 @@ from fad import tree
 from fad.backends.cuda import devices, views
 from fad.backends.cuda.array import DeviceArray
 from fad.backends.cuda.device import Cache, Device
-from fad.backends.cuda.executable import CheckFailed, Executable, OutOfRoom
+from fad.backends.cuda.executable import Executable
 from fad.backends.cuda.views import View
+from fad.backends.failure import Failure
 from fad.errors import DeviceError, FadError, OutOfMemoryError, UnsupportedError
-from fad.runtime.variant import OUT_OF_MEMORY, Expected, Runner, Variant
+from fad.runtime.variant import Expected, Runner, Variant
 from fad.schedule.gpu.pipeline import gpu_program
 from fad.schedule.job import Job
 from fad.trace.inputs import overlaps
@@ -151,10 +152,8 @@ class DeviceRunner:
                 results.append(copies[alias] if alias in copies else values[alias].owner)
         try:
             loaded.executable.run(arguments)
-        except CheckFailed as failure:
-            return complex(failure.number, failure.detail)
-        except OutOfRoom as failure:
-            return complex(OUT_OF_MEMORY, *failure.args)
+        except Failure as failure:
+            return failure.with_traceback(None)
         except OutOfMemoryError as error:
             note = "\nThe donated arguments may be lost." * self.donates
             raise OutOfMemoryError(error.what, error.advice + note) from None

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from llvmlite import ir
 
-from fad.backends.cpu import blas, gemm, jit, llvm
+from fad.backends import llvm
+from fad.backends.cpu import blas, gemm, jit
 from fad.backends.cpu.gemm import Product
 from tests.backends.cpu.test_vector_math import OTHER_PROCESSORS, run_on_processor
 

@@ -9,7 +9,8 @@ import pytest
 from llvmlite import ir
 
 import fad
-from fad.backends.cpu import codegen, jit, llvm
+from fad.backends import llvm
+from fad.backends.cpu import codegen, jit, simd
 from fad.schedule.cpu.pipeline import cpu_program
 from tests.backends.cpu.test_vector_math import run_on_processor
 
@@ -24,8 +25,8 @@ def test_lanes_that_are_off_are_left_alone(dtype, count, on):
     b, (enabled, source, loaded, stored) = ir.IRBuilder(function.append_basic_block()), function.args
     pattern = ir.Constant(ir.VectorType(llvm.I1, count), [lane in on for lane in range(count)])
     mask = b.select(b.icmp_unsigned("<", enabled, llvm.i64(3)), pattern, ir.Constant(pattern.type, None))
-    llvm.store_vector(b, llvm.load_vector(b, source, count, mask), loaded)
-    llvm.store_vector(b, llvm.load_vector(b, source, count), stored, mask)
+    simd.store_vector(b, simd.load_vector(b, source, count, mask), loaded)
+    simd.store_vector(b, simd.load_vector(b, source, count), stored, mask)
     b.ret_void()
     code = jit.compile_module(module)
     move = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * 3)(code.address("move"))

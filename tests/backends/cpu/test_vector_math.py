@@ -14,7 +14,8 @@ import pytest
 import scipy.special
 from llvmlite import ir
 
-from fad.backends.cpu import jit, llvm
+from fad.backends import llvm
+from fad.backends.cpu import jit, simd
 from fad.backends.cpu.vector_math import INLINE
 
 # The bounds in ulp that docs/accuracy.md states.
@@ -57,8 +58,8 @@ def compiled(name, dtype, lanes):
     b = ir.IRBuilder(function.append_basic_block())
     with llvm.counted(b, llvm.i64(0), function.args[0], lanes or 1) as i:
         out, *sources = (b.gep(pointer, [i]) for pointer in function.args[1:])
-        result = INLINE[name](b, *(llvm.load_vector(b, p, lanes) if lanes else b.load(p) for p in sources))
-        llvm.store_vector(b, result, out)
+        result = INLINE[name](b, *(simd.load_vector(b, p, lanes) if lanes else b.load(p) for p in sources))
+        simd.store_vector(b, result, out)
     b.ret_void()
     code = jit.compile_module(module)
     signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * len(pointers))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fad
-from fad.backends.cpu.cpython import capsule_address
+from fad.backends.cpython import capsule_address
 from fad.backends.cuda import blas, dlpack, toolkit
 from fad.backends.cuda.driver import _api
 from fad.schedule.gpu import pipeline

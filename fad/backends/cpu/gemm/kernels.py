@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from llvmlite import ir
 
-from fad.backends.cpu import llvm
-from fad.backends.cpu.gemm.matrix import (
-    Index,
-    Matrix,
-    blocks,
-    index,
-    load_first,
-    loop,
-    overlapping,
-    store_first,
-)
+from fad.backends import llvm
+from fad.backends.cpu import simd
+from fad.backends.cpu.gemm.matrix import Matrix, load_first, store_first
 from fad.backends.cpu.gemm.packing import pack, panel
 from fad.backends.cpu.gemm.plan import InnerPlan, OuterPlan, Product
 from fad.backends.cpu.zero_wins import MultiplyAdd, Tile, summed
+from fad.backends.llvm.number import Index, Number, least, span, tiles, value_of
 from fad.schedule.sizes import ceil_div
 
 Factors = tuple[Sequence[ir.Value], Sequence[ir.Value]]
@@ -38,7 +32,7 @@ def _sum_outer_products(
     initial: Tile,
     stop: Index,
     step: int,
-    factors: Callable[[ir.Value], Factors],
+    factors: Callable[[Index], Factors],
     add: MultiplyAdd,
 ) -> Tile:
     """`initial` plus the outer products of `factors(k)` for k in range(0, stop, step), which is not empty."""
@@ -47,7 +41,7 @@ def _sum_outer_products(
     b.position_at_end(body)
     k = b.phi(llvm.I64)
     carried = [[b.phi(value.type) for value in row] for row in initial]
-    updated = _add_outer_product(b, carried, factors(k), add)
+    updated = _add_outer_product(b, carried, factors(Number(b, k)), add)
     following = b.add(k, llvm.i64(step), flags=["nsw"])
     for phis, firsts, nexts in zip(
         [[k], *carried], [[llvm.i64(0)], *initial], [[following], *updated], strict=True
@@ -55,7 +49,7 @@ def _sum_outer_products(
         for phi, first, then in zip(phis, firsts, nexts, strict=True):
             phi.add_incoming(first, before)
             phi.add_incoming(then, body)
-    b.cbranch(b.icmp_signed("<", following, index(stop)), body, after)
+    b.cbranch(b.icmp_signed("<", following, value_of(stop)), body, after)
     b.position_at_end(after)
     return updated
 
@@ -72,19 +66,15 @@ class _Output:
     adds: ir.Value | bool
     repeated_rows: Index  # the previous tile has written these
 
-    def plus_old(self, values: list[ir.Value], load: Callable[[int], ir.Value]) -> list[ir.Value]:
-        """`values`, each with `load(position)` added if this tile adds."""
-        b, before = self.c.builder, self.c.builder.block
-        add = lambda: [b.fadd(load(position), value) for position, value in enumerate(values)]
+    def plus_old(
+        self, values: list[ir.Value], places: Sequence[Any], load: Callable[[Any], ir.Value]
+    ) -> list[ir.Value]:
+        """`values`, each with `load(place)` added if this tile adds."""
+        b = self.c.builder
+        add = lambda: [b.fadd(load(place), value) for place, value in zip(places, values, strict=True)]
         if isinstance(self.adds, bool):
             return add() if self.adds else values
-        with b.if_then(self.adds):
-            totals, adding = add(), b.block
-        merged = [b.phi(value.type) for value in values]
-        for phi, value, total in zip(merged, values, totals, strict=True):
-            phi.add_incoming(value, before)
-            phi.add_incoming(total, adding)
-        return merged
+        return llvm.replaced_if(b, self.adds, values, add, likely=None)
 
     def rows(self, count: int, most_repeated: int, columns: int) -> list[Matrix]:
         """Each row of the tile. One that is repeated is sent to the stack instead, which takes no branch."""
@@ -92,14 +82,14 @@ class _Output:
         if most_repeated:
             discard = llvm.stack_slot(b, self.c.pointer.type.pointee, columns)
             for i in range(most_repeated):
-                repeated = b.icmp_signed("<", llvm.i64(i), self.repeated_rows)
+                repeated = b.icmp_signed("<", llvm.i64(i), value_of(self.repeated_rows))
                 rows[i] = Matrix(b, b.select(repeated, discard, rows[i].pointer), (0, 1))
         return rows
 
 
 def _adds(b: ir.IRBuilder, p: Product, k: Index) -> ir.Value | bool:
     """Whether the block of terms that starts at k adds to c."""
-    return p.accumulate or (k > 0 if isinstance(k, int) else b.icmp_signed(">", k, llvm.i64(0)))
+    return p.accumulate or (k > 0 if isinstance(k, int) else b.icmp_signed(">", k.value, llvm.i64(0)))
 
 
 def _outer_tile(
@@ -109,7 +99,7 @@ def _outer_tile(
     starts = range(0, columns, lanes)
     readable = plan.columns if plan.packs else columns
 
-    def factors(k: ir.Value) -> Factors:
+    def factors(k: Index) -> Factors:
         column, row = left.pinned(0, k), right.pinned(k, 0)
         vectors = [load_first(b, row.address(0, j), readable - j, lanes) for j in starts]
         return [llvm.splat(b, b.load(column.address(i, 0)), lanes) for i in range(plan.rows)], vectors
@@ -122,7 +112,7 @@ def _outer_tile(
     rows = out.rows(plan.rows, -p.m % plan.rows, plan.columns)
     places = [(row.address(0, j), columns - j) for row in rows for j in starts]
     vectors = [vector for row in tile for vector in row]
-    totals = out.plus_old(vectors, lambda position: load_first(b, *places[position], lanes))
+    totals = out.plus_old(vectors, places, lambda place: load_first(b, place[0], place[1], lanes))
     for total, place in zip(totals, places, strict=True):
         store_first(b, total, *place)
 
@@ -134,13 +124,15 @@ def _write_by_columns(plan: OuterPlan, tile: Tile, out: _Output, columns: int) -
         b, llvm.stack_slot(b, llvm.memory_type(p.dtype), plan.rows * plan.columns), (plan.columns, 1)
     )
     for i, row in enumerate(tile):
-        for j, vector in enumerate(row):
-            llvm.store_vector(b, vector, copy.address(i, j * plan.lanes))
-    with loop(b, columns) as j:
+        for v, vector in enumerate(row):
+            simd.store_vector(b, vector, copy.address(i, v * plan.lanes))
+    for j in span(b, 0, columns):
         rows = _Output(out.c.pinned(0, j), out.adds, out.repeated_rows).rows(plan.rows, -p.m % plan.rows, 1)
         column = copy.pinned(0, j)
         values = [b.load(column.address(i, 0)) for i in range(plan.rows)]
-        for place, total in zip(rows, out.plus_old(values, lambda i: b.load(rows[i].pointer)), strict=True):
+        for place, total in zip(
+            rows, out.plus_old(values, [row.pointer for row in rows], b.load), strict=True
+        ):
             b.store(total, place.pointer)
 
 
@@ -153,37 +145,32 @@ def emit_outer_products(b: ir.IRBuilder, plan: OuterPlan, left: Matrix, right: M
             b, llvm.stack_slot(b, llvm.memory_type(p.dtype), plan.depth * plan.width), (plan.depth, 1)
         )
 
-    with blocks(b, p.n, plan.width) as (first_column, width), blocks(b, p.k, plan.depth) as (k, depth):
-        block = right.at(k, first_column)
-
-        def for_panels(visit: Callable[[Index, Index, int], None]) -> None:
-            """Visits the run of whole panels and then the narrow one: start, width, and columns of each."""
-            whole = (
-                width - edge
-                if isinstance(width, int)
-                else b.sub(width, b.urem(width, llvm.i64(plan.columns)))
-            )
-            if p.n >= plan.columns:
-                visit(0, whole, plan.columns)
-            if edge:
-                visit(whole, edge if isinstance(width, int) else b.sub(width, whole), edge)
-
-        if plan.packs:
-            for_panels(
-                lambda j, run, columns: pack(plan, block.at(0, j), panels.at(j, 0), depth, run, columns)
-            )
-        with overlapping(b, p.m, plan.rows) as (i, repeated):
+    def multiply(first_column: Index, width: Index, k: Index, depth: Index) -> None:
+        block, whole = right.at(k, first_column), width - width % plan.columns
+        # The run of whole panels and then the narrow one: start, width, and columns of each.
+        runs: list[tuple[Index, Index, int]] = [(0, whole, plan.columns)] if p.n >= plan.columns else []
+        runs += [(whole, width - whole, edge)] if edge else []
+        for j, run, columns in runs if plan.packs else ():
+            pack(plan, block.at(0, j), panels.at(j, 0), depth, run, columns)
+        for i, repeated in tiles(b, p.m, plan.rows):
             rows, targets, adds = left.at(i, k), c.at(i, first_column), _adds(b, p, k)
-
-            def multiply(start: Index, run: Index, columns: int) -> None:
-                with loop(b, run, plan.columns) as j:
+            for start, run, columns in runs:
+                for j in span(b, 0, run, plan.columns):
                     source = (
                         panel(plan, panels.at(start, 0), j) if plan.packs else block.at(0, start).at(0, j)
                     )
                     out = _Output(targets.at(0, start).pinned(0, j), adds, repeated)
                     _outer_tile(plan, rows, source, out, depth, columns)
 
-            for_panels(multiply)
+    for first_column, width in _blocks(b, p.n, plan.width):
+        for k, depth in _blocks(b, p.k, plan.depth):
+            multiply(first_column, width, k, depth)
+
+
+def _blocks(b: ir.IRBuilder, size: int, step: int) -> Iterator[tuple[Index, Index]]:
+    """The start and length of each block. The last may be short."""
+    for start in span(b, 0, size, step):
+        yield start, least(b, step, size - start) if size % step else step
 
 
 def lane_sums(b: ir.IRBuilder, vectors: list[ir.Value]) -> ir.Value:
@@ -227,24 +214,23 @@ def emit_inner_products(b: ir.IRBuilder, plan: InnerPlan, left: Matrix, right: M
     p = plan.product
 
     def add_terms(k: Index, depth: Index, count: int) -> None:
-        with (
-            overlapping(b, p.n, plan.columns) as (j, repeated_columns),
-            overlapping(b, p.m, plan.rows) as (i, repeated),
-        ):
-            tile = _inner_tile(plan, left.at(i, k), right.at(k, j), depth, count)
-            out = _Output(c.pinned(i, j), _adds(b, p, k), repeated)
-            rows = [row.pointer for row in out.rows(plan.rows, -p.m % plan.rows, plan.columns)]
-            sums = [lane_sums(b, row) for row in tile]
-            totals = out.plus_old(sums, lambda row: llvm.load_vector(b, rows[row], plan.columns))
-            fresh = None
-            if p.n % plan.columns:
-                positions = ir.Constant(ir.VectorType(llvm.I64, plan.columns), list(range(plan.columns)))
-                fresh = b.icmp_signed(">=", positions, llvm.splat(b, repeated_columns, plan.columns))
-            for total, row in zip(totals, rows, strict=True):
-                llvm.store_vector(b, total, row, fresh)
+        for j, repeated_columns in tiles(b, p.n, plan.columns):
+            for i, repeated in tiles(b, p.m, plan.rows):
+                tile = _inner_tile(plan, left.at(i, k), right.at(k, j), depth, count)
+                out = _Output(c.pinned(i, j), _adds(b, p, k), repeated)
+                rows = [row.pointer for row in out.rows(plan.rows, -p.m % plan.rows, plan.columns)]
+                sums = [lane_sums(b, row) for row in tile]
+                totals = out.plus_old(sums, rows, lambda row: simd.load_vector(b, row, plan.columns))
+                fresh = None
+                if p.n % plan.columns:
+                    positions = ir.Constant(ir.VectorType(llvm.I64, plan.columns), list(range(plan.columns)))
+                    fresh = b.icmp_signed(
+                        ">=", positions, llvm.splat(b, value_of(repeated_columns), plan.columns)
+                    )
+                for total, row in zip(totals, rows, strict=True):
+                    simd.store_vector(b, total, row, fresh)
 
     last = (ceil_div(p.k, plan.depth) - 1) * plan.depth
-    if last:
-        with loop(b, last, plan.depth) as k:
-            add_terms(k, plan.depth, 0)
+    for k in span(b, 0, last, plan.depth):
+        add_terms(k, plan.depth, 0)
     add_terms(last, p.k - last - p.k % plan.lanes, p.k % plan.lanes)

@@ -1,22 +1,15 @@
-"""Strided matrices in generated code, and the loops and partial vectors that walk them."""
+"""Strided matrices in generated code, and the partial vectors that walk them."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from llvmlite import ir
 
-from fad.backends.cpu import jit, llvm
+from fad.backends import llvm
+from fad.backends.cpu import jit, simd
 from fad.backends.cpu.zero_wins import has_non_finite
-
-Index: TypeAlias = ir.Value | int
-
-
-def index(value: Index) -> ir.Value:
-    return llvm.i64(value) if isinstance(value, int) else value
+from fad.backends.llvm.number import Index, span
 
 
 @dataclass(frozen=True)
@@ -31,7 +24,7 @@ class Matrix:
             if isinstance(position, int):
                 fixed += position * stride
             else:
-                pointer = b.gep(pointer, [b.mul(position, llvm.i64(stride))])
+                pointer = b.gep(pointer, [(position * stride).value])
         return b.gep(pointer, [llvm.i64(fixed)]) if fixed else pointer
 
     def at(self, row: Index, column: Index) -> Matrix:
@@ -48,61 +41,23 @@ class Matrix:
         return Matrix(self.builder, hidden, self.strides)
 
 
-def minimum(b: ir.IRBuilder, x: Index, y: Index) -> ir.Value:
-    return llvm.intrinsic(b, "smin", index(x), index(y))
-
-
-@contextlib.contextmanager
-def loop(b: ir.IRBuilder, stop: Index, step: int = 1) -> Iterator[Index]:
-    """`range(0, stop, step)`, with no loop where that is known to be one pass."""
-    if isinstance(stop, int) and 0 < stop <= step:
-        yield 0
-    else:
-        with llvm.counted(b, llvm.i64(0), index(stop), step) as position:
-            yield position
-
-
-@contextlib.contextmanager
-def blocks(b: ir.IRBuilder, size: int, step: int) -> Iterator[tuple[Index, Index]]:
-    """The start and length of each block. The last may be short."""
-    with loop(b, size, step) as start:
-        if size <= step or size % step == 0:
-            yield start, min(size, step)
-        else:
-            yield start, minimum(b, step, b.sub(llvm.i64(size), start))
-
-
-@contextlib.contextmanager
-def overlapping(b: ir.IRBuilder, size: Index, step: int) -> Iterator[tuple[Index, Index]]:
-    """The start of each tile of exactly `step`, and how much of it the previous tile has covered.
-
-    Moving the last tile back to fit repeats a little work, but needs no code for a smaller tile.
-    """
-    with loop(b, size, step) as position:
-        if isinstance(size, int) and size % step == 0:
-            yield position, 0
-        else:
-            start = minimum(b, position, b.sub(index(size), llvm.i64(step)))
-            yield start, b.sub(position, start)
-
-
 def first_lanes(count: int, lanes: int) -> ir.Constant:
     return ir.Constant(ir.VectorType(llvm.I1, lanes), [int(lane < count) for lane in range(lanes)])
 
 
 def load_first(b: ir.IRBuilder, pointer: ir.Value, count: int, lanes: int) -> ir.Value:
     """A vector that is zero beyond its first `count` lanes."""
-    return llvm.load_vector(b, pointer, lanes, first_lanes(count, lanes) if count < lanes else None)
+    return simd.load_vector(b, pointer, lanes, first_lanes(count, lanes) if count < lanes else None)
 
 
 def store_first(b: ir.IRBuilder, vector: ir.Value, pointer: ir.Value, count: int) -> None:
     lanes = llvm.lanes(vector)
     if count >= lanes:
-        llvm.store_vector(b, vector, pointer)
+        simd.store_vector(b, vector, pointer)
     elif jit.target().vector_bytes == 64:
-        llvm.store_vector(b, vector, pointer, first_lanes(count, lanes))
+        simd.store_vector(b, vector, pointer, first_lanes(count, lanes))
     else:  # LLVM splits this into plain stores; AVX2's masked store is very slow on AMD
-        llvm.store_vector(b, llvm.shuffle(b, vector, None, range(count)), pointer)
+        simd.store_vector(b, llvm.shuffle(b, vector, None, range(count)), pointer)
 
 
 def any_non_finite(matrix: Matrix, shape: tuple[int, int]) -> ir.Value:
@@ -113,12 +68,9 @@ def any_non_finite(matrix: Matrix, shape: tuple[int, int]) -> ir.Value:
     lanes = 32 if matrix.strides[1] == 1 else 1
     total = llvm.stack_slot(b, ir.VectorType(matrix.pointer.type.pointee, lanes))
     b.store(ir.Constant(total.type.pointee, None), total)
-    with loop(b, rows) as i:
-        add = lambda j, count: b.store(
-            b.fadd(b.load(total), load_first(b, matrix.address(i, j), count, lanes)), total
-        )
-        with loop(b, columns - columns % lanes, lanes) as j:
-            add(j, lanes)
-        if columns % lanes:
-            add(columns - columns % lanes, columns % lanes)
+    for i in span(b, 0, rows):
+        whole = columns - columns % lanes
+        for start, stop, count in ((0, whole, lanes), (whole, columns, columns - whole)):
+            for j in span(b, start, stop, lanes):
+                b.store(b.fadd(b.load(total), load_first(b, matrix.address(i, j), count, lanes)), total)
     return has_non_finite(b, b.load(total))

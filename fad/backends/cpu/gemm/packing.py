@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from fad.backends.cpu import llvm
-from fad.backends.cpu.gemm.matrix import Index, Matrix, index, load_first, loop, minimum
+from fad.backends import llvm
+from fad.backends.cpu import simd
+from fad.backends.cpu.gemm.matrix import Matrix, load_first
 from fad.backends.cpu.gemm.plan import OuterPlan
+from fad.backends.llvm.number import Index, least, span
 
 
 def pack(plan: OuterPlan, source: Matrix, panels: Matrix, depth: Index, width: Index, columns: int) -> None:
@@ -18,18 +20,18 @@ def pack(plan: OuterPlan, source: Matrix, panels: Matrix, depth: Index, width: I
     """
     b, p, lanes = source.builder, plan.product, plan.lanes
     if p.b_rows_are_dense:
-        with loop(b, depth) as k, loop(b, width, plan.columns) as j:
-            row, out = source.pinned(k, j), panel(plan, panels, j).pinned(k, 0)
-            for start in range(0, columns, lanes):
-                vector = load_first(b, row.address(0, start), columns - start, lanes)
-                llvm.store_vector(b, vector, out.address(0, start))
+        for k in span(b, 0, depth):
+            for j in span(b, 0, width, plan.columns):
+                row, out = source.pinned(k, j), panel(plan, panels, j).pinned(k, 0)
+                for start in range(0, columns, lanes):
+                    vector = load_first(b, row.address(0, start), columns - start, lanes)
+                    simd.store_vector(b, vector, out.address(0, start))
         return
-    with loop(b, width, plan.columns) as j:
+    for j in span(b, 0, width, plan.columns):
         whole, rest = columns - columns % lanes, columns % lanes
         strips, out = source.at(0, j), panel(plan, panels, j)
-        if whole:
-            with loop(b, whole, lanes) as start:
-                _pack_strip(plan, strips.at(0, start), out.at(0, start), depth, lanes)
+        for first in span(b, 0, whole, lanes):
+            _pack_strip(plan, strips.at(0, first), out.at(0, first), depth, lanes)
         if rest:
             _pack_strip(plan, strips.at(0, whole), out.at(0, whole), depth, rest)
 
@@ -43,25 +45,25 @@ def _pack_strip(plan: OuterPlan, source: Matrix, out: Matrix, depth: Index, colu
     b, p = source.builder, plan.product
     group = 16 // p.dtype.itemsize
     if source.strides[0] != 1 or 0 < p.k % plan.depth < group or p.k < group:
-        with loop(b, depth) as k:
+        for k in span(b, 0, depth):
             row, vector = (
                 source.pinned(k, 0),
                 ir.Constant(ir.VectorType(out.pointer.type.pointee, plan.lanes), None),
             )
             for j in range(columns):
-                vector = b.insert_element(vector, b.load(row.address(0, j)), ir.Constant(llvm.I32, j))
-            llvm.store_vector(b, vector, out.address(k, 0))
+                vector = b.insert_element(vector, b.load(row.address(0, j)), llvm.I32(j))
+            simd.store_vector(b, vector, out.address(k, 0))
         return
     # Loads put each 16 bytes in its place, which leaves only the cheap shuffles within 16 bytes.
-    with loop(b, depth, group) as k:
+    for k in span(b, 0, depth, group):
         if p.k % group:  # the last group moves back to fit: every block is at least one group deep
-            k = minimum(b, k, b.sub(index(depth), llvm.i64(group)))
+            k = least(b, k, depth - group)
         rows, targets = source.pinned(k, 0), out.pinned(k, 0)
-        pieces = [llvm.load_vector(b, rows.address(0, j), group) for j in range(columns)]
+        pieces = [simd.load_vector(b, rows.address(0, j), group) for j in range(columns)]
         pieces += [ir.Constant(pieces[0].type, None)] * (plan.lanes - columns)
         vectors = [_concatenate(b, pieces[j::group]) for j in range(group)]
         for i, vector in enumerate(_transpose_groups(b, vectors)):
-            llvm.store_vector(b, vector, targets.address(i, 0))
+            simd.store_vector(b, vector, targets.address(i, 0))
 
 
 def _concatenate(b: ir.IRBuilder, pieces: Sequence[ir.Value]) -> ir.Value:

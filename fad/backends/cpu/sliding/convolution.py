@@ -8,13 +8,15 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from fad.backends.cpu import jit, llvm
+from fad.backends import llvm
+from fad.backends.cpu import jit, simd
 from fad.backends.cpu.forms import form
 from fad.backends.cpu.gemm.kernels import lane_sums
 from fad.backends.cpu.gemm.matrix import load_first, store_first
 from fad.backends.cpu.sliding.packing import Piece, pack_sources, pack_targets, unpack
-from fad.backends.cpu.sliding.writer import Index, Writer, emit_chunks, unravel
+from fad.backends.cpu.sliding.writer import Writer, emit_chunks, unravel
 from fad.backends.cpu.zero_wins import MultiplyAdd, Tile, summed
+from fad.backends.llvm.number import Index, least, tiles
 from fad.loops.statements import Call
 from fad.schedule.cpu.sliding import TALLEST_TILE, WIDEST_TILE, Plan
 from fad.schedule.sizes import ceil_div
@@ -96,14 +98,14 @@ def _images(plan: Plan, w: Writer, chunk: Index, slot: Index, pointers: Sequence
         sums = summed(b, functools.partial(tile_sums, weights, initial, phase, place), op.zero_wins)
         out = w.pinned(planes, place)
         for (i, row), j in itertools.product(enumerate(sums), range(columns)):
-            llvm.store_vector(b, row[j], w.at(out, i * plan.target_pitch + j * w.lanes))
+            simd.store_vector(b, row[j], w.at(out, i * plan.target_pitch + j * w.lanes))
 
     first_unit, units = w.share(plan.pieces * plan.groups * plan.parts, chunk, plan.chunks)
     for unit in w.range(0, units):
         number, group, part = unravel(first_unit + unit, plan.pieces, plan.groups, plan.parts)
         piece, (first, count) = Piece.numbered(w, plan, number), w.share(plan.targets, part, plan.parts)
         pack_sources(w, plan, piece, group, source, packed)
-        for start, repeated in w.tiles(count, rows):
+        for start, repeated in tiles(w.b, count, rows):
             channel = group * plan.targets + first + start
             weights = w.at(weight, group * (plan.weights // plan.groups) + (first + start) * target_stride)
             for phase in w.range(0, len(starts) - 1):
@@ -137,7 +139,7 @@ def _weights(plan: Plan, w: Writer, chunk: Index, slot: Index, pointers: Sequenc
         channel, is_first = group * plan.targets + first, w.is_inside(number, 1)
         partial = w.at(workspace, plan.chunks * plan.chunk_size + (number - 1) * plan.partial_pitch)
         sums = w.at(b.select(is_first, result, partial), channel * row_size)
-        w.clear(sums, count * row_size * (w.least(number, 1) if plan.op.adds else 1))
+        w.clear(sums, count * row_size * (least(w.b, number, 1) if plan.op.adds else 1))
         first_piece, pieces = w.share(plan.pieces, number, plan.slices)
         for k in w.range(0, pieces):
             piece = Piece.numbered(w, plan, first_piece + k)
@@ -170,8 +172,8 @@ def _add_inner_products(
                         w.add_product(row[j], factor, met, add)
         return [list(map(b.load, row)) for row in sums]
 
-    for top, repeated_rows in w.tiles(count, rows):
-        for left, repeated in w.tiles(row_size, columns):
+    for top, repeated_rows in tiles(w.b, count, rows):
+        for left, repeated in tiles(w.b, row_size, columns):
             places = [unravel(left + j, plan.sources, len(offsets)) for j in range(columns)]
             sources = [w.pinned(packed, c * plan.channel_pitch + w.lookup(offsets, tap)) for c, tap in places]
             sums = summed(b, functools.partial(tile_sums, top, sources), plan.op.zero_wins)

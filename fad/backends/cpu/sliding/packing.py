@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from fad.backends.cpu import llvm
+from fad.backends import llvm
+from fad.backends.cpu import simd
 from fad.backends.cpu.gemm.matrix import load_first, store_first
-from fad.backends.cpu.sliding.writer import Index, Writer, unravel
+from fad.backends.cpu.sliding.writer import Writer, unravel
+from fad.backends.llvm.number import Index, least
 from fad.schedule.cpu.sliding import Packing, Plan, per_vector
 from fad.schedule.sizes import ceil_div
 
@@ -25,7 +27,7 @@ class Piece:
     def numbered(w: Writer, plan: Plan, number: Index) -> Piece:
         block, band = unravel(number, plan.pieces // plan.bands, plan.bands)
         first = block * plan.images
-        images = w.least(plan.images, plan.batch - first) if plan.batch % plan.images else plan.images
+        images = least(w.b, plan.images, plan.batch - first) if plan.batch % plan.images else plan.images
         return Piece(first, images, band * plan.rows.count)
 
 
@@ -45,7 +47,7 @@ def _planes(
     for block in w.range(0, blocks):
         tall, wide, image = unravel(block, rows.blocks, columns.blocks, plan.images)
         top = w.lookup(rows.origins, tall) + piece.first_row * rows.step
-        stop = row_stop * w.least(1, piece.images - w.least(image, piece.images))
+        stop = row_stop * least(w.b, 1, piece.images - least(w.b, image, piece.images))
         for back in w.range(0, last + 1, count):
             place = last - back
             first = w.lookup(columns.origins, wide) + place * columns.step
@@ -59,11 +61,11 @@ def _planes(
                 else:
                     start = w.at(source, image * image_stride + row * columns.size)
                     vector = w.load_strided(start, first, columns.step, columns.size, exists)
-                llvm.store_vector(
+                simd.store_vector(
                     b, vector, w.at(packed, block * plan.image_pitch + k * columns.extent + place)
                 )
     for start in w.range(blocks * plan.image_pitch, pitch, w.lanes, unroll=4):
-        llvm.store_vector(b, w.filled(0), w.at(packed, start))
+        simd.store_vector(b, w.filled(0), w.at(packed, start))
 
 
 def pack_sources(
@@ -86,7 +88,7 @@ def pack_targets(
         Packing(height, 1, (0,), plan.rows.extent, height),
         Packing(width, 1, (0,), plan.columns.extent, width),
     )
-    row_stop = w.least(piece.first_row + plan.rows.count, height)
+    row_stop = least(w.b, piece.first_row + plan.rows.count, height)
     image_stride = plan.groups * plan.targets * height * width
     _planes(w, plan, piece, axes, row_stop, None, 0, packed, plan.target_pitch)
     for channel in w.range(0, count):
@@ -111,7 +113,7 @@ def unpack(
     else:
         height, width, row_step, column_step = op.rows.count, op.columns.count, 1, 1
     top = piece.first_row * row_step + phases[0]
-    rows = w.least(plan.rows.count, (height + row_step - 1 - top) // row_step)
+    rows = least(w.b, plan.rows.count, (height + row_step - 1 - top) // row_step)
     for image in w.range(0, piece.images):
         first = ((piece.first_image + image) * (plan.groups * plan.targets) + channel) * height + top
         for k in w.range(0, rows):
@@ -138,5 +140,5 @@ def _interleave(w: Writer, plan: Plan, values: ir.Value, row: ir.Value, phase: I
         mask, place = b.and_(w.inside(first, lanes, plan.op.columns.size), is_own), w.at(row, first)
         vector = llvm.shuffle(b, w.load(values, start), None, [lane // stride for lane in lanes])
         if plan.op.adds:
-            vector = b.fadd(llvm.load_vector(b, place, len(lanes), mask), vector)
-        llvm.store_vector(b, vector, place, mask)
+            vector = b.fadd(simd.load_vector(b, place, len(lanes), mask), vector)
+        simd.store_vector(b, vector, place, mask)

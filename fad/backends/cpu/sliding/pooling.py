@@ -7,10 +7,12 @@ from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
 
-from fad.backends.cpu import llvm
+from fad.backends import llvm
+from fad.backends.cpu import simd
 from fad.backends.cpu.forms import form
 from fad.backends.cpu.gemm.matrix import load_first, store_first
-from fad.backends.cpu.sliding.writer import Index, Writer, emit_chunks
+from fad.backends.cpu.sliding.writer import Writer, emit_chunks
+from fad.backends.llvm.number import Index
 from fad.loops.statements import Call
 from fad.ops.pooling import MaxPool, Pool, PoolSpread
 from fad.schedule.cpu.sliding import PoolPlan, per_vector
@@ -123,7 +125,7 @@ def _shares(
             mask = w.only_if(reaches, w.inside(v - back, lanes, columns.count))
             place = (plane * rows.count + u) * columns.count + v - back
             share, *taps = (
-                llvm.shuffle(b, llvm.load_vector(b, w.at(pointer, place), w.lanes, mask), None, owners)
+                llvm.shuffle(b, simd.load_vector(b, w.at(pointer, place), w.lanes, mask), None, owners)
                 for pointer in (y, *winners)
             )
             counts = w.inside(j, offsets, columns.taps)

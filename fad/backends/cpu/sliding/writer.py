@@ -1,48 +1,19 @@
-"""Writes loop nests as IR in nearly Python's own words: `for` over a range, and integers with operators."""
+"""What the convolutions and pooling share: masks, rows of vectors, and chunks for threads."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 
-from fad.backends.cpu import jit, llvm, pool
+from fad.backends import llvm
+from fad.backends.cpu import jit, pool, simd
 from fad.backends.cpu.gemm.matrix import Matrix
-from fad.backends.cpu.llvm import BYTES, I1, I32, I64, VOID
 from fad.backends.cpu.zero_wins import MultiplyAdd
+from fad.backends.llvm import BYTES, I1, I32, I64, VOID
+from fad.backends.llvm.number import Index, Number, span, value_of
 from fad.schedule.cpu.sliding import per_vector
-
-
-def _operator(name: str, swap: bool = False, neutral: int | None = None) -> Callable[[Int, Index], Int]:
-    def apply(self: Int, other: Index) -> Int:
-        if other == neutral:
-            return self
-        operands = self.value, value_of(other)
-        return Int(self.b, getattr(self.b, name)(*(operands[::-1] if swap else operands)))
-
-    return apply
-
-
-@dataclass(frozen=True, eq=False)
-class Int:
-    """An int64 of the generated code. Only those of 0 or more may be divided."""
-
-    b: ir.IRBuilder
-    value: ir.Value
-
-    __add__ = __radd__ = _operator("add", neutral=0)
-    __mul__ = __rmul__ = _operator("mul", neutral=1)
-    __sub__, __rsub__ = _operator("sub", neutral=0), _operator("sub", swap=True)
-    __floordiv__, __mod__ = _operator("udiv", neutral=1), _operator("urem")
-
-
-Index: TypeAlias = Int | int
-
-
-def value_of(number: Index) -> ir.Value:
-    return number.value if isinstance(number, Int) else llvm.i64(number)
 
 
 def unravel(number: Index, *extents: int) -> list[Index]:
@@ -62,12 +33,7 @@ class Writer:
     # ---- Loops. The body of a `for` over one of these is run once for each copy that is emitted.
 
     def range(self, start: Index, stop: Index, step: int = 1, unroll: int = 1) -> Iterator[Index]:
-        """A loop that is known to make at most `unroll` passes is written out."""
-        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step * unroll:
-            yield from range(start, stop, step)
-        else:
-            with llvm.counted(self.b, value_of(start), value_of(stop), step) as position:
-                yield Int(self.b, position)
+        return span(self.b, start, stop, step, unroll)
 
     def vectors(self, size: int, lanes: int) -> Iterator[tuple[Index, int]]:
         """The start and length of each vector that covers `size` elements."""
@@ -77,24 +43,12 @@ class Writer:
         if whole < size:
             yield whole, size - whole
 
-    def tiles(self, size: Index, step: int) -> Iterator[tuple[Index, Index]]:
-        """The start of each tile of exactly `step`, and how much of it the previous tile has covered."""
-        for position in self.range(0, size, step):
-            fits = isinstance(size, int) and size % step == 0
-            start = position if fits else self.least(position, size - step)
-            yield start, 0 if fits else position - start
-
     def share(self, size: int, number: Index, count: int) -> tuple[Index, Index]:
         """The start and length of one of `count` nearly equal parts of range(size)."""
         start = number * size // count
         return start, size // count if size % count == 0 else (number + 1) * size // count - start
 
     # ---- Integers and masks
-
-    def least(self, x: Index, y: Index) -> Index:
-        if isinstance(x, int) and isinstance(y, int):
-            return min(x, y)
-        return Int(self.b, llvm.intrinsic(self.b, "smin", value_of(x), value_of(y)))
 
     def lookup(self, numbers: Sequence[int], position: Index) -> Index:
         if isinstance(position, int):
@@ -106,7 +60,7 @@ class Writer:
         table = ir.GlobalVariable(b.module, kind, b.module.get_unique_name("table"))
         table.linkage, table.global_constant = "internal", True
         table.initializer = ir.Constant(kind, list(numbers))
-        return Int(b, b.load(b.gep(table, [llvm.i64(0), position.value])))
+        return Number(b, b.load(b.gep(table, [llvm.i64(0), position.value])))
 
     def is_inside(self, position: Index, size: Index) -> ir.Value:
         """0 <= position < size."""
@@ -139,14 +93,14 @@ class Writer:
         return Matrix(self.b, self.at(pointer, offset), (0, 0)).pinned(0, 0).pointer
 
     def load(self, pointer: ir.Value, offset: Index = 0) -> ir.Value:
-        return llvm.load_vector(self.b, self.at(pointer, offset), self.lanes)
+        return simd.load_vector(self.b, self.at(pointer, offset), self.lanes)
 
     def load_strided(self, row: ir.Value, first: Index, stride: int, size: int, exists: ir.Value) -> ir.Value:
         """Elements `stride` apart from `first` on. They are 0 outside range(size), or unless the row `exists`."""
         count = per_vector(self.lanes, stride)
         width = self.lanes if count > 1 else 1
         mask = self.only_if(exists, self.inside(first, range(width), size))
-        loaded = llvm.load_vector(self.b, self.at(row, first), width, mask)
+        loaded = simd.load_vector(self.b, self.at(row, first), width, mask)
         return (
             loaded if count == width else llvm.shuffle(self.b, loaded, None, range(0, count * stride, stride))
         )
@@ -154,14 +108,14 @@ class Writer:
     def store_masked(self, vector: ir.Value, pointer: ir.Value, mask: ir.Value) -> None:
         b = self.b
         if jit.target().vector_bytes == 64:
-            llvm.store_vector(b, vector, pointer, mask)
+            simd.store_vector(b, vector, pointer, mask)
             return
         bits = b.bitcast(mask, ir.IntType(llvm.lanes(mask)))  # AVX2's masked store is very slow on AMD
         with b.if_else(b.icmp_signed("==", bits, bits.type(-1))) as (whole, partial):
             with whole:
-                llvm.store_vector(b, vector, pointer)
+                simd.store_vector(b, vector, pointer)
             with partial:
-                llvm.store_vector(b, vector, pointer, mask)
+                simd.store_vector(b, vector, pointer, mask)
 
     def clear(self, pointer: ir.Value, count: Index) -> None:
         start = self.b.bitcast(pointer, BYTES)
@@ -206,35 +160,24 @@ def emit_chunks(
 ) -> None:
     """Runs `body` for each chunk. Calls with equal keys share their code."""
     taken = llvm.stack_slot(b, I32, count)
-    llvm.store_vector(b, ir.Constant(ir.VectorType(I32, count), None), taken)
+    simd.store_vector(b, ir.Constant(ir.VectorType(I32, count), None), taken)
     pointers = [taken, *pointers]
-    module, layout = b.module, ir.LiteralStructType([pointer.type for pointer in pointers])
-    field = lambda b, context, k: b.gep(context, [I32(0), I32(k)])
-    known = vars(module).setdefault("sliding_chunks", {})
-    key = key, str(layout)
-    if key not in known:
-        inner = llvm.internal_function(module, module.get_unique_name("sliding"), VOID, [I64, BYTES])
-        inner.function.attributes.add("noinline")
-        number, context = inner.function.args[0], inner.bitcast(inner.function.args[1], layout.as_pointer())
-        flags, *own = (inner.load(field(inner, context, k)) for k in range(len(pointers)))
-        writer = Writer(inner, own[0].type.pointee)
+    types = [pointer.type for pointer in pointers]
+
+    def chunk(b: ir.IRBuilder, number: ir.Value, context: ir.Value) -> None:
+        flags, *own = llvm.unpacked(b, context, types)
+        writer = Writer(b, own[0].type.pointee)
         if count == 1:
             body(writer, 0, 0, own)
         else:
-            slot = _claim(inner, flags)
-            body(writer, Int(inner, number), Int(inner, slot), own)
-            inner.atomic_rmw("xchg", inner.gep(flags, [slot]), I32(0), "release")
-        inner.ret_void()
-        known[key] = inner.function
-    context = llvm.stack_slot(b, layout)
-    for k, pointer in enumerate(pointers):
-        b.store(pointer, field(b, context, k))
+            slot = _claim(b, flags)
+            body(writer, Number(b, number), Number(b, slot), own)
+            b.atomic_rmw("xchg", b.gep(flags, [slot]), I32(0), "release")
+
+    function = llvm.shared_function(b.module, ("sliding", key, *map(str, types)), VOID, [I64, BYTES], chunk)
+    context = llvm.packed(b, pointers)
     if threaded and count > 1:
-        # The pool names its worker after the function, so each call site brings a function of its own.
-        site = llvm.internal_function(module, module.get_unique_name("chunk"), VOID, [I64, BYTES])
-        site.call(known[key], site.function.args)
-        site.ret_void()
-        pool.emit_chunks(b, site.function, count, b.bitcast(context, BYTES))
+        pool.emit_chunks(b, function, count, context)
     else:
         with llvm.counted(b, llvm.i64(0), llvm.i64(count)) as number:
-            b.call(known[key], [number, b.bitcast(context, BYTES)])
+            b.call(function, [number, context])

@@ -13,8 +13,8 @@ from llvmlite import ir
 from fad.backends.cpu.vector_math.angles import acos, asin, atan, atan2, hypot
 from fad.backends.cpu.vector_math.exponential import cosh, erf, exp, expm1, sinh, tanh
 from fad.backends.cpu.vector_math.logarithm import acosh, asinh, atanh, log, log1p, log2, log10, power
-from fad.backends.cpu.vector_math.number import Number
 from fad.backends.cpu.vector_math.trigonometric import cos, sin, tan
+from fad.backends.llvm.number import Number
 
 
 def _emitter(formula: Callable[..., Number]) -> Callable[..., ir.Value]:

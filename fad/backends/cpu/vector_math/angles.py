@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 
 from fad.backends.cpu.vector_math import coefficients
-from fad.backends.cpu.vector_math.number import Number, multiply_add, polynomial, rarely, where
+from fad.backends.cpu.vector_math.parts import multiply_add, polynomial
+from fad.backends.llvm.number import Number, rarely, where
 
 # pi / 4 in two parts. The first is short enough that its multiples up to 4 are exact.
 _QUARTER_PI = {

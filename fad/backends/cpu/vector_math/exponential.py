@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from fad.backends.cpu.vector_math import coefficients
-from fad.backends.cpu.vector_math.number import Number, multiply_add, polynomial, rarely, where
+from fad.backends.cpu.vector_math.parts import multiply_add, polynomial
+from fad.backends.llvm.number import Number, rarely, where
 
 # ln 2 in two parts. The first is short enough that its product with any exponent is exact.
 LN2 = {32: (0.693145751953125, 1.4286068203094173e-06), 64: (0.6931471805598903, 5.497923018708371e-14)}

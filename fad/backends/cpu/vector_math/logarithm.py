@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from fad.backends.cpu import jit
 from fad.backends.cpu.vector_math import coefficients
 from fad.backends.cpu.vector_math.exponential import LN2, nearest_integer, power_of_two, scale
-from fad.backends.cpu.vector_math.number import Number, from_libm, multiply_add, polynomial, rarely, where
+from fad.backends.cpu.vector_math.parts import from_libm, multiply_add, polynomial
+from fad.backends.llvm.number import Number, rarely, where
 
 _ROOT_HALF_BITS = {32: 0x3F3504F3, 64: 0x3FE6A09E667F3BCD}
 _TWO_THIRDS = (2 / 3, 2.0**-53 / 3)  # rounded, and what the rounding lost

@@ -6,10 +6,12 @@ import math
 
 from llvmlite import ir
 
-from fad.backends.cpu import jit, llvm
+from fad.backends import llvm
+from fad.backends.cpu import jit
 from fad.backends.cpu.vector_math import coefficients
 from fad.backends.cpu.vector_math.exponential import nearest_integer
-from fad.backends.cpu.vector_math.number import Number, from_libm, multiply_add, polynomial, where
+from fad.backends.cpu.vector_math.parts import from_libm, multiply_add, polynomial
+from fad.backends.llvm.number import Number, where
 
 # pi / 2 as a sum: each part is what the earlier ones leave, rounded.
 _HALF_PI = {

@@ -10,9 +10,9 @@ def python_function(name: str, result: Any, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
-_name = python_function("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
+capsule_name = python_function("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
 _pointer = python_function("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 
 
 def capsule_address(capsule: Any) -> int:
-    return _pointer(capsule, _name(capsule))
+    return _pointer(capsule, capsule_name(capsule))

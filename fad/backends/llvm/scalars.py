@@ -6,29 +6,24 @@ import collections
 import contextlib
 from collections.abc import Callable, Mapping
 
+import numpy as np
 from llvmlite import ir
 
-from fad.backends.cpu import arithmetic
-from fad.backends.cpu.arithmetic import number, operate
-from fad.backends.cpu.llvm import I8, constant, i64, lanes, widened
+from fad.backends.llvm import I8, arithmetic, constant, i64, lanes, widened
+from fad.backends.llvm.arithmetic import number, operate
 from fad.loops.exprs import Apply, Buffer, Expr, Inside, Literal, Load, Position, load
 from fad.loops.index import Axis, Computed, Index, Quotient, Term
 from fad.loops.statements import Store
 from fad.tape import BOOL, INDEX
 
+Axes = Mapping[Axis, ir.Value]
+
 
 class Scalars:
     """For one stretch of straight-line code, in which each expression is computed once."""
 
-    def __init__(
-        self,
-        b: ir.IRBuilder,
-        address: Callable[[Buffer], ir.Value],
-        axes: Mapping[Axis, ir.Value],
-        is_step: bool = False,
-    ) -> None:
-        """`is_step` says that this is the body of a sequential loop, whose time is that of its longest chain."""
-        self.b, self.address, self.axes, self.is_step = b, address, axes, is_step
+    def __init__(self, b: ir.IRBuilder, address: Callable[[Buffer], ir.Value], axes: Axes) -> None:
+        self.b, self.address, self.axes = b, address, axes
         self._known: dict[Expr, ir.Value] = {}
         self._readers: dict[Buffer, list[Expr]] = collections.defaultdict(list)
 
@@ -52,10 +47,8 @@ class Scalars:
                 return number(value, dtype)
             case Apply(dtype, "cast", (operand,)):
                 return arithmetic.cast(self.b, self.value(operand), operand.dtype, dtype)
-            case Apply(dtype, "strong_multiply", operands) if self.is_step:
-                return arithmetic.strong_product_in_loop(self.b, dtype, *map(self.value, operands))
             case Apply(_, name, operands):
-                return operate(self.b, name, operands[-1].dtype, *map(self.value, operands))
+                return self.apply(name, operands[-1].dtype, *map(self.value, operands))
             case Load(_, buffer, index, guarded):
                 return self.read(buffer, index, guarded)
             case Position(_, index):
@@ -64,7 +57,14 @@ class Scalars:
                 return self.inside(index, extent)
         raise TypeError(expr)
 
-    def index(self, index: Index, axes: Mapping[Axis, ir.Value] | None = None) -> ir.Value:
+    def apply(self, name: str, dtype: np.dtype, *x: ir.Value) -> ir.Value:
+        """`dtype` is that of the last operand."""
+        return self.maths(name, *x) if arithmetic.is_maths(name, dtype) else operate(self.b, name, dtype, *x)
+
+    def maths(self, name: str, *operands: ir.Value) -> ir.Value:
+        raise NotImplementedError(name)
+
+    def index(self, index: Index, axes: Axes | None = None) -> ir.Value:
         """A vector, if any of its terms is."""
         total = None
         for term, coefficient in index.terms:
@@ -75,7 +75,7 @@ class Scalars:
             return i64(index.offset)
         return self.b.add(total, constant(total.type, index.offset)) if index.offset else total
 
-    def _term(self, term: Term, axes: Mapping[Axis, ir.Value]) -> ir.Value:
+    def _term(self, term: Term, axes: Axes) -> ir.Value:
         if isinstance(term, Axis):
             return axes[term]
         if isinstance(term, Computed):
@@ -102,7 +102,10 @@ class Scalars:
         position = self.index(index)
         if guarded:
             position = self.b.select(self.inside(index, buffer.size), position, i64(0))
-        return self.from_memory(buffer, self.b.load(self.b.gep(self.address(buffer), [position])))
+        return self.from_memory(buffer, self.fetch(buffer, self.b.gep(self.address(buffer), [position])))
+
+    def fetch(self, buffer: Buffer, place: ir.Value) -> ir.Value:
+        return self.b.load(place)
 
     def store(self, store: Store) -> None:
         self.write(store, self.value(store.value), store.when and self.value(store.when))
@@ -114,14 +117,20 @@ class Scalars:
             when = self.both(when, self.inside(store.index, buffer.size))
         value = arithmetic.cast(b, value, store.value.dtype, buffer.dtype)
         with contextlib.nullcontext() if when is None else b.if_then(when, likely=True):
-            if store.combine:
-                value = operate(
-                    b, store.combine, buffer.dtype, self.from_memory(buffer, b.load(place)), value
-                )
-            b.store(self.to_memory(buffer, value), place)
+            stored = self.put(store, place, value)
         self.forget(buffer)
-        if when is None and not store.index.exprs:
-            self.remember(load(buffer, store.index, trusted=True), value)
+        if when is None and stored is not None and not store.index.exprs:
+            self.remember(load(buffer, store.index, trusted=True), stored)
+
+    def put(self, store: Store, place: ir.Value, value: ir.Value) -> ir.Value | None:
+        """Stores or accumulates, and gives what the element then holds, if that is known."""
+        buffer = store.buffer
+        if store.combine:
+            old = self._known.get(load(buffer, store.index, trusted=True))
+            old = self.from_memory(buffer, self.b.load(place)) if old is None else old
+            value = operate(self.b, store.combine, buffer.dtype, old, value)
+        self.b.store(self.to_memory(buffer, value), place)
+        return value
 
     def both(self, first: ir.Value | None, second: ir.Value | None) -> ir.Value | None:
         """The conjunction of two conditions, either of which may be absent."""

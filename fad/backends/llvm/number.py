@@ -1,13 +1,14 @@
-"""LLVM values with Python's operators, so that the maths functions read as formulas."""
+"""LLVM values with Python's operators, and loops as `for` statements, so that emitters read as plain code."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from llvmlite import ir
 
-from fad.backends.cpu import jit, llvm
+from fad.backends import llvm
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Number:
         return Number(self.builder, llvm.constant(self.value.type, float(other) if self.is_float else other))
 
     def _apply(self, instruction: str, other: Number | float) -> Number:
+        if (instruction, other) in (("add", 0), ("sub", 0), ("mul", 1), ("udiv", 1)):
+            return self
         return Number(self.builder, getattr(self.builder, instruction)(self.value, self.like(other).value))
 
     def _compare(self, relation: str, other: Number | float) -> Number:
@@ -61,7 +64,15 @@ class Number:
         return self.like(other) - self
 
     def __mul__(self, other: Number | float) -> Number:
-        return self._apply("fmul", other)
+        return self._apply("fmul" if self.is_float else "mul", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __floordiv__(self, other: Number | int) -> Number:
+        return self._apply("udiv", other)
+
+    def __mod__(self, other: Number | int) -> Number:
+        return self._apply("urem", other)
 
     def __truediv__(self, other: Number | float) -> Number:
         return self._apply("fdiv", other)
@@ -134,48 +145,39 @@ def rarely(condition: Number, yes: Number, no: Number | float) -> Number:
     """As `where`. For a scalar LLVM then takes a branch, which keeps the test off the critical path."""
     result = where(condition, yes, no)
     if not llvm.lanes(result.value):
-        odds = ["branch_weights", ir.Constant(llvm.I32, 1), ir.Constant(llvm.I32, 2000)]
+        odds = ["branch_weights", llvm.I32(1), llvm.I32(2000)]
         result.value.set_metadata("prof", result.builder.module.add_metadata(odds))
     return result
 
 
-def multiply_add(x: Number, y: Number | float, z: Number | float) -> Number:
-    """x * y + z. Whether it rounds once is settled here: LLVM's choice could vary between kernels."""
-    return x.intrinsic("fma", y, z) if jit.target().fused_multiply_add else x * y + z
+Index: TypeAlias = Number | int
 
 
-def polynomial(x: Number, coefficients: Sequence[float]) -> Number:
-    """Estrin's scheme, whose latency is logarithmic in the degree. The lowest power comes first."""
-    terms = [x.like(c) for c in coefficients]
-    while True:
-        pairs = [multiply_add(x, high, low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
-        terms = pairs + terms[2 * len(pairs) :]
-        if len(terms) == 1:
-            return terms[0]
-        x = x * x
+def value_of(number: Index) -> ir.Value:
+    return number.value if isinstance(number, Number) else llvm.i64(number)
 
 
-def from_libm(name: str, *arguments: Number) -> Number:
-    """The C library's double-precision `name` of each lane, through one function for each type."""
-    caller, kind = arguments[0].builder, arguments[0].value.type
-    symbol = f"fad_libm_{name}_{llvm.suffix(kind)}"
-    if symbol not in caller.module.globals:
-        b = llvm.internal_function(caller.module, symbol, kind, [kind] * len(arguments))
-        b.function.attributes.add("noinline")
-        b.function.attributes.add("readnone")
+def least(b: ir.IRBuilder, x: Index, y: Index) -> Index:
+    if isinstance(x, int) and isinstance(y, int):
+        return min(x, y)
+    return Number(b, llvm.intrinsic(b, "smin", value_of(x), value_of(y)))
 
-        def one_lane(values: Sequence[ir.Value]) -> ir.Value:
-            result = llvm.call(b, name, llvm.F64, *(b.fpext(value, llvm.F64) for value in values))
-            # Else LLVM rewrites pow(x, 2.0) in those modules where it sees the 2, which can change a bit.
-            result.callee.attributes.add("nobuiltin")
-            return b.fptrunc(result, llvm.element(kind))
 
-        if count := llvm.lanes(arguments[0].value):
-            results = llvm.stack_slot(b, llvm.element(kind), count)
-            with llvm.counted(b, llvm.i64(0), llvm.i64(count)) as lane:
-                result = one_lane([b.extract_element(vector, lane) for vector in b.function.args])
-                b.store(result, b.gep(results, [lane]))
-            b.ret(llvm.load_vector(b, results, count))
-        else:
-            b.ret(one_lane(b.function.args))
-    return Number(caller, caller.call(caller.module.globals[symbol], [a.value for a in arguments]))
+def span(b: ir.IRBuilder, start: Index, stop: Index, step: int = 1, unroll: int = 1) -> Iterator[Index]:
+    """The body of a `for` over this is emitted once, or for each pass if there are known to be at most `unroll`."""
+    if isinstance(start, int) and isinstance(stop, int) and stop - start <= step * unroll:
+        yield from range(start, stop, step)
+    else:
+        with llvm.counted(b, value_of(start), value_of(stop), step) as position:
+            yield Number(b, position)
+
+
+def tiles(b: ir.IRBuilder, size: Index, step: int) -> Iterator[tuple[Index, Index]]:
+    """The start of each tile of exactly `step`, and how much of it the previous tile has covered.
+
+    Moving the last tile back to fit repeats a little work, but needs no code for a smaller tile.
+    """
+    for position in span(b, 0, size, step):
+        fits = isinstance(size, int) and size % step == 0
+        start = position if fits else least(b, position, size - step)
+        yield start, 0 if fits else position - start
