@@ -7,6 +7,7 @@ import dataclasses
 import numbers
 from collections.abc import Iterator
 from contextvars import ContextVar
+from typing import Any
 
 from fad.errors import ArgumentError
 
@@ -22,6 +23,15 @@ class Options:
 # One object for each setting, so that a call's fast path compares them by identity.
 _interned = {Options(): Options()}
 current: ContextVar[Options] = ContextVar("fad.options", default=_interned[Options()])
+
+
+@contextlib.contextmanager
+def assigned(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 @contextlib.contextmanager
@@ -49,8 +59,5 @@ def options(
         ):
             raise ArgumentError(f"memory_limit must be a number of bytes, 1 or more, not {memory_limit!r}.")
         changed = dataclasses.replace(changed, memory_limit=int(min(memory_limit, 2**60)))
-    token = current.set(_interned.setdefault(changed, changed))
-    try:
+    with assigned(current, _interned.setdefault(changed, changed)):
         yield
-    finally:
-        current.reset(token)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from fad import capture, ops, tree
@@ -13,13 +12,12 @@ from fad.ops.movement import with_batch
 from fad.runtime import typed
 from fad.runtime.compiled import Compiled
 from fad.runtime.decorator import decorator
+from fad.runtime.typed import Function
 from fad.tape import Atom
 from fad.trace.flat import Flat, traced
 from fad.trace.lifting import wrap
 from fad.transforms.batch import over_lanes
 from fad.transforms.control.nested import split
-
-Function = Callable[..., Any]
 
 
 def _axis(axis: Any, ndim: int, where: str) -> int:

@@ -5,12 +5,12 @@ Either way a branch gets the operands' own arrays in new containers, and the res
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from fad import capture, tree
 from fad.capture.control.reach import Reach
 from fad.runtime.decorator import check_callable
+from fad.runtime.typed import Function
 from fad.tape import building, current
 from fad.trace.agreement import agreed, check_key_order, traced_truth
 from fad.trace.carries import buffers_in, check_unspent, with_own_marks
@@ -22,7 +22,6 @@ from fad.trace.trace import active_trace, this_trace
 from fad.trace.tracer import Kind, Tracer
 from fad.transforms.control.cond import join
 
-Function = Callable[..., Any]
 _RESULTS = "the result of the first branch", "the result of the second"
 _RETURNED = "returned from fad.cond"
 

@@ -10,8 +10,8 @@ from fad.errors import ArgumentError, DTypeError, Source
 from fad.loops.exprs import Role
 from fad.loops.printer import Printer
 from fad.loops.statements import Block, Loop, Order, Program, Statement, walk
-from fad.runtime import saving
 from fad.runtime.compiled import unbound
+from fad.runtime.diagnostics import saving
 from fad.runtime.runners import checked_backend
 from fad.schedule.cpu.pipeline import cpu_program
 from fad.schedule.gpu.pipeline import gpu_program, launches

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fad import capture
@@ -11,10 +11,8 @@ from fad.runtime import typed
 from fad.runtime.compiled import Compiled
 from fad.runtime.decorator import argument_numbers, checked_argnums, decorator
 from fad.runtime.recording import loss_of, record
-from fad.runtime.typed import Argnums
+from fad.runtime.typed import Argnums, Function
 from fad.tape import full
-
-Function = Callable[..., Any]
 
 
 def _as_it_is(f: Function) -> Function:

@@ -12,6 +12,7 @@ from fad.capture.control.loops import traced_loop
 from fad.errors import ArgumentError, DTypeError, ShapeError
 from fad.numpy.protocol.operands import whole
 from fad.runtime.compiled import Compiled
+from fad.runtime.typed import Function
 from fad.tape import INDEX, Atom
 from fad.trace.agreement import traced_truth
 from fad.trace.carries import PlainCarry
@@ -22,8 +23,6 @@ from fad.trace.steering.watch import watch_start
 from fad.trace.trace import active_trace, this_trace
 from fad.trace.tracer import Kind
 from fad.transforms.control.loop import Trips
-
-Function = Callable[..., Any]
 
 _AS_ARRAYS = "Pass np.asarray of a list or a range, or xs=None with length= for a number of steps."
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from fad import capture
@@ -10,6 +9,7 @@ from fad.ops.movement import StopGradient
 from fad.runtime import typed
 from fad.runtime.compiled import Compiled
 from fad.runtime.decorator import decorator
+from fad.runtime.typed import Function
 from fad.tape import current, emit
 from fad.tape.builder import close
 from fad.trace.copies import fresh
@@ -17,8 +17,6 @@ from fad.trace.flat import wrap_like
 from fad.trace.tracer import Tracer
 from fad.transforms.control.checkpoint import Checkpoint
 from fad.tree import flatten
-
-Function = Callable[..., Any]
 
 
 def stop_gradient(tree: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,12 @@ from fad.runtime import typed
 from fad.runtime.compiled import Compiled, name_of
 from fad.runtime.decorator import decorator
 from fad.runtime.recording import Recording, loss_of, record
+from fad.runtime.typed import Function
 from fad.tape import Atom, Maybe, full, subtape
 from fad.trace.lifting import lift, wrap
 from fad.transforms.control.cond import cond
 from fad.transforms.control.nested import present
 from fad.transforms.vjp import Forward
-
-Function = Callable[..., Any]
 
 
 def _check_keywords(f: Function, given: Mapping[str, Any]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fad.tape import Atom, Primitive, Type, emit
+from fad.tape import Atom, Batched, Primitive, Type, emit
 
 
 class Annotated(Primitive):
@@ -38,7 +38,5 @@ class Annotation(Primitive):
     def evaluate(self, *inputs: Any) -> Sequence[Any]:
         return ()
 
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
+    def batch(self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]) -> Batched:
         return emit(self, *inputs), ()

@@ -13,7 +13,7 @@ from fad.loops.arrays import Array, Lowering
 from fad.loops.exprs import apply, literal
 from fad.loops.statements import Require
 from fad.ops.movement import broadcast
-from fad.tape import BOOL, FLOAT, Atom, Primitive, Type, emit
+from fad.tape import BOOL, FLOAT, Atom, Batched, Primitive, Type, emit
 
 Fault = Callable[[float], FadError]  # makes the error, from an offending value
 
@@ -49,9 +49,7 @@ class Check(Primitive):
     def expand(self, *inputs: Atom) -> Sequence[Atom] | None:
         return () if inputs[0].fill is True or inputs[0].size == 0 else None
 
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
+    def batch(self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]) -> Batched:
         shape = inputs[mapped.index(True)].shape
         return emit(self, *(broadcast(x, shape) for x in inputs)), ()
 

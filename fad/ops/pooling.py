@@ -23,7 +23,7 @@ from fad.loops.statements import Routine
 from fad.ops.convolution import Slide, contiguous, padded_part
 from fad.ops.elementwise import cast, row, where
 from fad.ops.movement import Linear, Rowwise, plus
-from fad.tape import Atom, Maybe, Sweep, Type, emit
+from fad.tape import Atom, Duals, Maybe, Sweep, Type, emit
 
 WINNER = np.dtype(np.int32)
 
@@ -88,9 +88,7 @@ class MaxPool(Pool):
             best, winners = np.where(wins, met, best), np.where(wins, WINNER.type(tap), winners)
         return best, winners
 
-    def jvp(
-        self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
-    ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         best, winners = emit(self, *inputs)
         assert tangents[0] is not None
         return (best, winners), (PoolSum(self.rows, self.columns)(tangents[0], winners), None)

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import gc
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from fad import config, tree
 from fad.errors import Source, user_source, warn_slow
-from fad.runtime import embedding, pickling
+from fad.runtime import collector, embedding, pickling
 from fad.runtime.conditions import Conditions, Retrace
 from fad.runtime.device.runner import DeviceRunner, device_for
+from fad.runtime.fast_path.signature import MISS
 from fad.runtime.runners import CacheInfo, Programs, checked_backend, interpreted
-from fad.runtime.signature import MISS
 from fad.runtime.tracing import Definition, among, trace_call
 from fad.runtime.variant import Runner, Variant
 from fad.tape.builder import state
@@ -40,35 +38,15 @@ Transform = Callable[[Callable[..., Any]], Callable[..., Any]]
 _alive: weakref.WeakSet[Compiled] = weakref.WeakSet()
 
 
-_pausers: set[int] = set()  # the threads that have switched the garbage collector off
-
-
 def _after_fork() -> None:
     """A thread that was compiling in the parent does not exist here, and would never undo what it did."""
     for compiled in _alive:
         compiled._lock = threading.RLock()
-    if _pausers:
-        _pausers.clear()
-        gc.enable()
+    collector.resume_in_child()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """A tape is many small objects that all stay alive. Python's collector took half the time of a long one."""
-    if not gc.isenabled():
-        yield
-        return
-    try:
-        _pausers.add(threading.get_ident())
-        gc.disable()
-        yield
-    finally:
-        gc.enable()
-        _pausers.discard(threading.get_ident())
 
 
 _wrappings: weakref.WeakKeyDictionary[CodeType, tuple[str, int]] = weakref.WeakKeyDictionary()
@@ -247,7 +225,7 @@ class Compiled:
     def _evaluator(self) -> Evaluate | None:
         return None if self.backend == "numpy" else self._programs.evaluate
 
-    @_without_collecting()
+    @collector.paused()
     def _prepare(
         self,
         args: tuple[Any, ...],
@@ -261,36 +239,10 @@ class Compiled:
         variant = Variant(
             trace_call(self._definition, args, kwargs, assume_valid, conditions, self._evaluator())
         )
-        name = self._definition.name
         variant.watch(functools.partial(_on_death, weakref.ref(self)))
         paths = self._paths.setdefault(variant.key, {})
-        if len(self._paths) > MAX_VARIANTS:
-            self._paths.pop([*self._paths][0], None)  # noqa: RUF015  # an object's death may change it meanwhile
-            self._warn(
-                f"{name} has been compiled for more than {MAX_VARIANTS} different shapes or static arguments.",
-                "Pad arrays to a few sizes, and do not create a new function or object for each call.",
-                user_source(),
-            )
-        elif len(self._variants) == MAX_VARIANTS and all(v.key == variant.key for v in self._variants):
-            self._warn(
-                f"{name} has been traced more than {MAX_VARIANTS} times for the same shapes, "
-                "because something that it reads from outside its arguments keeps changing.",
-                "Keep captured functions, objects and strings the same, and pass what changes as arrays or floats.",
-                user_source(),
-            )
-        elif self._dropped >= MAX_VARIANTS:
-            self._warn(
-                f"{name} has been traced more than {MAX_VARIANTS} times, for objects that were then discarded.",
-                "Do not create a new function or object for each call. Pass arrays in a tuple, dict or dataclass.",
-                user_source(),
-            )
-        if self._info.traces == 1 and _count_wrapping(self.__wrapped__, variant.job.digest) == MAX_WRAPPINGS:
-            self._warn(
-                f"{name} has been transformed and traced anew {MAX_WRAPPINGS} times, to the same program.",
-                "Make the compiled function once, outside the loop, and call that.",
-                user_source(),
-            )
-        device = device_for(variant, self.backend)
+        self._warn_of_churn(variant)
+        name, device = self._definition.name, device_for(variant, self.backend)
         is_stopgap = device is None and len(paths) >= MAX_PATHS and variant.job.digest not in paths
         is_interpreted = self.backend == "numpy" or is_stopgap or config.current.get().debug_nans
         if device is not None:
@@ -333,6 +285,36 @@ class Compiled:
             self._keep(variant)
         self._info.compile_seconds += time.perf_counter() - started
         return variant
+
+    def _warn_of_churn(self, variant: Variant) -> None:
+        """Of the habits that make a function compile again and again."""
+        name = self._definition.name
+        if len(self._paths) > MAX_VARIANTS:
+            self._paths.pop([*self._paths][0], None)  # noqa: RUF015  # an object's death may change it meanwhile
+            self._warn(
+                f"{name} has been compiled for more than {MAX_VARIANTS} different shapes or static arguments.",
+                "Pad arrays to a few sizes, and do not create a new function or object for each call.",
+                user_source(),
+            )
+        elif len(self._variants) == MAX_VARIANTS and all(v.key == variant.key for v in self._variants):
+            self._warn(
+                f"{name} has been traced more than {MAX_VARIANTS} times for the same shapes, "
+                "because something that it reads from outside its arguments keeps changing.",
+                "Keep captured functions, objects and strings the same, and pass what changes as arrays or floats.",
+                user_source(),
+            )
+        elif self._dropped >= MAX_VARIANTS:
+            self._warn(
+                f"{name} has been traced more than {MAX_VARIANTS} times, for objects that were then discarded.",
+                "Do not create a new function or object for each call. Pass arrays in a tuple, dict or dataclass.",
+                user_source(),
+            )
+        if self._info.traces == 1 and _count_wrapping(self.__wrapped__, variant.job.digest) == MAX_WRAPPINGS:
+            self._warn(
+                f"{name} has been transformed and traced anew {MAX_WRAPPINGS} times, to the same program.",
+                "Make the compiled function once, outside the loop, and call that.",
+                user_source(),
+            )
 
     def _warn(self, what: str, advice: str, source: Source | None) -> None:
         if advice not in self._warned:

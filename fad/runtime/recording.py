@@ -18,7 +18,7 @@ from fad.errors import ArgumentError, DTypeError, LossError, UnsupportedError
 from fad.ops.movement import Mark
 from fad.runtime.compiled import name_of
 from fad.runtime.decorator import argument_numbers
-from fad.runtime.nans import Watch
+from fad.runtime.diagnostics.nans import Watch
 from fad.runtime.typed import Argnums
 from fad.tape import FLOAT, Atom, Maybe, Tape, Var, current, emit
 from fad.tape.builder import close

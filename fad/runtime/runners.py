@@ -17,9 +17,10 @@ from fad.backends.cuda.device import Device
 from fad.backends.failure import NO_MEMORY, Failure
 from fad.errors import ArgumentError, OutOfMemoryError
 from fad.ops.check import Failed
-from fad.runtime import disk, nans
+from fad.runtime import disk
 from fad.runtime.conditions import memory_limit
 from fad.runtime.device.runner import DeviceRunner, Loaded
+from fad.runtime.diagnostics import nans
 from fad.runtime.variant import Runner, Variant
 from fad.schedule.job import Job
 from fad.tape import Tape

@@ -13,8 +13,8 @@ from fad.capture import Capture, Captured
 from fad.errors import OutOfMemoryError, Source, user_source
 from fad.ops.notice import Concern
 from fad.runtime.conditions import Conditions, Retrace, memory_limit
-from fad.runtime.results import Results
-from fad.runtime.signature import Signature
+from fad.runtime.fast_path.results import Results
+from fad.runtime.fast_path.signature import Signature
 from fad.schedule.job import Job, match_donations
 from fad.tape import Tape
 from fad.trace.demand import Evaluate

@@ -11,6 +11,7 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R", covariant=True)
 _F = TypeVar("_F", bound=Callable[..., Any])
+Function = Callable[..., Any]
 Argnums = int | Sequence[int]
 
 

@@ -17,10 +17,10 @@ from fad.capture.state.references import Reference, References, is_abandoned
 from fad.errors import FadError, OutOfMemoryError, Source
 from fad.ops.check import Check, Failed
 from fad.runtime.conditions import Retrace
-from fad.runtime.fast_path import fast_path
-from fad.runtime.signature import MISS
+from fad.runtime.diagnostics.widening import costly_widening
+from fad.runtime.fast_path.function import fast_path
+from fad.runtime.fast_path.signature import MISS
 from fad.runtime.tracing import TracedCall, job_for
-from fad.runtime.widening import costly_widening
 from fad.tape import Tape, Type
 from fad.trace.inputs import overlaps
 from fad.trace.leaves import as_host, is_on_gpu, kind_of, subclass_of, type_of, warn_if_recorded
@@ -37,6 +37,16 @@ class Expected:
     type: Type
     kind: Kind
     is_dense: bool  # the trace relied on C order
+
+    def host_value(self, leaf: Any) -> Any:
+        """The leaf as NumPy's, or None if it does not fit. The next trace then says what is wrong with it."""
+        try:
+            value = as_host(leaf) if tree.is_numeric(leaf) and not is_on_gpu(leaf) else None
+        except FadError:
+            return None
+        if value is None or kind_of(value) is not self.kind or type_of(value) != self.type:
+            return None
+        return None if self.is_dense and self.kind is Kind.ARRAY and not value.flags.c_contiguous else value
 
 
 def _without_guards(tape: Tape) -> Tape:
@@ -79,9 +89,7 @@ class Variant:
         self.runner: Runner = _not_ready
         self.on_device = False  # its runner then does all that `run_converted` does
         self.call = fast_path(call, self._failure)
-        self.first_objects = tuple(
-            call.capture.references.objects.values()
-        )  # kept until the first call is over
+        self.first_objects = tuple(call.capture.references.objects.values())  # until the first call is over
         self._given = [References.to(value) for value in signature.objects]
         self._watched: list[Reference] = []
 
@@ -164,19 +172,10 @@ class Variant:
                 warn_if_recorded(leaf, self.input_names[i])
         if self.on_device:
             return self.runner(*leaves, runner=runner)
-        values = []
-        for leaf, expected in zip(leaves, self.expected, strict=True):
-            try:
-                value = as_host(leaf) if tree.is_numeric(leaf) and not is_on_gpu(leaf) else None
-            except FadError:
-                return None  # the next trace says which argument it is
-            if value is None or kind_of(value) is not expected.kind or type_of(value) != expected.type:
-                return None
-            if expected.is_dense and expected.kind is Kind.ARRAY and not value.flags.c_contiguous:
-                return None
-            values.append(value)
+        values = [expected.host_value(leaf) for leaf, expected in zip(leaves, self.expected, strict=True)]
         if (
-            not all(values[i].flags.writeable for i in self.written)
+            any(value is None for value in values)
+            or not all(values[i].flags.writeable for i in self.written)
             or overlaps(values, self.written) != self.overlaps
         ):
             return None

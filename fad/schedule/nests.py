@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 
 from fad.errors import Source
 from fad.loops.arrays import SHORT, Array, is_tiny, placeholders
-from fad.loops.exprs import Expr, Load
+from fad.loops.exprs import Buffer, Expr, Load
 from fad.loops.index import ZERO, Axis, Index
-from fad.loops.statements import Block, Call, Loop, Order, Statement, Store
+from fad.loops.statements import Block, Call, Loop, Order, Statement, Store, walk, with_blocks
 
 _FEW_ROWS, _VERY_LONG = 12, 16_384
 REUSE = 16  # passes over an array that pay for transposing it
@@ -72,3 +73,9 @@ def kernels(block: Block) -> list[Statement]:
         else:
             found += [kernel for inner in statement.blocks for kernel in kernels(inner)]
     return found
+
+
+def buffer_users(block: Block) -> collections.Counter[Buffer]:
+    """How many statements touch each buffer themselves, rather than in their blocks."""
+    heads = (with_blocks(s, [(), ()]) if s.blocks else s for s in walk(block))
+    return collections.Counter(buffer for head in heads for buffer in head.touched)

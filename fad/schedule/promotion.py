@@ -30,6 +30,7 @@ from fad.loops.statements import (
 )
 from fad.ops.contract import Matmul
 from fad.schedule.dependence import shared_sums, suits_lanes
+from fad.schedule.nests import buffer_users
 from fad.schedule.threads import THREADED_WORK, likely_work, may_thread
 from fad.tape import BOOL, DYNAMIC
 
@@ -39,12 +40,7 @@ _STRETCH_WORK = 2**27  # a longer loop runs in stretches, between which it can b
 
 
 def promoted(program: Block) -> Block:
-    return _Promotion(_users(program)).block(program, ())
-
-
-def _users(block: Block) -> collections.Counter[Buffer]:
-    heads = (with_blocks(s, [(), ()]) if s.blocks else s for s in walk(block))
-    return collections.Counter(buffer for head in heads for buffer in head.touched)
+    return _Promotion(buffer_users(program)).block(program, ())
 
 
 def _is_steps(statement: Statement) -> bool:
@@ -69,7 +65,7 @@ class _Promotion:
 
     def _own(self, loop: Loop) -> tuple[Buffer, ...]:
         """A carry is set before its loop, so what the body alone touches does not outlive a step."""
-        inside, taken = _users(loop.body), set(private_buffers(loop.body))
+        inside, taken = buffer_users(loop.body), set(private_buffers(loop.body))
         touched = dict.fromkeys(access.buffer for access in loop.accesses)
         return tuple(
             b for b in touched if b.role is Role.SCRATCH and inside[b] == self.users[b] and b not in taken

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from fad.config import assigned
 from fad.tape.types import Atom, Const, Equation, Tape, Var
 
 # While set, this runs every tape instead, including those inside loops and branches.
@@ -26,13 +27,8 @@ class TooLong(Exception):
     """The loops under `limited` had better be compiled."""
 
 
-@contextlib.contextmanager
-def limited() -> Iterator[None]:
-    token = _fuel.set([_FUEL])
-    try:
-        yield
-    finally:
-        _fuel.reset(token)
+def limited() -> contextlib.AbstractContextManager[None]:
+    return assigned(_fuel, [_FUEL])
 
 
 def take_step(body: Tape) -> None:

@@ -10,6 +10,8 @@ from fad.tape.builder import emit
 from fad.tape.types import Atom, Tape, Type
 
 Maybe = Atom | None  # a tangent, cotangent or accumulator; None stands for zero
+Duals = tuple[Sequence[Atom], Sequence[Maybe]]  # results, and their tangents
+Batched = tuple[Sequence[Atom], Sequence[bool]]  # results, and which of them have a leading batch axis
 
 
 @dataclass(frozen=True)
@@ -91,9 +93,7 @@ class Primitive:
         """Which results have a derivative, given which inputs do."""
         return [any(active) and out.is_float for out in outputs]
 
-    def jvp(
-        self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
-    ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         out = self(*inputs)
         return (out,), (self.tangent(tangents, out, *inputs),)
 
@@ -110,10 +110,7 @@ class Primitive:
             for i, total in enumerate(totals)
         ]
 
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
-        """The results, and which of them have a leading batch axis."""
+    def batch(self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]) -> Batched:
         return (self.batched(size, mapped, *inputs),), (True,)
 
     def prune(self, needed: Sequence[bool]) -> tuple[Primitive, Sequence[bool], Sequence[bool]] | None:

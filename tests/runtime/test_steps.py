@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fad.runtime.fast_path import fast_path
-from fad.runtime.signature import MISS
+from fad.runtime.fast_path.function import fast_path
+from fad.runtime.fast_path.signature import MISS
 from fad.runtime.tracing import Definition, job_for, trace_call
 from fad.tape.interpreter import run
 

@@ -43,7 +43,7 @@ from fad.ops.movement import StopGradient, or_zeros, plus
 from fad.ops.reduce import reduce
 from fad.ops.table import equal, isfinite
 from fad.ops.window import concatenate
-from fad.tape import FLOAT, Atom, Maybe, Primitive, Sweep, Type, emit, full
+from fad.tape import FLOAT, Atom, Duals, Maybe, Primitive, Sweep, Type, emit, full
 
 _BLOCK = 64  # workspace for each row or column, which lets LAPACK use its blocked algorithms
 Pruned = tuple[Primitive, Sequence[bool], Sequence[bool]] | None
@@ -107,9 +107,7 @@ class Eigh(Stacked, Routine):
     def _turn(self, w: Atom, numerators: Atom) -> Atom:
         return times(numerators, _off_diagonal_inverse(as_row(w) - as_column(w), w, self.is_single))
 
-    def jvp(
-        self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
-    ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         assert tangents[0] is not None
         sweep = self.forward(inputs, [True])
         w, v = sweep.saved
@@ -205,9 +203,7 @@ class SVD(Stacked, Routine):
         sums = _off_diagonal_inverse(as_row(s) + as_column(s), s, self.is_single)
         return times(first, gaps * 0.5), times(second, sums * 0.5)
 
-    def jvp(
-        self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
-    ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         assert tangents[0] is not None
         sweep = self.forward(inputs, [True])
         s, u, v = sweep.saved
@@ -288,9 +284,7 @@ class QR(Stacked):
         q, _, _ = lapack("dorgqr")(np.pad(packed, [(0, 0), (0, (m - n) * self.complete)]), scales)
         return q, packed[:n]
 
-    def jvp(
-        self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
-    ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         assert tangents[0] is not None
         whole, r = outputs = emit(self, *inputs)
         q = block(whole, columns=slice(r.shape[-1]))

@@ -19,7 +19,7 @@ from fad.ops.movement import Rowwise, iota, plus, with_batch
 from fad.ops.reduce import reduce
 from fad.ops.table import absolute, equal, sin
 from fad.ops.window import along, window
-from fad.tape import BOOL, FLOAT, Atom, Maybe, Sweep, Type, emit, full
+from fad.tape import BOOL, FLOAT, Atom, Duals, Maybe, Sweep, Type, emit, full
 
 
 def _largest(values: Atom) -> Atom:
@@ -81,9 +81,7 @@ class Factors(Rowwise):
     def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
         return active[1:]
 
-    def jvp(
-        self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
-    ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         return emit(self, *inputs), tangents[1:]
 
     def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:

@@ -36,7 +36,7 @@ from fad.ops.movement import StopGradient, broadcast, iota, or_zeros, plus, resh
 from fad.ops.reduce import reduce
 from fad.ops.table import absolute, equal, exp, log, sign
 from fad.ops.window import along, concatenate, window
-from fad.tape import FLOAT, Atom, Maybe, Sweep, Type, emit, full
+from fad.tape import FLOAT, Atom, Batched, Duals, Maybe, Sweep, Type, emit, full
 
 
 @dataclass(frozen=True)
@@ -93,9 +93,7 @@ class LU(Stacked, Routine):
     def inline(self, *inputs: Atom) -> Sequence[Atom] | None:
         return tiny.lu(inputs[0])
 
-    def jvp(
-        self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
-    ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         assert tangents[0] is not None
         both, pivots = outputs = emit(self, *inputs)
         inner = swap(UPPER.transposed(both, swap(UNIT_LOWER(both, Exchange()(tangents[0], pivots)))))
@@ -164,9 +162,7 @@ class Solve(Formula):
             return contract(out, swap(-to_b), total) if self.transposed else contract(-to_b, swap(out), total)
         return plus(total, to_b)
 
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
+    def batch(self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]) -> Batched:
         if any(mapped[:3]) or inputs[0].shape[-1] <= SHORT:
             return super().batch(size, mapped, inputs)
         return (with_shared_matrix(lambda columns: self(*inputs[:3], columns), inputs[3]),), (True,)

@@ -29,7 +29,7 @@ from fad.ops.linalg.matrices import (
     with_shared_matrix,
 )
 from fad.ops.movement import or_zeros, plus
-from fad.tape import FLOAT, Atom, Maybe, Sweep, Type, emit
+from fad.tape import FLOAT, Atom, Batched, Duals, Maybe, Sweep, Type, emit
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,7 @@ class TriangularSolve(Stacked, Routine):
         to_b = self.transposed(inputs[0], cotangent)
         return plus(total, to_b if i else -self._read(contract(to_b, swap(out))))
 
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
+    def batch(self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]) -> Batched:
         a, b = inputs
         if mapped[0] or a.shape[-1] <= SHORT:
             return super().batch(size, mapped, inputs)
@@ -118,9 +116,7 @@ class Cholesky(Stacked, Routine):
     def inline(self, *inputs: Atom) -> Sequence[Atom] | None:
         return tiny.cholesky(inputs[0])
 
-    def jvp(
-        self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
-    ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         assert tangents[0] is not None
         factor, _ = outputs = emit(self, *inputs)
         whitened = LOWER(factor, swap(LOWER(factor, mirrored(tangents[0]))))

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from fad import tree
 from fad.backends.cuda import devices, views
 from fad.backends.cuda.array import DeviceArray
 from fad.backends.cuda.device import Cache, Device
@@ -19,7 +18,7 @@ from fad.runtime.variant import Expected, Runner, Variant
 from fad.schedule.gpu.pipeline import gpu_program
 from fad.schedule.job import Job
 from fad.trace.inputs import overlaps
-from fad.trace.leaves import as_host, is_on_gpu, kind_of, type_of
+from fad.trace.leaves import is_on_gpu
 from fad.trace.tracer import Kind
 
 
@@ -69,7 +68,7 @@ class DeviceRunner:
         values = []
         for i, (leaf, expected) in enumerate(zip(leaves, self.expected, strict=True)):
             try:
-                value = self._view(leaf, expected) if i in self.on_gpu else _host_value(leaf, expected)
+                value = self._view(leaf, expected) if i in self.on_gpu else expected.host_value(leaf)
             except FadError:
                 return None  # the next trace says which argument it is
             if value is None:
@@ -179,14 +178,3 @@ class DeviceRunner:
             if alias is not None and alias in self.written:
                 self._write_back(values[alias], result)
         return results if self.on_gpu else outcome
-
-
-def _host_value(leaf: Any, expected: Expected) -> Any:
-    if not tree.is_numeric(leaf) or is_on_gpu(leaf):
-        return None
-    value = as_host(leaf)
-    if kind_of(value) is not expected.kind or type_of(value) != expected.type:
-        return None
-    return (
-        None if expected.is_dense and expected.kind is Kind.ARRAY and not value.flags.c_contiguous else value
-    )

@@ -35,6 +35,7 @@ from fad.loops.statements import (
 )
 from fad.schedule.dependence import by_buffer, common_accumulation, is_partitioned
 from fad.schedule.gpu.nests import stores
+from fad.schedule.nests import buffer_users
 from fad.schedule.shrinking import shrink_loop
 from fad.tape import BOOL
 
@@ -44,7 +45,7 @@ _MOST_REPLICATED = 64  # elements in a buffer that all lanes of a loop share
 
 def with_lanes_outside(program: Block) -> Block:
     """Turns each loop of steps over independent lanes into a loop over lanes, each of which takes all steps."""
-    users = _users(program)
+    users = buffer_users(program)
 
     def turned(block: Block, outer: tuple[Axis, ...]) -> Block:
         result: list[Statement] = []
@@ -55,7 +56,11 @@ def with_lanes_outside(program: Block) -> Block:
             within = (*outer, statement.axis) if isinstance(statement, Loop) else outer
             inner = with_blocks(statement, [turned(part, within) for part in statement.blocks])
             if isinstance(inner, Loop):
-                own = {b for b, n in _users((statement,)).items() if n == users[b] and b.role is Role.SCRATCH}
+                own = {
+                    b
+                    for b, n in buffer_users((statement,)).items()
+                    if n == users[b] and b.role is Role.SCRATCH
+                }
                 before, loop, after = _sums_deferred(inner, own)
                 if lanes := _interchanged(
                     loop, outer, own.difference(*(s.touched for s in (*before, *after)))
@@ -66,11 +71,6 @@ def with_lanes_outside(program: Block) -> Block:
         return tuple(result)
 
     return turned(program, ())
-
-
-def _users(block: Block) -> collections.Counter[Buffer]:
-    heads = (with_blocks(s, [(), ()]) if s.blocks else s for s in walk(block))
-    return collections.Counter(buffer for head in heads for buffer in head.touched)
 
 
 def _is_linear(expr: Expr, terms: Collection[Buffer], start: Expr | None = None) -> bool:

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fad.config import assigned
 from fad.errors import OutOfMemoryError, Source
 from fad.tape import Atom, Tape, Type
 from fad.transforms.control.stacks import Saved, Why
@@ -50,13 +51,8 @@ def current_budget() -> Budget:
     return _current.get() or Budget()
 
 
-@contextlib.contextmanager
-def within(budget: Budget) -> Iterator[None]:
-    token = _current.set(budget)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+def within(budget: Budget) -> contextlib.AbstractContextManager[None]:
+    return assigned(_current, budget)
 
 
 def too_much(needed: float, limit: float, loop: Source | None) -> OutOfMemoryError:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fad.ops.movement import Barrier
-from fad.tape import Atom, Maybe, Sweep, emit, subtape
+from fad.tape import Atom, Batched, Duals, Maybe, Sweep, emit, subtape
 from fad.transforms import vjp
 from fad.transforms.batch import batch
 from fad.transforms.control.nested import Wrapper, only_if, present, split, spread
@@ -25,9 +25,7 @@ class Checkpoint(Wrapper):
     def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
         return active_outputs(self.body, active)
 
-    def jvp(
-        self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
-    ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         slopes: list[Maybe] = []
 
         def both() -> list[Atom]:
@@ -41,9 +39,7 @@ class Checkpoint(Wrapper):
         again = Barrier(object())
         return vjp.forward(self.body, [*map(again, sweep.inputs)], sweep.active).reverse(cotangents, totals)
 
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
+    def batch(self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]) -> Batched:
         lanes: list[bool] = []
 
         def body() -> list[Atom]:

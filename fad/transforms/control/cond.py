@@ -14,6 +14,8 @@ from fad.ops.movement import or_zeros
 from fad.tape import (
     BOOL,
     Atom,
+    Batched,
+    Duals,
     Maybe,
     Primitive,
     Sweep,
@@ -137,9 +139,7 @@ class Cond(Nesting):
     def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
         return list(map(any, zip(*(active_outputs(tape, active[1:]) for tape in self.subtapes), strict=True)))
 
-    def jvp(
-        self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
-    ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         def both(tape: Tape) -> list[Maybe]:
             outputs, slopes = jvp(tape, inputs[1:], tangents[1:])
             return [*outputs, *slopes]
@@ -192,9 +192,7 @@ class Cond(Nesting):
         branches.restored.update(zip(restored, before, strict=True))
         return [None, *results]
 
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
+    def batch(self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]) -> Batched:
         if mapped[0]:  # each lane runs both branches, and keeps one
 
             def select(test: Atom, *operands: Atom) -> list[Atom]:

@@ -15,6 +15,8 @@ from fad.ops.movement import or_zeros
 from fad.tape import (
     BOOL,
     Atom,
+    Batched,
+    Duals,
     Maybe,
     Primitive,
     Sweep,
@@ -111,9 +113,7 @@ class Scan(Repeating):
     def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
         return self.moving(active)[1]
 
-    def jvp(
-        self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
-    ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         moving, moved = self.moving([tangent is not None for tangent in tangents])
         (consts, init, xs), (_, in_carry, in_xs) = self.parts(inputs), self.parts(moving)
         filled = [or_zeros(t, x.type) for t, x in zip(tangents, inputs, strict=True)]
@@ -145,9 +145,7 @@ class Scan(Repeating):
 
     # ---- Batching
 
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
+    def batch(self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]) -> Batched:
         (consts, init, xs), (in_consts, in_init, in_xs) = self.parts(inputs), self.parts(mapped)
         lanes = least_flags(in_init, lambda now: mapped_outputs(self.body, size, in_consts + now + in_xs))
         xs = [ops.move_axis(x, 0, 1) if m else x for x, m in zip(xs, in_xs, strict=True)]

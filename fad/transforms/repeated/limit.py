@@ -24,6 +24,8 @@ from fad.ops.notice import warn
 from fad.tape import (
     BOOL,
     Atom,
+    Batched,
+    Duals,
     Equation,
     Maybe,
     Primitive,
@@ -97,18 +99,14 @@ class Limit(Mending):
         flags = self._parts(inputs)[1]
         return [x and Inherited()(x, *flags) for x in self._parts(vector)[0]]
 
-    def jvp(
-        self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
-    ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         return emit(self, *inputs), [*self._inherited(inputs, tangents), None]
 
     def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
         shares = self._inherited(sweep.inputs, cotangents)
         return [*map(plus, totals, shares), *totals[len(shares) :]]
 
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
+    def batch(self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]) -> Batched:
         own = len(self.body.outputs) + 2
 
         def lanes(*given: Atom) -> list[Atom]:

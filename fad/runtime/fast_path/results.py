@@ -12,7 +12,7 @@ from fad.capture.pandas.labelled import Labelled
 from fad.capture.state.script import listed
 from fad.errors import Source, UnsupportedError
 from fad.numpy.protocol.operators import is_masked
-from fad.runtime.signature import Signature, contents, instance
+from fad.runtime.fast_path.signature import Signature, contents, instance
 from fad.trace.lifting import lift
 from fad.trace.spendable import Spendable
 from fad.trace.trace import this_trace

@@ -15,7 +15,7 @@ from fad.capture.pandas.labelled import Labelled, is_pandas
 from fad.capture.state.kinds import is_inert
 from fad.capture.state.script import Script
 from fad.errors import DTypeError, TreeError
-from fad.runtime.spending import Buffers
+from fad.runtime.fast_path.spending import Buffers
 from fad.trace.inputs import Inputs
 from fad.trace.leaves import subclass_of
 from fad.trace.methods import BoundCompiled, Opaque

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fad.config import assigned
 from fad.errors import NanError
 from fad.ops.annotations import Annotation
 from fad.tape import Atom, Equation, Tape, interpreter
@@ -83,12 +84,8 @@ class _Follower:
 
 def run(tape: Tape, inputs: Sequence[Any]) -> list[np.ndarray]:
     follower = _Follower()
-    token = interpreter.stand_in.set(follower)
-    try:
-        with np.errstate(all="ignore"):
-            outputs = follower(tape, inputs)
-    finally:
-        interpreter.stand_in.reset(token)
+    with assigned(interpreter.stand_in, follower), np.errstate(all="ignore"):
+        outputs = follower(tape, inputs)
     if follower.escaped:
         raise _error(follower.escaped[0])
     return outputs
