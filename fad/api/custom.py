@@ -22,6 +22,7 @@ from fad.errors import (
     TreeError,
     UnsupportedError,
 )
+from fad.ops.complex.parts import conjugates
 from fad.ops.movement import Mark
 from fad.runtime import pickling, typed
 from fad.runtime.compiled import forget_traces, name_of
@@ -268,7 +269,11 @@ class _CustomVjp(_WithRule):
 
         def apply(residuals: Sequence[Atom], vector: Sequence[Atom]) -> list[Maybe]:
             closed, fixed, rest = split(residuals, len(reach.atoms), len(site.fixed.numbers))
-            given = *site.fixed.with_atoms(fixed), kept.with_atoms(rest), result.derivatives(vector)
+            given = (
+                *site.fixed.with_atoms(fixed),
+                kept.with_atoms(rest),
+                result.derivatives(conjugates(vector)),
+            )
             with _tracing_rule(reach, closed):
                 shares = capture.call(bwd, *given)
                 if isinstance(shares, tuple | list) and len(shares) == site.moving.structure.num_children:
@@ -278,7 +283,7 @@ class _CustomVjp(_WithRule):
                         b if share is None else share for share, b in zip(shares, blanks, strict=True)
                     )
                 found = _checked(site.moving, shares, bwd, "the tuple of cotangents", "the arguments")
-            return [*[None] * site.constants, *found]
+            return [*[None] * site.constants, *conjugates(found)]
 
         return Derivative(outputs, for_later, apply)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from fad import ops
 from fad.errors import DTypeError
+from fad.ops.complex.parts import conj
 from fad.ops.movement import or_zeros, with_batch
 from fad.ops.window import along
 from fad.runtime import typed
@@ -54,13 +55,31 @@ def _blocks(
     ]
 
 
-def jacobian_of(argnums: Argnums, has_aux: bool, mode: str, f: Function) -> Function:
+def _mode_for(
+    inputs: Sequence[Type], outputs: Sequence[Type], mode: str, holomorphic: bool, f: Function
+) -> str:
+    """A sweep starts from each element, so it must start on a real side, unless the function is holomorphic."""
+    takes, gives = ([type.dtype.kind == "c" for type in types] for types in (inputs, outputs))
+    if not any(gives):
+        return "reverse" if any(takes) else mode
+    if any(takes) and not (holomorphic and all(gives)):
+        raise DTypeError(
+            f"{name_of(f)} maps complex numbers to complex numbers, so it has a Jacobian only if it is holomorphic.",
+            "If all of its results are, pass holomorphic=True. Otherwise return the real and the imaginary part, "
+            "or use fad.jvp, fad.vjp or fad.hvp.",
+        )
+    return mode if all(takes) else "forward"
+
+
+def jacobian_of(
+    argnums: Argnums, has_aux: bool, mode: str, f: Function, holomorphic: bool = False
+) -> Function:
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         recording = record(f, args, kwargs, argnums, with_aux(has_aux, f))
         value, aux = recording.result.with_numbers(recording.result.numbers)
         result = Flat.of(value)
         for k, number in enumerate(result.numbers):
-            if number.dtype.kind != "f":
+            if number.dtype.kind not in "fc":
                 raise DTypeError(
                     f"{name_of(f)} returns {number.type} at {result.path(k)}, which has no Jacobian.",
                     "Return floats.",
@@ -68,10 +87,15 @@ def jacobian_of(argnums: Argnums, has_aux: bool, mode: str, f: Function) -> Func
         inputs = [number.type for flat in recording.arguments for number in flat.numbers]
         outputs = [number.type for number in result.numbers]
         is_wide = sum(type.size for type in outputs) < sum(type.size for type in inputs)
-        if mode == "reverse" or (mode == "cheaper" and is_wide):
+        way = _mode_for(inputs, outputs, mode, holomorphic, f)
+        if way == "reverse" or (way == "cheaper" and is_wide):
             run = recording.forward()
             for_aux = [None] * (len(run.outputs) - len(outputs))
             rows = _blocks(lambda *vector: recording.reverse(run, [*vector, *for_aux]), outputs, inputs)
+            rows = [
+                list(map(conj, row)) if y.dtype.kind == "c" else row
+                for row, y in zip(rows, outputs, strict=True)
+            ]
         else:
             columns = _blocks(lambda *vector: recording.jvp(vector)[1], inputs, outputs)
             rows = [
@@ -95,41 +119,79 @@ def _last(x: Atom, count: int) -> Atom:
     return ops.transpose(x, [*range(count, x.ndim), *range(count)])
 
 
-@typed.as_a(typed.Derivative)
+@typed.as_a(typed.Jacobian)
 @decorator
 def jacfwd(
-    f: Function, argnums: Argnums = 0, has_aux: bool = False, *, backend: str | None = None
+    f: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    backend: str | None = None,
+    holomorphic: bool = False,
 ) -> Compiled:
-    """The Jacobian of `f` by forward mode, compiled. It has the result's axes and tree, then the argument's."""
-    return Compiled(f, functools.partial(jacobian_of, checked_argnums(argnums), has_aux, "forward"), backend)
+    """The Jacobian of `f` by forward mode, compiled. It has the result's axes and tree, then the argument's.
+
+    A function from complex numbers to complex numbers has one only if `holomorphic` promises that it is.
+    """
+    return Compiled(
+        f,
+        functools.partial(jacobian_of, checked_argnums(argnums), has_aux, "forward", holomorphic=holomorphic),
+        backend,
+    )
 
 
-@typed.as_a(typed.Derivative)
+@typed.as_a(typed.Jacobian)
 @decorator
 def jacrev(
-    f: Function, argnums: Argnums = 0, has_aux: bool = False, *, backend: str | None = None
+    f: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    backend: str | None = None,
+    holomorphic: bool = False,
 ) -> Compiled:
     """The same Jacobian as `jacfwd`, by reverse mode."""
-    return Compiled(f, functools.partial(jacobian_of, checked_argnums(argnums), has_aux, "reverse"), backend)
+    return Compiled(
+        f,
+        functools.partial(jacobian_of, checked_argnums(argnums), has_aux, "reverse", holomorphic=holomorphic),
+        backend,
+    )
 
 
-@typed.as_a(typed.Derivative)
+@typed.as_a(typed.Jacobian)
 @decorator
 def jacobian(
-    f: Function, argnums: Argnums = 0, has_aux: bool = False, *, backend: str | None = None
+    f: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    backend: str | None = None,
+    holomorphic: bool = False,
 ) -> Compiled:
     """`jacrev` if `f` returns fewer numbers than it takes, and else `jacfwd`."""
-    return Compiled(f, functools.partial(jacobian_of, checked_argnums(argnums), has_aux, "cheaper"), backend)
+    return Compiled(
+        f,
+        functools.partial(jacobian_of, checked_argnums(argnums), has_aux, "cheaper", holomorphic=holomorphic),
+        backend,
+    )
 
 
-def _hessian_of(argnums: Argnums, has_aux: bool, f: Function) -> Function:
-    return jacobian_of(argnums, has_aux, "forward", jacobian_of(argnums, has_aux, "reverse", f))
+def _hessian_of(argnums: Argnums, has_aux: bool, holomorphic: bool, f: Function) -> Function:
+    gradient = jacobian_of(argnums, has_aux, "reverse", f, holomorphic)
+    return jacobian_of(argnums, has_aux, "forward", gradient, holomorphic)
 
 
-@typed.as_a(typed.Derivative)
+@typed.as_a(typed.Jacobian)
 @decorator
 def hessian(
-    f: Function, argnums: Argnums = 0, has_aux: bool = False, *, backend: str | None = None
+    f: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    backend: str | None = None,
+    holomorphic: bool = False,
 ) -> Compiled:
     """The Hessian of `f`, compiled: forward mode over reverse."""
-    return Compiled(f, functools.partial(_hessian_of, checked_argnums(argnums), has_aux), backend)
+    return Compiled(
+        f, functools.partial(_hessian_of, checked_argnums(argnums), has_aux, holomorphic), backend
+    )

@@ -29,7 +29,7 @@ def matching(model: Flat, vector: Any, what: str, reference: str) -> list[Maybe]
     found: list[Maybe] = []
     for k, (place, number) in enumerate(zip(model.places, model.numbers, strict=True)):
         leaf = leaves[place]
-        if leaf is None or number.dtype.kind != "f":
+        if leaf is None or number.dtype.kind not in "fc":
             found.append(None)
             continue
         if not tree.is_numeric(leaf) or traced(leaf, what).shape != number.shape:

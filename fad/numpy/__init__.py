@@ -17,6 +17,7 @@ from fad.numpy.arrays import (  # noqa: F401
 from fad.numpy.linalg import einsum, norms, products, solvers  # noqa: F401
 from fad.numpy.maths import (  # noqa: F401
     calculus,
+    complex,
     histograms,
     nan_reductions,
     pointwise,

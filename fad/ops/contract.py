@@ -28,6 +28,11 @@ def multiplied(a: np.ndarray, b: np.ndarray, zero_wins: bool) -> np.ndarray:
     plain = np.matmul(a, b)
     if not (zero_wins and np.isnan(plain).any()):
         return plain
+    if a.dtype.kind == "c":
+        (p, q), (r, s) = (a.real, a.imag), (b.real, b.imag)
+        plain.real = multiplied(p, r, True) - multiplied(q, s, True)
+        plain.imag = multiplied(p, s, True) + multiplied(q, r, True)
+        return plain
     any_product = lambda left, right: np.matmul(left.astype(np.float32), right.astype(np.float32)) > 0
     result = np.matmul(*(np.where(np.isfinite(x), x, 0) for x in (a, b)))
     for s, t in itertools.product((1, -1), repeat=2):
@@ -55,6 +60,7 @@ class Contract(Primitive):
 
     zero_wins: bool = False
     overwrites = 2
+    takes_complex = True
 
     def result(self, *inputs: Type) -> Type:
         a, b, *total = inputs

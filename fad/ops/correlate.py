@@ -27,6 +27,7 @@ class Correlate(Rowwise):
     start: int
     length: int
     zero_wins: bool = False  # as in `Contract`
+    takes_complex = True
 
     def result(self, *inputs: Type) -> Type:
         x, v = inputs

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from fad import config
+from fad.errors import UnsupportedDTypeError
 from fad.loops.arrays import Array, Lowering
 from fad.loops.exprs import apply
 from fad.ops.movement import Broadcast, Rowwise, broadcast
 from fad.ops.movement import plus as plus
 from fad.tape import BOOL, Atom, Const, Maybe, Type, emit, full
 
-Operand = Atom | float
+Operand = Atom | complex
 Partial = Callable[..., Operand]
 
 
@@ -60,6 +61,7 @@ class Elementwise(Pointwise):
     expansion: Callable[..., Atom | None] | None = field(repr=False)
     shortcut: Callable[..., Atom | None] | None = field(repr=False)  # an exact simplification
     is_test: bool = field(repr=False)
+    takes_complex: bool = field(default=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -70,13 +72,18 @@ class Elementwise(Pointwise):
         return self.weight < 10
 
     def __call__(self, *operands: Operand) -> Atom:
-        """Numbers take the dtype of the last array, and shapes are broadcast."""
+        """Numbers take the dtype of the last array, and shapes are broadcast. Floats beside complex numbers join them."""
         atoms = [x for x in operands if isinstance(x, Atom)]
         shape = atoms[0].shape
         if any(x.shape != shape for x in atoms):
             shape = np.broadcast_shapes(*(x.shape for x in atoms))
         like = Type(shape, atoms[-1].dtype)
+        if (dtype := next((x.dtype for x in atoms if x.is_complex), None)) is not None:
+            like = Type(shape, dtype)
+            operands = tuple(cast(x, dtype) if isinstance(x, Atom) and x.is_float else x for x in operands)
         inputs = [broadcast(x, shape) if isinstance(x, Atom) else full(like, x) for x in operands]
+        if dtype is not None and self.label in COMPLEX_FORMS:
+            return COMPLEX_FORMS[self.label](*inputs)
         return emit(self, *inputs)[0]
 
     def result(self, *inputs: Type) -> Type:
@@ -97,7 +104,7 @@ class Elementwise(Pointwise):
         return None if result is None else (result,)
 
     def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
-        return [outputs[0].is_float and any(a and p for a, p in zip(active, self.partials, strict=False))]
+        return [outputs[0].is_inexact and any(a and p for a, p in zip(active, self.partials, strict=False))]
 
     def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         total = None
@@ -118,6 +125,7 @@ class Elementwise(Pointwise):
 
 
 ROWS: dict[str, Elementwise] = {}
+COMPLEX_FORMS: dict[str, Callable[..., Atom]] = {}  # by a row's name; filled by fad.ops.complex.table
 
 
 def row(
@@ -129,10 +137,13 @@ def row(
     expansion: Callable[..., Atom | None] | None = None,
     shortcut: Callable[..., Atom | None] | None = None,
     is_test: bool = False,
+    takes_complex: bool = False,
 ) -> Elementwise:
     """Adds an operation. If NumPy has a ufunc of this name, that ufunc can then be traced."""
     function = function or getattr(np, name)
-    ROWS[name] = Elementwise(name, function, partials, weight, native or name, expansion, shortcut, is_test)
+    ROWS[name] = Elementwise(
+        name, function, partials, weight, native or name, expansion, shortcut, is_test, takes_complex
+    )
     Atom.operations[name] = ROWS[name]
     return ROWS[name]
 
@@ -141,6 +152,7 @@ def row(
 class Cast(Pointwise):
     dtype: np.dtype
     cheap = True
+    takes_complex = True
 
     def result(self, *inputs: Type) -> Type:
         return Type(inputs[0].shape, self.dtype)
@@ -153,13 +165,21 @@ class Cast(Pointwise):
         return cast(tangents[0], self.dtype)
 
     def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
-        return plus(total, cast(cotangent, inputs[0].dtype))
+        share = cotangent if inputs[0].is_complex else Atom.operations["real"](cotangent)
+        return plus(total, cast(share, inputs[0].dtype))
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:
         return Array(inputs[0].shape, apply("cast", self.dtype, inputs[0].expr))
 
 
 def cast(x: Atom, dtype: np.dtype) -> Atom:
+    if x.is_complex and dtype == BOOL:
+        return ROWS["not_equal"](x, 0)
+    if x.is_complex and np.dtype(dtype).kind != "c":
+        raise UnsupportedDTypeError(
+            f"a {x.type} is used where {np.dtype(dtype)} is needed, which would drop its imaginary part.",
+            "Take its .real or its abs, or make the destination complex.",
+        )
     return x if x.dtype == dtype else Cast(np.dtype(dtype))(x)
 
 
@@ -181,6 +201,7 @@ where = row(
     lambda out, c, a, b: cast(c, out.dtype),
     lambda out, c, a, b: cast(~c, out.dtype),
     shortcut=_known_side,
+    takes_complex=True,
 )
 
 

@@ -105,6 +105,10 @@ class Scatter(Primitive):
     cheap = True
     overwrites = 0
 
+    @property
+    def takes_complex(self) -> bool:  # type: ignore[override]
+        return self.combine in (None, "add")
+
     def result(self, *inputs: Type) -> Type:
         assert _picked_type(inputs[0], inputs[2:], self.axes) == inputs[1]
         return inputs[0]

@@ -31,6 +31,10 @@ class Reduce(Primitive):
     kind: str
     axes: tuple[int, ...]
 
+    @property
+    def takes_complex(self) -> bool:  # type: ignore[override]
+        return self.kind in ("add", "multiply")
+
     def _kept(self, items: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(item for d, item in enumerate(items) if d not in self.axes)
 
@@ -144,6 +148,10 @@ class Cumulate(Primitive):
     kind: str
     axis: int
 
+    @property
+    def takes_complex(self) -> bool:  # type: ignore[override]
+        return self.kind in ("add", "multiply")
+
     def result(self, *inputs: Type) -> Type:
         return inputs[0]
 
@@ -186,6 +194,7 @@ class Recurrence(Primitive):
     """y[0] = b[0] and y[k] = a[k] * y[k - 1] + b[k] along an axis: the derivative of any `Cumulate`."""
 
     axis: int
+    takes_complex = True
 
     def result(self, *inputs: Type) -> Type:
         assert inputs[0] == inputs[1]

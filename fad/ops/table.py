@@ -19,7 +19,10 @@ LIBRARY = 60  # the weight of a C library call, made lane by lane
 
 def _is_neutral_zero(x: Atom, sign: float) -> bool:
     """Adding +0.0 is not quite nothing: it turns -0.0 into +0.0."""
-    return x.fill == 0 and (not x.is_float or math.copysign(1, x.fill) == sign)
+    return x.fill == 0 and (
+        not x.is_inexact
+        or all(math.copysign(1, part) == sign for part in (x.fill.real, x.fill.imag)[: 1 + x.is_complex])
+    )
 
 
 def _add_shortcut(a: Atom, b: Atom) -> Atom | None:
@@ -32,7 +35,14 @@ def _multiply_shortcut(a: Atom, b: Atom) -> Atom | None:
     for x, other in ((a, b), (b, a)):
         if x.fill in (1, -1):
             return other if x.fill == 1 else -other
-    return a.operands[0] if a is b and a.op is length else None
+    return _without_root(a) if a is b else None
+
+
+def _without_root(x: Atom) -> Atom | None:
+    """The square of a norm or a modulus, which is smooth at 0."""
+    if x.op is modulus:
+        return square(x.operands[0]) + square(x.operands[1])
+    return x.operands[0] if x.op is length else None
 
 
 def _divide_shortcut(a: Atom, b: Atom) -> Atom | None:
@@ -56,25 +66,29 @@ def _logical_shortcut(neutral: bool) -> Any:
 
 # ---- Arithmetic
 
-add = row("add", lambda y, a, b: 1, lambda y, a, b: 1, shortcut=_add_shortcut)
+add = row("add", lambda y, a, b: 1, lambda y, a, b: 1, shortcut=_add_shortcut, takes_complex=True)
 subtract = row(
     "subtract",
     lambda y, a, b: 1,
     lambda y, a, b: -1,
     shortcut=lambda a, b: a if _is_neutral_zero(b, 1) else None,
+    takes_complex=True,
 )
 multiply = row("multiply", lambda y, a, b: b, lambda y, a, b: a, shortcut=_multiply_shortcut)
 divide = row(
     "divide", lambda y, a, b: 1 / b, lambda y, a, b: -times(y, 1 / b), weight=6, shortcut=_divide_shortcut
 )
 negative: Any = row(
-    "negative", lambda y, x: -1, shortcut=lambda x: x.operands[0] if x.op is negative else None
+    "negative",
+    lambda y, x: -1,
+    shortcut=lambda x: x.operands[0] if x.op is negative else None,
+    takes_complex=True,
 )
 square = row(
     "square",
     lambda y, x: 2 * x,
     expansion=lambda x: x * x,
-    shortcut=lambda x: x.operands[0] if x.op is length else None,  # a squared norm is smooth at 0
+    shortcut=_without_root,
 )
 # The square root of a sum of squares, with slope 0 at 0.
 length: Any = row(
@@ -159,10 +173,10 @@ remainder = row(
 # ---- Powers, exponentials and logarithms
 
 
-def _repeated_product(x: Atom, exponent: int) -> Atom:
+def repeated_product(x: Atom, exponent: int) -> Atom:
     if exponent <= 1:
         return x if exponent else full(x.type, 1)
-    half = _repeated_product(x, exponent // 2)
+    half = repeated_product(x, exponent // 2)
     return half * half * x if exponent % 2 else half * half
 
 
@@ -178,14 +192,14 @@ def _power(x: Atom, exponent: Atom) -> Atom | None:
     """Small whole and half powers as products, which are many times faster than `pow`."""
     known = exponent.fill
     if not x.is_float:
-        return _integer_power(x, exponent) if known is None else _repeated_product(x, known)
+        return _integer_power(x, exponent) if known is None else repeated_product(x, known)
     if known is None or not abs(known) <= 16 or 2 * known != round(2 * known):
         return None
     if known < 0 and known == int(known):
-        return _repeated_product(1 / x, int(-known))
+        return repeated_product(1 / x, int(-known))
     if known == 0.5:  # NumPy takes the square root too, which differs from pow at -0 and -inf
         return sqrt(x)
-    result = _repeated_product(x, int(abs(known)))
+    result = repeated_product(x, int(abs(known)))
     if known != int(known):  # pow gives +0 and +inf at -0 and -inf, where the square root would not
         result = where(equal(x, -math.inf), math.inf, absolute(result * sqrt(x)))
     return 1 / result if known < 0 else result
@@ -232,6 +246,9 @@ def _cosine(side: Atom, length: Atom) -> Atom:
 
 
 hypot = row("hypot", lambda y, a, b: _cosine(a, y), lambda y, a, b: _cosine(b, y), weight=20)
+modulus: Any = row(
+    "modulus", *hypot.partials, function=np.hypot, native="hypot", weight=20
+)  # of complex parts
 
 
 def _sigmoid_values(x: Any) -> Any:

@@ -91,6 +91,7 @@ class Update(Primitive):
     adds: bool
     cheap = True
     overwrites = 0
+    takes_complex = True
 
     def result(self, *inputs: Type) -> Type:
         base, value = inputs
@@ -161,6 +162,7 @@ def update(base: Atom, value: Atom, spans: Sequence[range], adds: bool = False) 
 class Concatenate(Primitive):
     axis: int
     cheap = True
+    takes_complex = True
 
     def places(self, shapes: Sequence[Shape]) -> list[range]:
         """Where each piece goes along the axis."""

@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from fad import capture, config, ops, tree
 from fad.errors import ArgumentError, DTypeError, LossError, UnsupportedError
+from fad.ops.complex.parts import conjugates
 from fad.ops.movement import Mark
 from fad.runtime.compiled import name_of
 from fad.runtime.decorator import argument_numbers
@@ -33,15 +32,15 @@ from fad.transforms.repeated import limit
 
 
 def differentiable(argument: Any, what: str) -> Flat:
-    """An argument to differentiate by, all of whose numbers must be floats."""
+    """An argument to differentiate by, all of whose numbers must be floats or complex."""
     if type(argument) is int or (
-        isinstance(argument, Tracer) and argument.kind is Kind.NUMBER and argument.dtype != bool
+        isinstance(argument, Tracer) and argument.kind is Kind.NUMBER and argument.dtype.kind in "iuf"
     ):
         argument = wrap(ops.cast(lift(argument).atom, FLOAT), Kind.NUMBER)
     tree.refuse_sealed(argument, "cannot differentiate by")
     flat = Flat.of(argument)
     for k, number in enumerate(flat.numbers):
-        if number.dtype.kind != "f":
+        if number.dtype.kind not in "fc":
             shown = "a Python int" if number.kind is Kind.NUMBER else str(number.type)
             raise DTypeError(
                 f"cannot differentiate by {what}: at {flat.path(k)} it holds {shown}, not floats.",
@@ -108,8 +107,11 @@ class Recording:
     def reverse(
         self, run: vjp.Forward, cotangents: Sequence[Maybe], totals: Sequence[Maybe] = ()
     ) -> list[Maybe]:
-        start = [*[None] * len(self.outer), *totals]
-        return limit.reverse(run, self.tape.inputs, cotangents, start)[len(self.outer) :]
+        """The rules are transposes, and a pullback is the conjugate transpose."""
+        start = [*[None] * len(self.outer), *conjugates(totals)]
+        return conjugates(
+            limit.reverse(run, self.tape.inputs, conjugates(cotangents), start)[len(self.outer) :]
+        )
 
     def jvp(self, tangents: Sequence[Maybe]) -> tuple[list[Atom], list[Maybe]]:
         active = [tangent is not None for tangent in tangents]
@@ -203,13 +205,15 @@ def loss_of(has_aux: bool, function: Any) -> Callable[[Any], Any]:
     def check(result: Any) -> Any:
         loss, aux = with_aux(has_aux, function)(result)
         number = traced(loss) if tree.is_numeric(loss) else None
-        if number is not None and number.kind is Kind.NUMBER and number.dtype != np.bool_:
+        if number is not None and number.kind is Kind.NUMBER and number.dtype.kind in "iuf":
             number = wrap(ops.cast(number.atom, FLOAT), Kind.NUMBER)
         if number is None or number.size != 1 or number.dtype.kind != "f":
             raise LossError(
                 f"{name_of(function)} must return one float to be differentiated, but it returned {tree.describe(loss)}.",
                 "Is its return statement missing?"
                 if loss is None
+                else "A loss is real. Take its .real or its abs, or use fad.jacobian with holomorphic=True."
+                if number is not None and number.dtype.kind == "c"
                 else "Reduce it with np.sum or np.mean, use fad.jacobian, or pass has_aux=True to return more.",
             )
         if config.current.get().debug_nans:

@@ -50,6 +50,29 @@ class Derivative(Protocol):
     ) -> _Decorator: ...
 
 
+class Jacobian(Protocol):
+    @overload
+    def __call__(
+        self,
+        f: Callable[P, Any],
+        argnums: Argnums = 0,
+        has_aux: bool = False,
+        *,
+        holomorphic: bool = False,
+        backend: str | None = None,
+    ) -> CompiledFunction[P, Any]: ...
+
+    @overload
+    def __call__(
+        self,
+        *,
+        argnums: Argnums = 0,
+        has_aux: bool = False,
+        holomorphic: bool = False,
+        backend: str | None = None,
+    ) -> _Decorator: ...
+
+
 class Jit(Protocol):
     @overload
     def __call__(

@@ -11,6 +11,7 @@ from fad.schedule.job import Job
 from fad.schedule.lowerer import Lowerer
 from fad.schedule.shrinking import shrink
 from fad.tape import Atom, Equation, Tape
+from fad.transforms.splitting import on_floats
 
 
 def _may_fail(equation: Equation) -> bool:
@@ -24,7 +25,7 @@ def _checks_first(job: Job) -> tuple[Tape, int]:
 
     A loop that may fail goes with them only if an argument is updated that was not donated.
     """
-    tape = job.tape
+    tape = on_floats(job.tape)
     if all(alias is None for alias in job.aliases):
         return tape, 0
     needed: set[Atom] = set()

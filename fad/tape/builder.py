@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fad.errors import EscapedTracerError, Source, UnsupportedError, user_source
+from fad.errors import EscapedTracerError, Source, UnsupportedDTypeError, UnsupportedError, user_source
 from fad.tape.types import Atom, Const, Equation, Tape, Type, Var, constant, full
 
 if TYPE_CHECKING:
@@ -52,6 +52,11 @@ class Builder:
         return results
 
     def _new(self, op: Primitive, inputs: Sequence[Atom]) -> tuple[Atom, ...]:
+        if not op.takes_complex and any(atom.is_complex for atom in inputs):
+            raise UnsupportedDTypeError(
+                f"fad cannot trace {op.name} of complex numbers.",
+                "Apply it to their real or imaginary parts.",
+            )
         types = op.infer(*[atom.type for atom in inputs])
         if op.foldable and types and not any(type.size for type in types):
             return tuple(full(type, 0) for type in types)

@@ -10,7 +10,8 @@ import numpy as np
 from fad.errors import UnsupportedDTypeError
 
 BOOL, INDEX, FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
-NUMBERS = (bool, int, float)  # Python's own, each able to stand for those before it
+COMPLEX = np.dtype(np.complex128)
+NUMBERS = (bool, int, float, complex)  # Python's own, each able to stand for those before it
 
 
 class Row(NamedTuple):
@@ -24,6 +25,8 @@ TABLE: dict[np.dtype, Row] = {
     **{np.dtype(f"uint{bits}"): Row(int, np.dtype(np.uint64)) for bits in (8, 16, 32, 64)},
     np.dtype(np.float32): Row(float, np.dtype(np.float32)),
     FLOAT: Row(float, FLOAT),
+    np.dtype(np.complex64): Row(complex, np.dtype(np.complex64)),
+    COMPLEX: Row(complex, COMPLEX),
 }
 # NumPy has equal dtypes that are not one object, such as long and long long. This gives the table's own.
 _CANONICAL = {spelling: dtype for dtype in TABLE for spelling in (dtype.newbyteorder(), dtype)}
@@ -39,7 +42,7 @@ def checked_dtype(dtype: Any, what: str = "an array") -> np.dtype:
     if dtype not in _CANONICAL:
         raise UnsupportedDTypeError(
             f"{what} has dtype {dtype.name}, which fad does not support.",
-            "fad computes in float64, float32, the integer types and bool.",
+            "fad computes in float64, float32, complex128, complex64, the integer types and bool.",
         )
     return _CANONICAL[dtype]
 
@@ -52,3 +55,12 @@ def yields_to(own: np.dtype, other: np.dtype) -> bool:
 def promote(kinds: Iterable[np.dtype | type]) -> np.dtype:
     """The common dtype by NumPy's rules. A Python type stands for a weakly typed number."""
     return np.result_type(*[kind() if isinstance(kind, type) else kind for kind in kinds])
+
+
+def real_of(dtype: np.dtype) -> np.dtype:
+    """That of a complex number's parts. Any other dtype is its own."""
+    return _CANONICAL[np.dtype(f"f{dtype.itemsize // 2}")] if dtype.kind == "c" else dtype
+
+
+def complex_of(dtype: np.dtype) -> np.dtype:
+    return _CANONICAL[np.result_type(dtype, 1j)]

@@ -35,6 +35,7 @@ class Primitive:
     opaque = False  # its results never count as constants, since they may carry a derivative
     overwrites: int | None = None  # the input whose memory its result takes, if it can
     cheap = False  # a loop's reverse sweep computes it again rather than stores it
+    takes_complex = False  # its rules hold for complex inputs: see fad.ops.complex
 
     @property
     def name(self) -> str:
@@ -91,7 +92,7 @@ class Primitive:
 
     def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
         """Which results have a derivative, given which inputs do."""
-        return [any(active) and out.is_float for out in outputs]
+        return [any(active) and out.is_inexact for out in outputs]
 
     def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         out = self(*inputs)

@@ -92,6 +92,15 @@ class Atom(Typed):
         return self.type.dtype.kind == "f"
 
     @property
+    def is_complex(self) -> bool:
+        return self.type.dtype.kind == "c"
+
+    @property
+    def is_inexact(self) -> bool:
+        """Whether it can have a derivative."""
+        return self.type.dtype.kind in "fc"
+
+    @property
     def op(self) -> Primitive | None:
         """The primitive that computed this, if any."""
         return None
@@ -185,8 +194,8 @@ def constant(value: Any) -> Const:
     data = np.array(value, np.dtype(f"{dtype.kind}{dtype.itemsize}"), order="C")
     if data.size == 0:
         return full(Type(data.shape, data.dtype), 0)
-    bits = data.reshape(-1).view(f"u{data.itemsize}")
-    if data.ndim and bits[0] == bits[-1] and (bits == bits[0]).all():
+    bits = data.reshape(-1).view(f"u{min(data.itemsize, 8)}").reshape(data.size, -1)
+    if data.ndim and bits[0, 0] == bits[-1, 0] and (bits == bits[0]).all():
         return Const(np.array(data.flat[0]), data.shape)
     return Const(data, data.shape)
 

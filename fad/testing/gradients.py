@@ -24,11 +24,19 @@ _STENCIL = 1, -1, 2, -2
 
 
 def _is_float(leaf: Any) -> bool:
-    return tree.is_numeric(leaf) and (type(leaf) is float or "float" in str(getattr(leaf, "dtype", "")))
+    return tree.is_numeric(leaf) and ("float" in _kind(leaf) or "complex" in _kind(leaf))
+
+
+def _kind(leaf: Any) -> str:
+    return str(getattr(leaf, "dtype", type(leaf).__name__))
+
+
+def _widened(leaf: Any) -> np.ndarray:
+    return np.array(as_host(leaf), np.complex128 if "complex" in _kind(leaf) else np.float64)
 
 
 def _dot(first: Vector, second: Vector) -> float:
-    return float(sum(np.vdot(a, b) for a, b in zip(first, second, strict=True)))
+    return float(sum(np.vdot(a, b).real for a, b in zip(first, second, strict=True)))
 
 
 def _slope(a: Any, b: Any, c: Any, d: Any) -> Any:
@@ -47,7 +55,8 @@ class _Checker:
         self.random = np.random.default_rng(0)
 
     def like(self, vector: Vector) -> Vector:
-        return [np.asarray(self.random.normal(size=np.shape(x))) for x in vector]
+        draw = lambda x: self.random.normal(size=np.shape(x))
+        return [np.asarray(draw(x) + 1j * draw(x) if "complex" in _kind(x) else draw(x)) for x in vector]
 
     def is_close(self, found: Any, expected: Any, noise: float) -> bool:
         scale = np.max(np.abs(expected), initial=0)
@@ -110,8 +119,8 @@ def check_grads(
 ) -> None:
     """Raises AssertionError unless the derivatives of `f` at `args` match finite differences.
 
-    Both modes are checked, nested in every way up to `order`, with all floats widened to float64.
-    Leaves that are not floats are left as they are. A difference may be `atol` (1e-7) plus `rtol`
+    Both modes are checked, nested in every way up to `order`, with all floats and complex numbers in double precision.
+    Other leaves are left as they are. A difference may be `atol` (1e-7) plus `rtol`
     (1e-5) times the size of the expected array, plus the rounding error of the differences.
     The point must not lie on a kink. The message names the first line at which the two part.
     """
@@ -120,7 +129,7 @@ def check_grads(
     chosen = range(len(args)) if argnums is None else positions(argnums, len(args))
     leaves, structure = tree.flatten(tuple(args))
     owners = [path[0] for path in structure.paths()]
-    leaves = [np.array(as_host(leaf), np.float64) if _is_float(leaf) else leaf for leaf in leaves]
+    leaves = [_widened(leaf) if _is_float(leaf) else leaf for leaf in leaves]
     places = [k for k, leaf in enumerate(leaves) if _is_float(leaf) and owners[k] in chosen]
     if not places:
         raise ArgumentError("check_grads found no float among the arguments to differentiate by.")

@@ -76,7 +76,7 @@ class _Follower:
         return not all(np.array_equal(self._peek(value.atom), self._peek(x)) for x in value.around)
 
     def _is_wrong(self, value: _Value) -> bool:
-        if not value.atom.is_float:
+        if not value.atom.is_inexact:
             return self._differs(value)
         tangent = or_zeros(value.tangent, value.atom.type)
         return not self._agrees(self._peek(tangent), [*map(self._peek, value.around)])

@@ -23,7 +23,7 @@ def _hypothesis() -> tuple[Any, Any]:
 def arrays(
     shape: Any = None, dtype: Any = np.float64, *, min_value: float = -10.0, max_value: float = 10.0
 ) -> Any:
-    """Arrays of finite numbers between the two bounds, without subnormals.
+    """Arrays of finite numbers between the two bounds, without subnormals. Both parts of a complex number are.
 
     `shape` and `dtype` may be strategies themselves. Without a shape, there are up to 3 axes of up to 5.
     """
@@ -31,8 +31,11 @@ def arrays(
 
     def of(dtype: Any) -> Any:
         dtype = np.dtype(dtype)
-        bounds: dict[str, Any] = {}
-        if dtype.kind == "f":
+        bounds: Any = {}
+        if dtype.kind == "c":
+            part = arrays((), np.finfo(dtype).dtype, min_value=min_value, max_value=max_value).map(float)
+            bounds = st.builds(complex, part, part)
+        elif dtype.kind == "f":
             bounds = {
                 "min_value": float(dtype.type(min_value)),
                 "max_value": float(dtype.type(max_value)),

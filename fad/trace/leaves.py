@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fad.errors import DTypeError, RangeError, user_source, warn_gradient
-from fad.tape import FLOAT, INDEX, Type
+from fad.tape import INDEX, Type
 from fad.tape.dtypes import checked_dtype
 from fad.trace.tracer import Kind, Tracer
 
@@ -51,7 +51,7 @@ def is_on_gpu(leaf: Any) -> bool:
 def as_host(leaf: Any, what: str = "an argument") -> Any:
     """A numeric leaf as a Python number, a NumPy scalar or a plain ndarray: a view, or a copy from a GPU."""
     kind = type(leaf)
-    if kind is float:
+    if kind is float or kind is complex:
         return leaf
     if kind is int:
         if not -(2**63) <= leaf < 2**63:
@@ -64,9 +64,9 @@ def as_host(leaf: Any, what: str = "an argument") -> Any:
             f"{what} is a {kind.__name__}, whose arithmetic is not that of a plain array.",
             "Pass np.asarray of it, and any mask as an array of its own.",
         )
-    if not isinstance(leaf, np.ndarray | np.generic | complex):
+    if not isinstance(leaf, np.ndarray | np.generic):
         if hasattr(leaf, "resolve_neg"):  # torch's DLPack export ignores a pending change of sign
-            leaf = leaf.resolve_neg()
+            leaf = leaf.resolve_neg().resolve_conj()
         try:
             leaf = np.from_dlpack(leaf.detach() if hasattr(leaf, "detach") else leaf)
         except (BufferError, RuntimeError, TypeError) as error:
@@ -96,6 +96,6 @@ def kind_of(value: Any) -> Kind:
 
 def type_of(value: Any) -> Type:
     """For what `as_host` returns."""
-    if type(value) in (int, float):
-        return Type((), INDEX if type(value) is int else FLOAT)
+    if type(value) in (int, float, complex):
+        return Type((), INDEX if type(value) is int else checked_dtype(type(value)))
     return Type(value.shape, checked_dtype(value.dtype))

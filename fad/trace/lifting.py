@@ -100,7 +100,7 @@ def is_weak(x: Array) -> bool:
 
 def convert(x: Array, dtype: np.dtype) -> Atom:
     """`x` in another dtype. As in NumPy, a Python int has to fit."""
-    if type(x) is int and dtype.kind == "f":
+    if type(x) is int and dtype.kind in "fc":
         x = float(x)
     value = atom(x)
     if is_weak(x) and value.dtype.kind in "iu" and dtype.kind in "iu" and dtype != value.dtype:

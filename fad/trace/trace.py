@@ -101,7 +101,7 @@ class Trace(Builder):
         pending, seen = [atom], set()
         while pending:
             value = pending.pop()
-            if value.depth < 0 or not value.is_float or value in seen or value in self.underived:
+            if value.depth < 0 or not value.is_inexact or value in seen or value in self.underived:
                 continue
             seen.add(value)
             verdict = value.depth > 0 or getattr(value.op, "carries_derivative", None)
@@ -136,7 +136,7 @@ class Trace(Builder):
         if not self.is_static(atom):
             with self._at_root(atom) as same:
                 holds = table.equal(same, constant(value))
-                if atom.is_float:
+                if atom.is_inexact:
                     holds = holds | (table.isnan(same) & constant(np.isnan(value)))
                 emit(Check(True, None, user_source()), holds)
         return value

@@ -153,7 +153,7 @@ class Tracer(Typed):
     def __index__(self) -> int:
         if self.undecided:
             return operator.index(self.decided())
-        if self.shape or self.dtype.kind == "f" or (self.dtype == bool and self.kind is not Kind.NUMBER):
+        if self.shape or self.dtype.kind in "fc" or (self.dtype == bool and self.kind is not Kind.NUMBER):
             raise DTypeError(f"a {self.type} cannot be used as an integer.")
         return int(this_trace().assume(self.atom, "an integer"))
 
@@ -164,6 +164,9 @@ class Tracer(Typed):
 
     def __float__(self) -> float:
         return float(np.asarray(self.assumed("a Python float")).item())
+
+    def __complex__(self) -> complex:
+        return complex(np.asarray(self.assumed("a Python complex")).item())
 
     def __hash__(self) -> int:
         if self.kind is Kind.ARRAY:

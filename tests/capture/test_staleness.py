@@ -282,7 +282,7 @@ UNWATCHED = {
     "class in the function": ("K = 2.0\ndef f(x):\n class A:\n  k = K\n return A.k * x[0]", "K = 3.0"),
     "dict subclass": ("class D(dict): pass\nd = D(k=2.0)\nf = lambda x: d['k'] * x[0]", "d['k'] = 3.0"),
     "structured array": ("D = np.ones(3, [('t', float)])\nf = lambda x: D['t'] @ x", "D['t'][0] = 5"),
-    "complex array": ("Z = np.ones(3) * 1j\nf = lambda x: np.abs(Z) @ x + Z.imag @ x", "Z[0] = 5"),
+    "array of durations": ("Z = np.ones(3, 'm8[s]')\nf = lambda x: Z.astype(float) @ x", "Z[0] = 5"),
     "untraceable on data": ("W = np.arange(3.0)\nf = lambda x: np.fft.fft(W).real @ x", "W[0] = 5"),
     "interpolant": (
         "from scipy.interpolate import CubicSpline\ns = CubicSpline([0, 1, 2], [1, 3, 2])\nf = lambda x: s(0.5) * x[0]",

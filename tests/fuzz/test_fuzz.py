@@ -106,13 +106,13 @@ def test_emulated_conversions_agree(seed):
 def test_the_generator_reaches_every_primitive_and_every_row(monkeypatch):
     """Only equations on which a result depends reach the last pass over a tape."""
     missing = (_primitives() - set(NOT_GENERATED)) | set(map(_family, ROWS))
-    emit = simplify._Expanding.emit
+    emit = simplify.Expanding.emit
 
     def spy(builder, op, inputs):
         missing.difference_update([type(op).__name__, _family(op.name)])
         return emit(builder, op, inputs)
 
-    monkeypatch.setattr(simplify._Expanding, "emit", spy)
+    monkeypatch.setattr(simplify.Expanding, "emit", spy)
     for kind in KINDS:
         with np.errstate(all="ignore"):
             case = sample(kind, DRAWS.get(kind.__name__, 8))

@@ -64,7 +64,7 @@ class _Caller:
         )
         self.given = b.add(self.inputs, self.constants)
         total = b.add(self.given, self.results)
-        self.pointers, self.cells = b.alloca(I64, total), b.alloca(I64, total)  # cells hold scalars
+        self.pointers, self.cells = b.alloca(I64, total), b.alloca(I64, b.add(total, total))
         self.detail, self.overflow, self.next = b.alloca(F64), b.alloca(I32), b.alloca(I64)
         self.block = b.alloca(I64)
         self.refusal = b.append_basic_block("refusal")
@@ -100,14 +100,18 @@ class _Caller:
         self.b.store(address, self.b.gep(self.pointers, [k]))
 
     def cell(self, k: ir.Value) -> ir.Value:
-        return self.b.ptrtoint(self.b.gep(self.cells, [k]), I64)
+        """Where a scalar is kept, which may be complex."""
+        return self.b.ptrtoint(self.b.gep(self.cells, [self.b.add(k, k)]), I64)
 
     def read_input(self, k: ir.Value) -> None:
         b, field, item = self.b, self.record(k), self.word(self.objects, k)
         self.expect(self.equal(self.peek(item, _BODY - 8), field(Field.TYPE)))
         self.point(k, b.add(item, i64(_BODY)))
         with b.if_then(self.equal(field(Field.FORM), Form.INT)):
-            b.store(self.api("PyLong_AsLongLongAndOverflow", item, self.overflow), b.gep(self.cells, [k]))
+            b.store(
+                self.api("PyLong_AsLongLongAndOverflow", item, self.overflow),
+                b.gep(self.cells, [b.add(k, k)]),
+            )
             self.expect(self.equal(b.load(self.overflow), 0))
             self.point(k, self.cell(k))
         with b.if_then(self.equal(field(Field.FORM), Form.ARRAY)):

@@ -36,8 +36,10 @@ class Parameter:
 def _misfit(given: Any, type: Type, is_array: bool) -> type[Exception] | None:
     """The error for a leaf of this numba type, if no value of it can fit."""
     if not is_array:
-        is_number = isinstance(given, types.Integer | types.Boolean) or (
-            isinstance(given, types.Float) and type.dtype.kind == "f"
+        is_number = (
+            isinstance(given, types.Integer | types.Boolean)
+            or (isinstance(given, types.Float) and type.dtype.kind in "fc")
+            or (isinstance(given, types.Complex) and type.dtype.kind == "c")
         )
         return None if is_number else TypeError
     if not isinstance(given, types.Array) or given.dtype != numba.from_dtype(type.dtype):

@@ -119,7 +119,7 @@ def as_function(
 
     def record(type: Type, kind: Kind, home: int | None = None, flags: int = 0, data: int = 0) -> list[int]:
         shape = np.array(type.shape, np.intp)
-        number = float if type.dtype.kind == "f" else int
+        number = {"f": float, "c": complex}.get(type.dtype.kind, int)
         python_type = {Kind.ARRAY: np.ndarray, Kind.SCALAR: type.dtype.type, Kind.NUMBER: number}[kind]
         kept.extend([shape, type.dtype])
         fields = {

@@ -41,7 +41,7 @@ OPERATIONS = {
 
 def _is_foreign_number(value: Any) -> bool:
     """Whether this has a dtype that fad does not compute in."""
-    return type(value) is complex or (
+    return (
         issubclass(type(value), np.ndarray | np.number) and not is_loadable(value) and value.dtype != object
     )
 
@@ -146,7 +146,7 @@ def load_item(watcher: Watcher, container: Any, key: Any, site: Site | None = No
             raise KeyError(key)
         container, kind = container.whole(), type(container.real)
     if kind is np.ndarray and any(type(item) is Tracer for item in inside(key)):
-        is_constant = container.dtype.kind not in "biuf"
+        is_constant = container.dtype.kind not in "biufc"
         container, key = (container, mapped(_index, key)) if is_constant else (lift(container), key)
     elif kind in (list, tuple) and type(key) is Tracer and key.atom.depth > 0:
         return _pick(container, key)

@@ -152,7 +152,7 @@ class Caller(Watcher):
 
     def _builtin_method(self, method: Any, bound: Any) -> Any:
         name = method.__name__
-        if type(bound) is np.ndarray and name == "dot" and bound.dtype.kind in "biuf":
+        if type(bound) is np.ndarray and name == "dot" and bound.dtype.kind in "biufc":
             return functools.partial(libraries.call, self, Member(name, True), lift(bound))
         for base in type(bound).__mro__:
             unbound: Any = vars(base).get(name)

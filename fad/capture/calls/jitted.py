@@ -63,21 +63,24 @@ def _boxed(result: Any) -> Any:
 
 def _promoted(stem: str, a: Any, b: Any) -> tuple[Any, Any]:
     """In numba a Python number is 64 bits wide, and so is all arithmetic on single integers."""
-    if not all(isinstance(x, Tracer | np.ndarray | np.number | np.bool_ | int | float) for x in (a, b)):
+    if not all(
+        isinstance(x, Tracer | np.ndarray | np.number | np.bool_ | int | float | complex) for x in (a, b)
+    ):
         return a, b
     dtypes = [x.dtype if hasattr(x, "dtype") else np.dtype(type(x)) for x in (a, b)]
     kinds, plain = {dtype.kind for dtype in dtypes}, stem.removeprefix("i")
     is_array = [kind_of(x) is Kind.ARRAY if type(x) is not Tracer else x.kind is Kind.ARRAY for x in (a, b)]
     weak = [is_weak(x) for x in (a, b)]
-    if all(weak) or not kinds <= set("biuf") or (is_array[0] and plain != stem):
+    if all(weak) or not kinds <= set("biufc") or (is_array[0] and plain != stem):
         return a, b
-    if "f" not in kinds and not any(is_array):
+    is_whole = kinds.isdisjoint("fc")
+    if is_whole and not any(is_array):
         if kinds == {"b"} and plain in ("and", "or", "xor"):
             return a, b
         wide = np.dtype(np.uint64 if kinds == {"u"} else np.int64)
         return _strong(a, wide), _strong(b, wide)
     # An int leaves a float32 as it is in an array, and as an exponent.
-    widens = lambda dtype: dtype.kind == "f" or "f" not in kinds or not (any(is_array) or plain == "pow")
+    widens = lambda dtype: dtype.kind in "fc" or is_whole or not (any(is_array) or plain == "pow")
     a, b = (
         _strong(x, dtype) if w and widens(dtype) else x
         for x, dtype, w in zip((a, b), dtypes, weak, strict=True)
@@ -92,7 +95,7 @@ def _strong(x: Any, dtype: np.dtype) -> Any:
 def _declared(watcher: Watcher, body: Any, signature: Any, /, *args: Any, **kwargs: Any) -> Any:
     def converted(value: Any, declared: Any) -> Any:
         kind = np.sctypeDict.get(str(declared))  # None for arrays, which numba does not convert
-        if kind is None or np.dtype(kind).kind not in "biuf":
+        if kind is None or np.dtype(kind).kind not in "biufc":
             return value
         return canonical(lift(watcher.callee(kind)(value)).item())
 

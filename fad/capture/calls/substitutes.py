@@ -22,6 +22,7 @@ from fad import ops
 from fad.capture.bytecode import operators
 from fad.capture.bytecode.operators import SIMPLE, iterable
 from fad.capture.calls import libraries, reflection, reports, standard
+from fad.capture.calls.complex_maths import make_complex
 from fad.capture.calls.maths import real
 from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
@@ -201,9 +202,21 @@ _converting(str, "__str__")
 _converting(repr, "__repr__")
 
 
+@_replaces(complex)
+def _complex(watcher: Watcher, *args: Any, **kwargs: Any) -> Any:
+    if any(type(x) is Tracer for x in (*args, *kwargs.values())):
+        return canonical(make_complex(*args, **kwargs))
+    hook = (
+        special(watcher, args[0], "__complex__") if len(args) == 1 and type(args[0]) not in SIMPLE else None
+    )
+    return hook() if hook else complex(*args, **kwargs)
+
+
 def _scalar_type(kind: type) -> Callable[..., Any]:
     def substitute(watcher: Watcher, *args: Any) -> Any:
         args = frames.unlabelled(watcher, args)
+        if len(args) == 2 and issubclass(kind, np.complexfloating):
+            args = (_complex(watcher, *args),)
         if not any(type(item) is Tracer for item in inside(args)):
             return canonical(kind(*args))
         array = FUNCTIONS[np.asarray](args[0], kind)

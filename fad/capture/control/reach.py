@@ -27,7 +27,7 @@ from fad.trace.tracer import Tracer
 from fad.trace.views import Cell
 
 _COLLECTIONS = (list, set, collections.deque)
-_LEAVES = frozenset({int, float, bool, str, type(None)})
+_LEAVES = frozenset({int, float, complex, bool, str, type(None)})
 
 
 def _contents(holder: Any) -> tuple[Any, ...]:

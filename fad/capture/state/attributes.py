@@ -37,7 +37,7 @@ from fad.capture.state.watcher import Watcher
 from fad.errors import UnsupportedError
 from fad.trace.tracer import ATTRIBUTES, Kind, Tracer
 
-_SETTABLE = ("data", "dtype", "imag", "real", "strides")  # beside shape and flat, which a tracer has too
+_SETTABLE = ("data", "dtype", "strides")  # beside shape, flat, real and imag, which a tracer has too
 
 
 class Member:
@@ -218,7 +218,7 @@ def _of_tracer(watcher: Watcher, tracer: Tracer, name: str) -> Any:
         return getattr(tracer, name)
     if callable(getattr(kind, name)):
         return types.MethodType(Member(name, True), tracer)
-    if name in ("real", "imag") and tracer.kind is Kind.NUMBER:
+    if name in ("real", "imag") and tracer.kind is Kind.NUMBER and kind is not complex:
         return tracer if name == "real" else kind(0)
     if name in ATTRIBUTES:
         return canonical(ATTRIBUTES[name](tracer))
@@ -322,7 +322,8 @@ def store(watcher: Watcher, owner: Any, name: str, value: Any) -> None:
     """`owner.name = value`, or `del owner.name` if the value is MISSING."""
     kind, given = type(owner), () if value is MISSING else (value,)
     method = "__setattr__" if given else "__delattr__"
-    if kind is Tracer and name not in ("shape", "flat"):
+    is_part = name in ("real", "imag") and given and kind is Tracer and owner.kind is Kind.ARRAY
+    if kind is Tracer and name not in ("shape", "flat") and not is_part:
         if name not in _SETTABLE or not given or owner.kind is not Kind.ARRAY:
             subclasses.check(watcher, owner, f"an assignment to its {name}", lambda _: True)
             blank = owner.decided()

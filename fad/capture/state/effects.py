@@ -130,7 +130,7 @@ class Replay:
         if not (type(value) is type(old) is Tracer and value.kind is old.kind is Kind.NUMBER):
             return None
         atom = value.atom
-        if atom.op is table.add and old.atom in atom.operands and not atom.is_float:
+        if atom.op is table.add and old.atom in atom.operands and not atom.is_inexact:
             step = next((operand.fill for operand in atom.operands if operand.fill is not None), None)
             return None if step is None else f"{holder.entry(key)} + {self.script.constant(step)}"
         return None

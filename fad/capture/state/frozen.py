@@ -163,8 +163,8 @@ def confirm(watcher: Watcher, compiled: Any, given: Any, outcome: Any, doubtful:
         actual = compiled(*given[0], **given[1]), given
     for a, b in zip(inside(traced), inside(actual), strict=False):
         a, b = np.asarray(a), np.asarray(b)
-        if a.dtype.kind in "biuf" and b.dtype.kind in "biuf":
-            slack = np.finfo(b.dtype).eps ** 0.5 if b.dtype.kind == "f" else 0
-            scale = np.max(np.abs(b[np.isfinite(b)], dtype=float), initial=0)
+        if a.dtype.kind in "biufc" and b.dtype.kind in "biufc":
+            slack = np.finfo(b.dtype).eps ** 0.5 if b.dtype.kind in "fc" else 0
+            scale = np.max(np.abs(b[np.isfinite(b)] + 0.0), initial=0)
             if a.shape != b.shape or not np.allclose(a, b, 0, slack * scale, equal_nan=True):
                 _refuse(compiled, doubtful, "seems to have changed")

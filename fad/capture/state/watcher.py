@@ -98,7 +98,7 @@ class Watcher:
         if kind is Tracer or (id(value) in self.owned and kind in (list, dict, tuple)):
             return value
         if (
-            kind is float
+            kind in (float, complex)
             or varies
             or is_on_gpu(value)
             or (kinds.is_loadable(value) and not issubclass(kind, np.integer | np.bool_))

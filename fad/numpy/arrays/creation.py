@@ -142,6 +142,8 @@ def astype(
         np.zeros(0, x.dtype).astype(dtype, casting=casting)
     if casting == "same_value":
         require_same_value(x.atom, dtype)
+    if x.dtype.kind == "c" and dtype.kind not in "bc":  # NumPy has just warned of that
+        x, copy = x.real, True
     return (
         array(x, dtype, copy=copy or None, order=order)
         if x.kind is Kind.ARRAY
@@ -155,7 +157,7 @@ def arange(*bounds: Any, dtype: Any = None, **named: Any) -> Array:
         raise UnsupportedError(f"fad cannot trace numpy.arange with the keywords {list(named)}.", REWRITE)
     if len(bounds) == 4:
         bounds, dtype = bounds[:-1], bounds[-1]
-    if any(not is_fixed(x) and x.dtype.kind == "f" for x in (*bounds, *named.values())):
+    if any(not is_fixed(x) and x.dtype.kind in "fc" for x in (*bounds, *named.values())):
         return _float_range(dtype, *bounds, **named)
     plain = lambda x: guarded(x, "a bound of np.arange")
     values = np.arange(*map(plain, bounds), dtype=dtype, **{name: plain(x) for name, x in named.items()})
@@ -187,7 +189,9 @@ def item(a: Tracer, *position: Any) -> Tracer:
     element = (x[position] if len(position) > 1 else x.reshape(-1)[position or 0]).atom
     if a.dtype.kind in "iu":
         return numbers.whole(wrap(element))
-    return numbers.number(ops.cast(element, FLOAT) if element.is_float else element)
+    return numbers.number(
+        ops.cast(element, np.result_type(a.dtype, FLOAT)) if element.is_inexact else element
+    )
 
 
 @implements(method="tolist", view=True)

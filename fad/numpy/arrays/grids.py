@@ -72,11 +72,11 @@ def logspace(
 def geomspace(
     start: Array, stop: Array, num: Any = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
 ) -> Array:
-    first, last = _ends(start, stop, FLOAT)
+    first, last = _ends(start, stop, result_type(start, stop, np.float64(0)))
     is_valid = table.not_equal(first, 0) & table.not_equal(last, 0)
     require(is_valid, lambda _: ArgumentError("a geometric sequence cannot include zero."))
     sign = table.sign(first)
-    low, high = (wrap(table.log10(end * sign)) for end in (first, last))
+    low, high = (wrap(table.log10(end / sign if sign.is_complex else end * sign)) for end in (first, last))
     values = sign * logspace(low, high, num, endpoint).atom
     number = ops.iota(values.shape)
     if endpoint:

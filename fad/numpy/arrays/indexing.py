@@ -73,7 +73,7 @@ def _entry(item: Any) -> Any:
     if not isinstance(item, Tracer | np.ndarray | np.bool_ | bool) and hasattr(item, "__index__"):
         return operator.index(item)
     entry = None if isinstance(item, str) else lift(item)
-    if entry is None or entry.dtype.kind == "f":
+    if entry is None or entry.dtype.kind in "fc":
         raise IndexingError(
             "only integers, slices, Ellipsis, None and arrays of integers or bools are valid indices, "
             f"not {'a string' if entry is None else entry.type}."

@@ -116,6 +116,8 @@ def masked_array(data: Array, mask: Array = False) -> Masked:
             "fad cannot trace numpy.ma on these arguments.", _ADVICE
         )  # so NumPy's is called
     values: Tracer = as_array(data)
+    if values.dtype.kind == "c":
+        _refuse("complex numbers in place of the values")
     hidden = FUNCTIONS[np.asarray](mask, bool)
     return Masked(
         values, hidden.reshape(values.shape) if hidden.shape else np.full_like(values, hidden, bool)

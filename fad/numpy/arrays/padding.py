@@ -34,7 +34,7 @@ def _margin(x: Atom, axis: int, width: int, is_after: bool, mode: str, value: Ar
         ramp = FUNCTIONS[np.linspace](value, edge, width, endpoint=False, dtype=x.dtype, axis=axis)
         return atom(np.flip(ramp, axis) if is_after else ramp)
     level = _STATISTICS[mode](wrap(x), axis, keepdims=True)  # type: ignore[operator]
-    return ops.broadcast(convert(level if x.is_float else np.round(level), x.dtype), shape)
+    return ops.broadcast(convert(level if x.is_inexact else np.round(level), x.dtype), shape)
 
 
 @implements(np.pad)

@@ -28,7 +28,7 @@ def unique(
     order: Array = argsort(x)
     rising = x[order]
     differs = rising[1:] != rising[:-1]
-    if equal_nan and x.dtype.kind == "f":
+    if equal_nan and x.dtype.kind in "fc":
         differs &= ~np.isnan(rising[:-1])
     is_first = np.concatenate([np.ones(min(x.size, 1), bool), differs])
     starts = np.flatnonzero(is_first)

@@ -9,6 +9,7 @@ import numpy as np
 from fad import ops
 from fad.errors import ArgumentError, AxisError, ShapeError
 from fad.numpy.arrays.selection import gather_along
+from fad.numpy.maths.ordering import precedes, sort_keys
 from fad.numpy.protocol.core import along_one_axis, as_array, as_shape, guarded, numpy_errors, promoted
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
@@ -20,7 +21,12 @@ from fad.trace.trace import require
 # ---- Sorting. Every sort is stable, which is one of the orders that each of NumPy's kinds may give.
 
 
-def _order(x: Atom, axis: int, descending: Any = False) -> Atom:
+def sorting_order(x: Atom, axis: int, descending: Any = False) -> Atom:
+    if x.is_complex:
+        order = ops.iota(x.shape, axis)
+        for key in sort_keys(-x if descending else x):
+            order = gather_along(order, sorting_order(gather_along(key, order, axis), axis), axis)
+        return order
     if descending:  # NaNs stay last, and ties keep their order
         x = -x if x.is_float else ~x
     return ops.move_axis(Argsort()(ops.move_axis(x, axis, -1)), -1, axis)
@@ -38,7 +44,7 @@ def argsort(
     a: Array, axis: Any = -1, kind: Any = None, *, stable: Any = None, descending: Any = None
 ) -> Atom:
     _check_kind(kind, stable, descending)
-    return _order(*along_one_axis(a, axis), descending)
+    return sorting_order(*along_one_axis(a, axis), descending)
 
 
 @implements(np.sort)
@@ -47,7 +53,7 @@ def sort(a: Array, axis: Any = -1, kind: Any = None, *, stable: Any = None, desc
     if axis is not None and not atom(a).shape:
         raise AxisError("an array without axes cannot be sorted along one.")
     x, along = along_one_axis(a, axis)
-    return gather_along(x, _order(x, along, descending), along)
+    return gather_along(x, sorting_order(x, along, descending), along)
 
 
 def _check_ranks(a: Array, kth: Any, axis: Any, kind: Any) -> None:
@@ -83,9 +89,9 @@ def lexsort(keys: Any, axis: int = -1) -> Atom:
     columns = [along_one_axis(key, axis) for key in keys]
     if len({key.shape for key, _ in columns}) != 1:
         raise ShapeError("np.lexsort needs one or more keys of one shape.")
-    order = _order(*columns[0])
+    order = sorting_order(*columns[0])
     for key, along in columns[1:]:
-        order = gather_along(order, _order(gather_along(key, order, along), along), along)
+        order = gather_along(order, sorting_order(gather_along(key, order, along), along), along)
     return order
 
 
@@ -97,6 +103,8 @@ def count_before(ladder: Atom, v: Atom, inclusive: bool) -> Atom:
 
     def is_before(position: Atom) -> Atom:
         rung = ops.gather(ladder, [position], [0])
+        if v.is_complex:
+            return ~precedes(v, rung) if inclusive else precedes(rung, v)
         if not v.is_float:
             return rung <= v if inclusive else rung < v
         return (rung <= v) | table.isnan(v) if inclusive else ~((v <= rung) | table.isnan(rung))

@@ -11,9 +11,10 @@ from fad import ops
 from fad.errors import ArgumentError
 from fad.numpy.linalg.solvers import matrices, rounded, singular_system
 from fad.numpy.maths.reductions import reduction
-from fad.numpy.protocol.core import as_floats, axis_numbers, kept_shape
+from fad.numpy.protocol.core import as_inexact, axis_numbers, kept_shape
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
+from fad.ops.complex.table import squared_modulus
 from fad.ops.linalg import square
 from fad.ops.linalg.matrices import identity
 from fad.tape import FLOAT, Atom
@@ -34,7 +35,8 @@ def _vector_norm(x: Atom, order: Any, axes: tuple[int, ...], keepdims: bool) -> 
     if isinstance(order, str):
         raise ArgumentError(f"Invalid norm order {order!r} for vectors.")
     if order is None or order == 2:
-        return table.length(total(table.square(x)))
+        return table.length(total(squared_modulus(x)))
+    x = table.absolute(x) if x.is_complex else x
     if abs(order) == math.inf:
         return _extreme(table.absolute(x), axes, order > 0, keepdims)
     if order == 0:
@@ -62,7 +64,7 @@ def _matrix_norm(x: Atom, order: Any, axes: tuple[int, ...], keepdims: bool) -> 
 
 @implements(np.linalg.norm)
 def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Atom:
-    value = as_floats(x).atom
+    value = as_inexact(x).atom
     axes = axis_numbers(axis, value.ndim)
     if len(axes) == 1 or (axis is None and ord is None):
         return _vector_norm(value, ord, axes, keepdims)
@@ -73,7 +75,7 @@ def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
 
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Atom:
-    value = as_floats(x).atom
+    value = as_inexact(x).atom
     return _vector_norm(value, ord, axis_numbers(axis, value.ndim), keepdims)
 
 

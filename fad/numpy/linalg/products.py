@@ -12,6 +12,7 @@ from fad.errors import ShapeError
 from fad.numpy.linalg.einsum import sum_of_products
 from fad.numpy.protocol.core import as_array, as_dtype, axis_number, axis_numbers, common_shape, promoted
 from fad.numpy.protocol.registry import implements
+from fad.ops.complex.parts import conj
 from fad.tape import Atom
 from fad.trace.lifting import Array, atom, convert, is_ordered, wrap
 from fad.trace.tracer import Kind
@@ -77,7 +78,7 @@ def inner(a: Array, b: Array) -> Array:
 
 @implements(np.vdot)
 def vdot(a: Array, b: Array) -> Array:
-    return dot(as_array(a).ravel(), as_array(b).ravel())
+    return dot(as_array(a).ravel().conj(), as_array(b).ravel())
 
 
 @implements(np.outer)
@@ -91,7 +92,7 @@ def vecdot(x1: Array, x2: Array, *, axis: int = -1, keepdims: bool = False) -> A
     if x.shape[-1] != y.shape[-1]:
         raise ShapeError(f"vecdot: vectors of {x.shape[-1]} and {y.shape[-1]} elements do not fit together.")
     shape = common_shape(x.shape, y.shape)
-    result = wrap(ops.reduce("add", x * y, [len(shape) - 1]))
+    result = wrap(ops.reduce("add", conj(x) * y, [len(shape) - 1]))
     return np.expand_dims(result, axis) if keepdims else result
 
 
@@ -103,7 +104,7 @@ if hasattr(np, "matvec"):  # since NumPy 2.2
 
     @implements(np.vecmat)
     def vecmat(x1: Array, x2: Array) -> Array:
-        return np.squeeze(as_array(x1)[..., None, :] @ as_array(x2), -2)
+        return np.squeeze(as_array(x1).conj()[..., None, :] @ as_array(x2), -2)
 
 
 @implements(np.kron)

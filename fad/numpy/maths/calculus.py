@@ -10,9 +10,18 @@ import numpy as np
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, ShapeError
 from fad.numpy.arrays.sorting import count_before
-from fad.numpy.protocol.core import as_array, as_floats, axis_number, axis_numbers, kept_shape, promoted
+from fad.numpy.protocol.core import (
+    as_array,
+    as_floats,
+    as_inexact,
+    axis_number,
+    axis_numbers,
+    kept_shape,
+    promoted,
+)
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
+from fad.ops.complex.parts import conj, from_parts
 from fad.ops.correlate import Correlate
 from fad.ops.reduce import flip
 from fad.tape import BOOL, FLOAT, Atom
@@ -80,7 +89,7 @@ def _slopes(f: Array, spacing: Array, axis: int, edge_order: int) -> Array:
 def gradient(f: Array, *varargs: Array, axis: Any = None, edge_order: int = 1) -> Any:
     if lift(f).dtype == BOOL:
         raise DTypeError("np.gradient cannot subtract bools.")
-    x = as_floats(f)
+    x = as_inexact(f)
     axes, spacings = axis_numbers(axis, x.ndim), varargs or (1.0,)
     if len(spacings) == 1 and not lift(spacings[0]).shape:
         spacings *= len(axes)
@@ -142,7 +151,10 @@ def _between_knots(x: Atom, xp: Atom, fp: Atom) -> Atom:
 def interp(
     x: Array, xp: Array, fp: Array, left: Array = None, right: Array = None, period: Any = None
 ) -> Atom:
-    x, xp, fp = (as_array(a).astype(FLOAT) for a in (x, xp, fp))
+    if lift(fp).dtype.kind == "c":
+        taken = lambda part: [v if v is None else part(as_array(v)) for v in (fp, left, right)]
+        return from_parts(*(lift(interp(x, xp, *taken(part), period)).atom for part in (np.real, np.imag)))
+    x, xp, fp = (as_floats(a).astype(FLOAT) for a in (x, xp, fp))
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise ShapeError(f"np.interp needs two vectors of one length, not shapes {xp.shape} and {fp.shape}.")
     if period is not None:
@@ -174,6 +186,7 @@ def _slide(longer: Atom, shorter: Atom, mode: Any) -> Atom:
 @implements(np.correlate)
 def correlate(a: Array, v: Array, mode: Any = "valid") -> Atom:
     x, y = _sequences(a, v)
+    y = conj(y)
     return _slide(x, y, mode) if x.size >= y.size else flip(_slide(y, x, mode), 0)
 
 

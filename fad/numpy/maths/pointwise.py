@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.errors import UnsupportedError
-from fad.numpy.protocol.core import as_array, as_floats, promotion_type
-from fad.numpy.protocol.registry import attribute, implements
+from fad.errors import DTypeError, UnsupportedError
+from fad.numpy.protocol.core import as_array, as_floats, as_inexact, promotion_type
+from fad.numpy.protocol.registry import implements
 from fad.ops import special, table
+from fad.ops.complex.parts import partwise
 from fad.ops.formula import polynomial
-from fad.tape import BOOL, Atom, Type, full
+from fad.tape import BOOL, Atom
 from fad.trace.lifting import Array, atom, convert, is_weak, lift, wrap
 from fad.trace.tracer import REWRITE, Kind, Tracer
 
@@ -23,7 +24,7 @@ _SINC_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(10)]
 @implements(np.sinc)
 def sinc(x: Array) -> Atom:
     """Near 0 by its series: the derivatives of the quotient would cancel there."""
-    angle = as_floats(x).atom * math.pi
+    angle = as_inexact(x).atom * math.pi
     is_small = table.absolute(angle) < 1
     near, far = ops.where(is_small, angle, 0), ops.where(is_small, 1, angle)
     return ops.where(is_small, polynomial(near * near, _SINC_SERIES), table.sin(far) / far)
@@ -58,6 +59,8 @@ def clip(a: Array, a_min: Any = None, a_max: Any = None, *, min: Any = None, max
 @implements(np.round, np.around, method=True)
 def round(a: Array, decimals: int = 0) -> Atom:
     x, decimals = atom(a), int(decimals)
+    if x.is_complex:
+        return partwise(lambda part: atom(round(wrap(part), decimals)), x)
     if x.dtype == BOOL or abs(decimals) > 308:
         raise UnsupportedError(f"fad cannot trace rounding {x.dtype} to {decimals} decimals.", REWRITE)
     if not x.is_float and decimals >= 0:
@@ -79,6 +82,8 @@ def nan_to_num(
 ) -> Array:
     array = as_array(x)
     result = value = array.atom
+    if value.is_complex:
+        result = partwise(lambda part: atom(nan_to_num(wrap(part), True, nan, posinf, neginf)), value)
     if value.is_float:
         largest = np.finfo(value.dtype).max
         for is_special, replacement in (
@@ -92,15 +97,21 @@ def nan_to_num(
     return wrap(result) if copy or not array.shape else array
 
 
-implements(np.isposinf)(lambda x: as_array(x) == np.inf)
-implements(np.isneginf)(lambda x: as_array(x) == -np.inf)
+def _signed(x: Array) -> Array:
+    if atom(x).is_complex:
+        raise DTypeError("a complex infinity has no sign.")
+    return as_array(x)
+
+
+implements(np.isposinf)(lambda x: _signed(x) == np.inf)
+implements(np.isneginf)(lambda x: _signed(x) == -np.inf)
 
 # ---- Comparisons
 
 
 @implements(np.isclose)
 def isclose(a: Array, b: Array, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
-    x, y = lift(a), lift(b) * 1.0 if is_weak(b) else as_floats(b)  # type: ignore[operator]
+    x, y = lift(a), lift(b) * 1.0 if is_weak(b) else as_inexact(b)  # type: ignore[operator]
     close = np.less_equal(np.abs(np.subtract(x, y)), atol + rtol * abs(y)) & np.isfinite(y) | np.equal(x, y)
     return close | np.isnan(x) & np.isnan(y) if equal_nan else close
 
@@ -123,42 +134,3 @@ def array_equiv(a1: Array, a2: Array) -> Any:
     x, y = as_array(a1), as_array(a2)
     fits = all(n == m or 1 in (n, m) for n, m in zip(x.shape[::-1], y.shape[::-1], strict=False))
     return fits and wrap(atom(np.all(x == y)), Kind.NUMBER)
-
-
-# ---- Every traced number is real
-
-
-@implements(np.real, view=True)
-def real(val: Array) -> Tracer:
-    return lift(val)
-
-
-@implements(np.imag, view=True)
-def imag(val: Array) -> Array:
-    x = lift(val)
-    zeros = wrap(full(x.type, 0), x.kind)
-    zeros.cell.read_only = True
-    return zeros
-
-
-attribute("real", real)
-attribute("imag", imag)
-implements(method="conj", view=True)(lambda a: a)
-implements(method="conjugate", view=True)(lambda a: a)
-implements(np.real_if_close, view=True)(lambda a, tol=100: as_array(a))
-implements(np.isreal)(lambda x: full(Type(lift(x).shape, BOOL), True))
-implements(np.iscomplex)(lambda x: full(Type(lift(x).shape, BOOL), False))
-implements(np.isrealobj)(lambda x: not _is_complex(x))
-implements(np.iscomplexobj)(lambda x: _is_complex(x))
-
-
-def _is_complex(x: Any) -> bool:
-    if isinstance(x, list | tuple):
-        return any(map(_is_complex, x))
-    return not isinstance(x, Tracer) and np.iscomplexobj(x)
-
-
-@implements(np.angle)
-def angle(z: Array, deg: bool = False) -> Array:
-    radians = np.arctan2(0, as_array(z))
-    return np.degrees(radians) if deg else radians

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.polynomial import chebyshev, hermite, hermite_e, laguerre, legendre, polynomial
 
 from fad.errors import ArgumentError, ShapeError, UnsupportedError
-from fad.numpy.protocol.core import as_array, as_floats
+from fad.numpy.protocol.core import as_array, as_inexact
 from fad.numpy.protocol.registry import implements
 from fad.trace.lifting import Array, is_weak, lift
+from fad.trace.trace import assume
 from fad.trace.tracer import FUNCTIONS, REWRITE
 
 
@@ -79,15 +80,20 @@ def polyint(p: Array, m: int = 1, k: Array = None) -> Array:
 
 @implements(np.poly)
 def poly(seq_of_zeros: Array) -> Array:
-    roots = as_floats(_coefficients(seq_of_zeros))
+    roots = as_inexact(_coefficients(seq_of_zeros))
     if roots.ndim != 1 or not roots.size:
         raise UnsupportedError("fad traces np.poly only of a vector of roots.", REWRITE)
-    return functools.reduce(np.convolve, [np.stack([np.ones_like(root), -root]) for root in roots])
+    result = functools.reduce(np.convolve, [np.stack([np.ones_like(root), -root]) for root in roots])
+    if roots.dtype.kind == "c" and assume(
+        lift(np.all(np.sort(roots) == np.sort(roots.conj()))).atom, "a dtype"
+    ):
+        return result.real  # as NumPy does for roots in conjugate pairs
+    return result
 
 
 @implements(np.polyfit)
 def polyfit(x: Array, y: Array, deg: int, rcond: Any = None, *, w: Array = None) -> Array:
-    points, values = as_floats(x), as_floats(y)
+    points, values = as_inexact(x), as_inexact(y)
     if points.ndim != 1 or values.ndim not in (1, 2) or len(points) != len(values) or int(deg) < 0:
         raise ShapeError(f"cannot fit degree {int(deg)} to shapes {points.shape} and {values.shape}.")
     design = np.vander(points, int(deg) + 1)
@@ -107,7 +113,7 @@ Decay = Callable[[int], float]
 def _series_value(growth: Growth, decay: Decay) -> Any:
     def value(x: Array, c: Array, tensor: bool = True) -> Array:
         """By Clenshaw's recurrence."""
-        points, terms = x if is_weak(x) else as_array(x), as_floats(_coefficients(c))
+        points, terms = x if is_weak(x) else as_array(x), as_inexact(_coefficients(c))
         if tensor:
             terms = terms.reshape(terms.shape + (1,) * lift(points).ndim)
         total, previous = terms[-1] + 0 * points, 0
@@ -121,7 +127,7 @@ def _series_value(growth: Growth, decay: Decay) -> Any:
 
 def _series_matrix(growth: Growth, decay: Decay) -> Any:
     def matrix(x: Array, deg: int) -> Array:
-        points = as_floats(np.atleast_1d(as_array(x)))
+        points = as_inexact(np.atleast_1d(as_array(x)))
         columns = [points * 0 + 1]
         for k in _order(operator.index(deg)):
             following = growth(k, points) * columns[-1]

@@ -9,10 +9,10 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, IndexingError, UnsupportedError
-from fad.numpy.protocol.core import as_floats, axis_numbers, doubles, kept_shape
+from fad.numpy.arrays.sorting import sorting_order
+from fad.numpy.protocol.core import as_floats, as_inexact, axis_numbers, doubles, kept_shape
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
-from fad.ops.sort import Argsort
 from fad.tape import BOOL, FLOAT, INDEX, Atom, Type, full
 from fad.trace.lifting import Array, atom, is_weak
 from fad.trace.trace import require
@@ -37,13 +37,15 @@ class _Ranked:
         self.shape, self.kept_shape = tuple(x.shape[d] for d in kept), kept_shape(x.shape, axes)
         length = math.prod(x.shape[d] for d in axes)
         rows = ops.reshape(ops.transpose(x, [*kept, *axes]), (*self.shape, length))
-        self.rows = rows if length else full(Type((*self.shape, 1), FLOAT), np.nan)
-        self.order = Argsort()(self.rows)
+        self.rows = (
+            rows if length else full(Type((*self.shape, 1), x.dtype if x.is_complex else FLOAT), np.nan)
+        )
+        self.order = sorting_order(self.rows, len(kept))
         self.count: Atom = full(Type(self.shape, INDEX), length)
         self.is_spoilt: Atom = full(Type(self.shape, BOOL), False)
-        if x.is_float and skips_nans:
+        if x.is_inexact and skips_nans:
             self.count = ops.reduce("add", ops.cast(~table.isnan(rows), INDEX), [len(kept)])
-        elif x.is_float:
+        elif x.is_inexact:
             self.is_spoilt = table.isnan(self.at(self.count - 1))
 
     def at(self, rank: Atom) -> Atom:
@@ -54,14 +56,14 @@ class _Ranked:
         return ops.gather(self.rows, [*row, ops.gather(self.order, [*row, rank], axes)], axes)
 
     def finished(self, result: Atom, keepdims: bool) -> Atom:
-        result = ops.where(self.is_spoilt, np.nan, result) if result.is_float else result
+        result = ops.where(self.is_spoilt, np.nan, result) if result.is_inexact else result
         front = result.shape[: result.ndim - len(self.shape)]
         return ops.reshape(result, front + self.kept_shape) if keepdims else result
 
 
 def _median(skips_nans: bool) -> Any:
     def median(a: Array, axis: Any = None, *, overwrite_input: bool = False, keepdims: bool = False) -> Atom:
-        ranked = _Ranked(as_floats(a).atom, axis, skips_nans)
+        ranked = _Ranked(as_inexact(a).atom, axis, skips_nans)
         lower, upper = table.right_shift(ranked.count - 1, 1), table.right_shift(ranked.count, 1)
         mean = (ranked.at(lower) + ranked.at(upper)) / 2
         return ranked.finished(ops.where(table.equal(lower, upper), ranked.at(lower), mean), keepdims)
@@ -94,6 +96,8 @@ def _quantile(whole: int, skips_nans: bool) -> Any:
         method: str = "linear",
         keepdims: bool = False,
     ) -> Atom:
+        if atom(a).is_complex:
+            raise DTypeError("a quantile needs real numbers.")
         ranked, share = _Ranked(atom(a), axis, skips_nans), doubles(q)
         fault = lambda q: ArgumentError(f"a quantile must lie between 0 and {whole}, not at {q}.")
         require((share >= 0) & (share <= whole), fault, share)

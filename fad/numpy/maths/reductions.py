@@ -11,6 +11,7 @@ import numpy as np
 from fad import ops
 from fad.errors import AxisError, ShapeError
 from fad.loops.exprs import neutral
+from fad.numpy.maths.ordering import EXTREMES, winners
 from fad.numpy.protocol.casting import stored_item
 from fad.numpy.protocol.core import along_one_axis, as_dtype, axis_number, axis_numbers, fitted, kept_shape
 from fad.numpy.protocol.registry import implements
@@ -18,8 +19,20 @@ from fad.ops import table
 from fad.ops.elementwise import ROWS
 from fad.ops.reduce import Cumulate
 from fad.tape import BOOL, FLOAT, INDEX, Atom, Type, dtypes, full
-from fad.trace.lifting import Array, atom, convert
+from fad.trace.lifting import Array, atom, convert, wrap
 from fad.trace.trace import this_trace
+
+
+def _complex_extreme(kind: str, z: Atom, axes: tuple[int, ...]) -> Atom:
+    kept = [d for d in range(z.ndim) if d not in axes]
+    shape = [z.shape[d] for d in kept]
+    rows = ops.reshape(ops.transpose(z, [*kept, *axes]), (*shape, math.prod(z.shape[d] for d in axes)))
+    first = _first_extreme(kind, wrap(rows), -1, keepdims=True)
+    return ops.reduce(
+        "add",
+        ops.where(table.equal(ops.iota(rows.shape, len(kept)), first), rows, complex(-0.0, -0.0)),
+        [len(kept)],
+    )
 
 
 def reduction(
@@ -29,11 +42,13 @@ def reduction(
     is_partial = where is not True or any(x.shape[d] == 0 for d in axes)
     if is_partial and initial is None and kind in ("maximum", "minimum"):
         raise ShapeError(f"the {kind} of no elements, or with `where`, needs an `initial` value.")
+    is_ordered = x.is_complex and kind in EXTREMES
     if where is not True:
-        x = ops.where(fitted(convert(where, BOOL), x.shape), x, neutral(kind, x.dtype))
-    result = ops.reduce(kind, x, axes)
+        nothing = stored_item(initial, x.dtype) if is_ordered else neutral(kind, x.dtype)
+        x = ops.where(fitted(convert(where, BOOL), x.shape), x, nothing)
+    result = _complex_extreme(kind, x, axes) if is_ordered else ops.reduce(kind, x, axes)
     if initial is not None:
-        result = ROWS[kind](stored_item(initial, x.dtype), result)
+        result = EXTREMES.get(kind, ROWS[kind])(stored_item(initial, x.dtype), result)
     return ops.reshape(result, kept_shape(x.shape, axes)) if keepdims else result
 
 
@@ -87,9 +102,9 @@ every = implements(np.all, method=True)(_logical("minimum", True))
 @implements(np.mean, method=True)
 def mean(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Atom:
     x = atom(a)
-    x = ops.cast(x, as_dtype(dtype, x.dtype if x.is_float else FLOAT))
+    x = ops.cast(x, as_dtype(dtype, x.dtype if x.is_inexact else FLOAT))
     total = reduction("add", x, axis, keepdims, where=where)
-    real = total if total.is_float else ops.cast(total, FLOAT)
+    real = total if total.is_inexact else ops.cast(total, FLOAT)
     if where is True:
         return ops.cast(real / math.prod(x.shape[d] for d in axis_numbers(axis, x.ndim)), x.dtype)
     count = reduction("add", ops.cast(fitted(convert(where, BOOL), x.shape), real.dtype), axis, keepdims)
@@ -98,7 +113,8 @@ def mean(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fals
 
 def _first_extreme(kind: str, a: Array, axis: Any = None, *, keepdims: bool = False) -> Atom:
     x, along = along_one_axis(a, axis)
-    wins = table.equal(x, reduction(kind, x, along, keepdims=True)) | table.isnan(x)
+    extreme = lambda values: reduction(kind, values, along, keepdims=True)
+    wins = winners(kind, x, extreme) if x.is_complex else table.equal(x, extreme(x)) | table.isnan(x)
     first = ops.reduce("minimum", ops.where(wins, ops.iota(x.shape, along), x.shape[along]), [along])
     this_trace().ranges[first] = 0, x.shape[along] - 1  # so that indexing by it needs no check
     shape = atom(a).shape

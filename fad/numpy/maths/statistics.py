@@ -9,10 +9,12 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, DivisionError, DTypeError, ShapeError, UnsupportedError
-from fad.numpy.protocol.core import as_array, as_dtype, as_floats, axis_numbers, kept_shape
+from fad.numpy.protocol.core import as_array, as_dtype, as_inexact, axis_numbers, kept_shape
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
+from fad.ops.complex.parts import partwise
 from fad.tape import FLOAT, Type, full
+from fad.tape.dtypes import real_of
 from fad.trace.lifting import Array, atom, wrap
 from fad.trace.trace import require
 
@@ -21,7 +23,7 @@ def element_count(x: Array, axis: Any, keepdims: bool, where: Any) -> Any:
     """How many elements each result is taken over."""
     if where is True:
         return math.prod(x.shape[d] for d in axis_numbers(axis, x.ndim))
-    return np.sum(np.broadcast_to(as_array(where), x.shape), axis, x.dtype, keepdims=keepdims)
+    return np.sum(np.broadcast_to(as_array(where), x.shape), axis, real_of(x.dtype), keepdims=keepdims)
 
 
 @implements(np.var, method=True)
@@ -36,12 +38,20 @@ def var(
     mean: Any = None,
     correction: Any = None,
 ) -> Array:
-    x = as_floats(a)
-    x = x.astype(as_dtype(dtype, x.dtype))
-    if x.dtype.kind != "f":
-        raise UnsupportedError(f"fad cannot trace a variance in {x.dtype}.", "Leave out `dtype`.")
+    x = as_inexact(a)
+    wanted = as_dtype(dtype, x.dtype)
+    if wanted.kind not in (x.dtype.kind, "c"):
+        raise UnsupportedError(f"fad cannot trace a variance in {wanted}.", "Leave out `dtype`.")
+    x = x.astype(wanted)
     centre = np.mean(x, axis, keepdims=True, where=where) if mean is None else mean
-    total = np.sum(np.square(x - centre), axis, keepdims=keepdims, where=where)
+    deviations = x - centre
+    squares = np.square(abs(deviations) if deviations.dtype.kind == "c" else deviations)
+    total = np.sum(
+        squares if dtype is None else squares.astype(x.dtype, copy=False),
+        axis,
+        keepdims=keepdims,
+        where=where,
+    )
     freedom = as_array(element_count(x, axis, keepdims, where) - (ddof if correction is None else correction))
     return total / np.maximum(freedom, 0).astype(total.dtype)
 
@@ -67,7 +77,7 @@ def _weights_along(weights: Array, x: Array, axis: Any) -> Array:
 def average(
     a: Array, axis: Any = None, weights: Array = None, returned: bool = False, *, keepdims: bool = False
 ) -> Any:
-    x = as_floats(a)
+    x = as_inexact(a)
     if weights is None:
         result = np.mean(x, axis, keepdims=keepdims)
         total = wrap(full(Type((), x.dtype), element_count(x, axis, keepdims, True)))
@@ -110,14 +120,15 @@ def cov(
     rows = [_variables(m, not rowvar)]
     if y is not None:
         rows.append(_variables(y, not rowvar and len(np.atleast_2d(as_array(y))) != 1))
-    x = np.concatenate(rows).astype(as_dtype(dtype))
+    x = np.concatenate(rows)
+    x = x.astype(as_dtype(dtype, np.result_type(x.dtype, FLOAT)))
     ddof = int(not bias) if ddof is None else ddof
     given = [_observation_weights(w, x.shape[1]) for w in (fweights, aweights) if w is not None]
     w: Array = math.prod(given) if given else None
     centre, total = average(x, 1, w, returned=True, keepdims=True)
-    total, x = total[:1], x - centre.astype(x.dtype)
+    total, x = total[:1].real, x - centre.astype(x.dtype)
     freedom = total - (ddof if aweights is None else ddof * np.sum(w * given[-1]) / total)
-    return np.squeeze((x @ (x if w is None else x * w).T) / np.maximum(freedom, 0))
+    return np.squeeze((x @ (x if w is None else x * w).T.conj()) / np.maximum(freedom, 0))
 
 
 @implements(np.corrcoef)
@@ -125,5 +136,5 @@ def corrcoef(x: Array, y: Array = None, rowvar: bool = True, *, dtype: Any = Non
     c = cov(x, y, rowvar, dtype=dtype)
     if not c.shape:
         return c / c
-    spread = np.sqrt(np.diagonal(c))
-    return np.clip(c / spread[:, None] / spread, -1, 1)
+    spread = np.sqrt(np.diagonal(c).real)
+    return partwise(lambda part: atom(np.clip(wrap(part), -1, 1)), atom(c / spread[:, None] / spread))

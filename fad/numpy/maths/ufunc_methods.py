@@ -171,7 +171,7 @@ def _at(ufunc: np.ufunc, a: Any, key: Any, b: Any = None) -> None:
     is_sum, dtype = ufunc in (np.add, np.subtract), writable(a).dtype
     common, values = result_type(a, b), convert(b, dtype)
     # NumPy takes each step in the common dtype and then casts, where fad casts the values first.
-    if dtype.kind == "f" or common == dtype:
+    if dtype.kind in "fc" or common == dtype:
         is_same = ufunc is not np.subtract or dtype != BOOL
     else:
         fits = ops.reduce("minimum", table.equal(ops.cast(values, common), convert(b, common)))

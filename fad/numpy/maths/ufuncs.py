@@ -10,9 +10,11 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, UnsupportedError
+from fad.numpy.maths.ordering import EXTREMES, less
 from fad.numpy.protocol.core import as_order, common_shape, note_widening, promotion_type, write_out
 from fad.numpy.protocol.steps import laid_out
 from fad.ops import table
+from fad.ops.complex.parts import conj, imag, real
 from fad.ops.elementwise import ROWS
 from fad.ops.movement import StopGradient
 from fad.tape import BOOL, FLOAT, INDEX, Atom, constant, full
@@ -102,6 +104,16 @@ def _ignoring_nans(row: Callable[[Atom, Atom], Atom]) -> Callable[[Atom, Atom], 
     return lambda a, b: ops.where(table.isnan(b), a, ops.where(table.isnan(a), b, row(a, b)))
 
 
+def _reciprocal(x: Atom) -> Atom:
+    if x.is_complex:
+        return ops.complex_table.reciprocal(x)
+    return 1 / x if x.is_float else ops.cast(1 / ops.cast(x, FLOAT), x.dtype)
+
+
+def _isinf(x: Atom) -> Atom:
+    return _isinf(real(x)) | _isinf(imag(x)) if x.is_complex else ~(table.isfinite(x) | table.isnan(x))
+
+
 def _heaviside(x: Atom, at_zero: Atom) -> Atom:
     step = ops.where(table.isnan(x), full(x.type, np.nan), ops.cast(x > 0, x.dtype))
     return ops.where(table.equal(x, 0), at_zero, step)
@@ -159,10 +171,12 @@ for _name, _row in ROWS.items():
         define(getattr(np, _name), _row)
 
 _COMPOSITES: dict[np.ufunc, Callable[..., Any]] = {
-    np.less: _compare(table.less),
-    np.less_equal: _compare(table.less_equal),
-    np.greater: _compare(lambda a, b: b < a),
-    np.greater_equal: _compare(lambda a, b: b <= a),
+    np.less: _compare(less),
+    np.less_equal: _compare(lambda a, b: less(a, b, or_equal=True)),
+    np.greater: _compare(lambda a, b: less(b, a)),
+    np.greater_equal: _compare(lambda a, b: less(b, a, or_equal=True)),
+    np.maximum: EXTREMES["maximum"],
+    np.minimum: EXTREMES["minimum"],
     np.equal: _compare(table.equal),
     np.not_equal: _compare(table.not_equal),
     np.logical_and: lambda a, b: _truth(a) & _truth(b),
@@ -175,13 +189,13 @@ _COMPOSITES: dict[np.ufunc, Callable[..., Any]] = {
     np.power: _power,
     np.float_power: table.power,
     np.positive: lambda x: x,
-    np.conjugate: lambda x: x,
+    np.conjugate: conj,
     np.fabs: table.absolute,
-    np.reciprocal: lambda x: 1 / x if x.is_float else ops.cast(1 / ops.cast(x, np.dtype(float)), x.dtype),
-    np.isinf: lambda x: ~(table.isfinite(x) | table.isnan(x)),
+    np.reciprocal: _reciprocal,
+    np.isinf: _isinf,
     np.divmod: lambda a, b: (table.floor_divide(a, b), table.remainder(a, b)),
-    np.fmax: _ignoring_nans(table.maximum),
-    np.fmin: _ignoring_nans(table.minimum),
+    np.fmax: _ignoring_nans(EXTREMES["maximum"]),
+    np.fmin: _ignoring_nans(EXTREMES["minimum"]),
     np.heaviside: _heaviside,
     np.ldexp: _ldexp,
     np.frexp: _frexp,

@@ -11,6 +11,7 @@ from fad import ops
 from fad.errors import UnsupportedAttributeError, UnsupportedError
 from fad.numpy.arrays.selection import cycled
 from fad.numpy.arrays.shapes import is_contiguous, transpose, with_layout
+from fad.numpy.maths.complex import reinterpreted
 from fad.numpy.protocol import steps
 from fad.numpy.protocol.casting import stored
 from fad.numpy.protocol.core import as_array
@@ -134,6 +135,12 @@ def setflags(a: Tracer, write: Any = None) -> None:
 
 @implements(method="view", view=True)
 def view(a: Tracer, dtype: Any = None, type: Any = None) -> Tracer:
+    if (
+        type is None
+        and dtype not in (None, np.ndarray)
+        and (other := reinterpreted(a, np.dtype(dtype))) is not None
+    ):
+        return other
     if type not in (None, np.ndarray) or not (dtype is None or dtype is np.ndarray or a.dtype == dtype):
         raise UnsupportedError(
             "fad cannot trace a view of an array as another type.", "Convert it with astype."

@@ -11,7 +11,9 @@ from fad import ops
 from fad.errors import ArgumentError, RangeError
 from fad.numpy.protocol.core import numpy_errors
 from fad.ops import table
+from fad.ops.complex.parts import imag, parts
 from fad.tape import FLOAT, Atom
+from fad.tape.dtypes import real_of
 from fad.trace.lifting import Array, convert, has_tracer, joined, lift
 from fad.trace.trace import require, this_trace
 from fad.trace.tracer import Kind, Tracer
@@ -68,6 +70,14 @@ def stored_item(x: Array, dtype: np.dtype) -> Atom:
 def require_same_value(x: Atom, dtype: np.dtype) -> None:
     """The rule `casting="same_value"`, which lets any number become a bool."""
     if dtype.kind == "b" or x.dtype.kind == "b" or dtype == x.dtype:
+        return
+    if "c" in (x.dtype.kind, dtype.kind):
+        require(
+            table.equal(imag(x), 0) | (dtype.kind == "c"),
+            lambda _: ArgumentError("could not cast 'same_value'."),
+        )
+        for part in parts(x):
+            require_same_value(part, real_of(dtype))
         return
     result = ops.cast(x, dtype)
     holds = table.equal(ops.cast(result, x.dtype), x)

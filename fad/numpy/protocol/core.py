@@ -46,6 +46,12 @@ def as_floats(x: Array) -> Array:
     return x if x.dtype.kind == "f" else wrap(ops.cast(x.atom, FLOAT), Kind.ARRAY)
 
 
+def as_inexact(x: Array) -> Array:
+    """Likewise, but complex numbers stay as they are."""
+    x = as_array(x)
+    return x if x.dtype.kind == "c" else as_floats(x)
+
+
 def doubles(x: Array) -> Atom:
     return ops.cast(atom(x), FLOAT)
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, DivisionError, DTypeError, RangeError
+from fad.numpy.protocol import complex_numbers
 from fad.ops import table
 from fad.tape import BOOL, FLOAT, INDEX, Atom
 from fad.trace.lifting import lift, wrap
@@ -45,6 +46,12 @@ def too_large(_: float) -> RangeError:
 
 
 def operate(operation: Any, ufunc: np.ufunc, *operands: Any) -> Tracer:
+    if any(type(x) is complex or (isinstance(x, Tracer) and x.dtype.kind == "c") for x in operands):
+        return number(
+            complex_numbers.operate(
+                operation, [lift(float(x) if type(x) is int else x).atom for x in operands]
+            )
+        )
     has_float = any(type(x) is float or (isinstance(x, Tracer) and x.dtype == FLOAT) for x in operands)
     values = [lift(float(x) if has_float and type(x) is int else x).atom for x in operands]
     if any(x.dtype == np.uint64 for x in values):
@@ -92,7 +99,8 @@ def float_power(x: Atom, exponent: Atom) -> Atom:
     require(
         ~(table.not_equal(table.floor(exponent), exponent) & (x < 0) & finite),
         lambda _: DTypeError(
-            "a negative Python number to a fractional power is complex, which fad does not support."
+            "a negative Python number to a fractional power is complex, but this one is traced as a float.",
+            "Convert it with complex() first.",
         ),
     )
     require(table.isfinite(result) | ~finite, lambda _: RangeError("the power is too large for a float."))

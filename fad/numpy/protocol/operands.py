@@ -43,6 +43,9 @@ def floats(required: dict[str, Any], **optional: Any) -> list[Array]:
     """The named operands in their common float dtype, and all traced if one is. An optional one may be None."""
     given = {**required, **{name: x for name, x in optional.items() if x is not None}}
     arrays = {name: array(x, name) for name, x in given.items()}
+    for name, x in arrays.items():
+        if x.dtype.kind == "c":
+            raise DTypeError(f"{name} must be real, not {x.dtype}.")
     strong = [x.dtype for name, x in arrays.items() if not is_weak(given[name])]
     dtype = np.result_type(*strong) if any(dtype.kind == "f" for dtype in strong) else FLOAT
     if has_tracer(list(arrays.values())):

@@ -58,6 +58,17 @@ class StandIn:
 class MaskedStandIn(StandIn):
     """The class that does the work is loaded only once np.ma is."""
 
+_FAST_POWERS = {(int, -1): np.reciprocal, (float, 0.5): np.sqrt}  # which differ from np.power on a cut
+
+
+def _is_pythons(operands: tuple[Any, ...]) -> bool:
+    """Whether this is a Python complex and a np.float64, which it takes for the Python float that that also is."""
+    first, last = operands[0], operands[-1]
+    is_complex = is_weak(first) and (
+        first.dtype.kind == "c" if isinstance(first, Tracer) else type(first) is complex
+    )
+    return is_complex and isinstance(lift(last).blank(), float)
+
 
 def is_masked(x: Any) -> bool:
     return issubclass(type(x), MaskedStandIn)
@@ -89,7 +100,7 @@ def _operator(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
             return NotImplemented
         if not all(isinstance(x, _ARRAY_LIKE) or hasattr(x, "__array__") for x in operands):
             return _foreign(name, operands)
-        if all(map(is_weak, operands)):
+        if all(map(is_weak, operands)) or _is_pythons(operands):
             return numbers.operate(operation, ufunc, *operands)
         if (
             name == "pow"
@@ -98,6 +109,15 @@ def _operator(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
             and tracers[0].dtype.kind == "f"
         ):
             return _square_root(tracers[0])
+        is_complex_array = (
+            name == "pow" and operands[0] is tracers[0] and not is_number and tracers[0].dtype.kind == "c"
+        )
+        if (
+            is_complex_array
+            and type(operands[1]) in (int, float)
+            and (type(operands[1]), operands[1]) in _FAST_POWERS
+        ):
+            return FUNCTIONS[_FAST_POWERS[type(operands[1]), operands[1]]](operands[0])
         return FUNCTIONS[ufunc](*operands)
 
     return traced

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fad.errors import (
+    UnsupportedDTypeError,
     UnsupportedError,
 )
 from fad.numpy.protocol.casting import check_casts
@@ -56,8 +57,18 @@ def _changes_the_work(result: Tracer, target: Tracer) -> bool:
     return target.dtype.kind.replace("u", "i") != result.dtype.kind.replace("u", "i")
 
 
+def _has_complex(x: Any) -> bool:
+    if isinstance(x, list | tuple):
+        return any(map(_has_complex, x))
+    return x.dtype.kind == "c" if isinstance(x, Tracer | np.ndarray | np.generic) else type(x) is complex
+
+
 def implements(
-    *functions: Any, method: str | bool = False, view: bool = False, ordered: bool = True
+    *functions: Any,
+    method: str | bool = False,
+    view: bool = False,
+    ordered: bool = True,
+    takes_complex: bool = False,
 ) -> Callable[[_F], _F]:
     """Registers the traced form of NumPy functions, and of ndarray's method if `method` is set.
 
@@ -66,13 +77,14 @@ def implements(
     function deals with aliasing itself. They are taken to be in C order if the arguments are, unless
     `ordered` is false. `out` is served here, and the parameters that follow it in NumPy's signature
     arrive as keywords. An argument that it has no parameter for is refused by name, unless it has the
-    library's default value.
+    library's default value. So are complex arguments, unless the function is NumPy's or `takes_complex`.
     """
 
     def register(body: _F) -> _F:
         parameters = inspect.signature(body).parameters
         serves_out = "out" not in parameters
         called = qualified_name(functions[0]) if functions else f"ndarray.{method}" if method else "this call"
+        is_real_only = bool(functions) and not (takes_complex or called.startswith("numpy."))
         is_ufunc = any(isinstance(function, np.ufunc) for function in functions)
         places = (
             math.inf if _has(parameters, inspect.Parameter.VAR_POSITIONAL) else len(_positional(parameters))
@@ -80,6 +92,8 @@ def implements(
 
         @functools.wraps(body)
         def traced(*arguments: Any, **options: Any) -> Any:
+            if is_real_only and _has_complex([*arguments, *options.values()]):
+                raise UnsupportedDTypeError(f"fad cannot trace {called} of complex numbers.", REWRITE)
             theirs = _parameters(functions[0]) if functions and (options or len(arguments) > 1) else {}
             names = _positional(theirs)
             start = int(min(names.index("out") if serves_out and "out" in names else len(names), places))

@@ -66,7 +66,7 @@ FUNCTIONS[Tracer.decided] = decided
 
 def is_int(value: Any) -> Atom:
     """Whether the plain function holds integers or bools here."""
-    return value.undecided.is_int if is_undecided(value) else constant(_dtype(value).kind != "f")
+    return value.undecided.is_int if is_undecided(value) else constant(_dtype(value).kind not in "fc")
 
 
 def _dtype(value: Any) -> np.dtype:

@@ -32,7 +32,7 @@ class _Origin:
 
 
 def _has_nan(value: Any) -> bool:
-    return value.dtype.kind == "f" and bool(np.isnan(value).any())
+    return value.dtype.kind in "fc" and bool(np.isnan(value).any())
 
 
 def _error(origin: _Origin | None) -> NanError:

@@ -100,7 +100,7 @@ class Analysis:
         return self.flows.get(atom, _NONE).is_active
 
     def _results(self, count: int) -> Iterator[Flow]:
-        return (self.flows.get(atom, _NONE) for atom in self.tape.outputs[:count] if atom.is_float)
+        return (self.flows.get(atom, _NONE) for atom in self.tape.outputs[:count] if atom.is_inexact)
 
     def _follow(self, tape: Tape, inputs: Sequence[Flow]) -> dict[Atom, Flow]:
         flows: dict[Atom, Flow] = dict(zip(tape.inputs, inputs, strict=True))
@@ -170,7 +170,7 @@ class Analysis:
                 break
         control = carry[0] if op.length is Trips.WHILE else consts[0] if op.length is Trips.COUNTED else _NONE
         flows = stepping([flow.join(control) for flow in carry + ys], any(flow.varies for flow in given))
-        floats = [k for k, atom in enumerate(op.body.outputs) if atom.is_float]
+        floats = [k for k, atom in enumerate(op.body.outputs) if atom.is_inexact]
         if not self.has_derivatives and not any(flows[k].is_active for k in floats):
             inside = {e.source for tape in op.body.walk() for e in tape.equations if is_comparison(e)}
             for k in floats:
@@ -202,7 +202,7 @@ def _halvings(tape: Tape) -> set[Equation]:
     found: set[Equation] = set()
     last: dict[Atom, tuple[Equation, Atom]] = {}  # by one operand: the choice, and its other operand
     for equation in tape.equations:
-        if equation.op is where and equation.outputs[0].is_float:
+        if equation.op is where and equation.outputs[0].is_inexact:
             for middle, end in (equation.inputs[1:], equation.inputs[:0:-1]):
                 twin, other = last.get(middle, (equation, end))
                 is_between = middle.depth >= 0 and other is not end and _is_made_of(middle, (end, other))

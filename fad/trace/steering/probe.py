@@ -132,7 +132,7 @@ def comparisons_in(truth: Atom, limit: int = 64) -> list[Equation]:
             isinstance(var, Var)
             and var.equation
             and var not in seen
-            and (not var.is_float or _is_of_signs(var))
+            and (not var.is_inexact or _is_of_signs(var))
         ):
             seen.add(var)
             if is_comparison(var.equation):

@@ -31,11 +31,11 @@ TOLERANCE = 1e-2  # a positive bound up to this, on a size, is taken for a toler
 def _may_be_flat(atom: Atom, steps: int = 6) -> bool:
     """Whether the last few operations could hold a value constant over a region, as a mask or a ramp does."""
     op = atom.op
-    if op in (table.maximum, table.minimum, where) or (type(op) is Cast and not atom.operands[0].is_float):
+    if op in (table.maximum, table.minimum, where) or (type(op) is Cast and not atom.operands[0].is_inexact):
         return True
     if isinstance(op, Reduce) and op.kind in ("maximum", "minimum"):  # it equals one of its operands
         return atom.operands[0].op is not table.absolute
-    return steps > 0 and any(x.is_float and _may_be_flat(x, steps - 1) for x in atom.operands)
+    return steps > 0 and any(x.is_inexact and _may_be_flat(x, steps - 1) for x in atom.operands)
 
 
 def _if_unequal(test: Atom, comparison: Equation) -> Atom:
@@ -46,7 +46,7 @@ def _if_unequal(test: Atom, comparison: Equation) -> Atom:
         return (
             isinstance(atom, Var)
             and atom.op is not None
-            and not atom.is_float
+            and not atom.is_inexact
             and atom.serial > result.serial
         )
 
@@ -76,13 +76,13 @@ def watch_start(test: Atom, carry: Sequence[Atom]) -> None:
                 if is_bound and _is_size(size) and _may_be_active([size]):
                     is_within = ops.reduce("minimum", (size <= bound) & (bound <= TOLERANCE))
                     notice = Notice(Concern(*ONLY_COMPARED, user_source()), False, _starts_without_derivative)
-                    emit(notice, ~test & is_within, size, *(x for x in carry if x.is_float))
+                    emit(notice, ~test & is_within, size, *(x for x in carry if x.is_inexact))
 
 
 def _is_size(atom: Atom, steps: int = 4) -> bool:
     """Whether this comes from an absolute value, a norm or a sum of squares."""
     op, operands = atom.op, atom.operands
-    if op in (table.absolute, table.length, table.sqrt, table.square, table.hypot):
+    if op in (table.absolute, table.length, table.sqrt, table.square, table.hypot, table.modulus):
         return True
     is_square = len(operands) >= 2 and _origin(operands[-1]) is _origin(operands[-2])
     return is_square or (

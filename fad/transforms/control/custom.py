@@ -38,7 +38,7 @@ def _transposed(derivative: Derivative, types: Sequence[Type], vector: Sequence[
         return present(images)
 
     tape, free = subtape(linear, types)
-    active = [False] * len(free) + [type.dtype.kind == "f" for type in types]
+    active = [False] * len(free) + [type.dtype.kind in "fc" for type in types]
     run = vjp.forward(tape, [*free, *(full(type, 0) for type in types)], active)
     return run.reverse(chosen(vector, images))[len(free) :]
 

@@ -44,7 +44,7 @@ def sums_of(op: Repeating) -> list[int]:
 
 def zero_like(x: Atom) -> Atom:
     """Adding it changes nothing, not even the sign of a zero."""
-    return full(x.type, -0.0 if x.is_float else 0)
+    return full(x.type, complex(-0.0, -0.0) if x.is_complex else -0.0 if x.is_float else 0)
 
 
 def with_element_carried(op: Repeating, inputs: Sequence[Atom]) -> list[Atom] | None:

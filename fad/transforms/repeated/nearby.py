@@ -31,7 +31,7 @@ def _halves(both: Sequence[Atom]) -> Pair:
 
 
 def _decides(op: Primitive) -> bool:
-    return op.is_test if isinstance(op, Elementwise) else isinstance(op, Cast) and op.dtype.kind != "f"
+    return op.is_test if isinstance(op, Elementwise) else isinstance(op, Cast) and op.dtype.kind not in "fc"
 
 
 @dataclass(frozen=True)
