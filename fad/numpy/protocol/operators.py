@@ -58,6 +58,7 @@ class StandIn:
 class MaskedStandIn(StandIn):
     """The class that does the work is loaded only once np.ma is."""
 
+
 _FAST_POWERS = {(int, -1): np.reciprocal, (float, 0.5): np.sqrt}  # which differ from np.power on a cut
 
 
