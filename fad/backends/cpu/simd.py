@@ -98,7 +98,7 @@ def store_vector(b: ir.IRBuilder, value: ir.Value, pointer: ir.Value, mask: ir.V
 def prefetch(b: ir.IRBuilder, pointer: ir.Value, offset: int) -> None:
     """Asks for the cache line `offset` bytes on, which need not exist."""
     line = b.gep(b.bitcast(pointer, BYTES), [i64(offset)])
-    call(b, "simd.prefetch.p0", VOID, line, *(I32(n) for n in (0, 3, 1)))  # read, keep, data
+    call(b, "llvm.prefetch.p0", VOID, line, *(I32(n) for n in (0, 3, 1)))  # read, keep, data
 
 
 def element_addresses(b: ir.IRBuilder, pointer: ir.Value, positions: ir.Value) -> ir.Value:
