@@ -14,21 +14,34 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, RangeError, ShapeError
-from fad.numpy.protocol.core import common_shape
-from fad.numpy.protocol.operands import Array, array, check, converted, floats, sizes, whole
+from fad.numpy.protocol.core import axis_number, common_shape
+from fad.numpy.protocol.operands import Array, array, check, converted, floats, integers, sizes, whole
 from fad.ops.threefry import WORD, Threefry
 from fad.tape import Shape, emit
 from fad.trace.lifting import has_tracer, lift, wrap
 from fad.trace.tracer import Tracer
 
-__all__ = ["bernoulli", "bits", "fold_in", "key", "normal", "permutation", "split", "uniform"]
+__all__ = [
+    "bernoulli",
+    "bits",
+    "categorical",
+    "exponential",
+    "fold_in",
+    "gumbel",
+    "key",
+    "normal",
+    "permutation",
+    "randint",
+    "split",
+    "uniform",
+]
 
 Sizes = int | Sequence[int]
 
 _BEND = 10.0  # of the values tried, this one makes the series of the normal quantile shortest
 
 
-def _checked_key(key: Any) -> Array:
+def checked_key(key: Any) -> Array:
     if not hasattr(key, "dtype") or (key := array(key, "the key")).dtype != WORD:
         shown = f"an array of {key.dtype}" if getattr(key, "ndim", 0) else f"{key!r:.60}"
         raise DTypeError(
@@ -75,7 +88,7 @@ def _threefry(key: Array, high: Array, low: Array) -> Sequence[Array]:
 
 def _blocks(key: Any, shape: Shape) -> Sequence[Array]:
     """Two random words for each element, whose counter is its row-major position."""
-    key, size = _checked_key(key), math.prod(shape)
+    key, size = checked_key(key), math.prod(shape)
     counters = (wrap(ops.iota((size,))) if isinstance(key, Tracer) else np.arange(size)).reshape(shape)
     high, low = _halves(counters)
     return _threefry(key, high if size > 2**32 else WORD.type(0), low)
@@ -101,7 +114,7 @@ def split(key: Array, num: Sizes = 2) -> Array:
 
 def fold_in(key: Array, data: Any) -> Array:
     """An independent key for each integer `data`, such as a step number: the one that `split` has at that position."""
-    return np.stack(_threefry(_checked_key(key), *_words(data, "data")))
+    return np.stack(_threefry(checked_key(key), *_words(data, "data")))
 
 
 def bits(key: Array, shape: Sizes = (), dtype: Any = np.uint64) -> Array:
@@ -111,11 +124,21 @@ def bits(key: Array, shape: Sizes = (), dtype: Any = np.uint64) -> Array:
     return high ^ low if dtype == WORD else (converted(high, dtype) << 32) | converted(low, dtype)
 
 
-def _fractions(key: Array, shape: Shape, dtype: np.dtype) -> Array:
+def _as_fractions(words: Array, dtype: np.dtype) -> Array:
     """Multiples of the dtype's epsilon in [0, 1). No step rounds."""
     places = np.finfo(dtype).nmant
-    numerators = bits(key, shape, f"u{dtype.itemsize}") >> (8 * dtype.itemsize - places)
+    numerators = words >> (8 * dtype.itemsize - places)
     return converted(converted(numerators, f"i{dtype.itemsize}"), dtype) * 2.0**-places
+
+
+def _fractions(key: Array, shape: Shape, dtype: np.dtype) -> Array:
+    return _as_fractions(bits(key, shape, f"u{dtype.itemsize}"), dtype)
+
+
+def fractions_at(key: Array, positions: Array) -> Array:
+    """Some of the numbers that `uniform` draws in float32, by their row-major positions."""
+    high, low = _threefry(key, *_halves(positions))
+    return _as_fractions(high ^ low, np.dtype(np.float32))
 
 
 def uniform(
@@ -178,9 +201,59 @@ def bernoulli(key: Array, p: Array = 0.5, shape: Sizes | None = None) -> Array:
     return _fractions(key, _shape_for(shape, p=p), p.dtype) < p
 
 
+def exponential(key: Array, shape: Sizes = (), dtype: Any = np.float64) -> Array:
+    """Exponential numbers of mean 1."""
+    return -np.log1p(-_fractions(key, sizes(shape, "shape"), _checked_dtype(dtype, "float64", "float32")))
+
+
+def gumbel(key: Array, shape: Sizes = (), dtype: Any = np.float64) -> Array:
+    """Standard Gumbel numbers."""
+    dtype = _checked_dtype(dtype, "float64", "float32")
+    return -np.log(-np.log(_fractions(key, sizes(shape, "shape"), dtype) + np.finfo(dtype).tiny))
+
+
+def categorical(
+    key: Array, logits: Array, axis: int = -1, shape: Sizes | None = None, replace: bool = True
+) -> Array:
+    """Class numbers with the probabilities softmax(logits, axis). `shape` may add axes before the logits' others.
+
+    Without `replace`, the draws along those added axes all differ.
+    """
+    (logits,) = floats({"logits": logits})
+    axis = axis_number(whole(axis, "axis"), logits.ndim)
+    classes, batch = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]
+    shape = _shape_for(shape, logits=np.broadcast_to(0.0, batch))
+    front, batch = shape[: len(shape) - len(batch)], shape[len(shape) - len(batch) :]
+    needed = 1 if replace else math.prod(front)
+    if classes < needed:
+        raise ShapeError(f"{needed} distinct classes cannot be drawn from logits of shape {logits.shape}.")
+    each = (*batch[:axis], classes, *batch[axis:])
+    if replace:
+        return np.argmax(gumbel(key, front + each, logits.dtype) + logits, axis=len(front) + axis)
+    order = np.argsort(-(gumbel(key, each, logits.dtype) + logits), axis=axis, kind="stable")
+    return np.moveaxis(order, axis, 0)[:needed].reshape(shape)
+
+
+def randint(key: Array, shape: Sizes, minval: Array, maxval: Array, dtype: Any = np.int64) -> Array:
+    """Integers from `minval` up to but not including `maxval`. The bounds may be arrays."""
+    dtype = _checked_dtype(dtype, *(f"{sign}int{size}" for size in (64, 32, 16, 8) for sign in ("", "u")))
+    low, high = (converted(integers(*bound), np.int64) for bound in ((minval, "minval"), (maxval, "maxval")))
+    shape, limits = _shape_for(shape, minval=low, maxval=high), np.iinfo(dtype)
+    low, last = np.maximum(low, limits.min), np.minimum(high - 1, min(limits.max, 2**63 - 1))
+    # Twice the bits that the range needs make the bias of a remainder negligible.
+    word = np.dtype(np.uint64) if dtype.itemsize == 8 else WORD
+    with np.errstate(all="ignore"):
+        span = converted(np.where(last < low, 0, last - low) + 1, word)
+        upper, lower = (bits(own, shape, word) for own in split(key))
+        modulus = np.maximum(span, 1)  # a span of every word has wrapped to 0
+        carry = np.square(word.type(1 << 4 * word.itemsize) % modulus) % modulus
+        offset = np.where(span == 0, lower, (upper % modulus * carry + lower % modulus) % modulus)
+        return converted(converted(offset, np.int64) + np.minimum(low, min(limits.max, 2**63 - 1)), dtype)
+
+
 def permutation(key: Array, x: Array) -> Array:
     """The rows of `x` in a random order. An int stands for `np.arange` of it."""
-    x, key = array(x, "x"), _checked_key(key)
+    x, key = array(x, "x"), checked_key(key)
     rows = x if x.ndim else np.arange(whole(x, "the length", 0))
     # Each sort has 32 bits an element. There are enough sorts to make a tie in all of them unlikely.
     for _ in range(max(math.ceil(3 * math.log(max(len(rows), 1)) / math.log(2**32 - 1)), 1)):

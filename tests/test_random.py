@@ -9,6 +9,7 @@ from fad import random
 from fad.ops.threefry import Threefry
 
 KEY = random.key(42)
+LOGITS = np.log([[1.0, 2, 3, 4], [9, 1, 1, 1], [1, 1, 5, 5]])
 
 # Random123's known answers for threefry2x32 with 20 rounds: key, counter, result.
 KNOWN_ANSWERS = [
@@ -29,12 +30,22 @@ JAX_EXACT = [
     (lambda key: random.bernoulli(key, 0.3, (4,)), [False, True, False, False]),
     (lambda key: random.permutation(key, 8), [7, 4, 2, 5, 3, 6, 0, 1]),
     (lambda key: random.permutation(key, 2000)[:5], [1474, 815, 539, 874, 1693]),
+    (lambda key: random.randint(key, 4, -5, 1000), [580, 563, 433, 596]),
+    (lambda key: random.randint(key, 3, 0, 2**40), [1035216336437, 739902740158, 138006711447]),
+    (lambda key: random.randint(key, 3, np.array([0, 10, 20]), 23, np.int32), [1, 22, 20]),
+    (lambda key: random.randint(key, 4, 0, 256, np.uint8), [196, 18, 183, 193]),
+    (lambda key: random.categorical(key, LOGITS), [3, 0, 2]),
+    (lambda key: random.categorical(key, LOGITS, 0, (2, 4)), [[1, 1, 0, 0], [0, 0, 2, 1]]),
+    (lambda key: random.categorical(key, LOGITS, shape=(2, 3), replace=False), [[3, 0, 2], [2, 2, 3]]),
 ]
 JAX_ROUNDED = [
     (lambda key: random.uniform(key, 3, np.float32, -1, 2), np.float32([0.4661287, 1.0393915, 0.8488145])),
     (lambda key: random.normal(key, 3, np.float32), np.float32([-0.028304616, 0.46713185, 0.29570296])),
     (lambda key: random.normal(key, 2), np.array([-0.18471174528191162, -2.169824560397754])),
     (lambda key: random.normal(key), np.float64(-0.18471174528191162)),
+    (lambda key: random.gumbel(key, 2), np.array([0.16062720630382138, -1.4348544993307841])),
+    (lambda key: random.gumbel(key, 2, np.float32), np.float32([0.3340934, 0.95201945])),
+    (lambda key: random.exponential(key, 2), np.array([0.5563942243855916, 0.015123860720489336])),
 ]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fad.api.rules import stop_gradient
 from fad.numpy.protocol.core import axis_number
-from fad.numpy.protocol.operands import Array, choice, floats, whole
+from fad.numpy.protocol.operands import Array, choice, converted, floats, number, whole
 from fad.ops import pooling, special, table
 from fad.ops import softmax as normalised
 from fad.ops.elementwise import Elementwise
@@ -40,6 +40,37 @@ def gelu(x: Array, approximate: str = "none") -> Array:
         return x * sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
 
 
+def silu(input: Array) -> Array:
+    """x * sigmoid(x)."""
+    (x,) = floats({"input": input})
+    with np.errstate(all="ignore"):
+        return x * sigmoid(x)
+
+
+def leaky_relu(input: Array, negative_slope: float = 0.01) -> Array:
+    """x above 0, and `negative_slope` times x elsewhere."""
+    (x,) = floats({"input": input})
+    with np.errstate(all="ignore"):
+        return np.where(x > 0, x, x * converted(number(negative_slope, "negative_slope"), x.dtype))[()]
+
+
+def elu(input: Array, alpha: float = 1.0) -> Array:
+    """x above 0, and alpha * (exp(x) - 1) elsewhere."""
+    (x,) = floats({"input": input})
+    with np.errstate(all="ignore"):
+        return np.where(x > 0, x, np.expm1(x) * converted(number(alpha, "alpha"), x.dtype))[()]
+
+
+def softplus(input: Array, beta: float = 1.0, threshold: float = 20.0) -> Array:
+    """log(1 + exp(beta * x)) / beta, or x where beta * x is above the threshold."""
+    (x,) = floats({"input": input})
+    sharpness, limit = (
+        converted(number(*given), x.dtype) for given in ((beta, "beta"), (threshold, "threshold"))
+    )
+    with np.errstate(all="ignore"):
+        return np.where(x * sharpness > limit, x, np.logaddexp(x * sharpness, 0) / sharpness)[()]
+
+
 def below_maximum(x: Array, axis: int) -> Array:
     """`x` shifted so that `exp` cannot overflow. No softmax depends on the shift, so it needs no derivative."""
     return x - stop_gradient(np.max(x, axis=axis, keepdims=True)) if x.size else x
@@ -53,6 +84,14 @@ def log_parts(shifted: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
     is_top = np.asarray(shifted == 0, shifted.dtype)  # its 1 would swamp the small terms
     rest, tops = (np.sum(x, axis=axes, keepdims=True) for x in (np.exp(shifted) - is_top, is_top))
     return shifted, np.log1p(rest + (tops - 1))
+
+
+def normalised_exp(shifted: Array, axes: tuple[int, ...]) -> Array:
+    """The softmax of scores from `below_maximum`."""
+    if isinstance(shifted, Tracer):
+        return wrap(normalised.softmax(shifted.atom, axes))
+    powers = np.exp(shifted)
+    return powers / np.sum(powers, axis=axes, keepdims=True)
 
 
 def surprise(shifted: Array, is_label: Array, axis: int) -> Array:
@@ -73,11 +112,7 @@ def _shifted(x: Array, axis: int, dim: int | None) -> tuple[Array, tuple[int, ..
 def softmax(x: Array, axis: int = -1, *, dim: int | None = None) -> Array:
     """exp(x), scaled to sum to 1 along `axis`, for which `dim` is torch's name."""
     with np.errstate(all="ignore"):
-        shifted, along = _shifted(x, axis, dim)
-        if isinstance(shifted, Tracer):
-            return wrap(normalised.softmax(shifted.atom, along))
-        powers = np.exp(shifted)
-        return powers / np.sum(powers, axis=along, keepdims=True)
+        return normalised_exp(*_shifted(x, axis, dim))
 
 
 def log_softmax(x: Array, axis: int = -1, *, dim: int | None = None) -> Array:

@@ -20,9 +20,11 @@ from fad.tape import Shape
 __all__ = [
     "conv2d",
     "embedding",
+    "gru",
     "kaiming_normal",
     "kaiming_uniform",
     "linear",
+    "lstm",
     "xavier_normal",
     "xavier_uniform",
 ]
@@ -72,6 +74,31 @@ def conv2d(
 def embedding(key: Array, rows: int, features: int, *, dtype: Any = np.float32) -> Array:
     """The weight as torch.nn.Embedding has it: standard normal."""
     return random.normal(key, (whole(rows, "rows", 1), whole(features, "features", 1)), dtype)
+
+
+def _recurrent(key: Array, gates: int, inputs: int, units: int, bias: bool, dtype: Any) -> dict[str, Array]:
+    inputs, units = whole(inputs, "inputs", 1), whole(units, "units", 1)
+    columns: dict[str, Shape] = {"w_ih": (inputs,), "w_hh": (units,)}
+    columns |= {"b_ih": (), "b_hh": ()} if bias else {}
+    keys, bound = random.split(key, 4), 1 / math.sqrt(units)
+    return {
+        name: random.uniform(keys[k], (gates * units, *columns[name]), dtype, -bound, bound)
+        for k, name in enumerate(columns)
+    }
+
+
+def lstm(
+    key: Array, inputs: int, units: int, *, bias: bool = True, dtype: Any = np.float32
+) -> dict[str, Array]:
+    """`w_ih`, `w_hh`, `b_ih` and `b_hh` as torch.nn.LSTM has them: uniform within 1 / sqrt(units)."""
+    return _recurrent(key, 4, inputs, units, bias, dtype)
+
+
+def gru(
+    key: Array, inputs: int, units: int, *, bias: bool = True, dtype: Any = np.float32
+) -> dict[str, Array]:
+    """`w_ih`, `w_hh`, `b_ih` and `b_hh` as torch.nn.GRU has them: uniform within 1 / sqrt(units)."""
+    return _recurrent(key, 3, inputs, units, bias, dtype)
 
 
 def _scaled(

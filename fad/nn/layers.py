@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,13 +10,24 @@ import numpy as np
 from fad import random
 from fad.api.rules import stop_gradient
 from fad.errors import ArgumentError, IndexingError, ShapeError
-from fad.numpy.protocol.operands import Array, check, converted, floats, integers, setting, sizes, whole
+from fad.numpy.protocol.core import axis_number, guarded
+from fad.numpy.protocol.operands import (
+    Array,
+    check,
+    converted,
+    floats,
+    integers,
+    number,
+    setting,
+    sizes,
+    whole,
+)
 from fad.tape import INDEX, Shape
 from fad.trace.lifting import lift
 from fad.trace.tracer import Tracer
 
 
-def _check_shapes(shape: Shape, reason: str, **operands: Array) -> None:
+def check_shapes(shape: Shape, reason: str, **operands: Array) -> None:
     for name, x in operands.items():
         if x is not None and x.shape != shape:
             raise ShapeError(f"{name} must have shape {shape} {reason}, not {x.shape}.")
@@ -32,7 +44,7 @@ def linear(x: Array, w: Array, b: Array = None) -> Array:
     if b is None:
         return x @ w.T
     if b.shape:
-        _check_shapes(w.shape[:-1], f"for weights of shape {w.shape}", b=b)
+        check_shapes(w.shape[:-1], f"for weights of shape {w.shape}", b=b)
     return x @ w.T + b
 
 
@@ -53,6 +65,23 @@ def embedding(indices: Array, weight: Array, padding_idx: int | None = None) -> 
     return np.where((places == padding_idx % rows)[..., None], stop_gradient(picked), picked)
 
 
+def one_hot(tensor: Array, num_classes: int = -1) -> Array:
+    """int64 with a new last axis, which is 1 at each class number. By default the greatest number is the last class."""
+    labels, classes = (
+        converted(integers(tensor, "the class numbers"), INDEX),
+        whole(num_classes, "num_classes", -1),
+    )
+    if classes < 0:
+        if not labels.size:
+            raise ArgumentError(
+                "one_hot cannot tell the number of classes from an empty array.", "Pass num_classes."
+            )
+        classes = whole(np.max(labels) + 1, "num_classes")
+    fault = lambda bad: IndexingError(f"label {bad:.0f} is out of range for {classes} classes.")
+    check((labels >= 0) & (labels < classes), labels, fault)
+    return converted(labels[..., None] == np.arange(classes), INDEX)
+
+
 def _moments(x: Array, axes: tuple[int, ...], count: int) -> tuple[Array, Array]:
     """The mean, and the variance about it: the mean of the squares would cancel."""
     mean = np.sum(x, axis=axes, keepdims=True) / count
@@ -65,6 +94,17 @@ def _normalised(x: Array, mean: Array, var: Array, weight: Array, bias: Array, e
     return y if bias is None else y + bias
 
 
+def _last_axes(
+    x: Array, normalized_shape: int | Sequence[int], **affine: Array
+) -> tuple[tuple[int, ...], int]:
+    """The axes that have `normalized_shape`, and the number of their elements."""
+    shape = sizes(normalized_shape, "normalized_shape")
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ShapeError(f"normalized_shape must be the last axes of x's shape {x.shape}, not {shape}.")
+    check_shapes(shape, "like normalized_shape", **affine)
+    return tuple(range(x.ndim - len(shape), x.ndim)), math.prod(shape)
+
+
 def layer_norm(
     x: Array,
     normalized_shape: int | Sequence[int],
@@ -74,13 +114,51 @@ def layer_norm(
 ) -> Array:
     """Gives mean 0 and variance 1 over the last axes, which have `normalized_shape`, then scales and shifts."""
     x, weight, bias = floats({"x": x}, weight=weight, bias=bias)
-    shape = sizes(normalized_shape, "normalized_shape")
-    if not shape or x.shape[-len(shape) :] != shape:
-        raise ShapeError(f"normalized_shape must be the last axes of x's shape {x.shape}, not {shape}.")
-    _check_shapes(shape, "like normalized_shape", weight=weight, bias=bias)
+    axes, count = _last_axes(x, normalized_shape, weight=weight, bias=bias)
     with np.errstate(all="ignore"):
-        mean, var = _moments(x, tuple(range(x.ndim - len(shape), x.ndim)), int(np.prod(shape)))
-        return _normalised(x, mean, var, weight, bias, eps)
+        return _normalised(x, *_moments(x, axes, count), weight, bias, eps)
+
+
+def rms_norm(
+    input: Array, normalized_shape: int | Sequence[int], weight: Array = None, eps: float | None = None
+) -> Array:
+    """Gives a root mean square of 1 over the last axes, then scales. By default `eps` is the dtype's epsilon."""
+    x, weight = floats({"input": input}, weight=weight)
+    axes, count = _last_axes(x, normalized_shape, weight=weight)
+    with np.errstate(all="ignore"):
+        square = np.sum(np.square(x), axis=axes, keepdims=True) / count
+        return _normalised(x, 0, square, weight, None, float(np.finfo(x.dtype).eps) if eps is None else eps)
+
+
+def group_norm(
+    input: Array, num_groups: int, weight: Array = None, bias: Array = None, eps: float = 1e-5
+) -> Array:
+    """Normalises each sample within each group of its channels (axis 1), then scales and shifts each channel."""
+    x, weight, bias = floats({"input": input}, weight=weight, bias=bias)
+    groups = whole(num_groups, "num_groups", 1)
+    if x.ndim < 2 or x.shape[1] % groups:
+        raise ShapeError(
+            f"group_norm takes shape (batch, channels, ...) with channels in {groups} equal groups, not {x.shape}."
+        )
+    check_shapes(x.shape[1:2], f"for an input of shape {x.shape}", weight=weight, bias=bias)
+    shape = len(x), groups, x.shape[1] // groups, math.prod(x.shape[2:])
+    weight, bias = (None if v is None else v.reshape(*shape[1:3], 1) for v in (weight, bias))
+    grouped = x.reshape(shape)
+    with np.errstate(all="ignore"):
+        moments = _moments(grouped, (2, 3), shape[2] * shape[3])
+        return _normalised(grouped, *moments, weight, bias, eps).reshape(x.shape)
+
+
+def normalize(input: Array, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Array:
+    """`input` over its p-norm along `dim`, or over `eps` where that is greater."""
+    (x,), order = floats({"input": input}), float(guarded(number(p, "p"), "the order of a norm"))
+    axes = tuple(
+        axis_number(whole(d, "dim"), x.ndim) for d in (dim if isinstance(dim, tuple | list) else [dim])
+    )
+    least = converted(setting(eps, "eps"), x.dtype)
+    with np.errstate(all="ignore"):
+        norm = np.linalg.vector_norm(x, axis=axes, keepdims=True, ord=order)
+        return x / np.where(norm < least, least, norm)
 
 
 def batch_norm(
@@ -105,7 +183,7 @@ def batch_norm(
         raise ArgumentError("batch_norm needs both the running mean and var, or in training neither.")
     if mean is not None:
         mean, var = stop_gradient((*floats({"mean": mean}), *floats({"var": var})))
-    _check_shapes(x.shape[1:2], f"for x of shape {x.shape}", mean=mean, var=var, weight=weight, bias=bias)
+    check_shapes(x.shape[1:2], f"for x of shape {x.shape}", mean=mean, var=var, weight=weight, bias=bias)
 
     def by_channel(values: Array) -> Array:
         return (

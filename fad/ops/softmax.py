@@ -8,14 +8,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fad.loops.arrays import Array, Lowering
 from fad.ops.annotations import Annotated
 from fad.ops.elementwise import cast, times, where
-from fad.ops.movement import plus, reshape, with_batch
+from fad.ops.movement import Barrier, Mark, plus, reshape, with_batch
 from fad.ops.reduce import reduce
 from fad.ops.table import equal, exp, log1p
 from fad.tape import Atom, Maybe
 
 Axes = tuple[int, ...]
+
+_LARGE = 2**16  # from this many scores on, memory counts for more than a second exponential of each
 
 
 def _sum(x: Atom, axes: Axes) -> Atom:
@@ -62,6 +65,35 @@ class Sloped(_Known):
         return plus(total, times(inputs[2], times(cotangent, 1 / inputs[3]))) if i == 1 else total
 
 
+@dataclass(frozen=True)
+class Recycled(Mark):
+    """Scores whose memory their cotangent may take, if nothing else reads them by then."""
+
+    opaque = False
+
+    def simplify(self, *inputs: Atom) -> Atom | None:
+        return inputs[0] if inputs[0].size < _LARGE else None
+
+    def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+        return InPlace(None)(cotangent) if total is None else total + cotangent
+
+
+@dataclass(frozen=True)
+class InPlace(Barrier):
+    """Its input, stored over a dead array from which it is computed element by element, if there is one."""
+
+    def lower(self, lowering: Lowering, *inputs: Array) -> Array:
+        (x,) = inputs
+        for load in x.expr.loads if x.region is None else ():
+            target = Array(x.shape, load)
+            is_alone = all(other is load for other in x.expr.loads if other.buffer is load.buffer)
+            if target.dtype == x.dtype and is_alone and lowering.is_writable(target):
+                target = lowering.writable(target, "the gradient of scores")
+                lowering.assign(target, x)
+                return target
+        return x
+
+
 def _excess(shifted: Atom, axes: Axes) -> Atom:
     """sum(exp(shifted)) - 1. The leading 1 is kept out of the sum, where it would swamp small terms."""
     is_top = cast(equal(shifted, 0), shifted.dtype)
@@ -89,7 +121,8 @@ def surprise(shifted: Atom, is_label: Atom, axes: Axes) -> Atom:
     scores = anchored(shifted, axes)
     own, others = _sum(where(is_label, scores, 0), axes), _sum(where(is_label, 0, exp(scores)), axes)
     value = log1p(others + (exp(own) - 1)) - own
-    return Sloped(axes)(value, shifted, where(is_label, -others, exp(scores)), others + exp(own))
+    again = exp(Barrier("surprise")(scores) if shifted.size >= _LARGE else scores)
+    return Sloped(axes)(value, shifted, where(is_label, -others, again), others + exp(own))
 
 
 def softmax(shifted: Atom, axes: Axes) -> Atom:

@@ -68,10 +68,10 @@ def whole(value: Any, name: str, least: int | None = None) -> int:
     )
     if not is_int or isinstance(value, bool):
         raise DTypeError(f"{name} must be an int, not {value!r:.60}.")
-    number = operator.index(value)
-    if least is not None and number < least:
-        raise ArgumentError(f"{name} must be at least {least}, not {number}.")
-    return number
+    found = operator.index(value)
+    if least is not None and found < least:
+        raise ArgumentError(f"{name} must be at least {least}, not {found}.")
+    return found
 
 
 def sizes(value: Any, name: str, least: int = 0) -> Shape:
@@ -101,15 +101,21 @@ def check(holds: Array, values: Array, fault: Callable[[float], FadError]) -> No
         raise fault(0.0 if values is None else float(np.max(np.asarray(values)[~holds])))
 
 
+def number(value: Any, name: str) -> Array:
+    """One float64. A new value does not recompile."""
+    found = converted(array(value, name), FLOAT)
+    if found.ndim:
+        raise ArgumentError(f"{name} must be one number, not an array of shape {found.shape}.")
+    return found
+
+
 def setting(value: Any, name: str, most: float = np.inf) -> Array:
-    """One float64 from 0 to `most`, such as a probability. A new value does not recompile."""
-    number = converted(array(value, name), FLOAT)
-    if number.ndim:
-        raise ArgumentError(f"{name} must be one number, not an array of shape {number.shape}.")
+    """One float64 from 0 to `most`, such as a probability."""
+    found = number(value, name)
     wanted = "0 or more" if most == np.inf else f"from 0 to {most:g}"
     check(
-        (number >= 0) & (number <= most),
-        number,
+        (found >= 0) & (found <= most),
+        found,
         lambda bad: ArgumentError(f"{name} must be {wanted}, not {bad:g}."),
     )
-    return number
+    return found
