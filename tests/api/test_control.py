@@ -11,6 +11,7 @@ from fad.loops.statements import Loop, Order, walk
 from fad.schedule.cpu.pipeline import cpu_program
 from fad.schedule.nests import kernels
 from fad.testing import check_grads
+from tests.support.against_numpy import numbers
 
 RANDOM = np.random.default_rng(0)
 
@@ -417,3 +418,33 @@ def test_branches_must_order_their_keys_alike():
     assert fad.jit(joined)(np.ones(1), "ba").tolist() == [1, 2]
     with pytest.raises(fad.TreeError, match=r"different orders at \[0\]: \['b', 'a'\] and \['a', 'b'\]"):
         fad.jit(joined)(np.ones(1), "ab")
+
+
+@pytest.mark.parametrize("width", [3, 8, 40])
+def test_a_lane_that_has_ended_writes_into_no_other_lane(width, backend):
+    def fill_from(start, row):
+        def body(carry):
+            i, row = carry
+            row[i] += i + 1
+            return i + 1, row
+
+        return fad.while_loop(lambda carry: carry[0] < width, body, (start, row))[1]
+
+    def set_if_inside(i, row):
+        def put(row):
+            row[i] = 7
+            return row
+
+        return fad.cond(i < width, put, lambda row: row, row.copy())
+
+    starts, rows = np.array([width, 0, width + 1, 1]), numbers(4, width)
+    for f in (fill_from, set_if_inside):
+        expected = [f(i, row) for i, row in zip(starts, rows, strict=True)]
+        np.testing.assert_allclose(fad.vmap(f, backend=backend)(starts, rows), expected)
+
+
+def test_a_count_of_steps_whose_storage_overflows():
+    slope = fad.grad(lambda x, n: fad.fori_loop(0, n, lambda i, y: np.sin(y), x).sum())
+    with pytest.raises(MemoryError):
+        slope(np.ones(64), 2**62)
+    np.testing.assert_allclose(slope(np.ones(64), 1), np.cos(1))

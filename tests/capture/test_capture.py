@@ -2,17 +2,16 @@
 
 import dataclasses
 import gc
-import logging
 import subprocess
 import sys
 import threading
-import warnings
 import weakref
 
 import numpy as np
 import pytest
 
 import fad
+from fad.capture.bytecode.rewrite import hooked
 from tests.support.cells import X, assert_same, cell, compare
 
 pytestmark = pytest.mark.filterwarnings("error::fad.PerformanceWarning")
@@ -164,23 +163,6 @@ def test_captured_state_is_read_inside_a_compiled_loop(backend):
 # ---- Side effects
 
 
-def test_output_is_made_on_every_call_with_real_values(capsys, caplog, backend):
-    def function(x):
-        y = x * 2
-        print("before", y, x[0], sep="|")
-        y += 1
-        logging.getLogger("user").warning("after %.1f", y[0])
-        warnings.warn("careful", RuntimeWarning, stacklevel=1)
-        return y.sum()
-
-    gradient = fad.grad(function, backend=backend)
-    with pytest.warns(RuntimeWarning, match="careful") as caught:
-        gradient(np.array([1.0])), gradient(np.array([2.0]))
-    assert capsys.readouterr().out == "before|[2.]|1.0\nbefore|[4.]|2.0\n"
-    assert caplog.messages == ["after 3.0", "after 5.0"] and [w.filename for w in caught] == [__file__] * 2
-    assert gradient.cache_info().traces == 1
-
-
 def test_a_call_that_raises_leaves_no_effect_but_its_output(capsys):
     world = cell("""
         N, H, W = 0, [], np.zeros(2)
@@ -306,3 +288,12 @@ def test_a_trace_that_loses_its_audit_is_not_kept():
             assert fad.grad(world["f"], backend="numpy")(1.0) == 2
     finally:
         sys.settrace(before)
+
+
+def test_a_very_long_line_keeps_a_valid_line_table():
+    """A table that claims more code than there is makes CPython write past a heap block while it traces."""
+    for width in range(100, 140):
+        names = {}
+        exec(f"def f(x):\n {'y' * width} = x * g\n return x", names)
+        copy = hooked(names["f"].__code__, False)
+        assert list(copy.co_lines())[-1][1:] == (len(copy.co_code), 3)

@@ -376,3 +376,16 @@ def test_other_arrays_beside_a_subclass_are_plain():
         getattr(2 * y, "dx", 1.0) + isinstance(y, Field) + isinstance(2 * x, np.ndarray) + y.mean()
     )
     assert fad.jit(ask, backend="numpy")(field(0.5), np.ones(2)) == 3
+
+
+def test_import_module_is_watched(monkeypatch):
+    monkeypatch.setitem(sys.modules, "chosen", None)
+    compiled, warned = compare(
+        """
+        import importlib, sys
+        NAME, sys.modules["chosen"] = "numpy", math
+        f = lambda x: importlib.import_module(NAME).sin(x[0])
+        """,
+        ["NAME = 'chosen'", "sys.modules['chosen'] = types.SimpleNamespace(sin=np.cos)"],
+    )
+    assert not warned and compiled.cache_info().traces == 3

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.cells import compare
+import fad
+from tests.support.cells import cell, compare
 
 MODEL = """
 class Model:
@@ -400,3 +401,62 @@ def test_side_effects_happen_once_per_call(name):
     compiled, warned = compare(source, changes, state)
     assert not [str(w.message) for w in warned]
     assert compiled.cache_info().traces == traces
+
+
+OBJECT = "s = types.SimpleNamespace(a=np.ones(3), b=np.ones(3), table=np.ones((3, 2)))\n"
+
+
+STATE = {
+    "arrays that become one": (
+        "A, B = np.ones(3), np.ones(3)\nf = lambda x: x[0] * (1 + (A is B))",
+        ["B = A", "B = A.copy()"],
+    ),
+    "lists that become one": ("A, B = [1], [1]\nf = lambda x: x[0] * (1 + (A is not B))", ["B = A"]),
+    "a tuple as a default": ("T = 1, 2\ng = lambda t=T: t is T\nf = lambda x: x[0] * g()", ["T = 1, 3"]),
+    "equal ranges": ("R = range(0, 3, 2)\nf = lambda x: x[0] * R.stop", ["R = range(0, 4, 2)"]),
+    "a longer deque": (
+        "D = collections.deque([1.0, 2.0], 2)\ndef f(x):\n D.append(5.0)\n return x[0] * sum(D)",
+        ["D = collections.deque([1.0, 2.0], 3)"],
+    ),
+    "another factory": (
+        "D = collections.defaultdict(float)\nf = lambda x: x[0] * D.pop('k', D['k'])",
+        ["D.default_factory = lambda: 3.0"],
+    ),
+    "vectorize": ("g = np.vectorize(lambda v: v)\nf = lambda x: g(x).sum()", ["g.pyfunc = lambda v: v * v"]),
+    "numba's loop": (
+        "import numba\ng = numba.vectorize(['f8(f8)'])(lambda v: 0 if v < 1 else v)\nf = lambda x: g(x) @ x + g(2)",
+        [],
+    ),
+    "numba's signature": (
+        "import numba\ng = numba.njit('i8(f8)')(lambda v: 3 * v)\nf = lambda x: g(x[0]) * x[1]",
+        [],
+    ),
+    "two stored views": (
+        OBJECT + "def f(x):\n before, y = s.b @ x, np.ones(3) * 2\n s.a, s.b = y[:], y[::-1]\n return before",
+        ["s.a[0] = 5"],
+    ),
+    "a stored row": (
+        OBJECT + "def f(x):\n s.row = s.table[np.argmax(x)]\n return x @ s.table[:, 0]",
+        ["s.row[0] = 5"],
+    ),
+    "a stored generator": (
+        OBJECT + "s.k = 1.0\ndef f(x):\n s.draws = np.random.default_rng(0)\n return x[0] * s.k",
+        ["s.k = s.draws.random()"] * 2,
+    ),
+    "a stored closure": (
+        OBJECT
+        + "s.k = 1.0\ndef f(x):\n seen = []\n s.g = lambda: seen.append(0) or len(seen)\n return x[0] * s.k",
+        ["s.k = s.g()"] * 2,
+    ),
+}
+
+
+@pytest.mark.parametrize(("source", "changes"), STATE.values(), ids=STATE)
+def test_captured_state(source, changes):
+    compare(source, changes)
+
+
+def test_a_view_of_a_changed_dict_is_refused():
+    world = cell("D = {'k': 1.0}\nV = D.values()\ndef f(x):\n D['k'] += 1\n return x * sum(V)")
+    with pytest.raises(fad.UnsupportedError, match="changed"):
+        fad.jit(world["f"], backend="numpy")(1.0)

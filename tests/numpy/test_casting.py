@@ -9,6 +9,7 @@ import scipy.linalg
 from scipy.spatial import distance
 
 import fad
+from tests.support.against_numpy import check_against_numpy
 
 # Otherwise NumPy itself could stand in for a function that fad fails to trace.
 pytestmark = pytest.mark.filterwarnings("error::fad.PerformanceWarning")
@@ -238,3 +239,11 @@ la.norm(m)
 @pytest.mark.parametrize("line", lines(FACTORISATIONS))
 def test_integers_get_the_precision_that_scipy_gives_them(line):
     check(line, "m", [(MATRIX.astype(dtype),) for dtype in (np.int8, np.uint16, np.int32)])
+
+
+def test_python_numbers_joined_without_an_axis(backend):
+    def function(x, n):
+        weak = np.concatenate([x, 0.1], axis=None), np.concatenate([2, n], axis=None), np.union1d(x, 0.1)
+        return weak, np.append(x, 0.1), np.append(n, 300)
+
+    check_against_numpy(function, backend, np.float32([1, 2]), np.int8([3, 4]))

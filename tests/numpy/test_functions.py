@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.polynomial import chebyshev, hermite, hermite_e, laguerre, legendre, polynomial
 
 import fad
+from tests.support import bodies
 from tests.support.numpy_calls import VALUES
 
 # Otherwise NumPy itself could stand in for a function that fad fails to trace.
@@ -215,3 +216,18 @@ def test_errors_are_numpys_and_name_the_line(line):
     assert isinstance(actual.value, expected.type)
     assert not isinstance(actual.value, fad.UnsupportedError)
     assert actual.value.source is not None
+
+
+UNUSUAL_OPERANDS = """
+a = [1.0]; a += v; return a, v[0] * (float(v[0]) == [1, 2])
+return linalg.hankel(v, m[1])
+return np.maximum.reduce([v, m[1]]), np.hypot.reduce([v, m[2]]), np.hypot.reduce(m[:1]), np.add.outer([v[0], 1], [2, v[1]])
+return v == None, v != "auto", np.sort(v, order=None), np.array(v, like=None)
+return np.vectorize(lambda x: max(0, x))(9 * m[2]), np.apply_along_axis(lambda x: max(0, 9 * x[0]), 0, m)
+return np.linalg.pinv(m, rtol=0.6), np.linalg.lstsq(m, m[:, 0] ** 2, 0.6)[0], linalg.pinv(m, atol=1.0)
+"""
+
+
+@pytest.mark.parametrize("body", UNUSUAL_OPERANDS.strip().splitlines())
+def test_unusual_operands(body):
+    bodies.check_with_gradient(body)

@@ -9,6 +9,7 @@ from numpy import linalg
 from scipy.spatial import distance
 
 import fad
+from tests.support import bodies
 from tests.support.operators.scipy import definite, joined, regular
 
 random = np.random.default_rng(0)
@@ -318,3 +319,13 @@ def test_tiny_matrices_call_no_library():
     report = lambda n: str(fad.explain(fad.grad(tiny_work), SQUARE[:n, :n]))
     assert not called(4)
     assert len(called(5)) == 3
+
+
+def test_a_truncated_pseudo_inverse_has_second_derivatives():
+    loss = lambda m: np.sum(np.sin(np.linalg.pinv(m, rtol=0.6)))
+    fad.testing.check_grads(loss, (bodies.POINTS[0],), order=2)
+
+
+def test_a_cutoff_that_drops_nothing_stays_finite_at_repeated_singular_values():
+    gradient = fad.grad(lambda m: np.trace(np.linalg.pinv(m, rtol=0.1)), backend="numpy")
+    np.testing.assert_allclose(gradient(2 * np.eye(3)), -np.eye(3) / 4)

@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
+import types
 
 import numpy as np
 import pytest
 
 import fad
+from tests.support.cells import cell
 
 
 def read_only(x, folder):
@@ -289,3 +291,64 @@ def test_a_result_that_contains_itself_is_refused():
 
     with pytest.raises(fad.TreeError, match="contains itself"):
         fad.jit(knot)(1.0)
+
+
+@pytest.mark.parametrize("transform", [fad.jit, fad.grad])
+def test_an_argument_may_be_another(transform):
+    compiled, a = transform(lambda x, y: x[0] * (2 if x is y else 1), backend="numpy"), np.ones(1)
+    with pytest.warns(fad.PerformanceWarning, match="`is`"):
+        assert [compiled(a, y).item() for y in (a.copy(), a, a[:])] == [1, 2, 1]
+
+
+@pytest.mark.filterwarnings("error::fad.PerformanceWarning")
+@pytest.mark.parametrize("transform", [fad.jit, fad.grad, fad.hessian])
+def test_a_stored_argument_is_the_callers_array(transform, backend):
+    seen = types.SimpleNamespace()
+
+    def function(x):
+        seen.whole, seen.tail, seen.copy, seen.first = np.asarray(x), x[1:], x.copy(), x[0]
+        return x @ x
+
+    compiled = transform(function, backend=backend)
+    for x in (np.array([1.0, 2]), np.array([1.0, 2])):
+        compiled(x)
+        x += 10
+        assert seen.whole is x
+        assert (seen.tail.tolist(), seen.copy.tolist(), seen.first) == ([12], [1, 2], 1)
+
+
+@dataclasses.dataclass
+class Box:
+    k: float
+
+
+@pytest.mark.filterwarnings("error::fad.PerformanceWarning")
+@pytest.mark.parametrize(
+    ("make", "body"),
+    [
+        ("[1.0]", "p[0] = 5.0; return P[0]"),
+        ("[1.0]", "P.append(5.0); return p[-1]"),
+        ("{'k': 1.0}", "P['k'] = 5.0; return p['k']"),
+        ("Box(1.0)", "p.k = 5.0; return P.k"),
+    ],
+)
+def test_changing_a_container_that_has_two_names_is_refused(make, body):
+    world = cell(f"P = {make}\ndef f(p): {body}", {"__name__": "notebook", "Box": Box})
+    compiled = fad.jit(world["f"], backend="numpy")
+    assert compiled(eval(make)) == 1
+    world["P"] = eval(make)
+    with pytest.raises(fad.UnsupportedError, match="another name"):
+        compiled(world["P"])
+    assert world["P"] == eval(make)
+
+
+@pytest.mark.filterwarnings("error::fad.PerformanceWarning")
+def test_one_list_may_be_passed_twice_only_to_be_read():
+    def function(a, b):
+        a[0] = 5.0
+        return b[0]
+
+    shared = [1.0]
+    assert fad.jit(lambda a, b: a[0] + b[0] + shared[0], backend="numpy")(shared, shared) == 3
+    with pytest.raises(fad.UnsupportedError, match="another name"):
+        fad.jit(function, backend="numpy")(shared, shared)

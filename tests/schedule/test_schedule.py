@@ -7,6 +7,8 @@ import fad
 from bench.harness.tools import fad_library, fad_program
 from bench.harness.worker import WORKLOADS
 from fad.tape.checker import check
+from tests.fuzz.thresholds import low_thresholds
+from tests.support.against_numpy import check_against_numpy, numbers
 
 LOSSES = {name: workload.loss(fad_library()) for name, workload in WORKLOADS.items()}
 
@@ -86,3 +88,34 @@ def test_a_long_python_loop():
 
     x, step = np.array([0.3, 0.7]), np.array([0, 1e-6])
     assert fad.grad(f)(x)[1] == pytest.approx((f(x + step) - f(x - step)) / 2e-6, rel=1e-7)
+
+
+def test_a_part_of_a_computed_index_is_negative(backend):
+    def function(x, column):
+        z = np.zeros(4)
+        z[1:] = x.T.ravel()[:3]
+        return z.reshape(2, 2)[:, column]
+
+    check_against_numpy(function, backend, numbers(2, 2), np.int64(0))
+
+
+def test_threaded_rows_too_long_for_the_stack_with_scalar_work_between(backend):
+    def function(x):
+        row = np.log1p(np.abs(x))
+        scale = row[:, 0] + row[:, 1]
+        for k in range(20):
+            scale = np.sin(scale) + row[:, k]
+        return (row * scale[:, None]).sum(axis=1), scale
+
+    check_against_numpy(function, backend, numbers(64, 2100))
+
+
+def test_a_sum_is_read_in_a_threaded_chunk_of_one_iteration():
+    def f(x, y):
+        slope = fad.grad(lambda x: np.sum(np.sin(x[0]) * y) + x[1, 2, 0])(x)
+        return np.sin(slope) * np.cos(slope) + np.tanh(slope)
+
+    x, y, slope = numbers(3, 12, 3), numbers(12, 3), np.zeros((3, 12, 3))
+    slope[0], slope[1, 2, 0] = np.cos(x[0]) * y, 1
+    with low_thresholds(), fad.options(disk_cache=False):
+        np.testing.assert_allclose(fad.jit(f)(x, y), np.sin(slope) * np.cos(slope) + np.tanh(slope))

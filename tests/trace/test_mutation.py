@@ -324,3 +324,12 @@ def test_slices_with_traced_ends(ends, width):
         x, expected = numbers(5), numbers(5)
         assert_same(compiled(x, i, j), function(expected, i, j))
         assert_same(x, expected)
+
+
+def test_an_array_that_overlaps_itself_is_not_updated():
+    def function(a):
+        a[0, 1] += 1
+        return a[1, 0]
+
+    with pytest.raises(fad.UnsupportedError, match="share memory"):
+        fad.jit(function, backend="numpy")(np.lib.stride_tricks.as_strided(np.ones(3), (2, 2), (8, 8)))
