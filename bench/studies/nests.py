@@ -9,6 +9,7 @@ import ctypes
 import re
 import statistics
 import sys
+import time
 import timeit
 from collections.abc import Callable
 from pathlib import Path
@@ -26,7 +27,7 @@ def best(*calls: Callable[[], Any]) -> list[float]:
     """They take turns, so that a noisy moment strikes all of them."""
     rounds: list[list[float]] = []
     while len(rounds) < 3 or (len(rounds) < 50 and np.sum(rounds) < 1.5):
-        rounds.append([timeit.timeit(call, number=1) for call in calls])
+        rounds.append([timeit.timeit(call, number=1, timer=time.thread_time) for call in calls])
     return list(np.min(rounds, 0))
 
 
@@ -41,18 +42,20 @@ def megabytes(g: Any, *args: Any) -> float:
     return (peak() - before + fad.explain(g, *args).scratch_bytes) / 1e6
 
 
-def _cost(name: str) -> float:
-    (ported, plain, *args), (larger, _, *more) = NESTS[name](1), NESTS[name](10)
-    g, value, tenfold = fad.value_and_grad(ported), numba.njit(plain), fad.value_and_grad(larger)
+def _measured(name: str, scale: int) -> tuple[float, float, float, float]:
+    """The first call, njit's value, the cost and the megabytes."""
+    ported, plain, *args = NESTS[name](scale)
+    g, value = fad.value_and_grad(ported), numba.njit(plain)
     first = timeit.timeit(lambda: g(*args), number=1)
     np.testing.assert_allclose(g(*args)[0], value(*args), 1e-9)
     alone, both = best(lambda: value(*args), lambda: g(*args))
-    tenfold(*more)
-    more_alone, more_both = best(lambda: value(*more), lambda: tenfold(*more))
-    sizes = f"{megabytes(g, *args):.2f}", f"{megabytes(tenfold, *more):.2f}"
-    cells = duration(first), duration(alone), f"{both / alone:.2f}", sizes[0], f"{more_both / more_alone:.2f}"
-    print(row([name, *cells, sizes[1]]), flush=True)
-    return both / alone
+    return first, alone, both / alone, megabytes(g, *args)
+
+
+def _cost(name: str) -> float:
+    first, alone, *figures = *_measured(name, 1), *_measured(name, 10)[2:]
+    print(row([name, duration(first), duration(alone), *(f"{x:.2f}" for x in figures)]), flush=True)
+    return figures[0]
 
 
 def _wave_within(steps: int, limit: int) -> None:
