@@ -37,7 +37,8 @@ def _sort(
     dtype: np.dtype, n: int, stride: int, b: ir.IRBuilder, row: ir.Value, order: ir.Value, keys: ir.Value
 ) -> None:
     with counted(b, i64(0), i64(n)) as i:
-        b.store(_key(b, b.load(b.gep(row, [b.mul(i, i64(stride))]), align=1), dtype), b.gep(keys, [i]))
+        x = b.load(b.gep(row, [b.mul(i, i64(stride))]), align=1)
+        b.store(b.zext(ordered_bits(b, x, dtype), I64), b.gep(keys, [i]))
         b.store(i, b.gep(order, [i]))
     if n <= _SHORT_ROW:
         _count_ranks(b, n, keys, order)
@@ -45,16 +46,16 @@ def _sort(
         _radix_sort(b, n, 8 * dtype.itemsize, keys, order)
 
 
-def _key(b: ir.IRBuilder, x: ir.Value, dtype: np.dtype) -> ir.Value:
-    word = ir.IntType(8 * dtype.itemsize)
-    sign, ones = word(-(1 << word.width - 1)), word(-1)
+def ordered_bits(b: ir.IRBuilder, x: ir.Value, dtype: np.dtype) -> ir.Value:
+    """The key of a number, or those of a vector, in words as wide as the dtype."""
+    width = 8 * dtype.itemsize
+    word = llvm.widened(ir.IntType(width), llvm.lanes(x))
+    sign, ones, zero = (llvm.constant(word, bits) for bits in (-(1 << width - 1), -1, 0))
     if dtype.kind == "f":
-        bits = b.bitcast(b.fadd(x, x.type(0.0)), word)  # the sum makes -0.0 equal to 0.0
-        ordered = b.xor(bits, b.select(b.icmp_signed("<", bits, word(0)), ones, sign))
-        x = b.select(b.fcmp_unordered("uno", x, x), ones, ordered)
-    elif dtype.kind == "i":
-        x = b.xor(x, sign)
-    return b.zext(x, I64)
+        bits = b.bitcast(b.fadd(x, llvm.constant(x.type, 0.0)), word)  # the sum makes -0.0 equal to 0.0
+        ordered = b.xor(bits, b.select(b.icmp_signed("<", bits, zero), ones, sign))
+        return b.select(b.fcmp_unordered("uno", x, x), ones, ordered)
+    return b.xor(x, sign) if dtype.kind == "i" else x
 
 
 def _add_to(b: ir.IRBuilder, slot: ir.Value, amount: ir.Value) -> ir.Value:

@@ -13,9 +13,9 @@ from fad.numpy.maths.ordering import precedes, sort_keys
 from fad.numpy.protocol.core import along_one_axis, as_array, as_shape, guarded, numpy_errors, promoted
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
-from fad.ops.sort import Argsort
+from fad.ops.sort import Argsort, Extremes
 from fad.tape import INDEX, Atom, Type, full
-from fad.trace.lifting import Array, atom, writable
+from fad.trace.lifting import Array, atom, wrap, writable
 from fad.trace.trace import require
 
 # ---- Sorting. Every sort is stable, which is one of the orders that each of NumPy's kinds may give.
@@ -56,24 +56,49 @@ def sort(a: Array, axis: Any = -1, kind: Any = None, *, stable: Any = None, desc
     return gather_along(x, sorting_order(x, along, descending), along)
 
 
-def _check_ranks(a: Array, kth: Any, axis: Any, kind: Any) -> None:
+def _others(chosen: Atom, n: int) -> Atom:
+    """The positions below n that each row of `chosen` lacks, in order."""
+    *front, count = chosen.shape
+    last = len(front)
+    # Where the chosen ones would stand among the others, each of which they move up by one.
+    gaps = gather_along(chosen, Argsort()(chosen), last) - ops.iota(chosen.shape, last)
+    rows = [ops.iota(chosen.shape, d) for d in range(last)]
+    none, ones = full(Type((*front, n - count + 1), INDEX), 0), full(chosen.type, 1)
+    passed = np.cumsum(wrap(ops.scatter(none, ones, [*rows, gaps], range(last + 1), "add")), axis=-1)[
+        ..., :-1
+    ]
+    return atom(passed) + ops.iota(passed.shape, last)
+
+
+def _partition_order(a: Array, kth: Any, axis: Any, kind: Any) -> tuple[Atom, int, list[Atom]]:
+    """The array, its axis, and its order in pieces. A program that reads just the short end computes no more."""
     with numpy_errors():
         np.partition(np.zeros(1), 0, kind=kind)
     x, along = along_one_axis(a, axis)
-    if x.size and not all(-x.shape[along] <= k < x.shape[along] for k in as_shape(kth)):
-        raise ArgumentError(f"kth={as_shape(kth)} is out of bounds for an axis of size {x.shape[along]}.")
+    n, ranks = x.shape[along], as_shape(kth)
+    if x.size and not all(-n <= k < n for k in ranks):
+        raise ArgumentError(f"kth={ranks} is out of bounds for an axis of size {n}.")
+    if x.size and ranks and not x.is_complex:
+        count, from_end = min((max(k % n for k in ranks) + 1, False), (n - min(k % n for k in ranks), True))
+        if 2 * count * count.bit_length() <= n:  # beyond that, a heap is slower than a radix sort
+            chosen = Extremes(count, from_end)(ops.move_axis(x, along, -1))
+            pieces = [ops.move_axis(piece, -1, along) for piece in (chosen, _others(chosen, n))]
+            return x, along, pieces[::-1] if from_end else pieces
+    return x, along, [sorting_order(x, along)]
 
 
 @implements(np.partition)
-def partition(a: Array, kth: Any, axis: Any = -1, kind: Any = "introselect") -> Array:
-    _check_ranks(a, kth, axis, kind)
-    return sort(a, axis)
+def partition(a: Array, kth: Any, axis: Any = -1, kind: Any = "introselect") -> Atom:
+    if axis is not None and not atom(a).shape:
+        raise AxisError("an array without axes cannot be sorted along one.")
+    x, along, pieces = _partition_order(a, kth, axis, kind)
+    return ops.concatenate([gather_along(x, piece, along) for piece in pieces], along)
 
 
 @implements(np.argpartition, method=True)
-def argpartition(a: Array, kth: Any, axis: Any = -1, kind: Any = "introselect") -> Array:
-    _check_ranks(a, kth, axis, kind)
-    return argsort(a, axis)
+def argpartition(a: Array, kth: Any, axis: Any = -1, kind: Any = "introselect") -> Atom:
+    _, along, pieces = _partition_order(a, kth, axis, kind)
+    return ops.concatenate(pieces, along)
 
 
 def _in_place(function: Any) -> Any:

@@ -29,7 +29,7 @@ from fad.loops.statements import (
 from fad.ops.contract import Matmul
 from fad.ops.convolution import Convolution
 from fad.ops.pooling import Pool
-from fad.ops.sort import Argsort
+from fad.ops.sort import Argsort, Extremes
 from fad.schedule import memory, vectors
 from fad.schedule.gpu import lanes, products, routines, serial, sliding
 from fad.schedule.gpu.kernels import kernels_for
@@ -71,6 +71,8 @@ def _gpu_form(call: Call, batch: Sequence[Axis], has_blas: bool) -> Block:
             return sliding.pooling(routine, call)
         case Argsort():
             return routines.argsort(call, batch)
+        case Extremes():
+            return routines.extremes(routine, call, batch)
         case Matmul() if total <= ONE_BLOCK_WORK or max(call.outputs[0].shape) <= 2 * SHORT:
             return routines.product_nests(routine, call, batch)
         case Matmul():

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from fad.loops.exprs import Buffer, Expr, apply, as_index, inside, literal, load, position
 from fad.loops.index import ZERO, Axis, Index, ravel
 from fad.loops.statements import Block, Call, Loop, Order, Region, Statement, Store
 from fad.ops.contract import Matmul
+from fad.ops.sort import Extremes
 from fad.schedule.gpu.nests import for_every_point, over
 from fad.tape import BOOL, INDEX
 
@@ -99,6 +101,18 @@ def argsort(call: Call, batch: Sequence[Axis]) -> Block:
         bisection = Loop(bit, (count_if(candidate, other, own, leap, inside(within, run)),), Order.SERIAL)
         passes += placing(target, 2 * run, own, here % run, bisection)
     return passes
+
+
+def extremes(op: Extremes, call: Call, batch: Sequence[Axis]) -> Block:
+    """One end of a whole sort, in which all threads have work."""
+    (n,), chosen, k = call.inputs[0].shape, call.outputs[0], Axis.fresh(op.count)
+    size, start = (batch[0].extent * n, Index.of(batch[0]) * n) if batch else (n, ZERO)
+    order, spare = (
+        Region(Buffer(size, INDEX, "a sort's workspace", call.source), start, (n,), (1,)) for _ in range(2)
+    )
+    end = element(order, Index.of(k) + (n - op.count) * op.from_end)
+    copy = over([*batch, k], (Store(chosen.buffer, place(chosen, k), end, source=call.source),))
+    return (*argsort(dataclasses.replace(call, outputs=(order, spare)), batch), *copy)
 
 
 def with_batch_axis(region: Region, batch: Sequence[Axis]) -> Region | None:

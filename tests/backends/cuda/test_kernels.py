@@ -157,6 +157,9 @@ def test_sorting_is_stable_and_puts_nans_last(device, shape):
     x[..., ::5] = np.nan
     found = fad.jit(lambda x: np.argsort(x, kind="stable"), backend="cuda")(x)
     np.testing.assert_array_equal(found, np.argsort(x, kind="stable"))
+    if x.size < 1000:
+        ends = fad.jit(lambda x: np.argpartition(x, -3)[..., -3:], backend="cuda")(x)
+        np.testing.assert_array_equal(ends, found[..., -3:])
 
 
 @pytest.mark.parametrize(
