@@ -14,6 +14,7 @@ with versions.importing():
     from fad.api.gradients import grad, jit, value_and_grad
     from fad.api.jacobians import hessian, jacfwd, jacobian, jacrev
     from fad.api.loops import fori_loop, scan, while_loop
+    from fad.api.opaque import opaque
     from fad.api.products import hvp, jvp, vjp
     from fad.api.rules import checkpoint, stop_gradient
     from fad.backends.cuda.array import DeviceArray
@@ -94,6 +95,7 @@ __all__ = [
     "jvp",
     "load",
     "nn",
+    "opaque",
     "optim",
     "options",
     "random",

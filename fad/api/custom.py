@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -10,8 +11,11 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
-from fad import capture, ops, tree
+from fad import ops, tree
+from fad.api import untraceable
 from fad.api.products import matching
+from fad.api.untraceable import REFUSED, attempt
+from fad.capture.calls.opaque import HoldsObject
 from fad.capture.control.reach import Reach
 from fad.errors import (
     ArgumentError,
@@ -21,6 +25,7 @@ from fad.errors import (
     Source,
     TreeError,
     UnsupportedError,
+    logging_refusals,
 )
 from fad.ops.complex.parts import conjugates
 from fad.ops.movement import Mark
@@ -79,6 +84,36 @@ def _checked(model: Flat, value: Any, rule: Function, what: str, reference: str)
         raise type(error)(error.what, "A custom rule must keep trees and shapes.", _source(rule)) from None
 
 
+def _marked(atoms: Sequence[Atom]) -> list[Any]:
+    """These count as differentiated, so that code which cannot be traced is never run on this call's values alone."""
+    return [Mark(Ruled())(atom) for atom in atoms]
+
+
+def _tangent_of(rule: Function, *args: Any) -> Any:
+    return _pair(rule(*args), rule, "(result, tangent)")[1]
+
+
+def _tangent_last(rule: Function, result: Any, primals: Sequence[Any], tangent: Any) -> Any:
+    return rule(tangent, result, *primals)
+
+
+def _without_gaps(shares: Any, blanks: Sequence[Any]) -> Any:
+    """None may stand for a whole argument."""
+    if not isinstance(shares, tuple | list) or len(shares) != len(blanks):
+        return shares
+    return tuple(blank if share is None else share for share, blank in zip(shares, blanks, strict=True))
+
+
+def _cotangents_of(bwd: Function, blanks: Sequence[Any], *args: Any) -> Any:
+    return _without_gaps(bwd(*args), blanks)
+
+
+def _after_fwd(fwd: Function, bwd: Function, *args: Any) -> Any:
+    """The reverse rule for residuals that a program cannot hold. It keeps the arguments, and makes them again."""
+    *fixed, arguments, cotangent = args
+    return bwd(*fixed, _pair(fwd(*arguments), fwd, "(result, residuals)")[1], cotangent)
+
+
 @dataclass(frozen=True)
 class _Site:
     """One call. Its operands are the values of `reach`, then the numbers of `fixed` and `moving`."""
@@ -88,6 +123,7 @@ class _Site:
     reach: Reach
     fixed: Flat  # the arguments in `nondiff`
     moving: Flat  # the others
+    given: Sequence[Atom]  # the numbers of both, as they were at the call
 
     @property
     def constants(self) -> int:
@@ -161,15 +197,19 @@ class _WithRule:
         nondiff = frozenset(i % len(args) for i in self._nondiff)
         fixed = Flat.of_tracers(tuple(arg for i, arg in enumerate(args) if i in nondiff))
         moving = Flat.of(tuple(arg for i, arg in enumerate(args) if i not in nondiff))
-        site = _Site(self._rules, nondiff, Reach(self, *fixed.statics, *moving.statics), fixed, moving)
+        reach = Reach(self, *fixed.statics, *moving.statics)
+        site = _Site(self._rules, nondiff, reach, fixed, moving, fixed.atoms + moving.atoms)
 
         builder, closed = current(), len(site.reach.atoms)
         operands = site.reach.atoms + fixed.atoms + moving.atoms
-        marks: list[Any] = [Mark(Ruled())(atom) for atom in operands]
+        marks = _marked(operands)
         start = len(builder.equations)
-        result = Flat.of(capture.call(f, *site.in_order(marks[closed:], read_only=True)))
+        arguments = site.in_order(marks[closed:], read_only=True)
+        returned = attempt(f, *arguments)
+        result = Flat.of(untraceable.called(f, arguments) if returned is REFUSED else returned)
         outputs = result.atoms
         tape, outer = close(marks, builder.equations[start:], outputs)
+        builder.root.repeated.update(tape.producers)  # what may fail is run as a part of the new equation
         rule = functools.partial(self._derivative, site, result)
         return result.with_atoms(
             emit(Custom(tape, name_of(f), len(outer), self._is_reverse, rule), *outer, *operands)
@@ -203,6 +243,14 @@ class _CustomJvp(_WithRule):
             )
         self._define(rules)
 
+    def _share(self, rule: Function, tangent: Any, result: Any, primals: Sequence[Any]) -> Any:
+        share = attempt(rule, tangent, result, *primals)
+        if share is not REFUSED:
+            return share
+        model, names = Flat.of(result), (f"the tangent that {name_of(rule)} returns", "the function's result")
+        reordered = functools.partial(_tangent_last, rule)
+        return model.derivatives(untraceable.linear_rule(reordered, [result, primals, tangent], rule, model, names))
+
     def _summed(
         self, rules: Sequence[Any], primals: Sequence[Any], tangents: Sequence[Any]
     ) -> tuple[Any, Any]:
@@ -213,7 +261,7 @@ class _CustomJvp(_WithRule):
             )
         result = self(*primals)
         shares = [
-            capture.call(rule, t, result, *primals) for rule, t in zip(rules, tangents, strict=True) if rule
+            self._share(rule, t, result, primals) for rule, t in zip(rules, tangents, strict=True) if rule
         ]
         if not shares:
             return result, tree.map(lambda leaf: None, result)
@@ -228,12 +276,16 @@ class _CustomJvp(_WithRule):
         def apply(residuals: Sequence[Atom], vector: Sequence[Atom]) -> list[Maybe]:
             closed, own = split(residuals, len(site.reach.atoms))
             fixed, primals = site.arguments(own)
-            tangents = site.moving.derivatives(vector[site.constants :])
+            tangents = site.moving.derivatives(_marked(vector[site.constants :]))
             with _tracing_rule(site.reach, closed):
                 if callable(given):
-                    returned = capture.call(given, *fixed, primals, tangents)
+                    returned = attempt(given, *fixed, primals, tangents)
                 else:
                     returned = self._summed(given, primals, tangents)
+                if returned is REFUSED:
+                    names = f"the tangent that {name_of(given)} returns", "the function's result"
+                    tangent = functools.partial(_tangent_of, given)
+                    return untraceable.linear_rule(tangent, [*fixed, primals, tangents], given, result, names)
                 value, slope = _pair(returned, named, "(result, tangent)")
                 _checked(result, value, named, "the result", "the function's")
                 return _checked(result, slope, named, "the tangent", "the function's result")
@@ -253,36 +305,45 @@ class _CustomVjp(_WithRule):
             check_callable(rule, "custom_vjp")
         self._define(fwd, bwd)
 
+    def _forward(self, site: _Site, atoms: Sequence[Atom]) -> tuple[Any, Function]:
+        """What `fwd` returns, and the reverse rule that takes those residuals."""
+        (fwd, bwd), arguments = site.rules, site.in_order(atoms)
+        returned = attempt(fwd, *arguments)
+        if returned is not REFUSED:
+            return returned, bwd
+        arguments = site.in_order(atoms)  # the attempt may have written to them
+        with logging_refusals(), contextlib.suppress(HoldsObject):
+            return untraceable.called(fwd, arguments, samples=dict(zip(atoms, site.given, strict=True))), bwd
+        return (self(*arguments), arguments), functools.partial(_after_fwd, fwd, bwd)
+
     def _derivative(self, site: _Site, result: Flat, inputs: Sequence[Atom]) -> Derivative:
         if not site.rules:
             raise self._undefined("defvjp")
         (fwd, bwd), (closed, own) = site.rules, split(inputs, len(site.reach.atoms))
         with _tracing_rule(site.reach, closed):
-            value, saved = _pair(capture.call(fwd, *site.in_order(own)), fwd, "(result, residuals)")
+            returned, rule = self._forward(site, own)
+            value, saved = _pair(returned, fwd, "(result, residuals)")
             _checked(result, value, fwd, "the result", "the function's")
             outputs = [
                 ops.cast(x, y.dtype) for x, y in zip(Flat.of(value).atoms, result.numbers, strict=True)
             ]
             kept = Flat.of_tracers(saved)
-            reach = Reach(bwd, *site.fixed.statics, *kept.statics)
+            reach = Reach(rule, *site.fixed.statics, *kept.statics)
             for_later = [*reach.atoms, *own[: len(site.fixed.numbers)], *kept.atoms]
 
         def apply(residuals: Sequence[Atom], vector: Sequence[Atom]) -> list[Maybe]:
             closed, fixed, rest = split(residuals, len(reach.atoms), len(site.fixed.numbers))
-            given = (
-                *site.fixed.with_atoms(fixed),
-                kept.with_atoms(rest),
-                result.derivatives(conjugates(vector)),
-            )
+            cotangent = result.derivatives(_marked(conjugates(vector)))
+            given = *site.fixed.with_atoms(fixed), kept.with_atoms(rest), cotangent
             with _tracing_rule(reach, closed):
-                shares = capture.call(bwd, *given)
-                if isinstance(shares, tuple | list) and len(shares) == site.moving.structure.num_children:
-                    # None may stand for a whole argument.
-                    blanks = site.moving.with_numbers([None] * len(site.moving.numbers))
-                    shares = tuple(
-                        b if share is None else share for share, b in zip(shares, blanks, strict=True)
-                    )
-                found = _checked(site.moving, shares, bwd, "the tuple of cotangents", "the arguments")
+                shares = attempt(bwd, *given) if rule is bwd else REFUSED
+                blanks = site.moving.with_numbers([None] * len(site.moving.numbers))
+                names = "the tuple of cotangents", "the arguments"
+                if shares is REFUSED:
+                    cotangents = functools.partial(_cotangents_of, rule, blanks)
+                    found = untraceable.linear_rule(cotangents, given, bwd, site.moving, names)
+                else:
+                    found = _checked(site.moving, _without_gaps(shares, blanks), bwd, *names)
             return [*[None] * site.constants, *conjugates(found)]
 
         return Derivative(outputs, for_later, apply)

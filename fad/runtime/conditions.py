@@ -23,6 +23,7 @@ class Conditions:
     levels: int = 0  # of nesting, down to which loops of unknown length are checkpointed
     slots: int = MOST_SLOTS  # checkpoints for one loop. Fewer where a second reverse sweep has to save them
     runs_loops: bool = False  # a loop inside a `try` runs while tracing, so that it raises there
+    untraceable: frozenset[object] = frozenset()  # the code of custom rules that is left opaque
 
 
 class Retrace(Exception):
@@ -48,3 +49,10 @@ def _machine_bytes() -> int:
 def memory_limit() -> int:
     """The bytes that a call's reverse sweeps may save."""
     return config.current.get().memory_limit or _machine_bytes() // _SHARE
+
+
+class Untraceable(BaseException):
+    """The function has to be traced again, with this code left opaque."""
+
+    def __init__(self, code: object) -> None:
+        self.code = code

@@ -19,6 +19,7 @@ from fad.tape import Atom
 from fad.trace.lifting import lift
 from fad.trace.methods import Opaque
 from fad.trace.tracer import Kind
+from fad.transforms.control.callback import Callback
 
 
 class _Interrupted(KeyboardInterrupt, Exception):
@@ -34,6 +35,12 @@ def _check_stands_alone(variant: Variant, arguments: int) -> None:
         raise UnsupportedError(
             f"{name} cannot be called from njit code, because it updates its arguments or other outside state.",
             "Return the new values instead.",
+        )
+    for equation in (e for inner in tape.walk() for e in inner.equations if isinstance(e.op, Callback)):
+        raise UnsupportedError(
+            f"{name} cannot be called from njit code, because it calls {equation.op.label} in Python.",  # type: ignore[attr-defined]
+            "Call it from Python.",
+            equation.source,
         )
     varying: set[Atom] = set(tape.inputs[:arguments])
     for equation in tape.equations:

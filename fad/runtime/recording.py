@@ -26,6 +26,7 @@ from fad.trace.flat import Flat, traced, with_own_cell
 from fad.trace.lifting import lift, wrap
 from fad.trace.tracer import Kind, Tracer
 from fad.transforms import vjp
+from fad.transforms.control.custom import Custom
 from fad.transforms.control.loop import Scan
 from fad.transforms.jvp import active_variables
 from fad.transforms.repeated import limit
@@ -96,11 +97,11 @@ class Recording:
         return steering.reviewed(self.tape, [own for own in flags if any(own)], self.results)
 
     def _replayed(self, active: Sequence[bool]) -> list[bool]:
-        """Activity for all inputs. Each loop that it reaches is emitted anew with its checks, so the first may go."""
+        """Activity for all inputs. Each loop or rule that it reaches is emitted anew, so the first may go."""
         flags = [*[False] * len(self.outer), *active]
-        if any(isinstance(e.op, Scan) and e.op.has_effect for e in self.tape.equations):
+        if any(isinstance(e.op, Scan | Custom) and e.op.has_effect for e in self.tape.equations):
             current().root.repeated.update(
-                v for v in active_variables(self.tape, flags) if isinstance(v.op, Scan)
+                v for v in active_variables(self.tape, flags) if isinstance(v.op, Scan | Custom)
             )
         return flags
 

@@ -12,7 +12,7 @@ from fad.backends import signals
 from fad.capture import Capture, Captured
 from fad.errors import OutOfMemoryError, Source, user_source
 from fad.ops.notice import Concern
-from fad.runtime.conditions import Conditions, Retrace, memory_limit
+from fad.runtime.conditions import Conditions, Retrace, Untraceable, memory_limit
 from fad.runtime.fast_path.results import Results
 from fad.runtime.fast_path.signature import Signature
 from fad.schedule.job import Job, match_donations
@@ -80,9 +80,12 @@ def trace_call(
         report = Report(memory_limit())
         try:
             trace = Trace(assume_valid, compiled, conditions.runs_loops)
+            trace.untraceable = conditions.untraceable
             return _run(trace, definition, args, kwargs, conditions, report)
         except Retrace as again:
             conditions = again.conditions
+        except Untraceable as failed:
+            conditions = dataclasses.replace(conditions, untraceable=conditions.untraceable | {failed.code})
         except OutOfMemoryError:
             if report.slots < 6:
                 raise

@@ -34,6 +34,8 @@ class Builder:
         self.equations: list[Equation] = []
         self.is_open = True
         self.repeated: set[Atom] = set()  # results of loops whose checks a later loop makes again
+        self.starts: dict[Atom, Atom] = {}  # for inputs of sub-tapes: the first value, or the array of all
+        self.slots: dict[Hashable, Const] = {}  # the constants that tell a program what to call
         self._known: dict[Hashable, tuple[Atom, ...]] = {}
 
     def child(self) -> Builder:

@@ -44,6 +44,7 @@ class Trace(Builder):
         self.ranges: dict[Atom, tuple[int, int]] = {}  # of integers such as loop counters; they spare checks
         self.underived: set[Atom] = set()  # known to carry no derivative
         self.widenings: set[Source] = set()  # the lines where a scalar makes a float32 array float64
+        self.untraceable: frozenset[object] = frozenset()  # code that an earlier attempt has failed in
         self.decisions: list[Decision] = []
         self.volatile: Volatility | None = None
         self.carries_gradients = False  # an optimiser's step has left some behind in a buffer

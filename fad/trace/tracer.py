@@ -31,7 +31,10 @@ UFUNC_METHODS: dict[str, Callable[..., Any]] = {}  # reduce, outer and their kin
 ATTRIBUTES: dict[str, Callable[[Tracer], Any]] = {}
 DEFERRED: dict[str, str] = {}  # by a library's module, the module of fad that adds its functions above
 
-REWRITE = "Write it with the functions that fad supports, or compute it outside and pass the result in."
+REWRITE = (
+    "Write it with the functions that fad supports, or wrap it in fad.opaque, which calls it as it is. "
+    "For its derivative, give it a rule with fad.custom_vjp."
+)
 
 
 class Kind(enum.Enum):

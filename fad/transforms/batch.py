@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from fad.ops.movement import with_batch
-from fad.tape import Atom, Tape, Type, emit, subtape
+from fad.tape import Atom, Tape, Type, current, emit, subtape
 from fad.tape.builder import Names, replay
 
 
@@ -50,5 +50,10 @@ def over_lanes(
     size: int, function: Callable[..., Sequence[Atom]], inputs: Sequence[Atom]
 ) -> tuple[list[Atom], list[bool]]:
     """Emits `function` for each slice of `inputs` along their first axis. Says which results got that axis."""
-    tape, free = subtape(function, [Type(x.shape[1:], x.dtype) for x in inputs])
+
+    def lane(*slices: Atom) -> Sequence[Atom]:
+        current().root.starts.update(zip(slices, inputs, strict=True))
+        return function(*slices)
+
+    tape, free = subtape(lane, [Type(x.shape[1:], x.dtype) for x in inputs])
     return batch(tape, size, [False] * len(free) + [True] * len(inputs), [*free, *inputs])

@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import binding, ir
 from numba.core.compiler_lock import global_compiler_lock
 
-from fad.backends.cpu import blas, caller, codegen, interrupts, jit, pool
+from fad.backends.cpu import blas, callback, caller, codegen, interrupts, jit, pool
 from fad.backends.cpu.caller import DENSE, WRITEABLE, Field, Form, Head
 from fad.backends.cpython import capsule_address, python_function
 from fad.backends.failure import Failure
@@ -28,7 +28,7 @@ _INT_AND_FLOAT = ctypes.create_string_buffer(b"Ld")
 
 @functools.cache
 def _link_python() -> None:
-    for name in caller.PYTHON_FUNCTIONS + interrupts.PYTHON_FUNCTIONS:
+    for name in caller.PYTHON_FUNCTIONS + interrupts.PYTHON_FUNCTIONS + callback.PYTHON_FUNCTIONS:
         binding.add_symbol(f"fad_{name}", ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
     table = capsule_address(np._core._multiarray_umath._ARRAY_API)  # type: ignore[attr-defined]
     slots = ctypes.cast(table, ctypes.POINTER(ctypes.c_size_t))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import types
@@ -12,7 +13,7 @@ import numpy as np
 from numpy._globals import _CopyMode
 
 from fad import errors
-from fad.capture.calls import sparse, trusted, untraced
+from fad.capture.calls import opaque, sparse, trusted, untraced
 from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
 from fad.capture.state import attributes, origins, subclasses
@@ -66,6 +67,7 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return mapped(lambda item: subclasses.converted(watcher, canonical(item)), result)
 
     ways = [functools.partial(untraced.evaluate, watcher, function, hooked, is_pure, outside)]
+    can_wait = is_pure and untraced.can_wait(function, kwargs)
     if source := _source(watcher, function):
         by_source = functools.partial(_through_source, source, args, kwargs)
         # SciPy's array API helpers write to the arrays that they were given in earlier calls.
@@ -74,7 +76,7 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_traced = tracers or outside or has_callback or any(function is creator for creator in _CREATORS)
     if is_traced and (traced := _traced_form(watcher, function, bound, args)):
         ways.insert(0, by_traced_form)  # type: ignore[arg-type]
-    return _first_that_works(watcher, function, ways, tracers)
+    return _first_that_works(watcher, function, ways, tracers, (args, kwargs) if can_wait else None)
 
 
 def _with_undecided(watcher: Watcher, function: Any, arguments: Any) -> Any:
@@ -92,7 +94,11 @@ def _with_undecided(watcher: Watcher, function: Any, arguments: Any) -> Any:
     return undecided.apply(function, with_operands, operands)
 
 
-def _first_that_works(watcher: Watcher, function: Any, ways: list[Any], tracers: list[Tracer]) -> Any:
+def _first_that_works(
+    watcher: Watcher, function: Any, ways: list[Any], tracers: list[Tracer], arguments: Any = None
+) -> Any:
+    """If all ways are refused, a call whose `arguments` are given is left to the running program."""
+
     def effects() -> int:
         return watcher.effects + sum(tracer.cell.version for tracer in tracers)
 
@@ -116,7 +122,13 @@ def _first_that_works(watcher: Watcher, function: Any, ways: list[Any], tracers:
         failures += refused
         by_form = by_form if isinstance(way, functools.partial) else len(failures)
         if effects() != before:  # another way would repeat them
+            arguments = None
             break
+    with logging_refusals(), contextlib.suppress(UnsupportedError):
+        refusal = _refusal(function, failures[0], by_form > 0)
+        if arguments:
+            name, cause = untraced.shown(function), (refusal.what, refusal.advice)
+            return opaque.call(watcher, function, *arguments, name, refusal=cause, may_vary=True)
     raise _refusal(function, failures[0], by_form > 0) from None
 
 

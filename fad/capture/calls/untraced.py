@@ -15,7 +15,7 @@ import numpy as np
 from fad.capture.calls import reports, trusted
 from fad.capture.calls.loans import Loan
 from fad.capture.state import origins
-from fad.capture.state.attributes import Member
+from fad.capture.state.attributes import Member, is_for_library
 from fad.capture.state.kinds import fields_of, is_inert, is_loadable, is_watchable, reachable
 from fad.capture.state.values import canonical, inside, mapped
 from fad.capture.state.watcher import Watcher
@@ -68,6 +68,19 @@ def is_pure(watcher: Watcher, function: Any, bound: Any, arguments: list[Any]) -
     return (function is array.array or trusted.is_pure(function)) and not trusted.names_the_time(
         inside(arguments)
     )
+
+
+def can_wait(function: Any, keywords: dict[str, Any]) -> bool:
+    """Whether a pure function may be called by the program: one of SciPy's, that writes to no argument.
+
+    What SciPy calls for itself may well do so.
+    """
+    if not origins.module_name(function).startswith("scipy.") or is_for_library():
+        return False
+    is_method = inspect.ismethod(function) and not origins.module_name(function).startswith("scipy.stats")
+    is_free = not is_method or function.__name__ == "__call__"  # another method may change its object
+    writes = any(keywords.get(name) is not None for name in ("out", "output", "callback"))
+    return is_free and not writes
 
 
 def shifted_draw(watcher: Watcher, function: Any, bound: Any) -> Callable[..., Any] | None:

@@ -236,14 +236,14 @@ def _of_labelled(watcher: Watcher, owner: Labelled, name: str) -> Any:
 def class_of(watcher: Watcher, value: Any) -> type:
     """`type(value)`. To NumPy's and SciPy's own code, every traced array is a plain one."""
     watcher.guard_class(value)
-    if type(value) is Tracer and watcher.inputs.subclassed and not _is_for_library():
+    if type(value) is Tracer and watcher.inputs.subclassed and not is_for_library():
         if (real := subclasses.argument(watcher, value)) is not None:
             return type(real)
         subclasses.check(watcher, value, "the type of an array that is computed from it", lambda _: True)
     return plain_type(value)
 
 
-def _is_for_library() -> bool:
+def is_for_library() -> bool:
     frame: Any = sys._getframe()
     while frame and not is_hooked(frame.f_code):
         frame = frame.f_back

@@ -53,6 +53,7 @@ class Watcher:
         self.loans: list[Loan] = []
         self.seeded: set[int] = set()  # the random generators that were made here from a fixed seed
         self.answers: dict[tuple[Any, ...], Any] = {}  # of `asked`
+        self.opaque_calls: dict[tuple[Any, ...], Any] = {}  # by function and signature, what has been learnt
         self.has_namespaces = False  # whether a SimpleNamespace is among the captured objects
         self.filters = warnings.filters
         self.effects = 0

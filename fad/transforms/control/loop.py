@@ -50,6 +50,7 @@ def loop(
     """Emits a loop of `step(carry, slices of xs) -> (carry, ys)`. Gives the last carry and the stacked ys."""
 
     def body(*inputs: Atom) -> list[Atom]:
+        current().root.starts.update(zip(inputs, [*init, *xs], strict=True))
         carry, ys = step(*split(inputs, len(init)))
         return [*carry, *ys]
 
