@@ -249,7 +249,9 @@ class _CustomJvp(_WithRule):
             return share
         model, names = Flat.of(result), (f"the tangent that {name_of(rule)} returns", "the function's result")
         reordered = functools.partial(_tangent_last, rule)
-        return model.derivatives(untraceable.linear_rule(reordered, [result, primals, tangent], rule, model, names))
+        return model.derivatives(
+            untraceable.linear_rule(reordered, [result, primals, tangent], rule, model, names)
+        )
 
     def _summed(
         self, rules: Sequence[Any], primals: Sequence[Any], tangents: Sequence[Any]

@@ -76,7 +76,9 @@ def linear_rule(
     function: Function, args: Sequence[Any], rule: Function, model: Flat, names: tuple[str, str]
 ) -> list[Maybe]:
     """The derivatives of `model` that an opaque function gives. It is linear in its last argument."""
-    types = {place: x.type for place, x in zip(model.places, model.numbers, strict=True) if x.dtype.kind in "fc"}
+    types = {
+        place: x.type for place, x in zip(model.places, model.numbers, strict=True) if x.dtype.kind in "fc"
+    }
     numbers = functools.partial(_Expected(model.structure, types, names).numbers)
     like = [np.broadcast_to(np.zeros((), type.dtype), type.shape) for type in types.values()]
     found = iter(called(numbers, [function, *args], rule, like=like, linear=args[-1]))

@@ -175,8 +175,9 @@ def test_rules_of_rules_give_second_derivatives():
     sin.defjvps(lambda t, y, x: cos(x) * t)
     cos.defjvps(lambda t, y, x: -sin(x) * t)
     np.testing.assert_allclose(fad.hessian(lambda x: sin(x).sum())(X), np.diag(-np.sin(X)), atol=1e-15)
+    f = with_rule("vjp", [])
     with pytest.raises(fad.UnsupportedError, match="no derivative beyond"):
-        fad.hessian(lambda x, f=with_rule("vjp", []): f(x).sum())(X)
+        fad.hessian(lambda x: f(x).sum())(X)
 
 
 def test_scipy_gives_the_value_of_what_has_no_traced_form(backend):

@@ -25,7 +25,9 @@ from fad.trace.trace import suspended
 from fad.trace.tracer import Kind, Tracer
 from fad.transforms.control.callback import Callback
 
-GIVE_A_RULE = "Give it one with fad.custom_vjp or fad.custom_jvp, or pass it fad.stop_gradient of its arguments."
+GIVE_A_RULE = (
+    "Give it one with fad.custom_vjp or fad.custom_jvp, or pass it fad.stop_gradient of its arguments."
+)
 
 
 class HoldsObject(UnsupportedError):
@@ -76,7 +78,9 @@ class Layout:
         return self.nesting == other.nesting and all(map(fit, self.leaves, other.leaves))
 
     def __str__(self) -> str:
-        return ", ".join(str(x.type) if type(x) is _Number else f"{x!r:.40}" for x in self.leaves) or "nothing"
+        return (
+            ", ".join(str(x.type) if type(x) is _Number else f"{x!r:.40}" for x in self.leaves) or "nothing"
+        )
 
 
 def _number(leaf: Any) -> tuple[Any, _Number]:
@@ -217,7 +221,10 @@ def call(
             if is_caught and not isinstance(error, UnsupportedError):
                 watcher.only_this_call(f"it goes on after an error in {label}")
             raise
-    refusal = refusal or (f"{label} is opaque and has no derivative rule, but it is differentiated.", GIVE_A_RULE)
+    refusal = refusal or (
+        f"{label} is opaque and has no derivative rule, but it is differentiated.",
+        GIVE_A_RULE,
+    )
     if is_guarded:
         run = real.flagged(layout, Exception if is_caught else ())
         *outputs, fits = emit(Callback(label, run, (*layout.types, Type((), BOOL)), refusal), *atoms)

@@ -50,7 +50,9 @@ def template(watcher: Watcher, value: Any, reader: str) -> tuple[Template, list[
             return True
         if origins.of(kind) is Origin.FAD:  # a function with a rule, say, around one that was made here
             return watcher.is_owned(getattr(item, "__dict__", {}).get("__wrapped__"))
-        return watcher.is_owned(item) and (kind is types.FunctionType or (is_watchable(kind) and not is_inert(item)))
+        return watcher.is_owned(item) and (
+            kind is types.FunctionType or (is_watchable(kind) and not is_inert(item))
+        )
 
     def leaf(item: Any) -> Any:
         item = decided(item)
@@ -71,7 +73,9 @@ def template(watcher: Watcher, value: Any, reader: str) -> tuple[Template, list[
     return Template(copied, {id(part): part for part in made.values()}), [x for _, x in holes.values()]
 
 
-def _rebuilt(value: Any, is_part: Callable[[Any], bool], leaf: Callable[[Any], Any], made: dict[int, Any]) -> Any:
+def _rebuilt(
+    value: Any, is_part: Callable[[Any], bool], leaf: Callable[[Any], Any], made: dict[int, Any]
+) -> Any:
     """A copy of all parts, with `leaf` of everything else. `made` has the copies by their originals' ids."""
     if id(value) in made:
         return made[id(value)]
@@ -86,7 +90,9 @@ def _rebuilt(value: Any, is_part: Callable[[Any], bool], leaf: Callable[[Any], A
     elif kind is types.MethodType:
         new = kind(inner(value.__func__), inner(value.__self__))
     elif kind is functools.partial:
-        new = kind(inner(value.func), *map(inner, value.args), **{k: inner(x) for k, x in value.keywords.items()})
+        new = kind(
+            inner(value.func), *map(inner, value.args), **{k: inner(x) for k, x in value.keywords.items()}
+        )
     elif kind is types.FunctionType:
         cells = tuple(types.CellType() for _ in value.__closure__ or ())
         new = made[id(value)] = kind(value.__code__, value.__globals__, value.__name__, None, cells)

@@ -62,7 +62,12 @@ class Callback(LaneByLane, Routine):
     def evaluate(self, *inputs: Any) -> Sequence[Any]:
         results = self.function(*(np.array(x, order="C") for x in inputs[self.has_slot :]))
         pairs = zip(results, self.results, strict=True)
-        return [np.array(value).view(type.dtype).reshape(type.shape) if self.has_slot else np.array(value, type.dtype) for value, type in pairs]
+        return [
+            np.array(value).view(type.dtype).reshape(type.shape)
+            if self.has_slot
+            else np.array(value, type.dtype)
+            for value, type in pairs
+        ]
 
     # ---- Derivatives
 
@@ -88,7 +93,9 @@ class Callback(LaneByLane, Routine):
 
     def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
         def share(i: int) -> Atom:
-            if self._is_linear(sweep.active) and not any(x.is_complex for x in (*sweep.inputs, *sweep.outputs)):
+            if self._is_linear(sweep.active) and not any(
+                x.is_complex for x in (*sweep.inputs, *sweep.outputs)
+            ):
                 return self._transposed(i, sweep.inputs, cotangents)
             return self._missing(sweep.inputs[i], cotangents)
 
@@ -117,7 +124,10 @@ class Callback(LaneByLane, Routine):
         pairs = tuple(Reinterpret().result(type) if type.dtype.kind == "c" else type for type in self.results)
         op = dataclasses.replace(self, function=slot.data.held.on_arrays, results=pairs, has_slot=True)  # type: ignore[attr-defined]
         outputs = emit(op, slot, *(interleaved(x) if x.is_complex else x for x in inputs))
-        return [y if y.type == type else from_interleaved(y) for y, type in zip(outputs, self.results, strict=True)]
+        return [
+            y if y.type == type else from_interleaved(y)
+            for y, type in zip(outputs, self.results, strict=True)
+        ]
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Sequence[Array]:
         reason = "handed to Python"
