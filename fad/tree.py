@@ -157,10 +157,10 @@ def check_same(expected: Structure, actual: Structure, what: str, reference: str
         )
 
 
-def leaves_like(structure: Structure, tree: Any, what: str, reference: str, advice: str = "") -> list[Any]:
+def leaves_like(structure: Structure, tree: Any, what: str, reference: str) -> list[Any]:
     """The leaves of `tree`, which must have `structure`."""
     found, actual = flatten(tree)
-    check_same(structure, actual, what, reference, advice)
+    check_same(structure, actual, what, reference)
     return found
 
 

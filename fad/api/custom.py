@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import MethodType
@@ -32,7 +32,7 @@ from fad.ops.movement import Mark
 from fad.runtime import pickling, typed
 from fad.runtime.compiled import forget_traces, name_of
 from fad.runtime.decorator import argument_numbers, check_callable, decorator
-from fad.runtime.typed import Argnums
+from fad.runtime.typed import Argnums, Function
 from fad.tape import Atom, Maybe, current, emit
 from fad.tape.builder import close, keeping_source
 from fad.trace.copies import fresh
@@ -41,8 +41,6 @@ from fad.trace.steering.flow import Ruled
 from fad.trace.trace import active_trace
 from fad.transforms.control.custom import Custom, Derivative
 from fad.transforms.control.nested import split
-
-Function = Callable[..., Any]
 
 
 @contextmanager

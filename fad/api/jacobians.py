@@ -16,13 +16,11 @@ from fad.runtime import typed
 from fad.runtime.compiled import Compiled, name_of
 from fad.runtime.decorator import checked_argnums, decorator
 from fad.runtime.recording import record, with_aux
-from fad.runtime.typed import Argnums
+from fad.runtime.typed import Argnums, Function
 from fad.tape import Atom, Maybe, Type
 from fad.trace.flat import Flat
 from fad.trace.lifting import wrap
 from fad.transforms.batch import over_lanes
-
-Function = Callable[..., Any]
 
 
 def _blocks(

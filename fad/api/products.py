@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +15,11 @@ from fad.runtime import typed
 from fad.runtime.compiled import Compiled
 from fad.runtime.decorator import check_callable, decorator
 from fad.runtime.recording import record, with_aux
+from fad.runtime.typed import Function
 from fad.tape import Atom, Maybe, Tape, inline, subtape
 from fad.trace.flat import Flat, traced
 from fad.trace.lifting import wrap
 from fad.transforms.control.nested import recompute
-
-Function = Callable[..., Any]
 
 
 def matching(model: Flat, vector: Any, what: str, reference: str) -> list[Maybe]:

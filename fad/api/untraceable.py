@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +15,10 @@ from fad.capture.state.watcher import active_watcher
 from fad.errors import EscapedTracerError, logging_refusals
 from fad.runtime.compiled import name_of
 from fad.runtime.conditions import Untraceable
+from fad.runtime.typed import Function
 from fad.tape import Maybe, Type, current
 from fad.trace.flat import Flat
 
-Function = Callable[..., Any]
 REFUSED: Any = object()
 
 

@@ -19,9 +19,8 @@ class Job:
     updated: frozenset[int] = (
         frozenset()
     )  # the aliased inputs that were not donated, which a failure must leave alone
-    is_retried: bool = (
-        False  # after a loop fails, so all of them must precede the writes to donated inputs too
-    )
+    # It is run again after a loop fails, so all loops must precede the writes to donated inputs too.
+    is_retried: bool = False
     room: int = 2**62  # bytes, for the stacks of loops of unknown length
 
     @cached_property

@@ -8,8 +8,8 @@ from fad import ops
 from fad.ops.notice import Concern, Notice
 from fad.tape import BOOL, Atom, Primitive, Tape, Type, emit, full, subtape
 from fad.tape.builder import Names, replay
-from fad.transforms.control.cond import Cond, cond
-from fad.transforms.control.loop import Scan, loop
+from fad.transforms.control.cond import Cond
+from fad.transforms.control.loop import Scan
 from fad.transforms.control.nested import split
 
 
@@ -47,20 +47,7 @@ def _inline(tape: Tape, inputs: Sequence[Atom], before: dict[Concern, Atom]) -> 
 
 def _nested(op: Primitive, inputs: Sequence[Atom], flags: dict[Concern, Atom]) -> list[Atom]:
     """Likewise for one equation that contains tapes."""
-    if isinstance(op, Cond):
-        return cond(
-            inputs[0], lambda: _inline(op.yes, inputs[1:], flags), lambda: _inline(op.no, inputs[1:], flags)
-        )
-    if not isinstance(op, Scan):  # it differs from its one tape only in how it is differentiated
+    if not isinstance(op, Cond | Scan):  # it differs from its one tape only in how it is differentiated
         return _inline(op.subtapes[0], inputs, flags)
-    consts, init, xs = op.parts(inputs)
-
-    def step(carry: list[Atom], slices: list[Atom]) -> tuple[list[Atom], list[Atom]]:
-        carry, before = split(carry, op.carries)
-        results = _inline(op.body, consts + carry + slices, dict(zip(flags, before, strict=True)))
-        carry, ys, after = split(results, op.carries, len(op.body.outputs) - op.carries)
-        return carry + after, ys
-
-    last, ys = loop(step, [*init, *flags.values()], xs, op.length_of(inputs), op.reverse)
-    carry, after = split(last, op.carries)
-    return carry + ys + after
+    inside = lambda tape, given, state: _inline(tape, given, dict(zip(flags, state, strict=True)))
+    return op.carrying(inputs, [*flags.values()], inside)

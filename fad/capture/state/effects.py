@@ -48,7 +48,7 @@ def _assign(target: Any, key: str, *value: Any) -> None:
 
 
 def _undifferentiated(x: Tracer) -> Tracer:
-    """The same view of the array that was given to a transformation, rather than of the copy that it lent."""
+    """The same view of the array that was given to a transformation, rather than of the copy that the function got."""
     while x.kind is Kind.ARRAY and (original := x.cell.original) is not None:
         x = Tracer(original.cell, (*original.steps, *x.steps), x.type, x.kind, x.strides)
     return x

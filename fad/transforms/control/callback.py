@@ -17,7 +17,7 @@ from fad.loops.statements import Routine
 from fad.ops.complex.parts import Reinterpret, from_interleaved, interleaved
 from fad.ops.movement import Rowwise, or_zeros, plus
 from fad.ops.table import equal
-from fad.tape import INDEX, Atom, Const, Maybe, Sweep, Type, current, emit, full
+from fad.tape import INDEX, Atom, Const, Duals, Maybe, Sweep, Type, current, emit, full
 from fad.tape.types import INLINE_CONSTANT
 from fad.transforms.control.lanes import LaneByLane
 from fad.transforms.control.loop import loop
@@ -82,9 +82,7 @@ class Callback(LaneByLane, Routine):
         pairs = enumerate(zip(inputs, vector, strict=True))
         return emit(self, *(or_zeros(v, x.type) if i in self.linear else x for i, (x, v) in pairs))
 
-    def jvp(
-        self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
-    ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         active, outputs = [t is not None for t in tangents], emit(self, *inputs)
         moves = self.differentiable(active, outputs)
         if self._is_linear(active):

@@ -214,6 +214,13 @@ class Cond(Nesting):
 
         return self._each(inputs[0], rule), lanes
 
+    def carrying(
+        self, inputs: Sequence[Atom], state: Sequence[Atom], inside: Callable[..., list[Atom]]
+    ) -> list[Atom]:
+        """As `Scan.carrying`."""
+        branch = lambda tape: lambda: inside(tape, inputs[1:], state)
+        return cond(inputs[0], branch(self.yes), branch(self.no))
+
     def only_if(self, active: Atom, inputs: Sequence[Atom]) -> Sequence[Atom]:
         return self._each(inputs[0], lambda tape: only_if(tape, active, inputs[1:]))
 

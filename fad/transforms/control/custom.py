@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from fad.errors import UnsupportedError
 from fad.ops.movement import or_zeros, plus, with_batch
-from fad.tape import Atom, Maybe, Sweep, Type, emit, full, subtape
+from fad.tape import Atom, Batched, Duals, Maybe, Sweep, Type, emit, full, subtape
 from fad.transforms import vjp
 from fad.transforms.batch import batch, over_lanes
 from fad.transforms.control.nested import Wrapper, chosen, only_if, present, split, spread
@@ -114,9 +114,7 @@ class Custom(Wrapper):
             )
         return _transposed(derivative, [x.type for x in target], vector)
 
-    def jvp(
-        self, inputs: Sequence[Atom], tangents: Sequence[Maybe]
-    ) -> tuple[Sequence[Atom], Sequence[Maybe]]:
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         outputs, derivative = self._derivative(inputs, [tangent is not None for tangent in tangents])
         return outputs, self._map(
             derivative, not self.is_reverse, tangents[self.outer :], inputs[self.outer :], outputs
@@ -137,9 +135,7 @@ class Custom(Wrapper):
         tape, free = subtape(body, [x.type for x in inputs])
         return emit(dataclasses.replace(self, body=tape, outer=len(free), rule=rule), *free, *inputs)
 
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
+    def batch(self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]) -> Batched:
         (outer, own), (in_outer, in_own) = split(inputs, self.outer), split(mapped, self.outer)
 
         def body(*lanes: Atom) -> list[Atom]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fad.tape import BOOL, Atom, Type, emit, full, subtape
+from fad.tape import BOOL, Atom, Batched, Type, emit, full, subtape
 from fad.transforms.control.cond import cond
 from fad.transforms.control.loop import loop
 from fad.transforms.control.nested import Nesting, Wrapper, chosen
@@ -14,9 +14,7 @@ from fad.transforms.control.nested import Nesting, Wrapper, chosen
 class LaneByLane(Nesting):
     """A batch of it is a loop, which skips the lanes that would not have reached it."""
 
-    def batch(
-        self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]
-    ) -> tuple[Sequence[Atom], Sequence[bool]]:
+    def batch(self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]) -> Batched:
         def step(_: list[Atom], slices: list[Atom]) -> tuple[list[Atom], Sequence[Atom]]:
             rest = iter(slices)
             return [], self._in_lane([next(rest) if m else x for x, m in zip(inputs, mapped, strict=True)])

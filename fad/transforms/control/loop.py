@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -202,6 +202,21 @@ class Scan(Repeating):
             first = longest - 1 if self.reverse else full(longest.type, 0)
             carry, ys = loop(outer_step, [first, *init], xs, longest, self.reverse)
         return carry[1:], ys
+
+    def carrying(
+        self, inputs: Sequence[Atom], state: Sequence[Atom], inside: Callable[..., list[Atom]]
+    ) -> list[Atom]:
+        """Emits the results, and then the state after them. `inside(tape, inputs, state)` does so for one step."""
+        consts, init, xs = self.parts(inputs)
+
+        def step(carry: list[Atom], slices: list[Atom]) -> tuple[list[Atom], list[Atom]]:
+            carry, before = split(carry, self.carries)
+            results = inside(self.body, consts + carry + slices, before)
+            carry, ys, after = split(results, self.carries, len(self.body.outputs) - self.carries)
+            return carry + after, ys
+
+        last, ys = loop(step, [*init, *state], xs, self.length_of(inputs), self.reverse)
+        return last[: self.carries] + ys + last[self.carries :]
 
     def only_if(self, active: Atom, inputs: Sequence[Atom]) -> Sequence[Atom]:
         consts, init, xs = self.parts(inputs)

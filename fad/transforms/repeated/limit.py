@@ -42,7 +42,7 @@ from fad.transforms import vjp
 from fad.transforms.batch import batch
 from fad.transforms.control.checkpoint import Checkpoint, checkpoint
 from fad.transforms.control.cond import Cond, cond
-from fad.transforms.control.loop import Scan, loop
+from fad.transforms.control.loop import Scan
 from fad.transforms.control.nested import chosen, present, split, spread
 from fad.transforms.jvp import jvp as ordinary_jvp
 from fad.transforms.repeated import extrapolation
@@ -171,21 +171,10 @@ def _flagged(tape: Tape, inputs: Sequence[Atom], flags: Sequence[Atom], is_neste
 
 def _within(op: Primitive, inputs: Sequence[Atom], flags: Sequence[Atom], is_nested: bool) -> list[Atom]:
     """Likewise for one equation that contains tapes."""
-    if isinstance(op, Cond):
-        branch = lambda tape: lambda: _flagged(tape, inputs[1:], flags, is_nested)
-        return cond(inputs[0], branch(op.yes), branch(op.no))
-    if not isinstance(op, Scan):
-        return list(checkpoint(lambda: _flagged(op.subtapes[0], inputs, flags, is_nested)))
-    consts, init, xs = op.parts(inputs)
-
-    def step(carry: list[Atom], slices: list[Atom]) -> tuple[list[Atom], list[Atom]]:
-        carry, before = split(carry, op.carries)
-        results = _flagged(op.body, consts + carry + slices, before, is_nested)
-        carry, ys, after = split(results, op.carries, len(op.body.outputs) - op.carries)
-        return carry + after, ys
-
-    last, ys = loop(step, [*init, *flags], xs, op.length_of(inputs), op.reverse)
-    return last[: op.carries] + ys + last[op.carries :]
+    inside = lambda tape, given, state: _flagged(tape, given, state, is_nested)
+    if isinstance(op, Cond | Scan):
+        return op.carrying(inputs, flags, inside)
+    return list(checkpoint(lambda: inside(op.subtapes[0], inputs, flags)))
 
 
 def _mended(
