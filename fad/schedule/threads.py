@@ -11,18 +11,7 @@ from collections.abc import Callable, Collection
 
 from fad.loops.exprs import Buffer, Rewriter, inside, literal, load, neutral
 from fad.loops.index import Axis, Index
-from fad.loops.statements import (
-    Block,
-    Call,
-    If,
-    Loop,
-    Order,
-    Region,
-    Store,
-    private_buffers,
-    rewrite,
-    work,
-)
+from fad.loops.statements import Block, Call, If, Loop, Order, Region, Store, private_buffers, rewrite, work
 from fad.ops.contract import Matmul
 from fad.schedule.dependence import shared_sums
 from fad.schedule.memory import STACK_BYTES, copied_for_chunks

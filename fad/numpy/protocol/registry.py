@@ -10,10 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fad.errors import (
-    UnsupportedDTypeError,
-    UnsupportedError,
-)
+from fad.errors import UnsupportedDTypeError, UnsupportedError
 from fad.numpy.protocol.casting import check_casts
 from fad.numpy.protocol.core import write_out
 from fad.tape import Atom

@@ -8,18 +8,7 @@ import math
 from collections.abc import Collection, Sequence
 
 from fad.loops.arrays import SHORT
-from fad.loops.exprs import (
-    Apply,
-    Buffer,
-    Expr,
-    Literal,
-    Load,
-    Rewriter,
-    Role,
-    apply,
-    inside,
-    load,
-)
+from fad.loops.exprs import Apply, Buffer, Expr, Literal, Load, Rewriter, Role, apply, inside, load
 from fad.loops.index import Axis, Index
 from fad.loops.statements import (
     Block,
