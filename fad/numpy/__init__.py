@@ -14,7 +14,7 @@ from fad.numpy.arrays import (  # noqa: F401
     shapes,
     sorting,
 )
-from fad.numpy.linalg import einsum, norms, products, solvers  # noqa: F401
+from fad.numpy.linalg import eigenvalues, einsum, norms, products, solvers  # noqa: F401
 from fad.numpy.maths import (  # noqa: F401
     calculus,
     complex,

@@ -14,14 +14,19 @@ from fad.tape import FLOAT, Atom, Tape, Type, building, interpreter, subtape
 
 
 @functools.lru_cache(maxsize=64)
-def _tape_of(formula: Callable[..., Atom], types: tuple[Type, ...]) -> Tape:
+def _tape_of(formula: Callable[..., Any], types: tuple[Type, ...], is_single: bool = True) -> Tape:
     with building(None):
-        return subtape(lambda *inputs: [formula(*inputs)], types)[0]
+        return subtape(lambda *inputs: [formula(*inputs)] if is_single else formula(*inputs), types)[0]
 
 
 def interpret(formula: Callable[..., Atom], *arrays: np.ndarray) -> np.ndarray:
     """The value of a formula in atoms, for NumPy arrays."""
     return interpreter.run(_tape_of(formula, tuple(Type(x.shape, x.dtype) for x in arrays)), arrays)[0]
+
+
+def interpret_all(formula: Callable[..., Any], *arrays: np.ndarray) -> list[np.ndarray]:
+    """Likewise for one with several results."""
+    return interpreter.run(_tape_of(formula, tuple(Type(x.shape, x.dtype) for x in arrays), False), arrays)
 
 
 def in_double(formula: Callable[..., Atom]) -> Callable[..., Atom]:

@@ -16,11 +16,13 @@ from fad.ops.complex.parts import (
     Complex,
     Part,
     Reinterpret,
+    apart,
     from_interleaved,
     from_parts,
     interleaved,
     parts,
     partwise,
+    together,
 )
 from fad.ops.contract import Contract
 from fad.ops.correlate import Correlate
@@ -52,31 +54,22 @@ class _Pair(Complex):
         return None
 
 
-def _apart(atoms: Sequence[Atom]) -> list[Atom]:
-    return [part for x in atoms for part in (parts(x) if x.is_complex else [x])]
-
-
-def _together(atoms: Sequence[Atom], models: Sequence[Atom]) -> list[Atom]:
-    rest = iter(atoms)
-    return [from_parts(next(rest), next(rest)) if x.is_complex else next(rest) for x in models]
-
-
 def _loop(op: Scan, inputs: Sequence[Atom]) -> list[Atom]:
     consts, init, xs = op.parts(inputs)
-    consts = _together(_apart(consts), consts)  # so that a constant is taken apart once
+    consts = together(apart(consts), consts)  # so that a constant is taken apart once
 
     def step(carry: list[Atom], slices: list[Atom]) -> tuple[list[Atom], list[Atom]]:
-        outputs = inline(op.body, [*consts, *_together(carry, init), *_together(slices, xs)])
+        outputs = inline(op.body, [*consts, *together(carry, init), *together(slices, xs)])
         carry, ys = split(outputs, op.carries)
-        return _apart(carry), _apart(ys)
+        return apart(carry), apart(ys)
 
-    carry, ys = loop(step, _apart(init), _apart(xs), op.length_of(inputs), op.reverse, final=True)
-    return _together(carry + ys, op.body.outputs)
+    carry, ys = loop(step, apart(init), apart(xs), op.length_of(inputs), op.reverse, final=True)
+    return together(carry + ys, op.body.outputs)
 
 
 def _branch(op: Cond, test: Atom, *operands: Atom) -> list[Atom]:
-    yes, no = (lambda tape=tape: _apart(inline(tape, operands)) for tape in op.subtapes)
-    return _together(cond(test, yes, no, final=True), op.yes.outputs)
+    yes, no = (lambda tape=tape: apart(inline(tape, operands)) for tape in op.subtapes)
+    return together(cond(test, yes, no, final=True), op.yes.outputs)
 
 
 def _bilinear(product: Callable[[Atom, Atom, Atom | None], Atom], a: Atom, b: Atom, *total: Atom) -> Atom:

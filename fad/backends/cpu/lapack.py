@@ -1,4 +1,4 @@
-"""LLVM IR for the linear algebra routines that primitives call, all in float64.
+"""LLVM IR for the linear algebra routines that primitives call.
 
 Matrices are column-major unless a routine says otherwise, and pivots count from 0.
 """
@@ -14,6 +14,7 @@ from fad.backends.cpu import blas
 from fad.backends.cpu.forms import form
 from fad.backends.llvm import i64
 from fad.loops.statements import Call, Region
+from fad.ops.linalg.lapack import Lapack, Memory
 from fad.ops.linalg.orthogonal import SVD, Eigh, Geqrf, Orgqr
 from fad.ops.linalg.square import LU, Exchange
 from fad.ops.linalg.triangular import Cholesky, TriangularSolve
@@ -131,3 +132,8 @@ def _orgqr(op: Orgqr, b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
     (scales, q, work), (m, n) = pointers, call.outputs[0].shape[-2:]
     count = call.inputs[0].shape[-1]
     blas.call(b, "dorgqr", m, n, count, q, m, scales, work, call.outputs[1].shape[-1], _IGNORED)
+
+
+@form.register
+def _any(op: Lapack, b: ir.IRBuilder, call: Call, pointers: Pointers) -> None:
+    blas.call(b, op.label, *(pointers[x.number] if isinstance(x, Memory) else x for x in op.arguments))

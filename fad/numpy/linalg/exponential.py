@@ -6,6 +6,7 @@ import math
 
 from fad import ops
 from fad.ops import table
+from fad.ops.complex.parts import partwise, scaled
 from fad.ops.contract import contract
 from fad.ops.linalg import square
 from fad.ops.linalg.matrices import identity
@@ -23,8 +24,13 @@ def _approximant(a: Atom) -> Atom:
     sixth = contract(fourth, second)
 
     def in_even_powers(c: list[float]) -> Atom:
-        low = c[0] * identity(a.shape) + c[1] * second + c[2] * fourth + c[3] * sixth
-        return contract(sixth, c[4] * second + c[5] * fourth + c[6] * sixth, low)
+        low = (
+            scaled(identity(*a.type), c[0])
+            + scaled(second, c[1])
+            + scaled(fourth, c[2])
+            + scaled(sixth, c[3])
+        )
+        return contract(sixth, scaled(second, c[4]) + scaled(fourth, c[5]) + scaled(sixth, c[6]), low)
 
     even, odd = in_even_powers(_PADE[::2]), contract(a, in_even_powers(_PADE[1::2]))
     return square.Solve()(even - odd, *square.factors(even - odd), even + odd)
@@ -42,6 +48,6 @@ def exponential(a: Atom) -> Atom:
         power, left = carry
         return [ops.where(left > 0, contract(power, power), power), left - 1], []
 
-    start = [_approximant(a * table.exp2(-halvings)), halvings]
+    start = [_approximant(partwise(lambda part: part * table.exp2(-halvings), a)), halvings]
     (result, _), _ = loop(square_once, start, [], ops.cast(ops.reduce("maximum", halvings), INDEX))
     return result

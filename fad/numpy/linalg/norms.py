@@ -9,7 +9,7 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError
-from fad.numpy.linalg.solvers import matrices, rounded, singular_system
+from fad.numpy.linalg.solvers import in_common, matrices, rounded, singular_system
 from fad.numpy.maths.reductions import reduction
 from fad.numpy.protocol.core import as_inexact, axis_numbers, kept_shape
 from fad.numpy.protocol.registry import implements
@@ -17,7 +17,8 @@ from fad.ops import table
 from fad.ops.complex.table import squared_modulus
 from fad.ops.linalg import square
 from fad.ops.linalg.matrices import identity
-from fad.tape import FLOAT, Atom
+from fad.tape import Atom
+from fad.tape.dtypes import real_of
 from fad.trace.lifting import Array, atom, wrap
 
 
@@ -50,8 +51,8 @@ def _matrix_norm(x: Atom, order: Any, axes: tuple[int, ...], keepdims: bool) -> 
         return _vector_norm(x, 2, axes, keepdims)
     stack = ops.transpose(x, [*(d for d in range(x.ndim) if d not in axes), *axes])
     if order in (2, -2, "nuc"):
-        s = singular_system(ops.cast(stack, FLOAT))[1]
-        s = ops.cast(ops.where(table.equal(s, 0), 0, s), x.dtype)  # a kink, like that of abs
+        s = singular_system(*in_common(stack))[1]
+        s = ops.cast(ops.where(table.equal(s, 0), 0, s), real_of(x.dtype))  # a kink, like that of abs
         result = reduction("add", s, -1) if order == "nuc" else _extreme(s, -1, order > 0)
     elif order in (1, -1, math.inf, -math.inf):
         result = _extreme(
@@ -92,7 +93,7 @@ def cond(x: Array, p: Any = None) -> Atom:
         s: Any = wrap(singular_system(a)[1])
         ratio = (s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]).atom
     else:
-        inverse = square.Solve()(a, *square.factors(a), identity(a.shape))
+        inverse = square.Solve()(a, *square.factors(a), identity(*a.type))
         ratio = matrix_norm(wrap(a), ord=p).atom * matrix_norm(wrap(inverse), ord=p).atom
     has_nan = reduction("maximum", table.isnan(a), (-2, -1))
     return rounded(ops.where(table.isnan(ratio) & ~has_nan, math.inf, ratio), x)

@@ -16,26 +16,47 @@ from fad.numpy.linalg.products import dot, matmul
 from fad.numpy.protocol.core import as_array, common_shape, doubles
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
+from fad.ops.complex.parts import from_parts, imag, partwise, real
+from fad.ops.complex.table import squared_modulus
 from fad.ops.elementwise import Cast
 from fad.ops.linalg import orthogonal, square
-from fad.ops.linalg.matrices import as_column, as_row, block, diagonal, identity, mirrored, swap, upper_part
+from fad.ops.linalg.matrices import (
+    as_column,
+    as_row,
+    block,
+    dagger,
+    diagonal,
+    identity,
+    mirrored,
+    swap,
+    upper_part,
+)
+from fad.ops.linalg.phases import kept_real
 from fad.ops.linalg.triangular import Cholesky
 from fad.ops.movement import StopGradient
 from fad.tape import FLOAT, INDEX, Atom, Maybe, Primitive, Type, emit, full
+from fad.tape.dtypes import COMPLEX, complex_of, real_of
 from fad.trace.lifting import Array, atom, is_ordered, wrap
 from fad.trace.trace import assume, require
 
-_NAMED = importlib.import_module("numpy.linalg._linalg")  # NumPy's named tuples
+NAMED = importlib.import_module("numpy.linalg._linalg")  # NumPy's named tuples
 _NEGLIGIBLE = 1e-9  # a singular value below this share of the largest is a zero that rounding has moved
 
 
 def result_dtype(*operands: Array) -> np.dtype:
-    is_single = all(atom(x).dtype == np.float32 for x in operands)
+    """That of a real result."""
+    is_single = all(real_of(atom(x).dtype) == np.float32 for x in operands)
     return np.dtype(np.float32) if is_single else FLOAT
 
 
 def rounded(x: Atom, *like: Array) -> Atom:
-    return ops.cast(x, result_dtype(*like))
+    return ops.cast(x, complex_of(result_dtype(*like)) if x.is_complex else result_dtype(*like))
+
+
+def in_common(*operands: Atom) -> list[Atom]:
+    """In float64, or in complex128 if any is complex."""
+    dtype = COMPLEX if any(x.is_complex for x in operands) else FLOAT
+    return [ops.cast(x, dtype) for x in operands]
 
 
 def matrices(a: Array, is_square: bool = True) -> Atom:
@@ -43,7 +64,7 @@ def matrices(a: Array, is_square: bool = True) -> Atom:
     if x.ndim < 2 or (is_square and x.shape[-1] != x.shape[-2]):
         wanted = "a square matrix" if is_square else "a matrix"
         raise LinAlgError(f"{wanted} or a stack of them is needed, but this array has shape {x.shape}.")
-    return ops.cast(x, FLOAT)
+    return in_common(x)[0]
 
 
 def require_regular(triangle: Atom) -> None:
@@ -61,7 +82,9 @@ def _require_converged(succeeded: Atom, what: str) -> None:
 
 def apply_solver(solver: Primitive, system: Sequence[Atom], b: Array) -> Atom:
     """Broadcasts a system, which starts with its matrix, against a vector or matrices on the right."""
-    a, right = system[0], doubles(b)
+    a, right = in_common(system[0], atom(b))
+    if a.dtype != system[0].dtype:  # a real matrix takes the two parts of a right-hand side in turn
+        return partwise(lambda part: apply_solver(solver, system, wrap(part)), right)
     columns = as_column(right) if right.ndim == 1 else right
     if columns.shape[-2:-1] != a.shape[-1:]:
         raise ShapeError(
@@ -107,9 +130,10 @@ def det(a: Array) -> Atom:
 def slogdet(a: Array) -> Any:
     x = matrices(a)
     parts = square.factors(x)
-    return _NAMED.SlogdetResult(
-        rounded(square.determinant_sign(*parts), a), rounded(square.LogDeterminant()(x, *parts), a)
-    )
+    sign, logarithm = square.determinant_sign(*parts), square.LogDeterminant()(x, *parts)
+    if x.is_complex:
+        sign = sign * table.exp(from_parts(full(real(logarithm).type, 0), imag(logarithm)))
+    return NAMED.SlogdetResult(rounded(sign, a), rounded(real(logarithm), a))
 
 
 def cholesky_factor(a: Atom) -> Atom:
@@ -134,21 +158,24 @@ def cholesky(a: Array, *, upper: bool = False) -> Atom:
 
 def _is_single(a: Atom) -> bool:
     """Whether this result of `matrices` has no more digits than a float32."""
-    return isinstance(a.op, Cast) and a.operands[0].dtype == np.float32
+    return isinstance(a.op, Cast) and real_of(a.operands[0].dtype) == np.float32
 
 
 def eigensystem(a: Atom, is_lower: bool = True, driver: str = "syevd", like: Maybe = None) -> Sequence[Atom]:
     """The values and the vectors. Vectors that nothing uses are not computed. `a` is as precise as `like`."""
     info, *results = emit(orthogonal.Eigh(driver, is_lower, is_single=_is_single(like or a)), a)
     _require_converged(table.equal(info, 0), "Eigenvalues")
-    return results
+    w, v = results
+    return w, v * kept_real(
+        block(v, slice(1) if is_lower else slice(-1, None))
+    ) if v.is_complex and v.size else v
 
 
 @implements(np.linalg.eigh)
 def eigh(a: Array, UPLO: str = "L") -> Any:
     if UPLO.upper() not in ("L", "U"):
         raise ArgumentError(f"UPLO must be 'L' or 'U', not {UPLO!r}.")
-    return _NAMED.EighResult(*(rounded(x, a) for x in eigensystem(matrices(a), UPLO.upper() == "L")))
+    return NAMED.EighResult(*(rounded(x, a) for x in eigensystem(matrices(a), UPLO.upper() == "L")))
 
 
 @implements(np.linalg.eigvalsh)
@@ -156,8 +183,20 @@ def eigvalsh(a: Array, UPLO: str = "L") -> Any:
     return eigh(a, UPLO)[0]
 
 
-def singular_system(a: Atom, complete: bool = False) -> Sequence[Atom]:
-    """u, s and vt. Vectors that nothing uses are not computed."""
+def _with_phases(u: Atom, vt: Atom, count: int, is_tall: bool) -> tuple[Atom, Atom]:
+    """LAPACK keeps real the first elements of the shorter vectors."""
+    turn = kept_real(block(dagger(vt) if is_tall else u, slice(1), slice(count)))
+
+    def turned(x: Atom) -> Atom:
+        return ops.concatenate(
+            [block(x, columns=slice(count)) * turn, block(x, columns=slice(count, None))], x.ndim - 1
+        )
+
+    return turned(u), dagger(turned(dagger(vt)))
+
+
+def singular_system(a: Atom, complete: bool = False, with_phases: bool = True) -> Sequence[Atom]:
+    """u, s and vt. Vectors that nothing uses are not computed. A product of the two sides needs no phases."""
     m, n = a.shape[-2:]
     is_finite = table.isfinite(a)  # LAPACK may never return from an inf
     _require_converged(is_finite, "SVD")
@@ -165,7 +204,9 @@ def singular_system(a: Atom, complete: bool = False) -> Sequence[Atom]:
     info, s, u, vt = emit(factorise, ops.where(is_finite, a, 0))
     _require_converged(table.equal(info, 0), "SVD")
     if not a.size:
-        return identity(u.shape), s, identity(vt.shape)
+        return identity(*u.type), s, identity(*vt.type)
+    if a.is_complex and with_phases:
+        u, vt = _with_phases(u, vt, min(m, n), m >= n)
     return orthogonal.completed(u, min(m, n)), s, orthogonal.completed(vt, min(m, n), in_rows=True)
 
 
@@ -173,14 +214,14 @@ def _hermitian_system(a: Atom) -> Sequence[Atom]:
     w, v = (as_array(wrap(x)) for x in eigensystem(a))
     order: Array = np.argsort(abs(w))[..., ::-1]
     values, u = atom(np.take_along_axis(w, order, -1)), atom(np.take_along_axis(v, order[..., None, :], -1))
-    return u, table.absolute(values), swap(u * as_row(table.copysign(1, values)))
+    return u, table.absolute(values), dagger(u * as_row(table.copysign(1, values)))
 
 
 @implements(np.linalg.svd, ordered=False)
 def svd(a: Array, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
     x = matrices(a, hermitian)
     u, s, vt = _hermitian_system(x) if hermitian else singular_system(x, full_matrices and compute_uv)
-    return _NAMED.SVDResult(rounded(u, a), rounded(s, a), rounded(vt, a)) if compute_uv else rounded(s, a)
+    return NAMED.SVDResult(rounded(u, a), rounded(s, a), rounded(vt, a)) if compute_uv else rounded(s, a)
 
 
 @implements(np.linalg.svdvals)
@@ -195,12 +236,12 @@ def qr(a: Array, mode: str = "reduced") -> Any:
     x = matrices(a, False)
     *front, m, n = x.shape
     q, packed = emit(orthogonal.QR(mode == "complete" and m > n), block(x, columns=slice(m)))
-    q, r = orthogonal.completed(q, min(m, n)) if x.size else identity(q.shape), upper_part(packed)
+    q, r = orthogonal.completed(q, min(m, n)) if x.size else identity(*q.type), upper_part(packed)
     if m < n:
-        r = ops.concatenate([r, ops.contract(swap(q), block(x, columns=slice(m, None)))], x.ndim - 1)
+        r = ops.concatenate([r, ops.contract(dagger(q), block(x, columns=slice(m, None)))], x.ndim - 1)
     elif mode == "complete":
-        r = ops.concatenate([r, full(Type((*front, m - n, n), FLOAT), 0)], x.ndim - 2)
-    return rounded(r, a) if mode == "r" else _NAMED.QRResult(rounded(q, a), rounded(r, a))
+        r = ops.concatenate([r, full(Type((*front, m - n, n), x.dtype), 0)], x.ndim - 2)
+    return rounded(r, a) if mode == "r" else NAMED.QRResult(rounded(q, a), rounded(r, a))
 
 
 # ---- Ranks and least squares
@@ -220,9 +261,9 @@ def pseudo_inverse(
     The formula for a fixed rank holds only if the singular values that are cut off are zeros. If a caller's
     cutoff drops larger ones, the derivative has to pass through the singular vectors.
     """
-    u, s, vt = singular_system(a)
+    u, s, vt = singular_system(a, with_phases=False)
     is_kept = _significant(s, relative, absolute)
-    value = ops.contract(swap(vt) * as_row(ops.where(is_kept, 1 / s, 0)), swap(u))
+    value = ops.contract(dagger(vt) * as_row(ops.where(is_kept, 1 / s, 0)), dagger(u))
     rank = ops.reduce("add", ops.cast(is_kept, INDEX), [s.ndim - 1])
     inverse = orthogonal.PseudoInverse()(a, StopGradient()(value))
     noise, cutoff = max(_NEGLIGIBLE, rounding), atom(relative).fill
@@ -255,13 +296,13 @@ def matrix_rank(A: Array, tol: Array = None, hermitian: bool = False, *, rtol: A
 def least_squares(
     a: Array, b: Array, relative: Array, keeps_shape: bool = False
 ) -> tuple[Atom, Atom, Atom, Atom]:
-    x, right = matrices(a, False), doubles(b)
+    x, right = in_common(matrices(a, False), atom(b))
     if x.ndim != 2 or right.ndim not in (1, 2) or right.shape[0] != x.shape[0]:
         raise LinAlgError(f"Incompatible dimensions for least squares: {x.shape} and {right.shape}.")
     (m, n), columns = x.shape, as_column(right) if right.ndim == 1 else right
     inverse, rank, s = pseudo_inverse(x, relative, 0.0, default_tolerance(a))
     solution = ops.contract(inverse, columns)
-    squares = ops.reduce("add", table.square(columns - ops.contract(x, solution)), [0])
+    squares = ops.reduce("add", squared_modulus(columns - ops.contract(x, solution)), [0])
     is_full = table.equal(rank, n)
     if m <= n or (not keeps_shape and is_full.depth <= 0 and not assume(is_full, "the rank")):
         squares = full(Type((0,), FLOAT), 0)

@@ -14,15 +14,17 @@ from fad.errors import ArgumentError, ShapeError, UnsupportedError
 from fad.numpy.linalg import norms, solvers
 from fad.numpy.linalg.exponential import exponential
 from fad.numpy.linalg.solvers import apply_solver, cholesky_factor, matrices, require_regular, rounded
-from fad.numpy.protocol.core import as_array, common_shape, doubles, promoted
+from fad.numpy.protocol.core import as_array, common_shape, promoted
 from fad.numpy.protocol.registry import implements
+from fad.numpy.scipy import matrix_functions  # noqa: F401
 from fad.numpy.scipy.dtypes import with_lapack_dtypes
 from fad.ops import table
+from fad.ops.complex.parts import conj, partwise
 from fad.ops.linalg import square
-from fad.ops.linalg.matrices import INT, from_blocks, identity, mirrored, offset, swap
+from fad.ops.linalg.matrices import INT, dagger, from_blocks, identity, mirrored, offset, swap
 from fad.ops.linalg.triangular import LOWER, UPPER, TriangularSolve
 from fad.ops.reduce import flip
-from fad.tape import FLOAT, Atom, Type, emit, full
+from fad.tape import Atom, Type, emit, full
 from fad.trace.lifting import Array, atom, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import REWRITE
@@ -30,7 +32,9 @@ from fad.trace.tracer import REWRITE
 
 def _implements(function: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Most results are in LAPACK's order."""
-    return lambda body: implements(function, ordered=False)(with_lapack_dtypes(function, body))
+    return lambda body: implements(function, ordered=False, takes_complex=True)(
+        with_lapack_dtypes(function, body)
+    )
 
 
 def _check(check_finite: bool, *arrays: Array) -> None:
@@ -50,6 +54,10 @@ def _is_transposed(trans: Any) -> bool:
     return trans not in (0, "N")
 
 
+def _as_asked(a: Atom, trans: Any) -> Atom:
+    return conj(a) if trans in (2, "C") else a
+
+
 def _in_steps(b: Array, *steps: tuple[Any, Atom]) -> Atom:
     """Applies solvers in turn. A vector is a column in between, where a stack of them could pass for a matrix."""
     right = atom(b)
@@ -60,7 +68,7 @@ def _in_steps(b: Array, *steps: tuple[Any, Atom]) -> Atom:
 
 
 def _cholesky_solve(factor: Atom, b: Array) -> Atom:
-    return _in_steps(b, (LOWER, factor), (UPPER, swap(factor)))
+    return _in_steps(b, (LOWER, factor), (UPPER, dagger(factor)))
 
 
 @_implements(scipy.linalg.solve_triangular)
@@ -69,7 +77,7 @@ def solve_triangular(
     overwrite_b: bool = False, check_finite: bool = True,
 ) -> Atom:  # fmt: skip
     _check(check_finite, a, b)
-    x, transposed = matrices(a), _is_transposed(trans)
+    x, transposed = _as_asked(matrices(a), trans), _is_transposed(trans)
     if not unit_diagonal:
         require_regular(x)
     solver = TriangularSolve(bool(lower) != transposed, bool(unit_diagonal))
@@ -93,16 +101,21 @@ def solve(
     right = np.atleast_1d(as_array(b))
     if assume_a not in _STRUCTURES:
         raise ArgumentError(f"{assume_a!r} is not a matrix structure that solve knows.")
+    _refuse("solve", transposed=transposed and x.is_complex)
     if x.size == 1:  # SciPy divides by it, whatever the shape of the other side
         require_regular(x)
-        return rounded(doubles(right) / (ops.reshape(x, x.shape[:-1]) if right.ndim == 1 else x), a, b)
+        return rounded(
+            solvers.in_common(atom(right))[0] / (ops.reshape(x, x.shape[:-1]) if right.ndim == 1 else x), a, b
+        )
     match assume_a:
         case "pos" | "positive definite":
-            return rounded(_cholesky_solve(cholesky_factor(x if lower else swap(x)), right), a, b)
+            return rounded(_cholesky_solve(cholesky_factor(x if lower else dagger(x)), right), a, b)
         case "lower triangular" | "upper triangular":
             return solve_triangular(a, b, int(transposed), assume_a == "lower triangular", check_finite=False)
+        case "sym" | "symmetric" if x.is_complex:
+            x = ops.where(offset(x.shape) * (1 if lower else -1) <= 0, x, swap(x))
         case "sym" | "symmetric" | "her" | "hermitian":
-            x = mirrored(x if lower else swap(x))
+            x = mirrored(x if lower else dagger(x))
         case "diagonal" | "tridiagonal":
             x = ops.where(table.absolute(offset(x.shape)) <= _BANDS[assume_a], x, 0)
     return rounded(solvers.solved(x, right, bool(transposed)), a, b)
@@ -139,7 +152,7 @@ def cho_factor(a: Array, lower: bool = False, overwrite_a: bool = False, check_f
 def cho_solve(c_and_lower: Any, b: Array, overwrite_b: bool = False, check_finite: bool = True) -> Atom:
     c, lower = c_and_lower
     _check(check_finite, c, b)
-    return rounded(_cholesky_solve(matrices(c) if lower else swap(matrices(c)), b), c, b)
+    return rounded(_cholesky_solve(matrices(c) if lower else dagger(matrices(c)), b), c, b)
 
 
 @_implements(scipy.linalg.lu_factor)
@@ -155,8 +168,9 @@ def lu_solve(
     lu_and_piv: Any, b: Array, trans: int = 0, overwrite_b: bool = False, check_finite: bool = True
 ) -> Atom:
     _check(check_finite, b)
-    both, pivots, right = matrices(lu_and_piv[0]), ops.cast(atom(lu_and_piv[1]), INT), atom(b)
-    columns = ops.cast(ops.reshape(right, (*right.shape, 1)) if right.ndim == 1 else right, FLOAT)
+    both, right = solvers.in_common(_as_asked(matrices(lu_and_piv[0]), trans), atom(b))
+    pivots = ops.cast(atom(lu_and_piv[1]), INT)
+    columns = ops.reshape(right, (*right.shape, 1)) if right.ndim == 1 else right
     if not both.shape[:-1] == pivots.shape == columns.shape[:-1]:
         raise ShapeError(
             f"LU factors of shape {both.shape} do not fit a right-hand side of shape {right.shape}."
@@ -184,10 +198,10 @@ def eigh(
     if b is None:
         w, v = solvers.eigensystem(x, bool(lower), "syevd" if driver == "evd" else "syevr")
     else:
-        factor = cholesky_factor(matrices(b) if lower else swap(matrices(b)))
-        half = apply_solver(LOWER, (factor,), wrap(mirrored(x if lower else swap(x))))
-        w, v = solvers.eigensystem(apply_solver(LOWER, (factor,), wrap(swap(half))), bool(lower), like=x)
-        v = apply_solver(UPPER, (swap(factor),), wrap(v))
+        factor = cholesky_factor(matrices(b) if lower else dagger(matrices(b)))
+        half = apply_solver(LOWER, (factor,), wrap(mirrored(x if lower else dagger(x))))
+        w, v = solvers.eigensystem(apply_solver(LOWER, (factor,), wrap(dagger(half))), bool(lower), like=x)
+        v = apply_solver(UPPER, (dagger(factor),), wrap(v))
     if subset_by_index is not None:
         first, last = map(int, subset_by_index)
         if not 0 <= first <= last < x.shape[-1]:
@@ -246,7 +260,7 @@ def pinvh(
     check_finite: bool = True,
 ) -> Any:  # fmt: skip
     _check(check_finite, a)
-    whole = wrap(rounded(mirrored(matrices(a) if lower else swap(matrices(a))), a))
+    whole = wrap(rounded(mirrored(matrices(a) if lower else dagger(matrices(a))), a))
     return pinv(whole, atol=atol, rtol=rtol, return_rank=return_rank, check_finite=False)
 
 
@@ -277,12 +291,12 @@ def norm(
 ) -> Array:
     _check(check_finite, a)
     x = atom(a)
-    if x.ndim == 1 and x.size and x.is_float and ord in (None, 2) and axis is None and not keepdims:
+    if x.ndim == 1 and x.size and x.is_inexact and ord in (None, 2) and axis is None and not keepdims:
         # SciPy's norm of a vector does not overflow. Scaling by a power of 2 is exact.
         top = ops.reduce("maximum", table.absolute(x))
         limit = 2.0 ** (np.finfo(x.dtype).maxexp // 3)
         scale = ops.where(top > limit, limit**-2, ops.where(top < 1 / limit, limit**2, full(top.type, 1)))
-        return atom(norms.norm(wrap(x * scale))) / scale
+        return atom(norms.norm(wrap(partwise(lambda part: part * scale, x)))) / scale
     return norms.norm(a, ord, axis, keepdims)
 
 
@@ -306,7 +320,7 @@ def block_diag(*arrs: Array) -> Atom:
 
 @_implements(scipy.linalg.toeplitz)
 def toeplitz(c: Array, r: Array = None) -> Atom:
-    column, row = promoted(c, c if r is None else r)
+    column, row = promoted(c, as_array(c).conj() if r is None else r)
     _refuse("toeplitz", c=column.ndim != 1, r=row.ndim != 1)
     line = ops.concatenate([flip(column, 0), ops.window(row, [range(1, row.size)])])
     return ops.gather(line, [offset(column.shape + row.shape) + (column.size - 1)], [0])

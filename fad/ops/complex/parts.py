@@ -119,6 +119,22 @@ def partwise(function: Callable[[Atom], Atom], z: Atom) -> Atom:
     return from_parts(*map(function, parts(z))) if z.is_complex else function(z)
 
 
+def scaled(z: Atom, factor: Atom | float) -> Atom:
+    """Times a real factor, in two products rather than four."""
+    return partwise(lambda part: factor * part, z)
+
+
+def apart(atoms: Sequence[Atom]) -> list[Atom]:
+    """With two parts in the place of each complex value."""
+    return [part for x in atoms for part in (parts(x) if x.is_complex else [x])]
+
+
+def together(atoms: Sequence[Atom], models: Sequence[Atom]) -> list[Atom]:
+    """Undoes `apart(models)`."""
+    rest = iter(atoms)
+    return [from_parts(next(rest), next(rest)) if x.is_complex else next(rest) for x in models]
+
+
 def as_complex(x: Atom) -> Atom:
     return cast(x, complex_of(x.dtype))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,9 +10,11 @@ import numpy as np
 import scipy
 
 from fad.loops.arrays import SHORT, Array, Lowering
+from fad.ops.complex.parts import conj, conjugates, from_parts, imag, real
 from fad.ops.contract import contract
 from fad.ops.contract import swap as swap
 from fad.ops.elementwise import cast, where
+from fad.ops.formula import interpret_all
 from fad.ops.movement import Rowwise, broadcast, iota, move_axis, reshape
 from fad.ops.reduce import reduce
 from fad.ops.table import equal
@@ -36,8 +39,27 @@ def offset(shape: Shape) -> Atom:
     return iota(shape[-2:], 1) - iota(shape[-2:], 0)
 
 
-def identity(shape: Shape) -> Atom:
-    return broadcast(cast(equal(offset(shape), 0), FLOAT), shape)
+def identity(shape: Shape, dtype: np.dtype = FLOAT) -> Atom:
+    return broadcast(cast(equal(offset(shape), 0), dtype), shape)
+
+
+def dagger(x: Atom) -> Atom:
+    """The conjugate transpose."""
+    return conj(swap(x))
+
+
+def real_diagonal(x: Atom) -> Atom:
+    """`x` without the imaginary part of its diagonal."""
+    return from_parts(real(x), where(equal(offset(x.shape), 0), 0, imag(x))) if x.is_complex else x
+
+
+def on_gradients(vjp: Any) -> Any:
+    """For a reverse rule that is written with conjugate transposes, and so maps the conjugates of cotangents."""
+    return functools.wraps(vjp)(
+        lambda op, sweep, cotangents, totals: conjugates(
+            vjp(op, sweep, conjugates(cotangents), conjugates(totals))
+        )
+    )
 
 
 def lower_part(x: Atom, strict: bool = False) -> Atom:
@@ -49,13 +71,13 @@ def upper_part(x: Atom, strict: bool = False) -> Atom:
 
 
 def mirrored(x: Atom) -> Atom:
-    """The symmetric matrix that has the lower triangle of `x`."""
-    return where(offset(x.shape) <= 0, x, swap(x))
+    """The Hermitian matrix that has the lower triangle of `x`."""
+    return real_diagonal(where(offset(x.shape) <= 0, x, dagger(x)))
 
 
 def folded(x: Atom) -> Atom:
-    """The transpose of the linear map `mirrored`."""
-    return where(offset(x.shape) < 0, x + swap(x), lower_part(x))
+    """The adjoint of the linear map `mirrored`."""
+    return real_diagonal(where(offset(x.shape) < 0, x + dagger(x), lower_part(x)))
 
 
 def diagonal(x: Atom) -> Atom:
@@ -103,7 +125,11 @@ def with_shared_matrix(solve: Callable[[Atom], Atom], b: Atom, axes: int = 1) ->
 class Stacked(Rowwise):
     """Works on each matrix of a stack. All inputs and results share the stack's leading axes."""
 
+    takes_complex = True
+
     def evaluate(self, *inputs: Any) -> Sequence[Any]:
+        if inputs[0].dtype.kind == "c":
+            return interpret_all(self.expand, *inputs)
         results = [np.zeros(*type) for type in self.infer(*(Type(x.shape, x.dtype) for x in inputs))]
         if all(x.size for x in inputs):
             for at in np.ndindex(inputs[0].shape[:-2]):
@@ -118,7 +144,12 @@ class Stacked(Rowwise):
     def expand(self, *inputs: Atom) -> Sequence[Atom] | None:
         if not all(x.size for x in inputs):  # LAPACK refuses empty matrices
             return [full(type, 0) for type in self.infer(*(x.type for x in inputs))]
-        return self.inline(*inputs) if inputs[0].shape[-2] <= SHORT else None
+        tiny = self.inline(*inputs) if inputs[0].shape[-2] <= SHORT else None
+        return tiny or (self.of_complex(*inputs) if inputs[0].is_complex else None)
+
+    def of_complex(self, *inputs: Atom) -> Sequence[Atom]:
+        """The results for complex matrices, in other primitives."""
+        raise NotImplementedError(self)
 
     def inline(self, *inputs: Atom) -> Sequence[Atom] | None:
         """The results for tiny matrices, as arithmetic on their elements."""

@@ -15,9 +15,11 @@ import numpy as np
 from fad.errors import UnsupportedError
 from fad.loops.arrays import Array, Lowering
 from fad.loops.statements import Routine
+from fad.ops.complex.parts import conj, real
 from fad.ops.contract import contract
-from fad.ops.elementwise import times, where
+from fad.ops.elementwise import cast, times, where
 from fad.ops.formula import Formula
+from fad.ops.linalg import complex as complex_forms
 from fad.ops.linalg.matrices import (
     INT,
     Stacked,
@@ -25,6 +27,7 @@ from fad.ops.linalg.matrices import (
     as_row,
     block,
     column_major,
+    dagger,
     extra,
     folded,
     lapack,
@@ -32,8 +35,10 @@ from fad.ops.linalg.matrices import (
     mirrored,
     offset,
     on_diagonal,
+    on_gradients,
     overwritable,
     product,
+    real_diagonal,
     swap,
     upper_part,
 )
@@ -41,9 +46,10 @@ from fad.ops.linalg.repeated import Factors, Poles, splitting
 from fad.ops.linalg.triangular import UPPER
 from fad.ops.movement import StopGradient, or_zeros, plus
 from fad.ops.reduce import reduce
-from fad.ops.table import equal, isfinite
+from fad.ops.table import equal, isfinite, sign
 from fad.ops.window import concatenate
 from fad.tape import FLOAT, Atom, Duals, Maybe, Primitive, Sweep, Type, emit, full
+from fad.tape.dtypes import real_of
 
 _BLOCK = 64  # workspace for each row or column, which lets LAPACK use its blocked algorithms
 Pruned = tuple[Primitive, Sequence[bool], Sequence[bool]] | None
@@ -56,13 +62,16 @@ def _off_diagonal_inverse(x: Atom, values: Atom, is_single: bool) -> Atom:
 
 
 def _column_products(a: Atom, b: Atom) -> Atom:
-    """The diagonal of a.T @ b."""
-    return reduce("add", a * b, [a.ndim - 2])
+    """The diagonal of a.conj().T @ b."""
+    return reduce("add", conj(a) * b, [a.ndim - 2])
 
 
 def _signs(vectors: Atom, like: Atom) -> Atom:
     """For each column, the factor that turns it towards the same column of `like`."""
-    return where(_column_products(vectors, like) < 0, -1, full(Type((), FLOAT), 1))
+    overlap = _column_products(vectors, like)
+    if overlap.is_complex:
+        return where(equal(overlap, 0), 1, sign(overlap))
+    return where(overlap < 0, -1, full(Type((), FLOAT), 1))
 
 
 @dataclass(frozen=True)
@@ -81,12 +90,15 @@ class Eigh(Stacked, Routine):
 
     def infer(self, *inputs: Type) -> Sequence[Type]:
         (a,) = inputs
-        assert a.dtype == FLOAT and a.shape[-1] == a.shape[-2]
+        assert real_of(a.dtype) == FLOAT and a.shape[-1] == a.shape[-2]
         return (Type(a.shape[:-2], INT), Type(a.shape[:-1], FLOAT), a)[: 2 + self.vectors]
 
     def one(self, *inputs: np.ndarray) -> Sequence[Any]:
         values, vectors, *_, info = lapack(f"d{self.driver}")(inputs[0], self.vectors, lower=self.is_lower)
         return (info, values, vectors)[: 2 + self.vectors]
+
+    def of_complex(self, *inputs: Atom) -> Sequence[Atom]:
+        return complex_forms.eigh(inputs[0], self.driver, self.is_lower, self.vectors)
 
     def prune(self, needed: Sequence[bool]) -> Pruned:
         if self.vectors and not needed[2]:
@@ -101,7 +113,9 @@ class Eigh(Stacked, Routine):
 
     def nearby(self, a: Atom, factors: Sequence[Atom], step: Atom, tolerance: float) -> Sequence[Atom]:
         w, v = factors
-        _, values, vectors = emit(self, a + product(v, splitting(w, tolerance), swap(v)) * step)
+        _, values, vectors = emit(
+            self, a + product(v, cast(splitting(w, tolerance), a.dtype), dagger(v)) * step
+        )
         return values, vectors * as_row(_signs(vectors, v))
 
     def _turn(self, w: Atom, numerators: Atom) -> Atom:
@@ -111,19 +125,20 @@ class Eigh(Stacked, Routine):
         assert tangents[0] is not None
         sweep = self.forward(inputs, [True])
         w, v = sweep.saved
-        moved = contract(mirrored(tangents[0] if self.is_lower else swap(tangents[0])), v)
-        turn = self._turn(w, contract(swap(v), moved))
-        return sweep.outputs, (None, _column_products(v, moved), contract(v, turn))[: 2 + self.vectors]
+        moved = contract(mirrored(tangents[0] if self.is_lower else dagger(tangents[0])), v)
+        turn = self._turn(w, contract(dagger(v), moved))
+        return sweep.outputs, (None, real(_column_products(v, moved)), contract(v, turn))[: 2 + self.vectors]
 
+    @on_gradients
     def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
         w, v = sweep.saved
         left = cotangents[1] and v * as_row(cotangents[1])
         if self.vectors and cotangents[2] is not None:
-            turn = self._turn(w, contract(swap(v), cotangents[2]))
+            turn = self._turn(w, contract(dagger(v), cotangents[2]))
             left = contract(v, turn, left)
         assert left is not None
-        share = folded(contract(left, swap(v)))
-        return (plus(totals[0], share if self.is_lower else swap(share)),)
+        share = folded(contract(left, dagger(v)))
+        return (plus(totals[0], share if self.is_lower else dagger(share)),)
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Sequence[Array]:
         (a,) = inputs
@@ -158,11 +173,16 @@ class SVD(Stacked, Routine):
         *front, m, n = inputs[0].shape
         k = min(m, n)
         shapes = [(k,), (m, m), (n, n)] if self.job == "A" else [(k,), (m, k), (k, n)]
-        return (Type(tuple(front), INT), *(Type((*front, *shape), FLOAT) for shape in shapes))[: self._count]
+        dtypes = FLOAT, inputs[0].dtype, inputs[0].dtype
+        factors = (Type((*front, *shape), dtype) for shape, dtype in zip(shapes, dtypes, strict=True))
+        return (Type(tuple(front), INT), *factors)[: self._count]
 
     def one(self, *inputs: np.ndarray) -> Sequence[Any]:
         u, s, vt, info = lapack("dgesdd")(inputs[0], self.job != "N", self.job == "A")
         return (info, s, u, vt)[: self._count]
+
+    def of_complex(self, *inputs: Atom) -> Sequence[Atom]:
+        return complex_forms.svd(inputs[0], self.job)
 
     def prune(self, needed: Sequence[bool]) -> Pruned:
         if self.job != "N" and not any(needed[2:]):
@@ -174,33 +194,38 @@ class SVD(Stacked, Routine):
         info, *factors = emit(op, *inputs)
         _, s, u, vt = outputs = info, *emit(Factors(op), *inputs, *factors)
         leading = slice(s.shape[-1])
-        saved = s, block(u, columns=leading), swap(block(vt, leading))
+        saved = s, block(u, columns=leading), dagger(block(vt, leading))
         return Sweep(inputs, active, outputs[: self._count], saved)
 
     def nearby(self, a: Atom, factors: Sequence[Atom], step: Atom, tolerance: float) -> Sequence[Atom]:
         s, u, vt = factors
         (m, n), leading = a.shape[-2:], slice(s.shape[-1])
-        parting = product(block(u, columns=leading), splitting(s, tolerance, m != n), block(vt, leading))
+        apart = cast(splitting(s, tolerance, m != n or a.is_complex), a.dtype)
+        parting = product(block(u, columns=leading), apart, block(vt, leading))
         moved = a + parting * step
         _, values, left, right = emit(self, where(isfinite(moved), moved, 0))  # LAPACK may hang on an inf
-        of_u, of_v = as_row(_signs(left, u)), as_row(_signs(swap(right), swap(vt)))
+        of_u, of_v = as_row(_signs(left, u)), as_row(_signs(dagger(right), dagger(vt)))
         # A pair turns together. It follows the shorter vector, which keeps its direction as its value passes 0.
         shared = block(of_v if m >= n else of_u, columns=leading)
         of_u, of_v = (
             concatenate([shared, block(x, columns=slice(s.shape[-1], None))], s.ndim) for x in (of_u, of_v)
         )
-        return values, left * of_u, right * swap(of_v)
+        return values, left * of_u, right * dagger(of_v)
 
     def _outside(self, basis: Atom, x: Atom, s: Atom) -> Maybe:
         """The part of x outside the span of `basis`, with its columns divided by s."""
         if basis.shape[-1] == basis.shape[-2]:
             return None
         reciprocals = Poles(self.is_single, at_zero=True)(as_row(1 / s), s)
-        return times(x - contract(basis, contract(swap(basis), x)), reciprocals)
+        return times(x - contract(basis, contract(dagger(basis), x)), reciprocals)
 
     def _turns(self, s: Atom, first: Atom, second: Atom) -> tuple[Atom, Atom]:
         gaps = _off_diagonal_inverse(as_row(s) - as_column(s), s, self.is_single)
         sums = _off_diagonal_inverse(as_row(s) + as_column(s), s, self.is_single)
+        if second.is_complex:  # the two vectors of a pair may also turn against each other
+            sums = where(
+                equal(offset(sums.shape), 0), Poles(self.is_single, at_zero=True)(as_row(0.5 / s), s), sums
+            )
         return times(first, gaps * 0.5), times(second, sums * 0.5)
 
     def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
@@ -208,31 +233,32 @@ class SVD(Stacked, Routine):
         sweep = self.forward(inputs, [True])
         s, u, v = sweep.saved
         moved = contract(tangents[0], v)
-        slopes: list[Maybe] = [None, _column_products(u, moved)]
+        slopes: list[Maybe] = [None, real(_column_products(u, moved))]
         if self.job != "N":
-            p = contract(swap(u), moved)
-            together, apart = self._turns(s, p + swap(p), p - swap(p))
+            p = contract(dagger(u), moved)
+            together, apart = self._turns(s, p + dagger(p), p - dagger(p))
             du = plus(contract(u, together + apart), self._outside(u, moved, s))
-            dv = plus(contract(v, together - apart), self._outside(v, contract(swap(tangents[0]), u), s))
-            slopes += [_widened(du, sweep.outputs[2]), swap(_widened(dv, swap(sweep.outputs[3])))]
+            dv = plus(contract(v, together - apart), self._outside(v, contract(dagger(tangents[0]), u), s))
+            slopes += [_widened(du, sweep.outputs[2]), dagger(_widened(dv, dagger(sweep.outputs[3])))]
         return sweep.outputs, slopes
 
+    @on_gradients
     def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
         s, u, v = sweep.saved
         to_s, to_u, to_vt = (*cotangents[1:], None, None)[:3]
         if to_u is None and to_vt is None:
             assert to_s is not None
-            return (contract(u * as_row(to_s), swap(v), totals[0]),)
+            return (contract(u * as_row(to_s), dagger(v), totals[0]),)
         leading = slice(s.shape[-1])
-        to_u, to_v = to_u and block(to_u, columns=leading), to_vt and swap(block(to_vt, leading))
-        square = Type(s.shape + s.shape[-1:], FLOAT)
-        p, q = (or_zeros(to and contract(swap(x), to), square) for x, to in ((u, to_u), (v, to_v)))
+        to_u, to_v = to_u and block(to_u, columns=leading), to_vt and dagger(block(to_vt, leading))
+        square = Type(s.shape + s.shape[-1:], u.dtype)
+        p, q = (or_zeros(to and contract(dagger(x), to), square) for x, to in ((u, to_u), (v, to_v)))
         together, apart = self._turns(s, p + q, p - q)
-        middle = plus(together + swap(together) + (apart - swap(apart)), to_s and on_diagonal(to_s))
+        middle = plus(together + dagger(together) + (apart - dagger(apart)), to_s and on_diagonal(to_s))
         assert middle is not None
-        total = contract(contract(u, middle, to_u and self._outside(u, to_u, s)), swap(v), totals[0])
+        total = contract(contract(u, middle, to_u and self._outside(u, to_u, s)), dagger(v), totals[0])
         right = to_v and self._outside(v, to_v, s)
-        return (total if right is None else contract(u, swap(right), total),)
+        return (total if right is None else contract(u, dagger(right), total),)
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Sequence[Array]:
         (a,) = inputs
@@ -276,7 +302,9 @@ class QR(Stacked):
     def infer(self, *inputs: Type) -> Sequence[Type]:
         *front, m, n = inputs[0].shape
         assert m >= n
-        return Type((*front, m, m if self.complete else n), FLOAT), Type((*front, n, n), FLOAT)
+        return tuple(
+            Type((*front, *shape), inputs[0].dtype) for shape in ((m, m if self.complete else n), (n, n))
+        )
 
     def one(self, *inputs: np.ndarray) -> Sequence[Any]:
         packed, scales, _, _ = lapack("dgeqrf")(inputs[0])
@@ -284,22 +312,26 @@ class QR(Stacked):
         q, _, _ = lapack("dorgqr")(np.pad(packed, [(0, 0), (0, (m - n) * self.complete)]), scales)
         return q, packed[:n]
 
+    def of_complex(self, *inputs: Atom) -> Sequence[Atom]:
+        return complex_forms.qr(inputs[0], self.complete)
+
     def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         assert tangents[0] is not None
         whole, r = outputs = emit(self, *inputs)
         q = block(whole, columns=slice(r.shape[-1]))
         moved = swap(UPPER.transposed(r, swap(tangents[0])))
-        inner = contract(swap(q), moved)
-        stretch = upper_part(inner) + swap(lower_part(inner, strict=True))
+        inner = contract(dagger(q), moved)
+        stretch = real_diagonal(upper_part(inner) + dagger(lower_part(inner, strict=True)))
         return outputs, (_widened(moved - contract(q, stretch), whole), contract(stretch, upper_part(r)))
 
+    @on_gradients
     def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
         whole, r = sweep.outputs
         leading = slice(r.shape[-1])
         q, to_q = block(whole, columns=leading), cotangents[0] and block(cotangents[0], columns=leading)
-        through_r = cotangents[1] and contract(upper_part(r), swap(upper_part(cotangents[1])))
-        inner = or_zeros(plus(through_r, to_q and -contract(swap(to_q), q)), r.type)
-        return (plus(totals[0], swap(UPPER(r, swap(contract(q, mirrored(inner), to_q))))),)
+        through_r = cotangents[1] and contract(upper_part(r), dagger(upper_part(cotangents[1])))
+        inner = or_zeros(plus(through_r, to_q and -contract(dagger(to_q), q)), r.type)
+        return (plus(totals[0], dagger(UPPER(r, dagger(contract(q, mirrored(inner), to_q))))),)
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Sequence[Array]:
         (a,) = inputs
@@ -319,6 +351,8 @@ class QR(Stacked):
 class Complement(Formula):
     """The second input, whose columns complete the orthonormal columns of the first to a basis."""
 
+    takes_complex = True
+
     def result(self, *inputs: Type) -> Type:
         return inputs[1]
 
@@ -332,12 +366,12 @@ class Complement(Formula):
         )
 
     def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
-        if out.shape[-1] > 1:
+        if out.shape[-1] > 1 or out.is_complex:
             self._refuse()
         return tangents[0] and -contract(inputs[0], contract(swap(tangents[0]), out))
 
     def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
-        if out.shape[-1] > 1:
+        if out.shape[-1] > 1 or out.is_complex:
             self._refuse()
         return contract(-out, contract(swap(cotangent), inputs[0]), total)
 
@@ -362,6 +396,8 @@ class PseudoInverse(Formula):
     Unlike the derivatives of singular vectors, these are finite where singular values repeat.
     """
 
+    takes_complex = True
+
     def result(self, *inputs: Type) -> Type:
         return inputs[1]
 
@@ -372,9 +408,9 @@ class PseudoInverse(Formula):
     def _along(a: Atom, p: Atom, direction: Atom) -> Atom:
         if a.shape[-2] < a.shape[-1]:  # so that every square product has the shorter side
             return swap(PseudoInverse._along(swap(a), swap(p), swap(direction)))
-        back = swap(direction)
-        left, right = back - product(back, a, p), product(back, swap(p), p)
-        return product(p, swap(p), left) + (right - product(p, a, right)) - product(p, direction, p)
+        back = dagger(direction)
+        left, right = back - product(back, a, p), product(back, dagger(p), p)
+        return product(p, dagger(p), left) + (right - product(p, a, right)) - product(p, direction, p)
 
     def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         return tangents[0] and self._along(inputs[0], out, tangents[0])

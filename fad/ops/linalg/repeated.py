@@ -67,6 +67,7 @@ class Factors(Rowwise):
     """Takes a matrix and its factors, and gives the factors. It marks a factorisation that is differentiated."""
 
     of: Factorisation
+    takes_complex = True
     foldable = False
 
     def infer(self, *inputs: Type) -> Sequence[Type]:

@@ -11,9 +11,11 @@ import numpy as np
 
 from fad.loops.arrays import SHORT, Array, Lowering
 from fad.loops.statements import Routine
+from fad.ops.complex.parts import partwise
 from fad.ops.contract import contract
 from fad.ops.elementwise import cast, times, where
 from fad.ops.formula import Formula
+from fad.ops.linalg import complex as complex_forms
 from fad.ops.linalg import tiny
 from fad.ops.linalg.matrices import (
     INT,
@@ -37,6 +39,7 @@ from fad.ops.reduce import reduce
 from fad.ops.table import absolute, equal, exp, log, sign
 from fad.ops.window import along, concatenate, window
 from fad.tape import FLOAT, Atom, Batched, Duals, Maybe, Sweep, Type, emit, full
+from fad.tape.dtypes import real_of
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Exchange(Stacked, Routine):
 
     def result(self, *inputs: Type) -> Type:
         b, pivots = inputs
-        assert b.dtype == FLOAT and pivots == Type(b.shape[:-1], INT)
+        assert real_of(b.dtype) == FLOAT and pivots == Type(b.shape[:-1], INT)
         return b
 
     def one(self, *inputs: np.ndarray) -> Sequence[Any]:
@@ -61,6 +64,9 @@ class Exchange(Stacked, Routine):
     def inline(self, *inputs: Atom) -> Sequence[Atom] | None:
         b, pivots = inputs
         return (tiny.exchange_rows(b, pivots, self.undo),)
+
+    def of_complex(self, *inputs: Atom) -> Sequence[Atom]:
+        return (partwise(lambda part: self(part, inputs[1]), inputs[0]),)
 
     def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         return tangents[0] and self(tangents[0], inputs[1])
@@ -84,7 +90,7 @@ class LU(Stacked, Routine):
 
     def infer(self, *inputs: Type) -> Sequence[Type]:
         (a,) = inputs
-        assert a.dtype == FLOAT and a.shape[-1] == a.shape[-2]
+        assert real_of(a.dtype) == FLOAT and a.shape[-1] == a.shape[-2]
         return a, Type(a.shape[:-1], INT)
 
     def one(self, *inputs: np.ndarray) -> Sequence[Any]:
@@ -92,6 +98,9 @@ class LU(Stacked, Routine):
 
     def inline(self, *inputs: Atom) -> Sequence[Atom] | None:
         return tiny.lu(inputs[0])
+
+    def of_complex(self, *inputs: Atom) -> Sequence[Atom]:
+        return complex_forms.lu(inputs[0])
 
     def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         assert tangents[0] is not None
@@ -142,10 +151,11 @@ class Solve(Formula):
     """The x with a @ x = b, or a.T @ x = b, from a, its `factors` and b."""
 
     transposed: bool = False
+    takes_complex = True
 
     def result(self, *inputs: Type) -> Type:
         a, _, _, b = inputs
-        assert a == Type(b.shape[:-1] + b.shape[-2:-1], FLOAT) and b.dtype == FLOAT
+        assert a == Type(b.shape[:-1] + b.shape[-2:-1], b.dtype) and real_of(b.dtype) == FLOAT
         return b
 
     def formula(self, *inputs: Atom) -> Atom:
@@ -171,11 +181,13 @@ class Solve(Formula):
 class _Scalar(Formula):
     """A number for each matrix, from the matrix and its `factors`."""
 
+    takes_complex = True
+
     def slope(self, *inputs: Atom) -> Atom:
         raise NotImplementedError(self)
 
     def result(self, *inputs: Type) -> Type:
-        return Type(inputs[0].shape[:-2], FLOAT)
+        return Type(inputs[0].shape[:-2], inputs[0].dtype)
 
     def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         assert tangents[0] is not None
@@ -187,13 +199,13 @@ class _Scalar(Formula):
 
 @dataclass(frozen=True)
 class LogDeterminant(_Scalar):
-    """Of its absolute value."""
+    """Of its absolute value. The imaginary part of a complex one is 0, with the derivative of the angle."""
 
     def formula(self, *inputs: Atom) -> Atom:
-        return reduce("add", log(absolute(diagonal(inputs[1]))), [inputs[0].ndim - 2])
+        return cast(reduce("add", log(absolute(diagonal(inputs[1]))), [inputs[0].ndim - 2]), inputs[0].dtype)
 
     def slope(self, *inputs: Atom) -> Atom:
-        return swap(Solve()(*inputs, identity(inputs[0].shape)))
+        return swap(Solve()(*inputs, identity(*inputs[0].type)))
 
 
 @dataclass(frozen=True)
@@ -229,8 +241,8 @@ def _triangular_adjugate(u: Atom) -> tuple[Atom, Atom]:
     if n == 1:
         return full(u.type, 1), u
     if n % 2:
-        corner = block(identity((*front, n + 1, n + 1)), slice(n, None))
-        padded = from_blocks([[u, full(Type((*front, n, 1), FLOAT), 0)], [corner]])
+        corner = block(identity((*front, n + 1, n + 1), u.dtype), slice(n, None))
+        padded = from_blocks([[u, full(Type((*front, n, 1), u.dtype), 0)], [corner]])
         adjugate, determinant = _triangular_adjugate(padded)
         return block(adjugate, slice(n), slice(n)), determinant
     first, second = slice(n // 2), slice(n // 2, None)
@@ -251,6 +263,8 @@ class Cofactors(Formula):
 
     Neither it nor its derivatives divide, so singular matrices are fine.
     """
+
+    takes_complex = True
 
     def result(self, *inputs: Type) -> Type:
         return inputs[0]

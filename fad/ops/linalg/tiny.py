@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fad.ops.elementwise import where
+from fad.ops.complex.parts import conj, imag, partwise, real
+from fad.ops.elementwise import cast, where
 from fad.ops.linalg.matrices import INT, block, from_blocks
 from fad.ops.movement import reshape
 from fad.ops.table import absolute, equal, sqrt
@@ -30,12 +31,13 @@ def cholesky(a: Atom) -> Sequence[Atom]:
     m, n = elements(a), a.shape[-1]
     info: Atom = full(Type(m[0][0].shape, INT), 0)
     for j in range(n):
-        info = where((m[j][j] <= 0) & equal(info, 0), j + 1, info)
-        m[j][j] = sqrt(m[j][j])
+        info = where((real(m[j][j]) <= 0) & equal(info, 0), j + 1, info)
+        root = sqrt(real(m[j][j]))
+        m[j][j] = cast(root, a.dtype)
         for i in range(j + 1, n):
-            m[i][j], m[j][i] = m[i][j] / m[j][j], full(m[j][j].type, 0)
+            m[i][j], m[j][i] = partwise(lambda x, root=root: x / root, m[i][j]), full(m[j][j].type, 0)
             for k in range(j + 1, i + 1):
-                m[i][k] = m[i][k] - m[i][j] * m[k][j]
+                m[i][k] = m[i][k] - m[i][j] * conj(m[k][j])
     return from_blocks(m), reshape(info, a.shape[:-2])
 
 
@@ -57,15 +59,19 @@ def _exchange(items: list[Atom], j: int, pivot: Atom) -> None:
         items[j], items[i] = where(equal(pivot, i), items[i], items[j]), where(equal(pivot, i), own, items[i])
 
 
+def _size(x: Atom) -> Atom:
+    return absolute(real(x)) + absolute(imag(x)) if x.is_complex else absolute(x)
+
+
 def lu(a: Atom) -> Sequence[Atom]:
     columns, n = [list(column) for column in zip(*elements(a), strict=True)], a.shape[-1]
     pivots = []
     for j, own in enumerate(columns):
         pivot: Atom = full(Type(own[j].shape, INT), j)
-        largest = absolute(own[j])
+        largest = _size(own[j])
         for i in range(j + 1, n):
-            wins = absolute(own[i]) > largest
-            pivot, largest = where(wins, i, pivot), where(wins, absolute(own[i]), largest)
+            wins = _size(own[i]) > largest
+            pivot, largest = where(wins, i, pivot), where(wins, _size(own[i]), largest)
         pivots.append(pivot)
         for column in columns:
             _exchange(column, j, pivot)

@@ -11,12 +11,15 @@ import numpy as np
 from fad.loops.arrays import SHORT, Array, Lowering
 from fad.loops.exprs import apply, inside, literal
 from fad.loops.statements import Routine
+from fad.ops.complex.parts import conj
 from fad.ops.contract import contract
 from fad.ops.elementwise import where
+from fad.ops.linalg import complex as complex_forms
 from fad.ops.linalg import tiny
 from fad.ops.linalg.matrices import (
     INT,
     Stacked,
+    dagger,
     extra,
     folded,
     is_dense,
@@ -24,12 +27,14 @@ from fad.ops.linalg.matrices import (
     lower_part,
     mirrored,
     offset,
+    on_gradients,
     swap,
     upper_part,
     with_shared_matrix,
 )
 from fad.ops.movement import or_zeros, plus
 from fad.tape import FLOAT, Atom, Batched, Duals, Maybe, Sweep, Type, emit
+from fad.tape.dtypes import real_of
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class TriangularSolve(Stacked, Routine):
 
     def result(self, *inputs: Type) -> Type:
         a, b = inputs
-        assert a == Type(b.shape[:-1] + b.shape[-2:-1], FLOAT) and b.dtype == FLOAT
+        assert a == Type(b.shape[:-1] + b.shape[-2:-1], b.dtype) and real_of(b.dtype) == FLOAT
         return b
 
     def one(self, *inputs: np.ndarray) -> Sequence[Any]:
@@ -53,6 +58,10 @@ class TriangularSolve(Stacked, Routine):
     def inline(self, *inputs: Atom) -> Sequence[Atom] | None:
         a, b = inputs
         return (tiny.triangular_solve(a, b, self.is_lower, self.unit),)
+
+    def of_complex(self, *inputs: Atom) -> Sequence[Atom]:
+        a, b = inputs
+        return (complex_forms.triangular_solve(a, b, self.is_lower, self.unit),)
 
     def _read(self, x: Atom) -> Atom:
         return (lower_part if self.is_lower else upper_part)(x, strict=self.unit)
@@ -107,7 +116,7 @@ class Cholesky(Stacked, Routine):
 
     def infer(self, *inputs: Type) -> Sequence[Type]:
         (a,) = inputs
-        assert a.dtype == FLOAT and a.shape[-1] == a.shape[-2]
+        assert real_of(a.dtype) == FLOAT and a.shape[-1] == a.shape[-2]
         return a, Type(a.shape[:-2], INT)
 
     def one(self, *inputs: np.ndarray) -> Sequence[Any]:
@@ -116,17 +125,21 @@ class Cholesky(Stacked, Routine):
     def inline(self, *inputs: Atom) -> Sequence[Atom] | None:
         return tiny.cholesky(inputs[0])
 
+    def of_complex(self, *inputs: Atom) -> Sequence[Atom]:
+        return complex_forms.cholesky(inputs[0])
+
     def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         assert tangents[0] is not None
         factor, _ = outputs = emit(self, *inputs)
-        whitened = LOWER(factor, swap(LOWER(factor, mirrored(tangents[0]))))
+        whitened = LOWER(factor, dagger(LOWER(factor, mirrored(tangents[0]))))
         return outputs, (contract(factor, _half_lower(whitened)), None)
 
+    @on_gradients
     def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
         assert cotangents[0] is not None
-        factor = sweep.outputs[0]
+        factor = conj(sweep.outputs[0])
         inner = _half_lower(contract(swap(factor), lower_part(cotangents[0])))
-        return (plus(totals[0], folded(LOWER.transposed(factor, swap(LOWER.transposed(factor, inner))))),)
+        return (plus(totals[0], folded(LOWER.transposed(factor, dagger(LOWER.transposed(factor, inner))))),)
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Sequence[Array]:
         (a,) = inputs

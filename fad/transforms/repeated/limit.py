@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from fad import ops
+from fad.ops.complex.parts import apart, together
 from fad.ops.elementwise import Cast
 from fad.ops.linalg.orthogonal import SVD, Eigh
 from fad.ops.linalg.repeated import Factors, Suspect
@@ -76,6 +77,7 @@ class Limit(Mending):
     body: Tape = field(repr=False)
     is_nested: bool
     foldable = False
+    takes_complex = True
 
     def _parts(self, inputs: Sequence[Any]) -> list[list[Any]]:
         return split(inputs, len(self.body.outputs), 2)
@@ -120,7 +122,7 @@ class Limit(Mending):
 
     def _is_single(self) -> bool:
         every = [equation.op for equation in _equations(self.body)]
-        return Cast(np.dtype(np.float32)) in every or any(
+        return any(Cast(np.dtype(single)) in every for single in (np.float32, np.complex64)) or any(
             op.of.is_single for op in every if type(op) is Factors
         )
 
@@ -128,14 +130,17 @@ class Limit(Mending):
         ordinary, (is_close, is_repeated), operands = self._parts(inputs)
 
         def nearby(step: Atom, disturbance: Atom, decides_anew: Atom) -> list[Atom]:
-            return Nearby(step, disturbance, decides_anew, self.is_nested).run(self.body, operands, operands)[
-                1
-            ]
+            there = Nearby(step, disturbance, decides_anew, self.is_nested).run(
+                self.body, operands, operands
+            )[1]
+            return apart(there)
 
         def mended() -> list[Atom]:
             precision = extrapolation.SINGLE if self._is_single() else extrapolation.DOUBLE
-            found, exists = extrapolation.limit(nearby, ordinary, is_close, is_repeated, precision)
-            results = (ops.where(extrapolation.by_lane(exists, x), x, math.nan) for x in found)
+            found, exists = extrapolation.limit(nearby, apart(ordinary), is_close, is_repeated, precision)
+            results = together(
+                [ops.where(extrapolation.by_lane(exists, x), x, math.nan) for x in found], ordinary
+            )
             return [*(ops.cast(x, like.dtype) for x, like in zip(results, ordinary, strict=True)), ~exists]
 
         return cond(ops.reduce("maximum", is_close), mended, lambda: [*ordinary, full(is_close.type, False)])
