@@ -101,7 +101,7 @@ def explain(g: Any, /, *args: Any, backend: str | None = None, **kwargs: Any) ->
         program, printer = gpu_program(variant.job, has_blas), listing.GpuPrinter()
         statements = launches(program.body)
     else:
-        program, printer = cpu_program(variant.job), Printer()  # type: ignore[assignment]
+        program, printer = cpu_program(variant.job, shares=False), Printer()  # type: ignore[assignment]
         statements = _cpu_kernels(program.body)
     listed = [_kernel(statement, printer) for statement in statements]
     buffers = [

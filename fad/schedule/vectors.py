@@ -38,7 +38,7 @@ def _divides(block: Block) -> int:
 def collapsed(loop: Loop) -> Loop:
     """Joins directly nested loops that together run through everything they touch as one would."""
     body = tuple(collapsed(s) if isinstance(s, Loop) else s for s in loop.body)
-    loop, inner = dataclasses.replace(loop, body=body), body[0]
+    loop, inner = dataclasses.replace(loop, body=body), next(iter(body), None)
     if len(body) > 1 or loop.private or not (is_free(loop) and isinstance(inner, Loop) and is_free(inner)):
         return loop
     if loop.limit or inner.limit:

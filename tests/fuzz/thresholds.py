@@ -37,6 +37,11 @@ LOW_THRESHOLDS = {
     "_LEAST_STEPS": 2,
     "_STRETCH_WORK": 40,
     "_PUSHED_BYTES": 8,
+    "LEAST_KERNELS": 0,
+    "_LEAST_COPIES": 1,
+    "_LEAST_LENGTHS": 1,
+    "_WORK_PER_DISPATCH": 0,
+    "INLINED_WORK": 10,
 }
 
 

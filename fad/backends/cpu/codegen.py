@@ -31,10 +31,11 @@ from fad.loops.statements import (
     private_buffers,
     work,
 )
+from fad.schedule.cpu.sharing import INLINED_WORK, LEAST_KERNELS, LENGTH, Shared
 
 ENTRY = "program"
 SIGNATURE = ir.FunctionType(I32, [BYTES.as_pointer(), BYTES, F64.as_pointer()])
-_INLINED_WORK = 2000  # a smaller kernel is left to LLVM to inline
+_WORK_PER_DISPATCH = 5000  # scalar operations, beside which a few unoptimised instructions are lost
 
 
 def _pointer_type(buffer: Buffer) -> ir.Type:
@@ -64,7 +65,7 @@ class _Function(Walk):
     def statement(self, statement: Statement, scalars: Scalars) -> None:
         if isinstance(statement, Call):
             regions = statement.inputs + statement.outputs
-            pointers = [self.b.gep(self.address(r.buffer), [scalars.index(r.start)]) for r in regions]
+            pointers = [scalars.place(region.buffer, region.start) for region in regions]
             form(statement.routine, self.b, statement, pointers)
         else:
             super().statement(statement, scalars)
@@ -171,6 +172,8 @@ class _Section(_Function):
             module, module.get_unique_name("section"), I32, [*SIGNATURE.args, *[I64] * len(axes)], "noinline"
         )
         b.function.args[0].add_attribute("noalias")
+        if _only_dispatches(section):
+            b.function.attributes.add("optnone")
         inner_axes = dict(zip(axes, b.function.args[3:], strict=True))
         _Section(b, self.program, self.numbers).body(section, inner_axes)
         b.ret(I32(0))
@@ -191,11 +194,45 @@ class _Section(_Function):
         pool.emit_chunks(self.b, b.function, loop.axis.extent, llvm.packed(self.b, values))
 
 
+def _only_dispatches(section: Loop) -> bool:
+    """Whether it is a long list of calls that take nearly all of its time, and so is not worth optimising."""
+    if len(section.body) < LEAST_KERNELS or any(statement.is_control for statement in section.body):
+        return False
+    own = sum(1 + sum(len(expr.nodes) for expr in statement.own_exprs()) for statement in section.body)
+    return work(section.body) >= _WORK_PER_DISPATCH * own
+
+
+class _SharedBody(_Section):
+    """A shared kernel's program, which has a parameter for each argument. It has no check, and no growing buffer."""
+
+    def __init__(self, b: ir.IRBuilder, program: Program, pointers: Sequence[ir.Value]) -> None:
+        self._given = dict(zip(program.arguments, pointers, strict=False))
+        _Function.__init__(self, b, lambda buffer: self._given.get(buffer) or self._locate(buffer))
+        self.program, self.scratch = program, pointers[-1]
+
+    def statement(self, statement: Statement, scalars: Scalars) -> None:
+        if isinstance(statement, Loop) and statement.order is Order.SECTION:
+            self.body(statement, scalars.axes)
+        else:
+            super().statement(statement, scalars)
+
+
+@form.register
+def _call_shared(routine: Shared, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
+    def emit(b: ir.IRBuilder, *given: ir.Value) -> None:
+        axes = dict(zip([LENGTH], given[len(pointers) :], strict=False))
+        body = _SharedBody(b, routine.program, given[: len(pointers)])
+        body.block(routine.program.body, body.scalars(axes))
+
+    lengths = [i64(routine.length)] if routine.length else []
+    llvm.call_shared(b, ("shared", id(routine.program)), VOID, emit, *pointers, *lengths)
+
+
 def _kernel(module: ir.Module, loop: Loop, buffers: Sequence[Buffer], axes: Sequence[Axis]) -> ir.Function:
     """The whole loop or, if its own axis is among `axes`, one iteration."""
     types = [*map(_pointer_type, buffers), *[I64] * len(axes)]
     b = llvm.internal_function(module, module.get_unique_name("kernel"), VOID, types)
-    if work([loop]) > _INLINED_WORK:
+    if work([loop]) > INLINED_WORK:
         b.function.attributes.add("noinline")
     pointers = dict(zip(buffers, b.function.args, strict=False))
     for pointer in pointers.values():

@@ -20,6 +20,8 @@ _INTRINSICS = {"absolute": "fabs"} | {n: n for n in ("sqrt", "floor", "ceil", "t
 class Scalars(scalars.Scalars):
     def maths(self, name: str, *operands: ir.Value) -> ir.Value:
         b, x = self.b, llvm.spread(self.b, operands)
+        if name == "negative":
+            return b.fneg(*x)
         if name in _INTRINSICS:
             return llvm.intrinsic(b, _INTRINSICS[name], *x)
         if name == "strong_dot":

@@ -20,6 +20,8 @@ def maths(b: ir.IRBuilder, name: str, *x: ir.Value) -> ir.Value:
     if name == "strong_dot":
         return sum_of_products(b, "strong_multiply", *x)
     kind = x[-1].type
+    if name == "negative":
+        return b.fsub(kind(-0.0), x[0])
     return llvm.call(b, f"__nv_{_LIBDEVICE_NAMES.get(name, name)}{'f' * (kind == llvm.F32)}", kind, *x)
 
 

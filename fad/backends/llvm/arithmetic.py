@@ -19,7 +19,6 @@ _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!=
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
 _ON_FLOATS = {
     "where",
-    "negative",
     "maximum",
     "minimum",
     "strong_multiply",
@@ -69,8 +68,6 @@ def operate(b: ir.IRBuilder, name: str, dtype: np.dtype, *operands: ir.Value) ->
 def _on_floats(b: ir.IRBuilder, name: str, *x: ir.Value) -> ir.Value:
     if name in _FLOAT_INSTRUCTIONS:
         return getattr(b, _FLOAT_INSTRUCTIONS[name])(*x)
-    if name == "negative":
-        return b.fsub(constant(x[0].type, -0.0), x[0])
     zero = constant(x[0].type, 0.0)
     if name in ("maximum", "minimum"):  # a NaN on either side wins
         other = b.select(b.fcmp_ordered(">" if name == "maximum" else "<", *x), *x)

@@ -98,6 +98,10 @@ class Scalars:
     def to_memory(self, buffer: Buffer, value: ir.Value) -> ir.Value:
         return self.b.zext(value, widened(I8, lanes(value))) if buffer.dtype == bool else value
 
+    def place(self, buffer: Buffer, index: Index) -> ir.Value:
+        start = self.address(buffer)
+        return self.b.gep(start, [self.index(index)]) if index.terms or index.offset else start
+
     def read(self, buffer: Buffer, index: Index, guarded: bool) -> ir.Value:
         position = self.index(index)
         if guarded:
@@ -112,7 +116,7 @@ class Scalars:
 
     def write(self, store: Store, value: ir.Value, when: ir.Value | None) -> None:
         b, buffer = self.b, store.buffer
-        place = b.gep(self.address(buffer), [self.index(store.index)])
+        place = self.place(buffer, store.index)
         if store.guarded:
             when = self.both(when, self.inside(store.index, buffer.size))
         value = arithmetic.cast(b, value, store.value.dtype, buffer.dtype)

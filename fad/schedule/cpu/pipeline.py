@@ -13,6 +13,7 @@ from fad.schedule import memory, vectors
 from fad.schedule.cpu import sliding
 from fad.schedule.cpu.jam import jammed
 from fad.schedule.cpu.libraries import WORTH_A_STALL, product_beside_library, wakes_library
+from fad.schedule.cpu.sharing import LENGTH, with_shared_kernels
 from fad.schedule.cpu.tiles import tiled
 from fad.schedule.job import Job
 from fad.schedule.pipeline import fused_program
@@ -44,8 +45,16 @@ def _for_cpu(block: Block, beside_library: bool, outer: tuple[Axis, ...] = ()) -
     return tuple(result)
 
 
-def cpu_program(job: Job) -> Program:
+def cpu_program(job: Job, shares: bool = True) -> Program:
+    """Unless it `shares` equal kernels, each stands written out in its place."""
     program = fused_program(job, across_calls=True)
-    body = _for_cpu(promoted(jammed(program.body, Order.STEPS)), wakes_library(program.body))
-    planned = memory.plan(dataclasses.replace(program, body=jammed(body, Order.ANY)))
-    return dataclasses.replace(planned, room=job.room)
+    beside_library = wakes_library(program.body)
+
+    def planned(program: Program, outer: tuple[Axis, ...] = ()) -> Program:
+        body = jammed(_for_cpu(program.body, beside_library, outer), Order.ANY, outer)
+        return memory.plan(dataclasses.replace(program, body=body))
+
+    body = promoted(jammed(program.body, Order.STEPS))
+    if shares:
+        body = with_shared_kernels(body, lambda kernel: planned(kernel, (LENGTH,)))
+    return dataclasses.replace(planned(Program(program.arguments, body)), room=job.room)
