@@ -84,7 +84,9 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("name", KERNELS)
-@pytest.mark.parametrize("shapes", ["equal", "unequal", pytest.param("threaded", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "shapes", ["equal", "unequal", pytest.param("threaded", marks=pytest.mark.exhaustive)]
+)
 def test_shared_kernels_give_what_numpy_gives(monkeypatch, name, shapes):
     monkeypatch.setattr(sharing, "LEAST_KERNELS", 0)
     arrays = [RANDOM.normal(size=shape) for shape in SHAPES[shapes]]
