@@ -26,7 +26,7 @@ def both(p):
 @pytest.mark.parametrize("view", [lambda e: e, np.transpose, lambda e: e[1:]], ids=["same", "T", "slice"])
 def test_tied_leaves(wrap, make, view):
     e = np.ones((3, 2))
-    with pytest.warns(GradientWarning, match=r"(?s)\['emb'\] and \['head'\] share memory.*test_training_mis"):
+    with pytest.warns(GradientWarning, match=r"(?s)\['emb'\] and \['head'\] share memory.*test_mistakes"):
         wrap(lambda p: make(p))({"bias": np.ones(2), "emb": e, "head": view(e)})
 
 
@@ -75,7 +75,7 @@ def training(how, **options):
 
 @pytest.mark.parametrize("how", ["eager", "each step", "unrolled", "loop"])
 def test_a_carried_gradient_that_is_added_to(how):
-    with pytest.warns(GradientWarning, match=r"(?s)carried past.*test_training_mistakes.*carry=True") as seen:
+    with pytest.warns(GradientWarning, match=r"(?s)carried past.*test_mistakes.*carry=True") as seen:
         training(how, only=HEAD)
     assert len(seen) == 1
     assert training(how, only=HEAD, carry=True) == pytest.approx({"head": -3, "body": 0}, rel=1e-5)

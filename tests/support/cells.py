@@ -56,7 +56,9 @@ def compare(source, changes=(), state="None", backend="numpy"):
         f = world["f"]
         for n, change in enumerate(steps[:count], 1):
             cell(change, world)
-            value = f((x if n == count else X).copy())
+            # A transformation inside `f` is made anew on each of these many calls, which fad may remark on.
+            with warnings.catch_warnings(action="ignore", category=fad.PerformanceWarning):
+                value = f((x if n == count else X).copy())
         return value, eval(state, world)
 
     world, outcomes = cell(source), []

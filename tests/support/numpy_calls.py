@@ -1,4 +1,4 @@
-"""Calls of NumPy whose results test_numpy_functions.py compares with NumPy's. It also has their arrays."""
+"""Calls of NumPy whose results test_functions.py compares with NumPy's. It also has their arrays."""
 
 # Each line is one call. A blank line ends a group, which is compiled as one program.
 VALUES = """

@@ -1,4 +1,4 @@
-"""The host code against the fake driver. test_cuda_interface.py runs these in a process of their own."""
+"""The host code against the fake driver. test_interface.py runs these in a process of their own."""
 
 import ctypes
 import gc
