@@ -18,6 +18,7 @@ from fad.numpy.linalg import eigenvalues, einsum, norms, products, solvers  # no
 from fad.numpy.maths import (  # noqa: F401
     calculus,
     complex,
+    fourier,
     histograms,
     nan_reductions,
     pointwise,

@@ -13,6 +13,7 @@ from tests.support.complex import (
     assert_same_values,
     draw,
 )
+from tests.support.cuda import EXHAUSTIVE
 
 pytestmark = pytest.mark.filterwarnings("error::fad.PerformanceWarning", "error::fad.GradientWarning")
 
@@ -92,7 +93,7 @@ FUNCTIONS = {
     "continuous riccati": (care(sl.solve_continuous_are), (3, 3), (3, 2), (3, 3)),
     "discrete riccati": (care(sl.solve_discrete_are), (3, 3), (3, 2), (3, 3)),
     "riccati with e and s": (
-        lambda a, b: sl.solve_discrete_are(a, b, positive(a), np.eye(2), shifted(a) / 6, b / 30),
+        lambda a, b: sl.solve_discrete_are(a / 2, b, positive(a), np.eye(2), shifted(a) / 6, b / 9, False),
         (3, 3),
         (3, 2),
     ),
@@ -106,6 +107,10 @@ CASES = [
 each_case = pytest.mark.parametrize(("function", "shapes", "kind"), CASES)
 
 
+def exhaustive(test):
+    return EXHAUSTIVE[0](EXHAUSTIVE[1](test))
+
+
 def arguments(shapes, kind):
     random = np.random.default_rng(3)
     return [np.asarray(draw(random, *shape, kind=kind)) for shape in shapes]
@@ -117,13 +122,13 @@ def test_values_and_gradients(function, shapes, kind):
     assert_gradient(function, arguments(shapes, kind))
 
 
-@pytest.mark.exhaustive
+@exhaustive
 @each_case
 def test_forward_mode_second_order_and_batches(function, shapes, kind):
     assert_higher_orders(function, arguments(shapes, kind), tolerance=1e-5)
 
 
-@pytest.mark.exhaustive
+@exhaustive
 @each_case
 def test_compiled(function, shapes, kind):
     assert_gradient(function, arguments(shapes, kind), "cpu")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from fad.backends.cpu import blas, callback, gemm, lapack, selection, sort  # noqa: F401
+from fad.backends.cpu import blas, callback, fourier, gemm, lapack, selection, sort  # noqa: F401
 from fad.backends.cpu.forms import form as form
 from fad.backends.cpu.gemm.matrix import Matrix, any_non_finite
 from fad.backends.cpu.sliding import convolution, pooling  # noqa: F401

@@ -22,7 +22,7 @@ from fad.loops.index import ravel, row_major
 from fad.loops.statements import Program
 from fad.schedule.gpu.pipeline import scheduled
 from fad.schedule.nests import nest
-from fad.tape.dtypes import checked_dtype
+from fad.tape.dtypes import checked_dtype, real_of
 
 
 @dataclass(slots=True)
@@ -153,9 +153,17 @@ def _rearranger(
     return Executable(device, scheduled(Program((loose, tight), body)), lambda key, make: make())
 
 
+def _of_parts(shape: Any, dtype: np.dtype, strides: Any, reach: Any) -> tuple[Any, ...]:
+    """The layout of complex numbers as that of pairs of floats."""
+    return (*shape, 2), real_of(dtype), (*(2 * n for n in strides), 1), (2 * reach[0], 2 * reach[1])
+
+
 def _move(view: View, dense: DeviceArray, gathers: bool) -> None:
     if view.strides is not None:
-        program = _rearranger(view.device, view.shape, view.dtype, view.strides, view.reach, gathers)
+        layout = view.shape, view.dtype, view.strides, view.reach
+        program = _rearranger(
+            view.device, *(_of_parts(*layout) if view.dtype.kind == "c" else layout), gathers
+        )
         program.run([view.span[0], dense._address])
     else:
         target, source = (dense._address, view.address) if gathers else (view.address, dense._address)

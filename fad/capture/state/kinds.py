@@ -62,6 +62,8 @@ def is_inert(value: Any) -> bool:
     kind, origin = type(value), origins.of(type(value))
     if issubclass(kind, _VALUES + _MARKERS + _CODE + _SERVICES) or kind is object or origin is Origin.FAD:
         return kind is not np.void  # which is a view of a record
+    if (kind.__module__, kind.__name__) == ("uarray", "_Function"):  # those of scipy.fft
+        return True
     if origin is Origin.USER or kind is decimal.Context:
         return False
     is_routine = origin is Origin.STRUCTURAL and any(name in vars(kind) for name in ("__call__", "__get__"))

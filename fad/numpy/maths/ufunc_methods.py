@@ -97,12 +97,13 @@ def _reduce(ufunc: np.ufunc, a: Array, axis: Any = 0, **options: Any) -> Any:
 
 @implements()
 def _accumulate(ufunc: np.ufunc, a: Array, axis: Any = 0, dtype: Any = None) -> Any:
-    if ufunc in (np.add, np.multiply, np.maximum, np.minimum):
+    is_extreme = ufunc in (np.maximum, np.minimum)
+    if ufunc in (np.add, np.multiply) or (is_extreme and not atom(a).is_complex):
         return reductions.running(ufunc.__name__, a, axis, dtype)
     if ufunc in (np.logical_or, np.logical_and):
         return reductions.running("maximum" if ufunc is np.logical_or else "minimum", a, axis, BOOL)
     x = np.moveaxis(_operand(ufunc, a, dtype), axis, 0)
-    if ufunc in _ASSOCIATIVE:
+    if ufunc in _ASSOCIATIVE or is_extreme:
         reach = 1
         while reach < len(x):
             x, reach = np.concatenate([x[:reach], ufunc(x[:-reach], x[reach:])]), 2 * reach

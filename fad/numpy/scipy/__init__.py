@@ -10,4 +10,9 @@ from fad.trace.tracer import DEFERRED
 # By a method's function: what makes its traced form for one object, such as a frozen distribution.
 METHODS: dict[Any, Callable[[Any], Callable[..., Any] | None]] = {}
 
-DEFERRED.update({f"scipy.{name}": f"{__name__}.{name}" for name in ("linalg", "spatial", "special", "stats")})
+DEFERRED.update(
+    {
+        f"scipy.{name}": f"{__name__}.{name}"
+        for name in ("fft", "linalg", "signal", "spatial", "special", "stats")
+    }
+)

@@ -136,7 +136,7 @@ class DeviceRunner:
                 copies[i] = views.gathered(value)
             else:
                 value = np.asarray(value, self.expected[i].type.dtype)
-                if value.size == 1 and i not in self.aliases:
+                if value.size == 1 and value.dtype.kind != "c" and i not in self.aliases:
                     arguments.append(value)
                     continue
                 copies[i] = DeviceArray._uploaded(device, value)

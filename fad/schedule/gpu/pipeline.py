@@ -28,10 +28,11 @@ from fad.loops.statements import (
 )
 from fad.ops.contract import Matmul
 from fad.ops.convolution import Convolution
+from fad.ops.fourier import Transform
 from fad.ops.pooling import Pool
 from fad.ops.sort import Argsort, Extremes
 from fad.schedule import memory, vectors
-from fad.schedule.gpu import lanes, products, routines, serial, sliding
+from fad.schedule.gpu import fourier, lanes, products, routines, serial, sliding
 from fad.schedule.gpu.kernels import kernels_for
 from fad.schedule.gpu.loads import with_early_loads
 from fad.schedule.gpu.nests import Nest, count, width
@@ -69,6 +70,8 @@ def _gpu_form(call: Call, batch: Sequence[Axis], has_blas: bool) -> Block:
             return products.tiled(sliding.convolution(routine, call))
         case Pool():
             return sliding.pooling(routine, call)
+        case Transform():
+            return fourier.transform(routine, call, batch)
         case Argsort():
             return routines.argsort(call, batch)
         case Extremes():

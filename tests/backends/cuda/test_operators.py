@@ -23,7 +23,7 @@ from tests.support.operators.table import ROWS
 
 CAPABILITIES = (8, 0), (9, 0)
 GROUP = 12  # rows in one program
-ON_THE_GPU = {"matmul", "argsort", "convolution", "pooling"}
+ON_THE_GPU = {"fft", "matmul", "argsort", "convolution", "pooling"}
 
 
 def value_and_slopes(row):
