@@ -110,7 +110,8 @@ def test_cosine_and_sine_transforms(name, type):
 
 def test_the_fast_hankel_transform():
     assert_gradient(
-        lambda a: scipy.fft.ifht(scipy.fft.fht(a, 0.1, 0.5, 0.2, 0.3) ** 2, 0.1, 0, bias=0.1), [signal(8, kind=float)]
+        lambda a: scipy.fft.ifht(scipy.fft.fht(a, 0.1, 0.5, 0.2, 0.3) ** 2, 0.1, 0, bias=0.1),
+        [signal(8, kind=float)],
     )
 
 
