@@ -18,6 +18,7 @@ class Options:
     strong_zero: bool = True
     disk_cache: bool = True
     memory_limit: int | None = None
+    dynamic_shapes: bool = True
 
 
 # One object for each setting, so that a call's fast path compares them by identity.
@@ -41,6 +42,7 @@ def options(
     strong_zero: bool | None = None,
     disk_cache: bool | None = None,
     memory_limit: float | None = None,
+    dynamic_shapes: bool | None = None,
 ) -> Iterator[None]:
     """Sets switches for this thread inside a `with` block. Those not named keep their values.
 
@@ -48,8 +50,14 @@ def options(
     strong_zero (True): in derivative rules, zero times anything is zero, even inf or NaN.
     disk_cache (True): keep compiled programs on disk for later processes.
     memory_limit (half of the machine's or container's memory): the bytes that a reverse sweep may save.
+    dynamic_shapes (True): one program serves many lengths of an argument, and all that a mask selects.
     """
-    given = {"debug_nans": debug_nans, "strong_zero": strong_zero, "disk_cache": disk_cache}
+    given = {
+        "debug_nans": debug_nans,
+        "strong_zero": strong_zero,
+        "disk_cache": disk_cache,
+        "dynamic_shapes": dynamic_shapes,
+    }
     changed = dataclasses.replace(current.get(), **{k: bool(v) for k, v in given.items() if v is not None})
     if memory_limit is not None:
         if (

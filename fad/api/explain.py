@@ -93,6 +93,7 @@ def explain(g: Any, /, *args: Any, backend: str | None = None, **kwargs: Any) ->
     name, tape = variant.definition.name, show(variant.job.tape, sources=True)
     backend = checked_backend(backend) or compiled.backend or ("cuda" if variant.devices else "cpu")
     notes = [f"It is traced on every call, because {variant.volatile.reason}."] if variant.volatile else []
+    notes += variant.attempt.notes
     notes += saving.described(variant.stacks, variant.report)
     if backend == "numpy":
         return Explanation(name, backend, tape, [], 0, [], notes)

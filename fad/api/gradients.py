@@ -35,12 +35,12 @@ def jit(
 
 def gradient_of(argnums: Argnums, has_aux: bool, with_value: bool, f: Function) -> Function:
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        recording = record(f, args, kwargs, argnums, loss_of(has_aux, f))
+        recording = record(f, args, kwargs, argnums, loss_of(has_aux, f), is_padded=True)
         run = recording.forward()
         loss, *others = run.outputs
         gradients = recording.gradients(recording.reverse(run, [full(loss.type, 1), *[None] * len(others)]))
         chosen = gradients if isinstance(argnums, Sequence) else gradients[0]
-        value = recording.result.with_atoms(run.outputs)
+        value = recording.result.with_padded(run.outputs)
         return (value, chosen) if with_value else (chosen, value[1]) if has_aux else chosen
 
     return gradient

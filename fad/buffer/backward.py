@@ -95,9 +95,9 @@ def _backward(has_aux: bool, f: Function) -> Function:
             raise ArgumentError("weight is a function of aux, but has_aux is not set.")
         buf._check_unspent("added to")
         buf._layout.check_parameters(params)
-        recording = record(f, (params, *args), kwargs, 0, loss_of(has_aux, f))
+        recording = record(f, (params, *args), kwargs, 0, loss_of(has_aux, f), is_padded=True)
         run = recording.forward([not frozen for frozen in buf._in_mode(Mode.FROZEN)])
-        value = recording.result.with_atoms(run.outputs)
+        value = recording.result.with_padded(run.outputs)
         weight = capture.call(weight, value[1]) if callable(weight) else weight
         weight = stop_gradient(non_negative(weight, "gradient's weight"))
         if skip_nonfinite:

@@ -61,7 +61,8 @@ class Capture:
         try:
             yield
         except Exception:
-            reports.flush(self._watcher)
+            if not self._watcher.trace.sizes.may_retry:
+                reports.flush(self._watcher)
             raise
         finally:
             running.watcher = outer

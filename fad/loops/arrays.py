@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -18,6 +19,7 @@ from fad.tape import Shape, Tape, Type
 from fad.tape.caching import cached_property
 
 Point = tuple[Index, ...]
+Limits = tuple[Index | None, ...]  # for each axis, the length that matters if that is not all; or empty
 
 # An axis up to this long is unrolled into scalars, as are whole arrays of such axes up to TINY elements.
 SHORT = 4
@@ -44,6 +46,7 @@ class Array:
 
     shape: Shape
     expr: Expr
+    limits: Limits = ()  # an assignment of it stops at these. Views have none
 
     @staticmethod
     def of(shape: Shape, element: Callable[[Point], Expr]) -> Array:
@@ -65,6 +68,12 @@ class Array:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def within(self, limits: Limits) -> Array:
+        """With these limits, and its own on the other axes."""
+        return Array(
+            self.shape, self.expr, tuple(a or b for a, b in itertools.zip_longest(limits, self.limits))
+        )
 
     def at(self, point: Sequence[Index]) -> Expr:
         """One element. Outside the shape it is an arbitrary number."""
@@ -145,6 +154,12 @@ class Lowering(Protocol):
 
         An output of unknown length has no target. It stays where it is, and those outputs are given too.
         """
+
+    def limits(self) -> Limits:
+        """How much of the equation's first result is ever used."""
+
+    def length(self, position: int) -> Index:
+        """One of the lengths among the inputs of a primitive with slack."""
 
     def top_of_stack(self) -> Array | None:
         """A count of the rows that the equation has stacked so far, if a loop around it keeps those of each step."""

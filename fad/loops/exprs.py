@@ -248,6 +248,12 @@ class Rewriter:
         self.axes, self.in_range, self.relocate = axes, in_range, relocate
         self._done: dict[Expr, Expr] = {}
 
+    @staticmethod
+    def replacing(exprs: Mapping[Expr, Expr]) -> Rewriter:
+        how = Rewriter({}, relocate=lambda buffer, index: (buffer, index))
+        how._done.update(exprs)
+        return how
+
     def index(self, index: Index) -> Index:
         return index.substitute(self.axes, lambda expr: as_index(self.expr(expr)))
 

@@ -62,7 +62,9 @@ class Check(Primitive):
             def fold(kind: str, start: Any, element: Any) -> Any:
                 total = lowering.allocate(Type((), element.dtype), "the outcome of a check", None)
                 lowering.assign(total, Array((), literal(start, element.dtype)))
-                lowering.assign(total.view(holds.shape, lambda at: ()), Array(holds.shape, element), kind)
+                lowering.assign(
+                    total.view(holds.shape, lambda at: ()), Array(holds.shape, element, holds.limits), kind
+                )
                 return total.expr
 
             lowest = literal(-np.inf, FLOAT)

@@ -133,6 +133,8 @@ class Contract(Primitive):
         """A product with a vector or a tiny matrix is bound by memory, so it is worth more fused."""
         *front, m, k = a.shape
         n = b.shape[-1]
+        *outer, last = lowering.limits()
+        limits = (*outer, (a.limits and a.limits[-1]) or (b.limits and b.limits[-2]) or None, last)
         if a.expr.cost > 1 and n > SHORT:
             a = lowering.store(a, "an operand of a matrix product")
         if b.expr.cost > 1 and m > SHORT:
@@ -146,7 +148,7 @@ class Contract(Primitive):
             )
         else:
             multiply = "strong_multiply" if self.zero_wins else "multiply"
-            terms = Array(shape, apply(multiply, a.dtype, left.expr, right.expr))
+            terms = Array(shape, apply(multiply, a.dtype, left.expr, right.expr), limits)
             product = Reduce("add", (len(front) + 1,)).lower(lowering, terms)
         return Array(total.shape, apply("add", a.dtype, total.expr, product.expr)) if total else product
 

@@ -16,6 +16,7 @@ from fad.loops.exprs import apply
 from fad.ops.movement import Broadcast, Rowwise, broadcast
 from fad.ops.movement import plus as plus
 from fad.tape import BOOL, Atom, Const, Maybe, Type, emit, full
+from fad.tape.sizes import Size, as_atom, broadcast_shapes, is_same_shape
 
 Operand = Atom | complex
 Partial = Callable[..., Operand]
@@ -74,9 +75,11 @@ class Elementwise(Pointwise):
     def __call__(self, *operands: Operand) -> Atom:
         """Numbers take the dtype of the last array, and shapes are broadcast. Floats beside complex numbers join them."""
         atoms = [x for x in operands if isinstance(x, Atom)]
+        if Size in map(type, operands):
+            return self(*(cast(as_atom(x), atoms[-1].dtype) if type(x) is Size else x for x in operands))
         shape = atoms[0].shape
-        if any(x.shape != shape for x in atoms):
-            shape = np.broadcast_shapes(*(x.shape for x in atoms))
+        if not all(x.shape is shape or is_same_shape(x.shape, shape) for x in atoms):
+            shape = broadcast_shapes(*(x.shape for x in atoms))
         like = Type(shape, atoms[-1].dtype)
         if (dtype := next((x.dtype for x in atoms if x.is_complex), None)) is not None:
             like = Type(shape, dtype)

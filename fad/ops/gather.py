@@ -21,6 +21,7 @@ from fad.ops.elementwise import where
 from fad.ops.movement import Linear, broadcast, iota, move_axis, or_zeros, plus, reshape, with_batch
 from fad.ops.table import equal
 from fad.tape import INDEX, Atom, Maybe, Primitive, Type, full
+from fad.tape.sizes import capacity
 
 Axes = tuple[int, ...]
 
@@ -35,7 +36,7 @@ def _in_front(x: np.ndarray, indices: Sequence[Any], axes: Axes) -> tuple[np.nda
     return np.moveaxis(x, axes, range(len(axes))), clipped
 
 
-def _picked_view(x: Array, indices: Sequence[Array], axes: Axes) -> Array:
+def picked_view(x: Array, indices: Sequence[Array], axes: Axes) -> Array:
     rank = len(indices[0].shape)
 
     def source(at: Point) -> list[Index]:
@@ -85,7 +86,7 @@ class Gather(Linear):
         x, *indices = inputs
         if x.expr.cost and self.result(*(a.type for a in inputs)).size * 2 > x.size:
             x = lowering.store(x, "read at positions that the data gives")
-        return _picked_view(x, indices, self.axes)
+        return picked_view(x, indices, self.axes)
 
 
 def gather(x: Atom, indices: Sequence[Atom], axes: Sequence[int]) -> Atom:
@@ -171,7 +172,7 @@ class Scatter(Primitive):
             value = lowering.store(value, "computed in vector lanes before a serial loop")
         result = lowering.writable(base, "updated at positions that the data gives", value, *indices)
         in_order = 0 if self.combine else len(indices[0].shape)
-        lowering.assign(_picked_view(result, indices, self.axes), value, self.combine, in_order)
+        lowering.assign(picked_view(result, indices, self.axes), value, self.combine, in_order)
         return result
 
 
@@ -183,7 +184,7 @@ def scatter(
     combine: str | None = None,
     unique: bool = False,
 ) -> Atom:
-    return Scatter(tuple(axes), combine, unique or indices[0].size == 1)(base, value, *indices)
+    return Scatter(tuple(axes), combine, unique or capacity(indices[0].size) == 1)(base, value, *indices)
 
 
 def copy_elements(target: Atom, places: Atom, source: Atom, origins: Atom) -> Atom:

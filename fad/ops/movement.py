@@ -14,6 +14,7 @@ from fad.loops.exprs import position
 from fad.loops.index import ZERO, ravel, row_major, unravel
 from fad.ops.annotations import Annotated
 from fad.tape import INDEX, Atom, Const, Maybe, Primitive, Shape, Type, emit, full
+from fad.tape.sizes import is_same_shape
 
 
 def plus(total: Maybe, term: Maybe) -> Maybe:
@@ -116,7 +117,7 @@ class Broadcast(Linear):
 
 
 def broadcast(x: Atom, shape: Shape) -> Atom:
-    return x if x.shape == shape else Broadcast(shape)(x)
+    return x if is_same_shape(x.shape, shape) else Broadcast(shape)(x)
 
 
 def uniform(x: Atom, shape: Shape) -> Atom | None:
@@ -167,7 +168,7 @@ class Reshape(Linear):
 
 
 def reshape(x: Atom, shape: Sequence[int]) -> Atom:
-    return x if x.shape == tuple(shape) else Reshape(tuple(shape))(x)
+    return x if is_same_shape(x.shape, shape) else Reshape(tuple(shape))(x)
 
 
 @dataclass(frozen=True)

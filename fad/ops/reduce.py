@@ -95,7 +95,7 @@ class Reduce(Primitive):
         wide = self.kind == "add" and x.dtype == np.float32 and math.prod(extents) > _NARROW_SUM
         dtype = FLOAT if wide else x.dtype
         total = lowering.allocate(Type(shape, dtype), "the result of a reduction", None if wide else 0)
-        lowering.assign(total, Array(shape, literal(neutral(self.kind, dtype), dtype)))
+        lowering.assign(total, Array(shape, literal(neutral(self.kind, dtype), dtype), self._kept(x.limits)))
         lowering.assign(total.view(x.shape, self._kept), x, self.kind)
         return Array(shape, apply("cast", x.dtype, total.expr))
 

@@ -13,6 +13,7 @@ from fad.loops.arrays import SHORT, Array, Lowering, Point, is_tiny
 from fad.loops.exprs import Expr, apply, inside, literal
 from fad.ops.movement import Linear, or_zeros, plus, uniform, with_batch
 from fad.tape import BOOL, Atom, Maybe, Primitive, Shape, Type, full
+from fad.tape.sizes import capacity
 
 Spans = tuple[range, ...]  # for each axis, the positions that a window takes
 
@@ -81,6 +82,9 @@ class Window(Linear):
 
 def window(x: Atom, spans: Sequence[range]) -> Atom:
     return x if tuple(spans) == tuple(map(range, x.shape)) else Window(_normal(spans))(x)
+
+
+Atom.operations["window"] = window
 
 
 @dataclass(frozen=True)
@@ -224,5 +228,5 @@ class Concatenate(Primitive):
 
 
 def concatenate(pieces: Sequence[Atom], axis: int = 0) -> Atom:
-    filled = [piece for piece in pieces if piece.shape[axis]] or pieces[:1]
+    filled = [piece for piece in pieces if capacity(piece.shape[axis])] or pieces[:1]
     return filled[0] if len(filled) == 1 else Concatenate(axis)(*filled)

@@ -18,6 +18,7 @@ from fad.runtime import collector, embedding, pickling
 from fad.runtime.conditions import Conditions, Retrace
 from fad.runtime.device.runner import DeviceRunner, device_for
 from fad.runtime.fast_path.signature import MISS
+from fad.runtime.lengths import History
 from fad.runtime.runners import CacheInfo, Programs, checked_backend, interpreted
 from fad.runtime.tracing import Definition, among, trace_call
 from fad.runtime.variant import Runner, Variant
@@ -125,6 +126,7 @@ class Compiled:
     _stopgap_uses: int
     _dropped: int  # how often variants have outlived an object that they were for
     _programs: Programs
+    _history: History | None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if state.builder is not None:
@@ -220,7 +222,9 @@ class Compiled:
 
     def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
         """A trace for example arguments, which is neither kept nor counted. Private."""
-        return Variant(trace_call(self._definition, args, kwargs, True, None, self._evaluator()))
+        return Variant(
+            trace_call(self._definition, args, kwargs, True, None, self._evaluator(), self._history)
+        )
 
     def _evaluator(self) -> Evaluate | None:
         return None if self.backend == "numpy" else self._programs.evaluate
@@ -237,8 +241,12 @@ class Compiled:
         self._info.traces += 1
         self._drop_obsolete()
         variant = Variant(
-            trace_call(self._definition, args, kwargs, assume_valid, conditions, self._evaluator())
+            trace_call(
+                self._definition, args, kwargs, assume_valid, conditions, self._evaluator(), self._history
+            )
         )
+        if self._history:
+            self._history.learn(variant.attempt)
         variant.watch(functools.partial(_on_death, weakref.ref(self)))
         paths = self._paths.setdefault(variant.key, {})
         self._warn_of_churn(variant)
@@ -341,6 +349,7 @@ class Compiled:
             self._stopgap, self._stopgap_uses, self._dropped = None, 0, 0
             self._warned.clear()
             self._info = CacheInfo()
+            self._history = None if self.backend == "cuda" else History()
             self._programs = Programs(self._info)
 
     def cache_info(self) -> CacheInfo:

@@ -21,6 +21,7 @@ from fad.runtime.diagnostics.nans import Watch
 from fad.runtime.typed import Argnums
 from fad.tape import FLOAT, Atom, Maybe, Tape, Var, current, emit
 from fad.tape.builder import close
+from fad.tape.sizes import exact, padded
 from fad.trace import steering
 from fad.trace.flat import Flat, traced, with_own_cell
 from fad.trace.lifting import lift, wrap
@@ -140,10 +141,12 @@ def record(
     kwargs: Mapping[str, Any],
     argnums: Argnums,
     check: Callable[[Any], Any] = _as_it_is,
+    is_padded: bool = False,
 ) -> Recording:
     """Calls `function`, with new names for the arguments in `argnums`.
 
-    `check` sees the result first, and gives one number or (value, aux).
+    `check` sees the result first, and gives one number or (value, aux). Sizes at run time in the arguments
+    and the result get guards, unless the caller expects a tape that `is_padded`.
     """
     builder, args = current(), list(args)
     chosen = positions(argnums, len(args))
@@ -151,17 +154,17 @@ def record(
     marks: list[Any] = []
     copies: list[tuple[Tracer, Tracer]] = []
     for i, flat in zip(chosen, arguments, strict=True):
-        own = [with_own_cell(Mark(object())(x.atom), x) for x in flat.numbers]
+        own = [with_own_cell(Mark(object())(x.atom if is_padded else exact(x.atom)), x) for x in flat.numbers]
         for x, original in zip(own, flat.numbers, strict=True):
             x.cell.original = original
-        marks += [x.atom for x in own]
+        marks += [padded(x.atom) for x in own]
         copies += zip(flat.numbers, own, strict=True)
         args[i] = flat.with_numbers(own)
     start = len(builder.equations)
     with _writing_through(copies):
         returned = check(capture.call(function, *args, **kwargs))
         result = Flat.of(returned)
-    outputs = result.atoms
+    outputs = result.padded if is_padded else result.atoms
     tape, outer = close(marks, builder.equations[start:], outputs)
     value = returned[0] if check is not _as_it_is and type(returned) is tuple else returned
     return Recording(tape, outer, arguments, result, sum(map(tree.is_numeric, tree.leaves(value))))

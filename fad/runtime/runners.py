@@ -151,5 +151,10 @@ class Programs:
     def runner(self, variant: Variant) -> Runner:
         kinds = [expected.kind for expected in variant.expected]
         return native.as_function(
-            _caller(), self.program(variant.job), variant.job, kinds, variant.result_kinds
+            _caller(),
+            self.program(variant.job),
+            variant.job,
+            kinds,
+            variant.result_kinds,
+            [expected.ragged for expected in variant.expected],
         )

@@ -15,6 +15,7 @@ from fad.ops.notice import Concern
 from fad.runtime.conditions import Conditions, Retrace, Untraceable, memory_limit
 from fad.runtime.fast_path.results import Results
 from fad.runtime.fast_path.signature import Signature
+from fad.runtime.lengths import Attempt, History
 from fad.schedule.job import Job, match_donations
 from fad.tape import Tape
 from fad.trace.demand import Evaluate
@@ -54,6 +55,7 @@ class TracedCall:
     captured: Captured
     results: Results
     report: Report
+    attempt: Attempt
     stacks: list[Stack]
     room: int  # the bytes of the limit that the stacks of known length leave
     concerns: Sequence[Concern]  # what a call may have to warn of
@@ -68,28 +70,33 @@ def trace_call(
     assume_valid: bool = False,
     conditions: Conditions | None = None,
     compiled: Evaluate | None = None,
+    history: History | None = None,
 ) -> TracedCall:
     """A trace whose loops together keep to the memory limit. Each try gives them less, until one cannot fit.
 
-    `compiled` runs a long loop whose result Python asks for.
+    `compiled` runs a long loop whose result Python asks for. The `history` says which sizes to leave to run time.
     """
     # A call that has run out of room cannot be made again if it donates, so under a limit it takes no chances.
     is_careful = bool(definition.donated and config.current.get().memory_limit)
     conditions = conditions or Conditions(levels=int(is_careful))
+    attempt = Attempt(history if config.current.get().dynamic_shapes else None)
     while True:
         report = Report(memory_limit())
+        trace = Trace(assume_valid, compiled, conditions.runs_loops)
+        trace.untraceable, trace.sizes.policy = conditions.untraceable, attempt.begin()
         try:
-            trace = Trace(assume_valid, compiled, conditions.runs_loops)
-            trace.untraceable = conditions.untraceable
-            return _run(trace, definition, args, kwargs, conditions, report)
+            return _run(trace, definition, args, kwargs, conditions, report, attempt)
         except Retrace as again:
             conditions = again.conditions
         except Untraceable as failed:
             conditions = dataclasses.replace(conditions, untraceable=conditions.untraceable | {failed.code})
-        except OutOfMemoryError:
-            if report.slots < 6:
+        except Exception as error:
+            if trace.sizes.may_retry:
+                attempt.give_up(getattr(error, "source", None))
+            elif isinstance(error, OutOfMemoryError) and report.slots >= 6:
+                conditions = dataclasses.replace(conditions, share=1.0, slots=report.slots // 3)
+            else:
                 raise
-            conditions = dataclasses.replace(conditions, share=1.0, slots=report.slots // 3)
 
 
 def _run(
@@ -99,8 +106,9 @@ def _run(
     kwargs: Mapping[str, Any],
     conditions: Conditions,
     report: Report,
+    attempt: Attempt,
 ) -> TracedCall:
-    caller, signature = user_source(), Signature(Inputs(trace))
+    caller, signature = user_source(), Signature(Inputs(trace), attempt)
     budget = Budget(report.limit * conditions.share, conditions.levels, conditions.slots, report)
     with signals.intercepted(_outside_trace), within(budget), trace.running():
         static, donated = among(definition.static, args), among(definition.donated, args)
@@ -111,6 +119,8 @@ def _run(
             capture.references.close(signature.objects)
             captured = capture.finish(result)
         results = Results(signature, caller, result, captured.stored)
+        if not attempt.holds(signature.inputs):
+            raise Retrace(conditions)
         recorded = trace.finish([tracer.atom for tracer in results.outputs])[0]
         stacks, room = stacks_of(recorded), _room_left(recorded, budget, conditions)
         concerns = [] if definition.warned is None else concerns_of(recorded)
@@ -125,6 +135,7 @@ def _run(
         captured,
         results,
         report,
+        attempt,
         stacks,
         room,
         concerns,

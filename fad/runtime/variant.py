@@ -22,7 +22,8 @@ from fad.runtime.fast_path.function import fast_path
 from fad.runtime.fast_path.signature import MISS
 from fad.runtime.tracing import TracedCall, job_for
 from fad.tape import Tape, Type
-from fad.trace.inputs import overlaps
+from fad.tape.sizes import Size
+from fad.trace.inputs import Input, overlaps
 from fad.trace.leaves import as_host, is_on_gpu, kind_of, subclass_of, type_of, warn_if_recorded
 from fad.trace.tracer import Kind
 from fad.transforms.control.budget import too_much
@@ -37,6 +38,16 @@ class Expected:
     type: Type
     kind: Kind
     is_dense: bool  # the trace relied on C order
+    ragged: tuple[int, ...] = ()  # the axes that may have any length, since the fast path has checked it
+
+    @staticmethod
+    def of(item: Input) -> Expected:
+        tracer, ragged = item.tracer, tuple(d for d, n in enumerate(item.var.shape) if type(n) is Size)
+        return Expected(type_of(item.value), tracer.kind, tracer.strides is not None, ragged)
+
+    def _fits(self, type: Type) -> bool:
+        fixed = lambda t: [None if d in self.ragged else n for d, n in enumerate(t.shape)]
+        return type.dtype == self.type.dtype and fixed(type) == fixed(self.type)
 
     def host_value(self, leaf: Any) -> Any:
         """The leaf as NumPy's, or None if it does not fit. The next trace then says what is wrong with it."""
@@ -44,7 +55,7 @@ class Expected:
             value = as_host(leaf) if tree.is_numeric(leaf) and not is_on_gpu(leaf) else None
         except FadError:
             return None
-        if value is None or kind_of(value) is not self.kind or type_of(value) != self.type:
+        if value is None or kind_of(value) is not self.kind or not self._fits(type_of(value)):
             return None
         return None if self.is_dense and self.kind is Kind.ARRAY and not value.flags.c_contiguous else value
 
@@ -62,14 +73,12 @@ class Variant:
         trace, recorded = inputs.trace, call.recorded
         self.definition, self.conditions, self._caller = call.definition, call.conditions, call.caller
         self.job, self.written, self.donated = job_for(call), results.written, results.donated
-        self.report, self.stacks = call.report, call.stacks
+        self.report, self.stacks, self.attempt = call.report, call.stacks, call.attempt
         self.compiled = trace.values.compiled
         self.captured = dataclasses.replace(call.captured, stored=())  # tracers hold the call's values
         self.result_kinds = [tracer.kind for tracer in results.outputs] + [Kind.SCALAR] * len(call.concerns)
         values = [item.value for item in inputs.items]
-        self.expected = [
-            Expected(i.tracer.type, i.tracer.kind, i.tracer.strides is not None) for i in inputs.items
-        ]
+        self.expected = list(map(Expected.of, inputs.items))
         self._subclasses = [subclass_of(inputs.subclassed.get(item.var)) for item in inputs.items]
         self.overlaps = overlaps(values, self.written)
         self.argument_count, self.input_names = len(signature.leaves), inputs.names

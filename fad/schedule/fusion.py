@@ -101,6 +101,8 @@ def _fused(first: Loop, second: Loop, outer: tuple[Axis, ...]) -> Loop | None:
     shorter, longer = sorted((first.axis, second.axis))
     if shorter.number != longer.number or longer.extent - shorter.extent > min(4, shorter.extent // 8):
         return None
+    if first.limit != second.limit or (first.limit and shorter != longer):
+        return None
     if not _shares_data(first, second, longer.extent):
         return None
     if shorter != longer and any(isinstance(s, Call) for s in walk([first, second])):
@@ -109,7 +111,7 @@ def _fused(first: Loop, second: Loop, outer: tuple[Axis, ...]) -> Loop | None:
     if any(a + b > most for a, b, most in sizes):
         return None
     first, second = _stretched(first, longer), _stretched(second, longer)
-    joined = Loop(longer, first.body + second.body)
+    joined = Loop(longer, first.body + second.body, limit=first.limit)
     if not may_fuse(first, second, joined, outer):
         return None
     if joined.is_innermost and suits_lanes(first) != suits_lanes(second):
@@ -120,7 +122,7 @@ def _fused(first: Loop, second: Loop, outer: tuple[Axis, ...]) -> Loop | None:
     body = list(first.body)
     for statement in second.body:
         _append(body, statement, (*outer, longer))
-    return Loop(longer, tuple(body))
+    return Loop(longer, tuple(body), limit=first.limit)
 
 
 def _shares_data(first: Loop, second: Loop, extent: int) -> bool:

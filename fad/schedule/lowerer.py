@@ -14,15 +14,17 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from fad.errors import Source
-from fad.loops.arrays import Array
-from fad.loops.exprs import Buffer, Role, literal
+from fad.loops.arrays import Array, Limits
+from fad.loops.exprs import Buffer, Role, as_index, literal
 from fad.loops.index import Axis, Index, ravel, unravel
 from fad.loops.statements import Call, Loop, Order, Region, Routine, Statement
 from fad.ops.movement import Reshape
+from fad.ops.ragged import Sized
 from fad.schedule import policy
-from fad.schedule.nests import nest
+from fad.schedule.nests import masked_nest, nest
 from fad.schedule.ordering import reads_first
 from fad.tape import INDEX, Atom, Const, Equation, Tape, Type
+from fad.transforms.lengths import Length, Lengths, length_of, used_lengths
 
 
 def _is_one_to_one(region: Region) -> bool:
@@ -45,8 +47,16 @@ class Lowerer:
     """Implements `loops.arrays.Lowering` for one tape. A sub-tape gets a lowerer of its own."""
 
     def __init__(
-        self, constants: Mapping[Atom, Array], number: Callable[[Any], int], parent: Lowerer | None = None
+        self,
+        constants: Mapping[Atom, Array],
+        number: Callable[[Any], int],
+        parent: Lowerer | None = None,
+        stops_early: bool = True,
     ) -> None:
+        """Unless it `stops_early`, loops run to their capacity, and mask what they must not do there."""
+        self.stops_early = stops_early
+        self._used: dict[Atom, Lengths] = {}
+        self._lengths: dict[Atom, Index | None] = {}  # once computed, as indices that no later store changes
         self.constants, self.number, self._parent = constants, number, parent
         self._handed_on: set[Atom] = set()  # the arrays of unknown length that are outputs, or become ones
         self.statements: list[Statement] = []
@@ -79,6 +89,9 @@ class Lowerer:
             if not self._handed_on.isdisjoint(equation.outputs) and equation.op.cheap:
                 self._handed_on.update(equation.inputs)
         outputs, in_memory = set(tape.outputs), policy.read_from_memory(tape)
+        self._used = used_lengths(tape.equations, tape.outputs) if self.stops_early else {}
+        sized = (e.op.parts(e.inputs)[1] for e in tape.equations if isinstance(e.op, Sized))
+        self._lengths = {length_of(atom).atom: None for lengths in sized for atom in lengths}
         for var, array in zip(tape.inputs, inputs, strict=True):
             self._bind(var, array)
         ordered = reads_first(tape.equations[:first_write]) + reads_first(tape.equations[first_write:])
@@ -129,7 +142,7 @@ class Lowerer:
 
     def _read(self, atom: Atom) -> Array:
         if not isinstance(atom, Const):
-            return self._values[atom]
+            return self._limited(atom, self._values[atom])
         if atom.data.ndim == 0:
             return Array(atom.shape, literal(atom.data, atom.dtype))
         if atom in self.constants:
@@ -141,10 +154,28 @@ class Lowerer:
 
     def _bind(self, atom: Atom, array: Array) -> None:
         self._forget(atom)
+        if atom in self._lengths and self._lengths[atom] is None:
+            array = self.copy(array, "a length") if array.expr.buffers else array
+            self.owned -= array.expr.buffers
+            self._lengths[atom] = as_index(array.expr)
         if self._uses[atom]:
             self._values[atom] = array
+            self._limited(atom, array)
             for buffer in array.expr.buffers:
                 self._readers[buffer][atom] = None
+
+    def _limit(self, length: Length | None) -> Index | None:
+        if length is None:
+            return None
+        index = self._lengths[length.atom] if length.atom.fill is None else Index(length.atom.fill)
+        return index and index * length.factor
+
+    def _limited(self, atom: Atom, array: Array) -> Array:
+        """Gives a live value the limits that are known by now."""
+        limits = tuple(map(self._limit, self._used.get(atom, ())))
+        if limits != array.limits:
+            array = self._values[atom] = Array(array.shape, array.expr, limits)
+        return array
 
     def _forget(self, atom: Atom) -> None:
         array = self._values.pop(atom, None)
@@ -160,7 +191,7 @@ class Lowerer:
         """Whether it is cheaper to move the live readers of some memory than to use other memory."""
         room = target.size
         for atom in self._readers[_buffer(target)]:
-            room -= 0 if atom is but else atom.size
+            room -= 0 if atom is but or any(self._values[atom].limits) else atom.size
             if room <= 0:
                 return False
         return _buffer(target) in self.owned
@@ -206,7 +237,7 @@ class Lowerer:
     def block(
         self, tape: Tape, inputs: Sequence[Array], targets: Sequence[Array | None]
     ) -> tuple[tuple[Statement, ...], list[Array]]:
-        inner = Lowerer(self.constants, self.number, self)
+        inner = Lowerer(self.constants, self.number, self, self.stops_early)
         inner._source = self._source
         body = inner.run(
             tape, inputs, targets, [_buffer(target) for target in targets if target and target.size]
@@ -214,6 +245,17 @@ class Lowerer:
         return body, [
             inner._read(atom) for atom, target in zip(tape.outputs, targets, strict=True) if not target
         ]
+
+    def limits(self) -> Limits:
+        assert self._equation is not None
+        var = self._equation.outputs[0]
+        return tuple(map(self._limit, self._used.get(var, [None] * var.ndim)))
+
+    def length(self, position: int) -> Index:
+        assert self._equation is not None
+        index = self._limit(length_of(self._equation.inputs[position]))
+        assert index is not None
+        return index
 
     def top_of_stack(self) -> Array | None:
         owner = self
@@ -230,7 +272,8 @@ class Lowerer:
         self.statements = outer
 
     def assign(self, target: Array, value: Array, combine: str | None = None, in_order: int = 0) -> None:
-        self.statements += nest(target, value, combine, in_order, self._source)
+        build = nest if self.stops_early or not any(value.limits) else masked_nest
+        self.statements += build(target, value, combine, in_order, self._source)
 
     def allocate(self, type: Type, reason: str, result: int | None = 0) -> Array:
         target = (

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
+import functools
 import itertools
 import math
 
 from fad.errors import Source
-from fad.loops.arrays import SHORT, Array, is_tiny, placeholders
-from fad.loops.exprs import Buffer, Expr, Load
+from fad.loops.arrays import SHORT, Array, Point, is_tiny, placeholders
+from fad.loops.exprs import Buffer, Expr, Load, apply, position
 from fad.loops.index import ZERO, Axis, Index
 from fad.loops.statements import Block, Call, Loop, Order, Statement, Store, walk, with_blocks
+from fad.tape import BOOL
 
 _FEW_ROWS, _VERY_LONG = 12, 16_384
 REUSE = 16  # passes over an array that pay for transposing it
@@ -52,16 +55,41 @@ def nest(target: Array, value: Array, combine: str | None, in_order: int, source
     assert shape == value.shape and (combine or target.dtype == value.dtype)
     if target.size == 0:
         return ()
-    if is_tiny(shape):
+    limits = {d: limit for d, limit in enumerate(value.limits) if limit}
+    if is_tiny(shape) and not limits:
         points = itertools.product(*(map(Index, range(n)) for n in shape))
         return tuple(s for at in points for s in _store(target.at(at), value.at(at), combine, source))
     # Axes are named by depth and extent, so nests that can be fused already share their variables.
-    axes = {d: Axis(depth, shape[d]) for depth, d in enumerate(_axis_order(target, value, in_order))}
+    order = [d for d in limits if shape[d] == 1] + _axis_order(target, value, in_order)
+    axes = {d: Axis(depth, shape[d]) for depth, d in enumerate(order)}
     at = [Index.of(axes[d]) if d in axes else ZERO for d in range(len(shape))]
     body = _store(target.at(at), value.at(at), combine, source)
     for d, axis in reversed(axes.items()):
-        body = (Loop(axis, body, Order.SERIAL if d < in_order else Order.ANY),) if body else ()
+        body = (Loop(axis, body, Order.SERIAL if d < in_order else Order.ANY, limits.get(d)),) if body else ()
     return body
+
+
+def masked_nest(
+    target: Array, value: Array, combine: str | None, in_order: int, source: Source | None
+) -> Block:
+    """Likewise over all elements, with stores that do nothing beyond the value's limits."""
+
+    def is_used(at: Point) -> Expr:
+        tests = (
+            apply("less", BOOL, position(i), position(n)) for i, n in zip(at, value.limits, strict=True) if n
+        )
+        return functools.reduce(lambda a, b: apply("bitwise_and", BOOL, a, b), tests)
+
+    # The test rides through the nest as an operand, so that it gets the same axes as the value.
+    paired = Array(value.shape, apply("masked", value.dtype, value.expr, Array.of(value.shape, is_used).expr))
+
+    def unpaired(s: Statement) -> Statement:
+        if not isinstance(s, Store):
+            return with_blocks(s, [list(map(unpaired, block)) for block in s.blocks])
+        element, test = s.value.children
+        return dataclasses.replace(s, value=element, when=test)
+
+    return tuple(map(unpaired, nest(target, paired, combine, in_order, source)))
 
 
 def kernels(block: Block) -> list[Statement]:

@@ -14,6 +14,7 @@ from fad.tape.primitive import Duals as Duals
 from fad.tape.primitive import Maybe as Maybe
 from fad.tape.primitive import Primitive as Primitive
 from fad.tape.primitive import Sweep as Sweep
+from fad.tape.sizes import full as full
 from fad.tape.types import DYNAMIC as DYNAMIC
 from fad.tape.types import Atom as Atom
 from fad.tape.types import Const as Const
@@ -23,4 +24,3 @@ from fad.tape.types import Tape as Tape
 from fad.tape.types import Type as Type
 from fad.tape.types import Var as Var
 from fad.tape.types import constant as constant
-from fad.tape.types import full as full

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fad.errors import EscapedTracerError, Source, UnsupportedDTypeError, UnsupportedError, user_source
+from fad.tape.sizes import exact, varies
 from fad.tape.types import Atom, Const, Equation, Tape, Type, Var, constant, full
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ class Builder:
         self.repeated: set[Atom] = set()  # results of loops whose checks a later loop makes again
         self.starts: dict[Atom, Atom] = {}  # for inputs of sub-tapes: the first value, or the array of all
         self.slots: dict[Hashable, Const] = {}  # the constants that tell a program what to call
+        # Set on a root once it has sizes at run time: emits the equations that involve them.
+        self.padding: Callable[[Primitive, Sequence[Atom]], tuple[Atom, ...] | None] | None = None
         self._known: dict[Hashable, tuple[Atom, ...]] = {}
 
     def child(self) -> Builder:
@@ -43,10 +46,13 @@ class Builder:
         return Builder(self)
 
     def new_input(self, type: Type) -> Var:
+        type = type._replace(shape=tuple(map(int, type.shape))) if varies(type.shape) else type
         self.inputs.append(Var(type, self.depth))
         return self.inputs[-1]
 
     def emit(self, op: Primitive, inputs: Sequence[Atom]) -> tuple[Atom, ...]:
+        if self.root.padding and (padded := self.root.padding(op, inputs)) is not None:
+            return padded
         key = (op, *[atom.key for atom in inputs])
         results = self._known.get(key)
         if results is None:
@@ -95,6 +101,8 @@ class Builder:
 
     def finish(self, outputs: Sequence[Atom]) -> tuple[Tape, list[Var]]:
         """The tape, and the outer variables that it uses, which are its first inputs."""
+        with building(self):
+            outputs = list(map(exact, outputs))
         return close(self.inputs, self.equations, outputs)
 
 

@@ -83,7 +83,7 @@ class Atom(Typed):
     """An operand. Its operators emit equations, so that rules read as formulas; `==` stays identity."""
 
     __slots__ = ("depth", "type")
-    operations: ClassVar[dict[str, Callable[..., Atom]]] = {}  # the elementwise rows, for the operators below
+    operations: ClassVar[dict[str, Callable[..., Atom]]] = {}  # filled by fad.ops, for the layers below it
     type: Type
     depth: int  # of the innermost sub-tape whose inputs this depends on; 0 for the root's, -1 for none
 

@@ -9,6 +9,7 @@ from typing import Any
 from fad import tree
 from fad.ops.movement import or_zeros
 from fad.tape import Atom, Maybe
+from fad.tape.sizes import exact, padded, ragged, varies
 from fad.trace.leaves import as_host
 from fad.trace.lifting import lift, wrap
 from fad.trace.tracer import Kind, Tracer
@@ -32,6 +33,7 @@ def with_own_cell(value: Atom, model: Tracer) -> Tracer:
 
 
 def derivative_like(value: Maybe, model: Tracer) -> Tracer:
+    value = ragged(padded(value), model.shape) if value and varies(model.shape) else value
     return wrap(or_zeros(value, model.type), Kind.ARRAY if model.kind is Kind.ARRAY else Kind.SCALAR)
 
 
@@ -62,7 +64,12 @@ class Flat:
 
     @property
     def atoms(self) -> list[Atom]:
-        return [number.atom for number in self.numbers]
+        """Sizes at run time get guards."""
+        return [exact(number.atom) for number in self.numbers]
+
+    @property
+    def padded(self) -> list[Atom]:
+        return [padded(number.atom) for number in self.numbers]
 
     @property
     def statics(self) -> list[Any]:
@@ -81,6 +88,10 @@ class Flat:
 
     def with_atoms(self, atoms: Sequence[Atom]) -> Any:
         return self.with_numbers([wrap_like(a, model) for a, model in zip(atoms, self.numbers, strict=True)])
+
+    def with_padded(self, atoms: Sequence[Atom]) -> Any:
+        """For arrays with the shapes of its own, as a tape holds them."""
+        return self.with_atoms([ragged(a, model.shape) for a, model in zip(atoms, self.numbers, strict=True)])
 
     def derivatives(self, values: Sequence[Maybe]) -> Any:
         """A tree of this shape with None for the static leaves."""

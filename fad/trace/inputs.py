@@ -12,7 +12,9 @@ import numpy as np
 from fad.errors import UnsupportedError
 from fad.loops.index import row_major
 from fad.ops.gather import copy_elements
-from fad.tape import Atom, building, constant
+from fad.ops.packing import Argument
+from fad.tape import Atom, Shape, Type, building, constant
+from fad.tape.sizes import Size, as_atom, capacities, ragged, varies
 from fad.trace.leaves import as_host, is_on_gpu, kind_of, type_of
 from fad.trace.trace import Trace
 from fad.trace.tracer import Kind, Tracer
@@ -63,19 +65,23 @@ class Inputs:
         self.subclassed: dict[Atom, Any] = {}  # those of a subclass of ndarray, by their inputs
         self.on_gpu: dict[int, Any] = {}  # the leaves for which the trace holds a copy
 
-    def read(self, leaf: Any, what: str) -> Tracer:
+    def read(self, leaf: Any, what: str, shape: Shape | None = None) -> Tracer:
         """A new input for a numeric leaf of any library."""
         self.names[len(self.items)] = what
         if is_on_gpu(leaf):
             self.on_gpu[len(self.items)] = leaf
-        return self.add(as_host(leaf, what))
+        return self.add(as_host(leaf, what), shape)
 
-    def add(self, value: Any) -> Tracer:
-        """A new input of the root tape, which has `value` on this call."""
+    def add(self, value: Any, shape: Shape | None = None) -> Tracer:
+        """A new input of the root tape, which has `value` on this call. Its `shape` may have sizes at run time."""
         type, kind = type_of(value), kind_of(value)
-        var = self.trace.new_input(type)
-        self.trace.values[var] = np.asarray(value, type.dtype)
+        var: Atom = self.trace.new_input(Type(capacities(shape or type.shape), type.dtype))
+        self.trace.values[var] = np.resize(value, var.shape) if shape else np.asarray(value, type.dtype)
         with building(self.trace):
+            if shape:
+                axes = tuple(d for d, n in enumerate(shape) if isinstance(n, Size))
+                var = ragged(Argument(var.shape, axes)(var, *(as_atom(shape[d]) for d in axes)), shape)
+                type = var.type
             cell = Cell(var)
             is_dense = kind is not Kind.ARRAY or value.flags.c_contiguous
             new = Input(value, Tracer(cell, (), type, kind, row_major(type.shape) if is_dense else None), var)
@@ -90,6 +96,11 @@ class Inputs:
                     if earlier.is_written:
                         self._share(earlier, [new])
         return new.tracer
+
+    @property
+    def is_ragged_written(self) -> bool:
+        """Whether an input with a size at run time is updated, under its own name or another."""
+        return any(item.is_written and varies(item.var.shape) for item in self.items)
 
     def given(self, tracer: Tracer) -> Input | None:
         """The input that an array is, also where a transformation has given the function a stand-in for it."""

@@ -18,7 +18,9 @@ from fad.errors import (
 from fad.loops.index import row_major
 from fad.tape import Atom, constant
 from fad.tape.dtypes import NUMBERS, promote
+from fad.tape.sizes import Size, agree, capacity
 from fad.trace.leaves import as_host, kind_of
+from fad.trace.sizes.symbols import Sizes
 from fad.trace.trace import require
 from fad.trace.tracer import Kind, Tracer
 from fad.trace.views import Cell
@@ -34,6 +36,9 @@ def wrap(atom: Atom, kind: Kind | None = None, ordered: bool = True) -> Tracer:
     )
 
 
+Sizes.as_number = staticmethod(lambda atom: wrap(atom, Kind.NUMBER))
+
+
 def is_ordered(x: Any) -> bool:
     """Whether NumPy would lay out a result computed from `x` in row-major order."""
     if isinstance(x, list | tuple):
@@ -41,7 +46,7 @@ def is_ordered(x: Any) -> bool:
     if not isinstance(x, Tracer | np.ndarray) or x.ndim < 2:
         return True
     if x.strides is None:
-        return sum(n > 1 for n in x.shape) < 2
+        return sum(capacity(n) > 1 for n in x.shape) < 2
     steps = [abs(stride) for stride, n in zip(x.strides, x.shape, strict=True) if stride and n > 1]
     return steps == sorted(steps, reverse=True)
 
@@ -52,7 +57,7 @@ def has_tracer(x: Any) -> bool:
 
 def joined(items: Sequence[Atom]) -> Atom:
     """The array that a list of these makes. They have one dtype."""
-    if len({item.shape for item in items}) > 1:
+    if not all(item.shape is items[0].shape or agree(item.shape, items[0].shape) for item in items):
         shapes = ", ".join(dict.fromkeys(str(item.shape) for item in items))
         raise ShapeError(f"an array cannot be made of items with different shapes: {shapes}.")
     return ops.concatenate([ops.reshape(item, (1, *item.shape)) for item in items])
@@ -62,6 +67,8 @@ def lift(x: Array) -> Tracer:
     """`x` as a tracer. Python numbers stay weakly typed."""
     if isinstance(x, Tracer):
         return x
+    if type(x) is Size:
+        return lift(x.judge.number(x))
     if has_tracer(x):
         items = [lift(item) for item in x]
         dtype = promote({item.dtype for item in items})
@@ -95,7 +102,7 @@ def atom(x: Array) -> Atom:
 
 
 def is_weak(x: Array) -> bool:
-    return type(x) in NUMBERS or (isinstance(x, Tracer) and x.kind is Kind.NUMBER)
+    return type(x) in NUMBERS or type(x) is Size or (isinstance(x, Tracer) and x.kind is Kind.NUMBER)
 
 
 def convert(x: Array, dtype: np.dtype) -> Atom:

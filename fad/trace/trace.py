@@ -17,8 +17,10 @@ from fad.ops import table
 from fad.ops.check import Check, Failed, Fault
 from fad.tape import Atom, Builder, Var, building, constant, current, emit
 from fad.tape.builder import Names, state
+from fad.tape.sizes import Ragged, capacity, exact
 from fad.trace.decisions import Decision
 from fad.trace.demand import Evaluate, OnDemand
+from fad.trace.sizes.symbols import Sizes
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Trace(Builder):
         self.catches = False  # a `try` is around a loop or a branch that may fail
         self._frame: FrameType | None = None  # the one that called the traced function
         self.ranges: dict[Atom, tuple[int, int]] = {}  # of integers such as loop counters; they spare checks
+        self.sizes = Sizes(self)
         self.underived: set[Atom] = set()  # known to carry no derivative
         self.widenings: set[Source] = set()  # the lines where a scalar makes a float32 array float64
         self.untraceable: frozenset[object] = frozenset()  # code that an earlier attempt has failed in
@@ -124,6 +127,8 @@ class Trace(Builder):
                 "loop, the branches of fad.cond or the lanes of fad.vmap.",
                 "Use np.where, fad.cond or fad.while_loop for a decision, and keep sizes fixed.",
             )
+        if type(atom) is Ragged:
+            return self.peek(atom.padded)[tuple(slice(self.sizes.value(n)) for n in atom.shape)]
         try:
             value = self.values.demand(atom).view()
         except Failed as failure:
@@ -133,18 +138,19 @@ class Trace(Builder):
 
     def assume(self, atom: Atom, purpose: str = "a Python value") -> np.ndarray:
         """The value on this call, with a guard that sends a call with any other to a trace of its own."""
-        value = self.peek(atom, purpose)
+        value, atom = self.peek(atom, purpose), exact(atom)
         if not self.is_static(atom):
             with self._at_root(atom) as same:
                 holds = table.equal(same, constant(value))
                 if atom.is_inexact:
                     holds = holds | (table.isnan(same) & constant(np.isnan(value)))
                 emit(Check(True, None, user_source()), holds)
+            self.sizes.note_guard(atom)
         return value
 
     def require(self, holds: Atom, fault: Fault, detail: Atom | None = None) -> None:
         """Makes the program fail with `fault` unless all of `holds` is true."""
-        if holds.fill is True or holds.size == 0:
+        if holds.fill is True or capacity(holds.size) == 0:
             return
         operands = [holds] if detail is None else [holds, ops.broadcast(detail, holds.shape)]
         decided = current() is self

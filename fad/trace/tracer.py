@@ -21,6 +21,7 @@ from fad import versions
 from fad.errors import DTypeError, UnsupportedAttributeError, UnsupportedError
 from fad.ops import table
 from fad.tape import Atom, Shape, Type
+from fad.tape.sizes import Ragged, settled, varies
 from fad.tape.types import Typed
 from fad.trace.decisions import decision
 from fad.trace.trace import active_trace, this_trace
@@ -78,6 +79,7 @@ class Tracer(Typed):
     def __init__(
         self, cell: Cell, steps: tuple[Step, ...], type: Type, kind: Kind, strides: Shape | None
     ) -> None:
+        strides = None if len(type.shape) > 1 and varies(type.shape) else strides
         self.cell, self.steps, self.type, self.kind, self.strides = cell, steps, type, kind, strides
         self.undecided: Any = (
             None  # for a number whose type depends on values: see fad.numpy.protocol.undecided
@@ -86,7 +88,8 @@ class Tracer(Typed):
     @property
     def atom(self) -> Atom:
         """The present value."""
-        return self.cell.read(self.steps)
+        value = self.cell.read(self.steps)
+        return settled(value) if type(value) is Ragged else value
 
     def write(self, value: Atom) -> None:
         """Replaces every element, for all views of the same memory to see."""

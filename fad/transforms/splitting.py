@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from fad.ops.ragged import Put, Trim
 from fad import ops
 from fad.errors import UnsupportedDTypeError
 from fad.ops.complex.parts import (
@@ -122,9 +123,14 @@ def _in_parts(op: Primitive, inputs: Sequence[Atom]) -> Atom:
             return _running(op.axis, 1, lambda last, x: last * x, *inputs)
         case Recurrence():
             return _running(op.axis, 0, lambda last, a, b: strong_multiply(a, last) + b, *inputs)
+        case Trim(ragged, fill):
+            x, y = parts(inputs[0])
+            return from_parts(op(x, *inputs[1:]), Trim(ragged, fill and 0)(y, *inputs[1:]))
         case Linear() | Reduce() | Cumulate():
             return partwise(lambda part: op(part, *inputs[1:]), inputs[0])
-        case Update() | Concatenate() | Scatter() | Elementwise():  # the other rows have been expanded
+        case (
+            Update() | Concatenate() | Scatter() | Put() | Elementwise()
+        ):  # the other rows have been expanded
             x, y = (op(*(parts(z)[k] if z.is_complex else z for z in inputs)) for k in range(2))
             return from_parts(x, y)
     raise UnsupportedDTypeError(

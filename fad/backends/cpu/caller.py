@@ -41,6 +41,7 @@ Head = enum.IntEnum(
 Field = enum.IntEnum("Field", "FORM TYPE DTYPE NDIM SHAPE NBYTES FLAGS HOME DATA", start=0)
 Form = enum.IntEnum("Form", "ARRAY SCALAR INT", start=0)  # a Python float is laid out as a NumPy scalar is
 DENSE, WRITEABLE = 0x0001 | 0x0100, 0x0400  # C-contiguous and aligned
+ANY_LENGTH = -1  # in an input's shape. Its NBYTES is then minus the size of an element
 
 _BODY = object.__basicsize__  # where an object's own fields begin; its type is the word before
 _DATA, _NDIM, _SHAPE, _DTYPE, _FLAGS = (_BODY + offset for offset in (0, 8, 16, 40, 48))
@@ -66,7 +67,7 @@ class _Caller:
         total = b.add(self.given, self.results)
         self.pointers, self.cells = b.alloca(I64, total), b.alloca(I64, b.add(total, total))
         self.detail, self.overflow, self.next = b.alloca(F64), b.alloca(I32), b.alloca(I64)
-        self.block = b.alloca(I64)
+        self.block, self.nbytes = b.alloca(I64), b.alloca(I64)
         self.refusal = b.append_basic_block("refusal")
 
     def peek(self, address: ir.Value, offset: int = 0, kind: ir.Type = I64) -> ir.Value:
@@ -120,9 +121,8 @@ class _Caller:
                 self.equal(b.and_(self.peek(item, _FLAGS, I32), field(Field.FLAGS)), field(Field.FLAGS))
             )
             with llvm.counted(b, i64(0), field(Field.NDIM)) as d:
-                self.expect(
-                    self.equal(self.word(self.peek(item, _SHAPE), d), self.word(field(Field.SHAPE), d))
-                )
+                length, wanted = self.word(self.peek(item, _SHAPE), d), self.word(field(Field.SHAPE), d)
+                self.expect(b.or_(self.equal(length, wanted), self.equal(wanted, ANY_LENGTH)))
             dtypes = self.peek(item, _DTYPE), field(Field.DTYPE)
             with b.if_then(b.not_(self.equal(*dtypes)), likely=False):
                 self.expect(b.not_(self.equal(self.api("PyArray_EquivTypes", *dtypes, result=I8), 0)))
@@ -134,7 +134,14 @@ class _Caller:
 
         def extent(k: ir.Value) -> tuple[ir.Value, ir.Value]:
             start = b.load(b.gep(self.pointers, [k]))
-            return start, b.add(start, self.record(k)(Field.NBYTES))
+            field, nbytes = self.record(k), self.nbytes
+            b.store(field(Field.NBYTES), nbytes)
+            with b.if_then(b.icmp_signed("<", b.load(nbytes), i64(0))):
+                b.store(b.neg(b.load(nbytes)), nbytes)
+                with llvm.counted(b, i64(0), field(Field.NDIM)) as d:
+                    length = self.word(self.peek(self.word(self.objects, k), _SHAPE), d)
+                    b.store(b.mul(b.load(nbytes), length), nbytes)
+            return start, b.add(start, b.load(nbytes))
 
         with llvm.counted(b, i64(0), self.inputs) as k:
             is_written = self.equal(self.record(k)(Field.FLAGS), DENSE | WRITEABLE)

@@ -15,7 +15,7 @@ from llvmlite import binding, ir
 from numba.core.compiler_lock import global_compiler_lock
 
 from fad.backends.cpu import blas, callback, caller, codegen, fourier, interrupts, jit, pool
-from fad.backends.cpu.caller import DENSE, WRITEABLE, Field, Form, Head
+from fad.backends.cpu.caller import ANY_LENGTH, DENSE, WRITEABLE, Field, Form, Head
 from fad.backends.cpython import capsule_address, python_function
 from fad.backends.failure import Failure
 from fad.schedule.cpu.pipeline import cpu_program
@@ -111,9 +111,17 @@ def _definition(entry: Native) -> _MethodDefinition:
 
 
 def as_function(
-    entry: Native, program: Native, job: Job, input_kinds: Sequence[Kind], result_kinds: Sequence[Kind]
+    entry: Native,
+    program: Native,
+    job: Job,
+    input_kinds: Sequence[Kind],
+    result_kinds: Sequence[Kind],
+    ragged: Sequence[Sequence[int]] = (),
 ) -> Callable[..., Any]:
-    """A builtin function of the job's inputs. `entry` is the compiled caller."""
+    """A builtin function of the job's inputs. `entry` is the compiled caller.
+
+    `ragged` has, for each input, the axes whose lengths it need not check.
+    """
     scratch = _Scratch.holding(program.scratch_bytes)
     definition = _definition(entry)  # of racing threads' definitions, the cache keeps only one
     kept: list[Any] = [definition, program, scratch]  # all that the function and its table point to
@@ -129,7 +137,7 @@ def as_function(
             Field.DTYPE: id(type.dtype),
             Field.NDIM: len(shape),
             Field.SHAPE: shape.ctypes.data,
-            Field.NBYTES: min(type.nbytes, 2**62),
+            Field.NBYTES: -type.dtype.itemsize if ANY_LENGTH in type.shape else min(type.nbytes, 2**62),
             Field.FLAGS: flags,
             Field.HOME: -1 if home is None else home,
             Field.DATA: data,
@@ -151,7 +159,8 @@ def as_function(
     }
     table = [head[name] for name in Head]
     for i, (var, kind) in enumerate(zip(job.tape.inputs, input_kinds, strict=True)):
-        table += record(var.type, kind, flags=DENSE | WRITEABLE * (i in job.aliases))
+        shape = tuple(ANY_LENGTH if ragged and d in ragged[i] else n for d, n in enumerate(var.shape))
+        table += record(Type(shape, var.dtype), kind, flags=DENSE | WRITEABLE * (i in job.aliases))
     for constant in constants:
         table += record(constant.type, Kind.ARRAY, data=constant.data.ctypes.data)
     for atom, kind, home in zip(job.tape.outputs, result_kinds, job.aliases, strict=True):

@@ -212,6 +212,7 @@ def _edge_tests(loop: Loop, nodes: Collection[Expr]) -> list[Bound]:
 
 def emit_lanes(outer: Scalars, loop: Loop, stop: ir.Value) -> None:
     b, nodes = outer.b, _nodes(loop)
+    stop = intrinsic(b, "smax", stop, i64(0)) if loop.limit else stop
     stores = [s for s in loop.body if isinstance(s, Store)]
     totals = {
         _sum_key(s): s

@@ -32,7 +32,7 @@ from fad.capture.state.kinds import (
     own_attribute,
 )
 from fad.capture.state.origins import Origin
-from fad.capture.state.values import canonical, plain_type
+from fad.capture.state.values import canonical, mapped, plain_type
 from fad.capture.state.watcher import Watcher
 from fad.errors import UnsupportedError
 from fad.trace.tracer import ATTRIBUTES, Kind, Tracer
@@ -215,7 +215,7 @@ def _of_tracer(watcher: Watcher, tracer: Tracer, name: str) -> Any:
         _guard_absence(watcher, name)
         raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
     if name in ("shape", "dtype", "ndim", "size"):
-        return getattr(tracer, name)
+        return mapped(canonical, getattr(tracer, name))
     if callable(getattr(kind, name)):
         return types.MethodType(Member(name, True), tracer)
     if name in ("real", "imag") and tracer.kind is Kind.NUMBER and kind is not complex:

@@ -12,6 +12,7 @@ from fad.errors import TreeError
 from fad.numpy.protocol.operators import is_stand_in
 from fad.numpy.protocol.undecided import decided
 from fad.tape import Const, dtypes
+from fad.tape.sizes import Size
 from fad.trace.lifting import constant_tracer
 from fad.trace.tracer import Kind, Tracer
 
@@ -31,6 +32,8 @@ def plain_type(value: Any) -> type:
 def canonical(value: Any) -> Any:
     """The form in which hooked code holds a result: arrays are tracers, and constant numbers are plain."""
     kind = type(value)
+    if kind is Size:
+        return value.judge.number(value)
     if kind is Tracer and value.kind is not Kind.ARRAY and not value.undecided:
         atom = value.cell.value
         return value.as_plain(atom.value) if type(atom) is Const and not value.steps else value

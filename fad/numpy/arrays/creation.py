@@ -21,15 +21,24 @@ from fad.numpy.protocol.core import as_dtype, as_order, as_shape, fitted, guarde
 from fad.numpy.protocol.registry import implements
 from fad.numpy.protocol.steps import laid_out, view_or_copy
 from fad.tape import FLOAT, INDEX
+from fad.tape.sizes import Size, as_atom, capacity, least
 from fad.trace.lifting import Array, convert, is_ordered, lift, wrap
-from fad.trace.trace import require
+from fad.trace.trace import require, this_trace
 from fad.trace.tracer import FUNCTIONS, REWRITE, Kind, Tracer
+
+
+def _not_negative(n: Any) -> Any:
+    """A size at run time gets a check."""
+    if type(n) is not Size or least(n) >= 0:
+        return n
+    require(as_atom(n) >= 0, lambda _: ShapeError("negative dimensions are not allowed."))
+    return this_trace().sizes.extreme(max, n, 0)
 
 
 @implements(np.full, view=True)
 def full(shape: Any, fill_value: Array, dtype: Any = None, order: str = "C") -> Tracer:
-    shape = as_shape(shape)
-    if min(shape, default=0) < 0:
+    shape = tuple(map(_not_negative, as_shape(shape)))
+    if any(n < 0 for n in shape):
         raise ShapeError(f"negative dimensions are not allowed: {shape}.")
     value = fitted(convert(fill_value, as_dtype(dtype, lift(fill_value).dtype)), shape)
     return laid_out(value, as_order(order, "C", "CF"))
@@ -72,7 +81,7 @@ def array(
     )
     x = wrap(stored(object, as_dtype(dtype)), ordered=is_ordered(object)) if is_whole else lift(object)
     dtype, order = as_dtype(dtype, x.dtype), as_order(order, "K")
-    is_free = order in "KA" or x.size < 2
+    is_free = order in "KA" or capacity(x.size) < 2
     if not (is_free or copy) and x.strides is None and x.kind is Kind.ARRAY and dtype == x.dtype:
         x, is_free = view_or_copy(x, laid_out(x.atom, order).strides), True
     has_order = is_free or is_contiguous(x if order == "C" else x.T)
@@ -159,12 +168,27 @@ def arange(*bounds: Any, dtype: Any = None, **named: Any) -> Array:
         bounds, dtype = bounds[:-1], bounds[-1]
     if any(not is_fixed(x) and x.dtype.kind in "fc" for x in (*bounds, *named.values())):
         return _float_range(dtype, *bounds, **named)
+    if not named and (counted := _integer_range(*bounds)):
+        return ops.cast(counted, as_dtype(dtype, INDEX))
     plain = lambda x: guarded(x, "a bound of np.arange")
     values = np.arange(*map(plain, bounds), dtype=dtype, **{name: plain(x) for name, x in named.items()})
     if values.dtype != INDEX or len(values) < 2:
         return lift(values)
     steps = ops.iota(values.shape) * int(values[1] - values[0])
     return steps + int(values[0])
+
+
+def _integer_range(start: Any = None, stop: Any = None, step: Any = 1) -> Any:
+    """None unless its bounds are to be found when the program runs."""
+    given = (0, start) if stop is None else (start, stop)
+    is_whole = lambda x: type(x) in (int, Size) or (type(x) is Tracer and not x.ndim and x.dtype == INDEX)
+    if type(step) is not int or not step or not all(map(is_whole, given)) or is_fixed(list(map(lift, given))):
+        return None
+    sizes, (first, last) = this_trace().sizes, (lift(x).atom for x in given)
+    if not sizes.may_vary([first, last]):
+        return None
+    span = sizes.bounded((sizes.of(last) - sizes.of(first)) * (1 if step > 0 else -1))
+    return ops.iota((sizes.extreme(max, (span + abs(step) - 1) // abs(step), 0),)) * step + first
 
 
 def _float_range(dtype: Any, start: Any = 0.0, stop: Any = None, step: Any = 1) -> Tracer:

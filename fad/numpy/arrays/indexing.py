@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, IndexingError
 from fad.loops.index import row_major
+from fad.numpy.arrays import slices
 from fad.numpy.protocol import steps
 from fad.numpy.protocol.casting import stored, stored_item
 from fad.numpy.protocol.core import common_shape, fitted
@@ -20,7 +22,9 @@ from fad.ops.affine import as_affine
 from fad.ops.movement import Iota
 from fad.ops.reduce import Cumulate
 from fad.tape import BOOL, INDEX, Atom, Type, constant, current, full
+from fad.tape.sizes import Size, agree, capacity, is_same, least, padded, ragged, varies
 from fad.trace.lifting import Array, atom, lift, wrap
+from fad.trace.sizes.padding import trimmed
 from fad.trace.trace import assume, require, this_trace
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer
 
@@ -33,24 +37,29 @@ def checked_index(index: Atom, extent: int, axis: int) -> Atom:
     index = ops.cast(index, INDEX)
     if isinstance(index.op, Iota):
         known = 0, index.size - 1
-    if known and known[0] >= 0 and known[1] < extent:
+    if known and known[0] >= 0 and known[1] < least(extent):
         return index
-    if not (known and known[0] >= -extent and known[1] < extent):
+    if not (known and known[0] >= -least(extent) and known[1] < least(extent)):
         fault = lambda i: IndexingError(f"index {i:.0f} is out of bounds for axis {axis} with size {extent}.")
         require((index >= -extent) & (index < extent), fault, index)
     return index if known and known[0] >= 0 else ops.where(index < 0, index + extent, index)
 
 
 def _true_positions(mask: Atom) -> list[Atom]:
-    """np.nonzero. The number of true elements is a size, so it gets a guard."""
+    """np.nonzero. The number of true elements is a size at run time, or else it gets a guard."""
     if this_trace().is_static(mask):
         return [constant(index) for index in np.nonzero(this_trace().peek(mask))]
+    mask = trimmed(padded(mask), mask.shape, fill=False)
     flat = ops.reshape(mask, (mask.size,))
     ones = ops.cast(flat, INDEX)
-    count = int(assume(ops.reduce("add", ones), "the number of elements that a mask selects"))
-    slots = ops.where(flat, Cumulate("add", 0)(ones) - 1, count)
-    packed = ops.scatter(full(Type((count + 1,), INDEX), 0), ops.iota(flat.shape), [slots], [0])
-    found = ops.window(packed, [range(count)])
+    total, sizes = ops.reduce("add", ones), this_trace().sizes
+    if total.depth > 0 or sizes.policy.masks:
+        count = sizes.symbol(total, 0, flat.size)
+    else:
+        count = int(assume(total, "the number of elements that a mask selects"))
+    slots = ops.where(flat, Cumulate("add", 0)(ones) - 1, capacity(count))
+    packed = ops.scatter(full(Type((capacity(count) + 1,), INDEX), 0), ops.iota(flat.shape), [slots], [0])
+    found = ragged(packed, (count,))
     if mask.ndim == 1:
         return [found]
     pairs = zip(row_major(mask.shape), mask.shape, strict=True)
@@ -59,7 +68,7 @@ def _true_positions(mask: Atom) -> list[Atom]:
 
 @implements(np.nonzero, method=True)
 def nonzero(a: Array) -> tuple[Atom, ...]:
-    if not lift(a).shape:
+    if not lift(a).ndim:
         raise ArgumentError("nonzero needs an array with at least one axis.")
     return tuple(_true_positions(ops.cast(atom(a), BOOL)))
 
@@ -70,7 +79,7 @@ def _entry(item: Any) -> Any:
         return item
     if isinstance(item, list | tuple) and not item:
         return lift(np.zeros(0, INDEX))
-    if not isinstance(item, Tracer | np.ndarray | np.bool_ | bool) and hasattr(item, "__index__"):
+    if not isinstance(item, Tracer | Size | np.ndarray | np.bool_ | bool) and hasattr(item, "__index__"):
         return operator.index(item)
     entry = None if isinstance(item, str) else lift(item)
     if entry is None or entry.dtype.kind in "fc":
@@ -104,10 +113,12 @@ def _entries(x: Tracer, key: Any) -> list[Any]:
 
 
 def _moving_slice(item: slice, extent: int) -> Atom | None:
-    """The positions of a slice such as i:i + 3, whose length is the same for every traced i."""
+    """The positions of a slice such as i:i + 3, if its length is the same for every traced i."""
     ends = item.start, item.stop
-    if item.step is not None or not all(
-        isinstance(end, Tracer) and end.type == Type((), INDEX) for end in ends
+    if (
+        type(extent) is Size
+        or item.step is not None
+        or not all(isinstance(end, Tracer) and end.type == Type((), INDEX) for end in ends)
     ):
         return None
     start, stop = (end.atom for end in ends)
@@ -121,12 +132,23 @@ def _moving_slice(item: slice, extent: int) -> Atom | None:
         if not assume(fits, "whether a slice lies inside its array"):
             return None
     elif not (known and known[0] >= 0 and known[1] <= extent - length):
-        fault = lambda i: IndexingError(
-            f"the slice {i:.0f}:{i + length:.0f} does not lie inside an axis of size {extent}.",
-            "Inside a compiled loop a slice must have the same length on every step, and count from the start.",
-        )
-        require(fits, fault, start)
+        return None
     return ops.iota((length,)) + start
+
+
+def _has_traced_bound(entry: Any) -> bool:
+    return type(entry) is slice and any(isinstance(end, Tracer | Size) for end in (entry.start, entry.stop))
+
+
+def _with_varying_slices(x: Tracer, entries: list[Any], spare: int) -> tuple[Tracer, list[Any]]:
+    """If the length of one slice varies, applies them all. Gives the view, and what is left of the key."""
+    if not (varies(x.shape) or any(map(_has_traced_bound, entries))):
+        return x, entries
+    axes = itertools.accumulate((spare if e is Ellipsis else _width(e) for e in entries), initial=0)
+    found = {axis: entry for axis, entry in zip(axes, entries, strict=False) if type(entry) is slice}
+    if not any(not _moving_slice(s, x.shape[d]) and slices.may_vary(s, x.shape[d]) for d, s in found.items()):
+        return x, entries
+    return slices.picked(x, found), [slice(None) if type(entry) is slice else entry for entry in entries]
 
 
 def _picked_first(x: Tracer, entries: list[Any], spare: int) -> tuple[Tracer, bool]:
@@ -147,18 +169,21 @@ def select(x: Tracer, key: Any) -> tuple[Tracer, bool]:
     has_ellipsis = any(entry is Ellipsis for entry in entries)
     is_advanced = any(isinstance(e, Tracer) and (e.kind is Kind.ARRAY or e.dtype == BOOL) for e in entries)
     spare = x.ndim - sum(map(_width, entries))
-    is_picking = any(isinstance(e, Tracer) or (type(e) is int and steps.is_row(x)) for e in entries)
+    ints_pick = steps.is_row(x) or varies(x.shape) or any(map(_has_traced_bound, entries))
+    is_picking = any(isinstance(e, Tracer) or (type(e) is int and ints_pick) for e in entries)
     if is_picking and not is_advanced:
         return _picked_first(x, entries, spare)
-    spans: list[range] = []
+    x, entries = _with_varying_slices(x, entries, spare)
+    spans: list[Any] = []
     shape: list[int] = []  # after slicing and adding axes, before any picking
     picks: dict[int, Atom] = {}  # by axis of `shape`
     moving: dict[int, Atom] = {}
     picking_entries: list[int] = []
 
-    def keep(span: range) -> None:
-        spans.append(span)
-        shape.append(len(span))
+    def keep(extent: int, part: slice = slice(None)) -> None:
+        is_ragged = type(extent) is Size and slices.is_whole(part)
+        spans.append(extent if is_ragged else range(extent)[part])
+        shape.append(extent if is_ragged else len(spans[-1]))
 
     for number, entry in enumerate(entries if has_ellipsis else [*entries, Ellipsis]):
         axis, picked_before = len(spans), len(picks)
@@ -166,20 +191,20 @@ def select(x: Tracer, key: Any) -> tuple[Tracer, bool]:
             shape.append(1)
         elif entry is Ellipsis:
             for extent in x.shape[axis : axis + spare]:
-                keep(range(extent))
+                keep(extent)
         elif isinstance(entry, slice):
             positions = _moving_slice(entry, x.shape[axis])
             if positions is not None:
                 moving[len(shape)] = positions
-            keep(range(x.shape[axis])[entry if positions is None else slice(None)])
+            keep(x.shape[axis], entry if positions is None else slice(None))
         elif _is_mask(entry):
-            if entry.shape != x.shape[axis : axis + entry.ndim]:
+            if not agree(entry.shape, x.shape[axis : axis + entry.ndim]):
                 raise IndexingError(
                     f"a mask of shape {entry.shape} does not match axis {axis} on of shape {x.shape}."
                 )
             for d, index in enumerate(_true_positions(ops.reshape(entry.atom, entry.shape or (1,)))):
                 picks[len(shape)] = index
-                keep(range(entry.shape[d])) if entry.shape else shape.append(1)
+                keep(x.shape[axis + d]) if entry.shape else shape.append(1)
         elif type(entry) is int and not is_advanced:
             if not -x.shape[axis] <= entry < x.shape[axis]:
                 raise IndexingError(
@@ -188,7 +213,7 @@ def select(x: Tracer, key: Any) -> tuple[Tracer, bool]:
             spans.append(range(x.shape[axis])[entry:][:1])
         else:
             picks[len(shape)] = checked_index(atom(entry), x.shape[axis], axis)
-            keep(range(x.shape[axis]))
+            keep(x.shape[axis])
         if len(picks) > picked_before:
             picking_entries.append(number)
 
@@ -233,12 +258,13 @@ def setitem(x: Tracer, key: Any, value: Array) -> None:
     if x.kind is not Kind.ARRAY:
         raise DTypeError(f"{x.kind.value} does not support item assignment.")
     mask: Any = _entry(key) if isinstance(key, Tracer | np.ndarray) else None
-    if _is_mask(mask) and mask.shape == x.shape[: mask.ndim]:
+    if _is_mask(mask) and agree(mask.shape, x.shape[: mask.ndim]):
         new = stored(value, x.dtype)
-        if new.ndim <= x.ndim - mask.ndim or new.size == 1:
+        if new.ndim <= x.ndim - mask.ndim or is_same(new.size, 1):
             # Every selected place gets the same value, so their number does not matter.
             row = fitted(new, x.shape[mask.ndim :])
-            x.write(ops.where(ops.reshape(mask.atom, mask.shape + (1,) * row.ndim), row, x.atom))
+            chosen = ops.where(ops.reshape(mask.atom, mask.shape + (1,) * row.ndim), row, x.atom)
+            x.write(ops.broadcast(chosen, x.shape))
             return
     view, is_view = select(x, key)
     view.write(fitted((stored_item if is_view or not view.shape else stored)(value, x.dtype), view.shape))

@@ -21,6 +21,7 @@ from fad.numpy.protocol.core import (
 )
 from fad.numpy.protocol.registry import implements
 from fad.tape import Atom
+from fad.tape.sizes import agree
 from fad.trace.lifting import Array, atom, convert, lift, wrap
 from fad.trace.tracer import FUNCTIONS, REWRITE, Tracer
 
@@ -54,7 +55,8 @@ def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None, casting: Any =
     if not pieces[0].shape:
         raise ShapeError("zero-dimensional arrays cannot be concatenated.", "Use np.stack or np.array.")
     axis = axis_number(axis, pieces[0].ndim)
-    if len({(p.ndim, p.shape[:axis], p.shape[axis + 1 :]) for p in pieces}) > 1:
+    others = lambda x: (x.ndim, *x.shape[:axis], *x.shape[axis + 1 :])
+    if not all(agree(others(piece), others(pieces[0])) for piece in pieces):
         raise ShapeError(
             f"arrays joined along axis {axis} must match on all others, but have shapes {_shapes(pieces)}."
         )
@@ -65,10 +67,12 @@ def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None, casting: Any =
 def stack(arrays: Any, axis: int = 0, *, dtype: Any = None, casting: Any = "same_kind") -> Atom:
     pieces = _joinable(arrays, dtype, casting)
     shape = pieces[0].shape
-    if any(piece.shape != shape for piece in pieces):
+    if not all(agree(piece.shape, shape) for piece in pieces):
         raise ShapeError(f"all arrays to stack must have the same shape, but have {_shapes(pieces)}.")
     axis = axis_number(axis, len(shape) + 1)
-    return ops.concatenate([ops.reshape(piece, (*shape[:axis], 1, *shape[axis:])) for piece in pieces], axis)
+    return ops.concatenate(
+        [ops.reshape(piece, (*piece.shape[:axis], 1, *piece.shape[axis:])) for piece in pieces], axis
+    )
 
 
 @implements(np.hstack)

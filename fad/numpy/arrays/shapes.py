@@ -15,6 +15,7 @@ from fad.numpy.protocol import steps
 from fad.numpy.protocol.core import as_array, as_order, as_shape, axis_number, axis_numbers, common_shape
 from fad.numpy.protocol.registry import attribute, implements
 from fad.tape import INDEX, Atom, Type, full
+from fad.tape.sizes import agree, capacity, varies
 from fad.trace.lifting import Array, is_ordered, lift, wrap
 from fad.trace.tracer import Kind, Tracer
 
@@ -33,7 +34,7 @@ def reshape(a: Array, shape: Any, order: str = "C", *, copy: bool | None = None)
     known = math.prod(n for n in wanted if n >= 0)
     sizes = tuple(n if n >= 0 else x.size // max(known, 1) for n in wanted)
     unknown = sum(n < 0 for n in wanted)
-    if math.prod(sizes) != x.size or unknown > (known > 0):
+    if math.prod(sizes) != x.size or (unknown and unknown > (known > 0)):
         raise ShapeError(f"cannot reshape array of size {x.size} into shape {wanted}.")
     if _resolved(x, as_order(order, "C", "CFA")) == "F":
         result, order = transpose(steps.reshaped(transpose(x), sizes[::-1])), "F"
@@ -64,11 +65,11 @@ def ravel(a: Array, order: str = "C") -> Tracer:
     if order == "K":
         strides = () if is_ordered(x) else with_layout(x).strides
         x, order = transpose(x, np.argsort(-np.abs(strides), kind="stable")) if strides else x, "C"
-    flat = reshape(x, -1 if x.size else 0, order)
+    flat = reshape(x, -1 if capacity(x.size) else 0, order)
     # Unlike reshape, ravel copies whatever is not contiguous.
-    if flat.size > 1 and flat.strides is None:
+    if capacity(flat.size) > 1 and flat.strides is None:
         return steps.view_or_copy(flat, (1,))
-    return wrap(flat.atom) if flat.size > 1 and flat.strides != (1,) else flat
+    return wrap(flat.atom) if capacity(flat.size) > 1 and flat.strides != (1,) else flat
 
 
 @implements(method="flatten")
@@ -138,7 +139,7 @@ def squeeze(a: Array, axis: Any = None) -> Tracer:
 @implements(np.broadcast_to, view=True)
 def broadcast_to(array: Array, shape: Any, subok: bool = False) -> Tracer:
     x, shape = lift(array), as_shape(shape)
-    if common_shape(x.shape, shape) != shape:
+    if not agree(common_shape(x.shape, shape), shape):
         raise ShapeError(f"cannot broadcast shape {x.shape} to {shape}.")
     return steps.broadcast(x, shape)
 
@@ -147,6 +148,8 @@ def broadcast_to(array: Array, shape: Any, subok: bool = False) -> Tracer:
 def flip(m: Array, axis: Any = None) -> Tracer:
     x = lift(m)
     axes = axis_numbers(axis, x.ndim)
+    if varies(x.shape):
+        return x[tuple(slice(None, None, -1 if d in axes else 1) for d in range(x.ndim))]  # type: ignore[index]
     view = steps.sliced(x, [range(n)[:: -1 if d in axes else 1] for d, n in enumerate(x.shape)])
     return view if x.shape else wrap(x.atom)
 

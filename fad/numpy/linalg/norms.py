@@ -19,12 +19,13 @@ from fad.ops.linalg import square
 from fad.ops.linalg.matrices import identity
 from fad.tape import Atom
 from fad.tape.dtypes import real_of
+from fad.tape.sizes import least
 from fad.trace.lifting import Array, atom, wrap
 
 
 def _extreme(x: Atom, axes: Any, is_greatest: bool, keepdims: bool = False) -> Atom:
     if is_greatest:
-        is_empty = any(x.shape[d] == 0 for d in axis_numbers(axes, x.ndim))
+        is_empty = any(least(x.shape[d]) == 0 for d in axis_numbers(axes, x.ndim))
         return reduction("maximum", x, axes, keepdims, 0 if is_empty else None)
     return reduction("minimum", x, axes, keepdims)
 

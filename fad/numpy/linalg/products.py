@@ -14,12 +14,13 @@ from fad.numpy.protocol.core import as_array, as_dtype, axis_number, axis_number
 from fad.numpy.protocol.registry import implements
 from fad.ops.complex.parts import conj
 from fad.tape import Atom
+from fad.tape.sizes import Size, agreed, varies
 from fad.trace.lifting import Array, atom, convert, is_ordered, wrap
 from fad.trace.tracer import Kind
 
 
 def _check_inner(name: str, a: Atom, b: Atom) -> None:
-    if not (a.shape and b.shape) or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+    if not (a.shape and b.shape) or agreed(a.shape[-1], b.shape[-min(b.ndim, 2)]) is None:
         raise ShapeError(f"{name}: the shapes {a.shape} and {b.shape} do not fit together.")
 
 
@@ -34,6 +35,10 @@ def matmul(x1: Array, x2: Array, *, dtype: Any = None) -> Array:
     _check_inner("matmul", a, b)
     columns = b.shape[-1:] if b.ndim > 1 else ()
     right = b if columns else ops.reshape(b, (*b.shape, 1))
+    if right.ndim == 2 and varies(a.shape[1:-1]):  # with that axis in front, all slack comes after the rows
+        axis = list(map(type, a.shape)).index(Size, 1)
+        if not varies(a.shape[:axis]):
+            return wrap(ops.move_axis(matmul(wrap(ops.move_axis(a, axis, 0)), wrap(b)).atom, 0, axis))
     if right.ndim == 2:
         product = ops.reshape(ops.contract(_rows(a), right), a.shape[:-1] + columns)
         return wrap(product, ordered=a.ndim < 3 or is_ordered(x1))
@@ -89,7 +94,7 @@ def outer(a: Array, b: Array) -> Array:
 @implements(np.vecdot, np.linalg.vecdot)
 def vecdot(x1: Array, x2: Array, *, axis: int = -1, keepdims: bool = False) -> Array:
     x, y = (ops.move_axis(v, axis_number(axis, v.ndim), -1) for v in _strong(x1, x2))
-    if x.shape[-1] != y.shape[-1]:
+    if agreed(x.shape[-1], y.shape[-1]) is None:
         raise ShapeError(f"vecdot: vectors of {x.shape[-1]} and {y.shape[-1]} elements do not fit together.")
     shape = common_shape(x.shape, y.shape)
     result = wrap(ops.reduce("add", conj(x) * y, [len(shape) - 1]))

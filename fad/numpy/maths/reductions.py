@@ -19,8 +19,9 @@ from fad.ops import table
 from fad.ops.elementwise import ROWS
 from fad.ops.reduce import Cumulate
 from fad.tape import BOOL, FLOAT, INDEX, Atom, Type, dtypes, full
+from fad.tape.sizes import as_atom, capacity, least
 from fad.trace.lifting import Array, atom, convert, wrap
-from fad.trace.trace import this_trace
+from fad.trace.trace import require, this_trace
 
 
 def _complex_extreme(kind: str, z: Atom, axes: tuple[int, ...]) -> Atom:
@@ -39,9 +40,12 @@ def reduction(
     kind: str, x: Atom, axis: Any, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Atom:
     axes = () if not x.shape and axis in (0, -1) else axis_numbers(axis, x.ndim)
-    is_partial = where is not True or any(x.shape[d] == 0 for d in axes)
-    if is_partial and initial is None and kind in ("maximum", "minimum"):
-        raise ShapeError(f"the {kind} of no elements, or with `where`, needs an `initial` value.")
+    if initial is None and kind in ("maximum", "minimum"):
+        fault = lambda _: ShapeError(f"the {kind} of no elements, or with `where`, needs an `initial` value.")
+        if where is not True or any(capacity(x.shape[d]) == 0 for d in axes):
+            raise fault(0)
+        for extent in (x.shape[d] for d in axes if least(x.shape[d]) < 1):
+            require(as_atom(extent) > 0, fault)
     is_ordered = x.is_complex and kind in EXTREMES
     if where is not True:
         nothing = stored_item(initial, x.dtype) if is_ordered else neutral(kind, x.dtype)
@@ -116,7 +120,7 @@ def _first_extreme(kind: str, a: Array, axis: Any = None, *, keepdims: bool = Fa
     extreme = lambda values: reduction(kind, values, along, keepdims=True)
     wins = winners(kind, x, extreme) if x.is_complex else table.equal(x, extreme(x)) | table.isnan(x)
     first = ops.reduce("minimum", ops.where(wins, ops.iota(x.shape, along), x.shape[along]), [along])
-    this_trace().ranges[first] = 0, x.shape[along] - 1  # so that indexing by it needs no check
+    this_trace().ranges[first] = 0, capacity(x.shape[along]) - 1  # so that indexing by it needs no check
     shape = atom(a).shape
     return ops.reshape(first, kept_shape(shape, axis_numbers(axis, len(shape)))) if keepdims else first
 

@@ -22,6 +22,7 @@ from fad.errors import (
 )
 from fad.tape import BOOL, FLOAT, Atom, Shape
 from fad.tape.dtypes import TABLE, checked_dtype, promote
+from fad.tape.sizes import Size, agree, agreed, broadcast_shapes, capacity, is_same, is_same_shape
 from fad.trace.lifting import (
     Array,
     atom,
@@ -114,7 +115,7 @@ def result_type(*operands: Array) -> np.dtype:
 def note_widening(operands: Sequence[Array], dtype: np.dtype) -> None:
     """Records the user's line if nothing but a scalar makes float32 arrays compute in float64."""
     tracers = [x for x in operands if isinstance(x, Tracer)] if dtype == FLOAT else []
-    arrays = [x for x in tracers if x.size > 1]
+    arrays = [x for x in tracers if capacity(x.size) > 1]
     if arrays and np.result_type(*[x.dtype for x in arrays]) == np.float32:
         trace = this_trace()
         is_active = lambda group: any(trace.carries_derivative(x.atom) for x in group)
@@ -131,10 +132,10 @@ def promoted(*operands: Array) -> list[Atom]:
 
 
 def common_shape(*shapes: Shape) -> Shape:
-    if shapes and all(shape == shapes[0] for shape in shapes):
+    if shapes and all(is_same_shape(shape, shapes[0]) for shape in shapes):
         return shapes[0]
     try:
-        return np.broadcast_shapes(*shapes)
+        return broadcast_shapes(*shapes)
     except ValueError:
         shown = " and ".join(map(str, shapes))
         raise ShapeError(f"operands could not be broadcast together with shapes {shown}.") from None
@@ -144,7 +145,8 @@ def fitted(value: Atom, shape: Shape) -> Atom:
     """`value` broadcast as an assignment does it, which also drops leading axes of length 1."""
     extra = max(value.ndim - len(shape), 0)
     pairs = zip(value.shape[::-1], shape[::-1], strict=False)
-    if any(n != 1 for n in value.shape[:extra]) or any(n not in (1, m) for n, m in pairs):
+    fits = lambda n, m: is_same(n, 1) or agreed(n, m) is not None or int(n) == 1
+    if any(n != 1 for n in value.shape[:extra]) or not all(fits(n, m) for n, m in pairs):
         raise ShapeError(f"could not broadcast input array from shape {value.shape} into shape {shape}.")
     return ops.broadcast(ops.reshape(value, value.shape[extra:]), shape)
 
@@ -166,9 +168,15 @@ def axis_numbers(axis: Any, ndim: int) -> tuple[int, ...]:
     return axes
 
 
+def as_extent(n: Any) -> Any:
+    if type(n) is Tracer and not (n.undecided or n.ndim) and n.dtype.kind == "i":
+        return this_trace().sizes.extent(n.atom)
+    return n if type(n) is Size else operator.index(n)
+
+
 def as_shape(shape: Any) -> Shape:
-    """A size or sizes as Python ints. Traced ones get a guard."""
-    return tuple(operator.index(n) for n in (shape if np.iterable(shape) else [shape]))
+    """A size or sizes as Python ints, or as sizes at run time. Other traced ones get a guard."""
+    return tuple(as_extent(n) for n in (shape if np.iterable(shape) else [shape]))
 
 
 def as_dtype(dtype: Any, default: Any = np.float64) -> np.dtype:
@@ -190,7 +198,7 @@ def write_out(out: Any, result: Tracer, casting: Any = "same_kind", where: Any =
         raise DTypeError(
             f"cannot store a {result.dtype} result in a {target.dtype} array by the rule {casting!r}."
         )
-    if common_shape(result.shape, target.shape) != target.shape:
+    if not agree(common_shape(result.shape, target.shape), target.shape):
         raise ShapeError(f"a result of shape {result.shape} does not fit an output of shape {target.shape}.")
     value = ops.broadcast(ops.cast(result.atom, target.dtype), target.shape)
     if where is not True:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fad.tape.sizes import Size
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, FadError
 from fad.tape import FLOAT, Shape
@@ -64,7 +65,9 @@ def whole(value: Any, name: str, least: int | None = None) -> int:
     """A size or the like. A traced one gets a guard."""
     is_array = isinstance(value, Tracer | np.ndarray)
     is_int = (
-        (not value.shape and value.dtype.kind in "iu") if is_array else isinstance(value, int | np.integer)
+        (not value.shape and value.dtype.kind in "iu")
+        if is_array
+        else isinstance(value, int | np.integer | Size)
     )
     if not is_int or isinstance(value, bool):
         raise DTypeError(f"{name} must be an int, not {value!r:.60}.")

@@ -13,6 +13,7 @@ from fad.loops.index import row_major
 from fad.ops.movement import inverse
 from fad.ops.window import Spans
 from fad.tape import Atom, Shape, Type
+from fad.tape.sizes import Extent, is_same, is_same_shape, padded, ragged, varies
 from fad.trace.lifting import is_ordered, wrap
 from fad.trace.tracer import Kind, Tracer
 from fad.trace.views import ReadOnly, Step, Uncertain
@@ -27,6 +28,29 @@ class Sliced:
 
     def write(self, base: Atom, view: Atom) -> Atom:
         return ops.update(base, view, self.spans)
+
+
+@dataclass(frozen=True)
+class SlicedBeside:
+    """A window of an array with sizes at run time. It takes all of each axis that has None."""
+
+    spans: tuple[range | None, ...]
+
+    def _on_tape(self, data: Atom) -> Spans:
+        return tuple(
+            range(n) if span is None else span for span, n in zip(self.spans, data.shape, strict=True)
+        )
+
+    def shape(self, base: Shape) -> Shape:
+        return tuple(n if span is None else len(span) for span, n in zip(self.spans, base, strict=True))
+
+    def read(self, base: Atom) -> Atom:
+        data = padded(base)
+        return ragged(ops.window(data, self._on_tape(data)), self.shape(base.shape))
+
+    def write(self, base: Atom, view: Atom) -> Atom:
+        data = padded(base)
+        return ragged(ops.update(data, padded(view), self._on_tape(data)), base.shape)
 
 
 @dataclass(frozen=True)
@@ -71,7 +95,11 @@ def _viewable(x: Tracer) -> Tracer:
     return x if x.kind is Kind.ARRAY else wrap(x.atom, Kind.ARRAY)
 
 
-def sliced(x: Tracer, spans: Sequence[range]) -> Tracer:
+def sliced(x: Tracer, spans: Sequence[range | Extent]) -> Tracer:
+    """A size at run time in place of a range takes its whole axis."""
+    if varies(spans):
+        step = SlicedBeside(tuple(span if type(span) is range else None for span in spans))
+        return x.viewed(step, step.shape(x.shape), x.strides)
     strides = x.strides and tuple(stride * span.step for stride, span in zip(x.strides, spans, strict=True))
     return _viewable(x).viewed(Sliced(tuple(spans)), tuple(map(len, spans)), strides)
 
@@ -120,6 +148,11 @@ def view_or_copy(x: Tracer, strides: Shape | None) -> Tracer:
 def reshaped(x: Tracer, shape: Shape) -> Tracer:
     """A view where NumPy would give one, and else a copy."""
     x, step = _viewable(x), Reshaped(shape)
+    if varies(x.shape) or varies(shape):
+        before, after = ([n for n in s if not is_same(n, 1)] for s in (x.shape, shape))
+        is_view = is_same_shape(before, after) or len(before) == 1
+        strides = x.strides if x.ndim == len(shape) else None
+        return x.viewed(step if is_view else Uncertain(step, x.cell, x.cell.version), shape, strides)
     if x.strides == row_major(x.shape) or x.size == 0:
         return x.viewed(step, shape, row_major(shape))
     if x.strides is None:

@@ -13,7 +13,9 @@ from fad.capture.state.script import listed
 from fad.errors import Source, UnsupportedError
 from fad.numpy.protocol.operators import is_masked
 from fad.runtime.fast_path.signature import Signature, contents, instance
-from fad.trace.lifting import lift
+from fad.tape.sizes import Size, as_atom, padded, varies
+from fad.trace.lifting import lift, wrap
+from fad.trace.sizes.padding import trimmed
 from fad.trace.spendable import Spendable
 from fad.trace.trace import this_trace
 from fad.trace.tracer import Kind, Tracer
@@ -61,6 +63,11 @@ class Results:
         self.outputs = self.tracers + [inputs[i].tracer for i in self.written]
 
     def _result(self, tracer: Tracer) -> str:
+        if varies(tracer.shape):
+            x = tracer.atom
+            ends = [self._result(wrap(as_atom(n))) if type(n) is Size else "" for n in x.shape]
+            whole = self._result(wrap(trimmed(padded(x), x.shape)))
+            return f"{whole}[{listed(f':{end}' for end in ends)}].copy()" if varies(x.shape) else whole
         self.tracers.append(tracer)
         return f"r{len(self.tracers) - 1}"
 
@@ -96,7 +103,7 @@ class Results:
         script, kind = self.script, type(node)
         if keep_arguments and id(node) in self._signature.names:
             return self._signature.names[id(node)]
-        if isinstance(node, Tracer | np.ndarray):
+        if isinstance(node, Tracer | np.ndarray | Size):
             return self._result(lift(node))
         if isinstance(node, Spendable):
             node._check_owned()

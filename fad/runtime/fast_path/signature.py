@@ -16,9 +16,12 @@ from fad.capture.state.kinds import is_inert
 from fad.capture.state.script import Script
 from fad.errors import DTypeError, TreeError
 from fad.runtime.fast_path.spending import Buffers
+from fad.runtime.lengths import ArgumentAxis, Attempt
+from fad.tape.sizes import capacities
 from fad.trace.inputs import Inputs
 from fad.trace.leaves import subclass_of
 from fad.trace.methods import BoundCompiled, Opaque
+from fad.trace.sizes.symbols import LEAST_CAPACITY, next_capacity
 from fad.trace.spendable import Spendable
 from fad.trace.statics import method_parts, static_key
 from fad.trace.tracer import Tracer
@@ -58,7 +61,9 @@ def contents(node: Any) -> tuple[Any, list[Any]]:
 class Signature:
     """Walks one call's arguments. It gives the function tracers for them, and writes the code that checks them."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._lengths: dict[Any, str] = {}  # the variables that hold the sizes at run time
         self.inputs, self.script = inputs, Script(miss=MISS)
         self.key: list[Any] = []  # equal for calls that the generated code does not tell apart
         self.leaves: list[str] = []  # the variable that holds each input
@@ -156,6 +161,9 @@ class Signature:
 
     def _leaf(self, name: str, leaf: Any, where: str, static: bool, donated: bool) -> Any:
         script = self.script
+        is_plain = type(leaf) is np.ndarray and leaf.dtype.kind in "biuf" and not (static or donated)
+        if is_plain and (axes := self._attempt.varying_axes(where, leaf)):
+            return self._ragged(name, leaf, where, axes)
         if tree.is_numeric(leaf) and not static:
             is_array = isinstance(leaf, np.ndarray) or (isinstance(leaf, DeviceArray) and not leaf._is_scalar)
             self.donated += [len(self.leaves)] if donated and is_array else []
@@ -173,6 +181,27 @@ class Signature:
         self.key.append(static_key(leaf))
         script.miss_if(self._differs(name, leaf))
         return leaf
+
+    def _ragged(self, name: str, array: np.ndarray, where: str, axes: dict[int, Any]) -> Tracer:
+        """An array whose lengths along some axes are inputs too. One program serves them until they double."""
+        script, shape = self.script, list[Any](array.shape)
+        script.miss_if(f"type({name}) is not {script.constant(np.ndarray)} or {name}.ndim != {array.ndim}")
+        for d, key in axes.items():
+            if (size := self._attempt.shared(key)) is None:
+                length = self._lengths[key] = f"length{len(self._lengths)}"
+                high = next_capacity(shape[d])
+                low = 2 if high == LEAST_CAPACITY else high // 2 + 1
+                script.miss_if(f"not {low} <= ({length} := {name}.shape[{d}]) <= {high}")
+                self.leaves.append(length)
+                size = self.inputs.trace.sizes.symbol(self.inputs.read(shape[d], where).atom, low, high)
+            else:
+                script.miss_if(f"{name}.shape[{d}] != {self._lengths[key]}")
+            self._attempt.note(ArgumentAxis(where, array.ndim, d), key, size)
+            shape[d] = size
+        self.leaves.append(name)
+        tracer = self.inputs.read(array, where, tuple(shape))
+        self.key += [capacities(tracer.shape), tracer.dtype, *axes]
+        return tracer
 
     def _differs(self, name: str, leaf: Any) -> str:
         """The condition that the variable `name` holds another static leaf than this."""

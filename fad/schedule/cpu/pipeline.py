@@ -47,7 +47,7 @@ def _for_cpu(block: Block, beside_library: bool, outer: tuple[Axis, ...] = ()) -
 
 def cpu_program(job: Job, shares: bool = True) -> Program:
     """Unless it `shares` equal kernels, each stands written out in its place."""
-    program = fused_program(job, across_calls=True)
+    program = fused_program(job, across_calls=True, stops_early=True)
     beside_library = wakes_library(program.body)
 
     def planned(program: Program, outer: tuple[Axis, ...] = ()) -> Program:

@@ -8,6 +8,7 @@ from fad.loops.arrays import is_tiny
 from fad.ops.affine import as_affine
 from fad.ops.gather import Scatter
 from fad.ops.movement import Reshape, Transpose
+from fad.ops.ragged import Put
 from fad.ops.table import add, subtract
 from fad.ops.window import Update
 from fad.tape import INDEX, Atom, Equation, Tape, Type
@@ -63,7 +64,7 @@ def updates_of(tape: Tape, j: int) -> tuple[int, list[Link]] | None:
         if isinstance(op, Nesting):
             operand = op.operand_for(result, updated_input)
         else:
-            operand = 0 if isinstance(op, Scatter | Update | Reshape | Transpose) else None
+            operand = 0 if isinstance(op, Scatter | Put | Update | Reshape | Transpose) else None
         if operand is None:
             return None
         links.append(Link(equation, operand, result))

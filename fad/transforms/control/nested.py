@@ -11,6 +11,7 @@ from fad.ops.check import Check
 from fad.ops.elementwise import where
 from fad.ops.gather import Gather, Scatter
 from fad.ops.notice import Notice
+from fad.ops.ragged import Put, Take
 from fad.tape import (
     Atom,
     Equation,
@@ -145,6 +146,8 @@ def only_if(tape: Tape, active: Atom, inputs: Sequence[Atom]) -> list[Atom]:
             operands[0] = operands[0] | ~active
         elif isinstance(op, Notice):
             operands[0] = operands[0] & active
+        elif isinstance(op, Take | Put):
+            operands[-1] = where(active, operands[-1], 0)
         elif isinstance(op, Gather | Scatter):  # an unchecked index could reach into another lane's array
             first = len(operands) - len(op.axes)
             operands[first:] = [i if i.depth < 0 else where(active, i, 0) for i in operands[first:]]

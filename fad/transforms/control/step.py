@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from fad.ops.gather import Scatter, gather
 from fad.ops.movement import Reshape, Transpose, inverse
+from fad.ops.ragged import Put, Take
 from fad.ops.window import Update, window
 from fad.tape import Atom, Builder, Equation, Primitive, Sweep, Tape, Var, building, current, inline
 from fad.tape.builder import close
@@ -101,6 +102,9 @@ class Step:
                 case Scatter(axes, _, unique):
                     log = gather(before, operands[2:], axes), *operands[2:]
                     undo = Undo(before, after, Scatter(axes, None, unique), log)
+                case Put(axes, ragged, _, unique):
+                    log = Take(axes, ragged)(before, *operands[2:]), *operands[2:]
+                    undo = Undo(before, after, Put(axes, ragged, None, unique), log)
                 case Update(spans):
                     undo = Undo(before, after, Update(spans, False), (window(before, spans),))
                 case Reshape():

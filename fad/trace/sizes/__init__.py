@@ -1,0 +1,1 @@
+"""Sizes at run time while a function is traced: where they come from, and what each primitive does with them."""
