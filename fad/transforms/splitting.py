@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fad.ops.ragged import Put, Trim
 from fad import ops
 from fad.errors import UnsupportedDTypeError
 from fad.ops.complex.parts import (
@@ -30,6 +29,7 @@ from fad.ops.correlate import Correlate
 from fad.ops.elementwise import Cast, Elementwise, strong_multiply
 from fad.ops.gather import Scatter
 from fad.ops.movement import Linear
+from fad.ops.ragged import Put, Trim
 from fad.ops.reduce import Cumulate, Recurrence, Reduce
 from fad.ops.window import Concatenate, Update, along
 from fad.tape import Atom, Primitive, Tape, Type, Var, building, emit, full, inline

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fad.tape.sizes import Size
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, FadError
 from fad.tape import FLOAT, Shape
+from fad.tape.sizes import Size
 from fad.trace.leaves import as_host
 from fad.trace.lifting import has_tracer, is_weak, lift, wrap
 from fad.trace.trace import require
