@@ -72,7 +72,7 @@ FACTORS = {
     "lu_solve": (lambda a, b: [sl.lu_solve(sl.lu_factor(a), b, t) for t in range(3)], SQUARE, TALL),
     "pinvh": (lambda a: sl.pinvh(a + dagger(a), lower=False), (3, 3)),
     "toeplitz": (lambda c: (sl.toeplitz(c), sl.circulant(c), sl.block_diag(c, c)), (4,)),
-    "expm": (lambda a: sl.expm(2 * a), SQUARE),
+    "expm": (lambda a: [sl.expm(2 * a[:n, :n]) for n in (2, 4, 5)], SQUARE),
 }
 FUNCTIONS = {
     "eig": (nl.eig, SQUARE),
