@@ -103,6 +103,8 @@ class Index:
         merged: dict[Term, int] = {}
         for term, coefficient in terms:
             merged[term] = merged.get(term, 0) + coefficient
+        if all(type(term) is Axis for term in merged):  # by far the most common, and axes sort as they are
+            return Index(offset, tuple(sorted([pair for pair in merged.items() if pair[1]])))  # type: ignore[type-var]
         for term, coefficient in merged.items():
             if isinstance(term, Remainder) and coefficient:
                 # c * (x % d) is c * x - c * d * (x // d), which pays if that quotient cancels.
@@ -120,8 +122,8 @@ class Index:
         """The least and the greatest value."""
         low = high = self.offset
         for term, coefficient in self.terms:
-            ends = [coefficient * end for end in _term_bounds(term)]
-            low, high = low + min(ends), high + max(ends)
+            least, most = _term_bounds(term)[:: 1 if coefficient > 0 else -1]
+            low, high = low + coefficient * least, high + coefficient * most
         return low, high
 
     @cached_property
@@ -139,11 +141,13 @@ class Index:
 
     def stride(self, axis: Axis) -> int | None:
         """How far one step along `axis` moves this index, or None if the steps are uneven."""
-        if axis not in self.axes:
-            return 0
-        if any(not isinstance(term, Axis) and axis in term_axes(term) for term, _ in self.terms):
-            return None
-        return dict(self.terms)[axis]
+        stride = 0
+        for term, coefficient in self.terms:
+            if type(term) is Axis:
+                stride = coefficient if term == axis else stride
+            elif axis in term_axes(term):
+                return None
+        return stride
 
     def within(self, extent: int) -> bool:
         return self.bounds[0] >= 0 and self.bounds[1] < extent
@@ -194,6 +198,8 @@ class Index:
 
     def substitute(self, axes: Mapping[Axis, Index], computed: Callable[[Any], Index]) -> Index:
         """This index with `axes` replaced all at once, and `computed` applied to its expressions."""
+        if not self.exprs and self.axes.isdisjoint(axes):
+            return self
         offset, terms = self.offset, []
         for term, coefficient in self.terms:
             match term:
@@ -207,14 +213,17 @@ class Index:
                     new = computed(expr)
             offset += coefficient * new.offset
             terms += [(t, c * coefficient) for t, c in new.terms]
-        return Index.sum(offset, terms) if self.terms else self
+        return Index.sum(offset, terms)
 
 
 ZERO = Index()
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
+    strides = [1] * len(shape)
+    for d in range(len(shape) - 1, 0, -1):
+        strides[d - 1] = strides[d] * shape[d]
+    return tuple(strides)
 
 
 def ravel(position: Sequence[Index], strides: Sequence[int]) -> Index:

@@ -122,7 +122,7 @@ class Loop(Statement):
 
     def stride(self, index: Index) -> int | None:
         """How far `index` moves from one iteration to the next, or None if that varies."""
-        if any(not expr.buffers.isdisjoint(self.written) for expr in index.exprs):
+        if index.exprs and any(not expr.buffers.isdisjoint(self.written) for expr in index.exprs):
             return None
         return index.stride(self.axis)
 

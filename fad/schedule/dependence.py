@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Collection, Iterable
@@ -36,15 +37,20 @@ def common_accumulation(accesses: Iterable[Access]) -> str | None:
 
 def _may_overlap(first: Index, second: Index, loop: Loop, outer: Collection[Axis]) -> bool:
     """Whether the two indices can be equal in different iterations."""
-    axis, step = loop.axis, loop.stride(first)
-    if not step or step != loop.stride(second):
-        return True
+    step = loop.stride(first)
+    return (
+        not step or step != loop.stride(second) or _may_meet(first, second, loop.axis, step, frozenset(outer))
+    )
+
+
+@functools.lru_cache(maxsize=1024)  # a model's layers ask the same questions
+def _may_meet(first: Index, second: Index, axis: Axis, step: int, outer: frozenset[Axis]) -> bool:
     span = abs(step) * axis.extent
     low = high = first.offset - second.offset
     period, fixed = 0, []
     for index, sign in ((first, 1), (second, -1)):
         rest = [(term, c) for term, c in index.terms if term != axis]
-        fixed.append([pair for pair in rest if term_axes(pair[0]) <= set(outer)])
+        fixed.append([pair for pair in rest if term_axes(pair[0]) <= outer])
         for term, coefficient in rest:
             if (term, coefficient) in fixed[-1]:
                 continue

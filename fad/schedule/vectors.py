@@ -132,6 +132,7 @@ def with_lanes(statement: Statement) -> Statement:
     if (
         isinstance(statement, Loop)
         and is_free(statement)
+        and statement.body
         and statement.is_innermost
         and suits_lanes(statement)
         and all(buffer.nbytes <= STACK_BYTES for buffer in statement.private)  # or iterations share it

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -29,6 +30,9 @@ DYNAMIC = Unbounded(2**40)
 INLINE_CONSTANT = 16
 
 
+_dtype_name = functools.cache(str)  # NumPy works it out in Python
+
+
 class Type(NamedTuple):
     shape: Shape
     dtype: np.dtype
@@ -47,7 +51,7 @@ class Type(NamedTuple):
         return Unbounded in map(type, self.shape)
 
     def __str__(self) -> str:
-        return f"{self.dtype}[{', '.join('?' if n is DYNAMIC else str(n) for n in self.shape)}]"
+        return f"{_dtype_name(self.dtype)}[{', '.join('?' if n is DYNAMIC else str(n) for n in self.shape)}]"
 
 
 def _operator(name: str, swap: bool = False) -> Callable[..., Atom]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from llvmlite import ir
 
 from fad.backends import llvm
-from fad.backends.cpu import interrupts, jit, maths, pool
+from fad.backends.cpu import interrupts, jit, maths, pool, simd
 from fad.backends.cpu.routines import form
 from fad.backends.cpu.vector import emit_lanes
 from fad.backends.failure import NO_MEMORY
@@ -110,7 +110,7 @@ class _Section(_Function):
             raw = b.load(b.gep(self.arguments, [i64(self.numbers[buffer])]))
         else:
             raw = b.load(self.slot(buffer)[0]) if buffer.role is Role.GROWING else self._in_scratch(buffer)
-        return b.bitcast(raw, _pointer_type(buffer))
+        return simd.Retyped(raw, llvm.memory_type(buffer.dtype))
 
     def _in_scratch(self, buffer: Buffer, extra: int = 0) -> ir.Value:
         return self.b.gep(self.scratch, [i64(self.program.offsets[buffer] + extra)], inbounds=True)

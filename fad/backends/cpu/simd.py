@@ -24,6 +24,13 @@ from fad.backends.llvm import (
 )
 
 
+class Retyped(ir.Value):
+    """A pointer under another type. Only llvmlite asks for types, so a cast would be a line of IR for nothing."""
+
+    def __init__(self, pointer: ir.Value, pointee: ir.Type) -> None:
+        self.type, self.get_reference = pointee.as_pointer(), pointer.get_reference
+
+
 def _halves(
     b: ir.IRBuilder, pointer: ir.Value, mask: ir.Value | None
 ) -> list[tuple[ir.Value, ir.Value, range]]:
@@ -47,7 +54,7 @@ def load_vector(b: ir.IRBuilder, pointer: ir.Value, count: int, mask: ir.Value |
         high = shuffle(b, high, None, [lane % lanes(high) for lane in range(lanes(low))])
         return shuffle(b, low, high, range(count))
     kind = ir.VectorType(pointer.type.pointee, count)
-    address = b.bitcast(pointer, kind.as_pointer())
+    address = Retyped(pointer, kind)
     if mask is None:
         return b.load(address, align=1)
     name = f"llvm.masked.load.{suffix(kind)}.p0"
@@ -84,7 +91,7 @@ def _mask_for_store(b: ir.IRBuilder, mask: ir.Value, kind: ir.Type) -> ir.Value:
 
 
 def store_vector(b: ir.IRBuilder, value: ir.Value, pointer: ir.Value, mask: ir.Value | None = None) -> None:
-    address = b.bitcast(pointer, value.type.as_pointer())
+    address = Retyped(pointer, value.type)
     if halves := _halves(b, pointer, mask):
         for place, own, part in halves:
             store_vector(b, shuffle(b, value, None, part), place, own)

@@ -61,6 +61,7 @@ class _Body(maths.Scalars):
         self.ahead = {b for b, n in ways.items() if n == 1 and is_short_row and b.nbytes > _UNCACHED_BYTES}
         self.first_lane = {**outer.axes, loop.axis: first}
         self.private: dict[tuple[Buffer, Index], ir.Value] = {}
+        self._rows: dict[tuple[Buffer, Index], ir.Value] = {}
         for store in loop.body:
             assert isinstance(store, Store)
             self.store(store)
@@ -138,7 +139,7 @@ class _Body(maths.Scalars):
         if not stride or abs(stride) > _INTERLEAVED:
             return self._scattered(buffer, index, mask, value)
         lowest = min(stride * (count - 1), 0)
-        place = b.gep(self.address(buffer), [self.index(index + lowest, self.first_lane)])
+        place = self._first(buffer, index + lowest)
         offsets = [stride * lane - lowest for lane in range(count)]
         span = count << (abs(stride) - 1).bit_length()
         owners = [offsets.index(k) if k in offsets else count for k in range(span)]
@@ -156,10 +157,17 @@ class _Body(maths.Scalars):
         simd.store_vector(b, value if stride == 1 else llvm.shuffle(b, value, None, owners), place, mask)
         return value
 
+    def _first(self, buffer: Buffer, index: Index) -> ir.Value:
+        """The address in the first lane. Those a constant apart share their arithmetic, which keeps the IR short."""
+        row = buffer, index - index.offset
+        if index.exprs or row not in self._rows:
+            self._rows[row] = self.b.gep(self.address(buffer), [self.index(row[1], self.first_lane)])
+        return self.b.gep(self._rows[row], [i64(index.offset)]) if index.offset else self._rows[row]
+
     def _lane_by_lane(self, buffer: Buffer, index: Index, stride: int, value: ir.Value | None) -> ir.Value:
         """Scalar loads and stores at fixed distances beat the processor's own gather and scatter."""
         b = self.b
-        first = b.gep(self.address(buffer), [self.index(index, self.first_lane)])
+        first = self._first(buffer, index)
         loaded = ir.Constant(ir.VectorType(first.type.pointee, self.count), ir.Undefined)
         for lane in range(self.count):
             place, position = b.gep(first, [i64(stride * lane)]), I32(lane)
