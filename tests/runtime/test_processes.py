@@ -418,8 +418,8 @@ def test_native_memory_is_bounded_and_given_back(tmp_path):
         size = lambda: int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         step = lambda c: (c[0] + 1, np.sin(c[1]))
         slope = fad.grad(lambda x, n: fad.while_loop(lambda c: c[0] < n, step, (0, x))[1].sum())
-        x = np.ones(64)
-        slope(x, 1)
+        x, only_once = np.ones(64), fad.jit(slope, donate_argnums=0)  # so it cannot turn to checkpoints
+        slope(x, 1), only_once(x.copy(), 1)
         before = size()
         for _ in range(1_000_000):
             slope(x, 1)
@@ -428,7 +428,7 @@ def test_native_memory_is_bounded_and_given_back(tmp_path):
         resource.setrlimit(resource.RLIMIT_AS, (size() + 2**27, resource.RLIM_INFINITY))
         for _ in range(2):
             try:
-                slope(x, 2**60)
+                only_once(x.copy(), 2**60)
             except fad.OutOfMemoryError:
                 print(np.allclose(slope(x, 1), np.cos(1)), size() - before < 2**26)
     """

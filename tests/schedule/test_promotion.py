@@ -45,3 +45,9 @@ def test_the_bits_do_not_depend_on_the_number_of_threads(name):
     finally:
         numba.set_num_threads(before)
     assert alone[0] == value and np.array_equal(alone[1], gradient)
+
+
+@pytest.mark.parametrize("steps", [446, 447, 448, 5000])
+def test_each_step_of_a_long_sum_runs_once(steps):
+    f = fad.jit(lambda x, n: fad.fori_loop(0, n, lambda i, x: x + i, x))
+    assert (f(np.zeros(100_000), np.int64(steps)) == steps * (steps - 1) // 2).all()

@@ -34,7 +34,7 @@ def test_both_sweeps_of_a_stencil_are_one_pass():
     found = report("rosenbrock_1m")
     (main,) = [kernel for kernel in found.kernels if kernel.threaded]
     assert main.vectorised and "result0" not in main.text and found.scratch_bytes < 10_000
-    assert "workloads.py" in str(found) and "tape(" in str(found)
+    assert "standard.py" in str(found) and "tape(" in str(found)
 
 
 def test_scalar_code_is_reported_too():
