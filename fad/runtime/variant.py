@@ -23,7 +23,7 @@ from fad.runtime.fast_path.signature import MISS
 from fad.runtime.tracing import TracedCall, job_for
 from fad.tape import Tape, Type
 from fad.tape.sizes import Size
-from fad.trace.inputs import Input, overlaps
+from fad.trace.inputs import Input, overlaps, sharing_memory
 from fad.trace.leaves import as_host, is_on_gpu, kind_of, subclass_of, type_of, warn_if_recorded
 from fad.trace.tracer import Kind
 from fad.transforms.control.budget import too_much
@@ -188,7 +188,8 @@ class Variant:
             or overlaps(values, self.written) != self.overlaps
         ):
             return None
-        ready = [self._converted(i, values) for i in range(len(values))]
+        shared = sharing_memory(values) if any(alias is not None for alias in self.job.aliases) else ()
+        ready = [self._converted(i, value, i in shared) for i, value in enumerate(values)]
         outcome = (runner or self.runner)(*ready)
         if type(outcome) is tuple:
             for i in self.written:
@@ -196,14 +197,12 @@ class Variant:
                     values[i][...] = ready[i]
         return outcome
 
-    def _converted(self, i: int, values: list[Any]) -> Any:
-        value, (_, dtype) = values[i], self.expected[i].type
+    def _converted(self, i: int, value: Any, is_shared: bool) -> Any:
+        dtype = self.expected[i].type.dtype
         if not isinstance(value, np.ndarray):
             return dtype.type(value) if isinstance(value, np.generic) else value
-        if i in self.job.aliases:
-            others = (other for j, other in enumerate(values) if j != i and isinstance(other, np.ndarray))
-            if not value.flags.writeable or any(np.may_share_memory(value, other) for other in others):
-                return np.array(value, dtype, order="C")
+        if (is_shared or not value.flags.writeable) and i in self.job.aliases:
+            return np.array(value, dtype, order="C")
         return np.require(value, dtype, ["C", "A"])
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from fad.errors import UnsupportedError
 from fad.loops.index import row_major
@@ -32,6 +33,17 @@ def overlaps(values: Sequence[Any], written: Sequence[int]) -> tuple[Any, ...]:
         for i, (j, other) in itertools.product(written, enumerate(values))
         if i != j and isinstance(other, np.ndarray) and np.shares_memory(values[i], other)
     )
+
+
+def sharing_memory(values: Sequence[Any]) -> set[int]:
+    """The positions of the arrays whose bounds meet those of another."""
+    arrays = [(i, x) for i, x in enumerate(values) if isinstance(x, np.ndarray) and x.size]
+    found: set[int] = set()
+    reach, farthest = 0, 0
+    for start, end, i in sorted((*byte_bounds(x), i) for i, x in arrays):
+        found.update((i, farthest) if start < reach else ())
+        reach, farthest = max((reach, farthest), (end, i))
+    return found
 
 
 def _overlaps_itself(array: np.ndarray) -> bool:
@@ -60,6 +72,7 @@ class Inputs:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.items: list[Input] = []
+        self._has_writes = False
         self.names: dict[int, str] = {}
         self.watched: list[Any] = []  # the arguments that capture reads from, as it does from captured state
         self.subclassed: dict[Atom, Any] = {}  # those of a subclass of ndarray, by their inputs
@@ -92,7 +105,7 @@ class Inputs:
                 cell.is_aliased = lambda: bool(
                     overlaps([value, *(i.value for i in self.items if i is not new)], [0])
                 )
-                for earlier in self.items[:-1]:
+                for earlier in self.items[:-1] if self._has_writes else ():
                     if earlier.is_written:
                         self._share(earlier, [new])
         return new.tracer
@@ -112,7 +125,7 @@ class Inputs:
 
     def _share(self, written: Input, others: Sequence[Input]) -> None:
         """Shows a write to the inputs that overlap the written one."""
-        source, value = written.value, written.tracer.cell.value
+        source, value, self._has_writes = written.value, written.tracer.cell.value, True
         if _overlaps_itself(source):
             raise UnsupportedError(
                 "an array whose elements share memory with each other is updated in place.",

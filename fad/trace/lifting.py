@@ -16,7 +16,7 @@ from fad.errors import (
     UnsupportedError,
 )
 from fad.loops.index import row_major
-from fad.tape import Atom, constant
+from fad.tape import Atom, Type, constant, full
 from fad.tape.dtypes import NUMBERS, promote
 from fad.tape.sizes import Size, agree, capacity
 from fad.trace.leaves import as_host, kind_of
@@ -109,6 +109,8 @@ def convert(x: Array, dtype: np.dtype) -> Atom:
     """`x` in another dtype. As in NumPy, a Python int has to fit."""
     if type(x) is int and dtype.kind in "fc":
         x = float(x)
+    if type(x) is float and dtype.kind == "f":
+        return full(Type((), dtype), x)
     value = atom(x)
     if is_weak(x) and value.dtype.kind in "iu" and dtype.kind in "iu" and dtype != value.dtype:
         own, limits = np.iinfo(value.dtype), np.iinfo(dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +31,12 @@ def _loop_dtypes(ufunc: np.ufunc, operands: list[Any], dtype: Any, casting: Any)
     kinds = [promotion_type(x) for x in operands]
     if all(is_weak(x) for x in operands):
         kinds = [np.dtype(kind) for kind in kinds]
-    fixed = {} if dtype is None else {"signature": (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout}
+    return _resolved(ufunc, None if dtype is None else np.dtype(dtype), casting, *kinds)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)  # typed, since `float` equals the dtype float64
+def _resolved(ufunc: np.ufunc, dtype: np.dtype | None, casting: Any, *kinds: Any) -> tuple[np.dtype, ...]:
+    fixed = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,) * ufunc.nout}
     try:
         dtypes = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), casting=casting, **fixed)  # type: ignore[arg-type]
     except TypeError as error:
