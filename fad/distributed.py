@@ -20,8 +20,9 @@ import numpy as np
 
 from fad import tree as trees
 from fad.buffer.gradbuffer import GradBuffer
-from fad.buffer.layout import Layout, Mode
+from fad.buffer.layout import Layout, Mode, Slot
 from fad.buffer.ledger import Ledger, in_one_unit
+from fad.buffer.rows import Rows
 from fad.buffer.values import rescaled, zeros
 from fad.errors import ArgumentError, DistributedError, DTypeError, FadError, UnsupportedError
 from fad.runtime.device.transfer import placed_like
@@ -168,7 +169,7 @@ def _pieces(array: np.ndarray) -> list[np.ndarray]:
 def _outline(layout: Layout) -> list[str]:
     """What the ranks' buffers must agree in, as text that any of them can compare."""
     paths = layout.structure.paths()
-    leaves = (f"{s.type} in mode {s.mode.name} at {trees.show_path(paths[s.place])}" for s in layout.slots)
+    leaves = (f"{s.kind} at {trees.show_path(paths[s.place])}" for s in layout.slots)
     return [f"reduction {layout.reduction!r}", *leaves, "no further leaf"]
 
 
@@ -195,6 +196,22 @@ def _check_outlines(outlines: Sequence[list[str]]) -> None:
                 )
 
 
+def _sum(comm: Any, share: np.ndarray) -> np.ndarray:
+    total = np.empty(share.shape, share.dtype)
+    for sent, received in zip(_pieces(np.ascontiguousarray(share)), _pieces(total), strict=True):
+        comm.Allreduce(sent, received)
+    return total
+
+
+def _sum_of_rows(comm: Any, slot: Slot, own: Rows) -> Rows:
+    """Only the rows that some rank holds are sent."""
+    rows, values = own.terms()
+    union = np.unique(np.concatenate(comm.allgather(rows)))
+    share = np.zeros((len(union), *values.shape[1:]), values.dtype)
+    share[np.searchsorted(union, rows)] = values
+    return Rows.holding(slot.type, union, _sum(comm, share))
+
+
 def allreduce(buf: GradBuffer, comm: Any = None) -> GradBuffer:
     """The `+` of every rank's buffer, on every rank. Spending the result also spends `buf`."""
     comm = _communicator(comm, collective=True)
@@ -210,14 +227,12 @@ def allreduce(buf: GradBuffer, comm: Any = None) -> GradBuffer:
         own_sums = [rescaled(total, factors[comm.rank]) for total in buf._sums]
     sums = []
     for slot, own, is_present in zip(layout.slots, own_sums, ledger.present, strict=True):
-        if slot.is_stored and is_present:
-            total = np.empty(*slot.type)
-            share = np.ascontiguousarray(zeros(slot.type) if own is None else own)
-            for sent, received in zip(_pieces(share), _pieces(total), strict=True):
-                comm.Allreduce(sent, received)
+        if slot.is_stored and slot.is_sparse:
+            sums.append(_sum_of_rows(comm, slot, own or Rows.empty(slot.type)))
+        elif slot.is_stored and is_present:
+            sums.append(_sum(comm, zeros(slot.type) if own is None else own))
         else:
-            total = zeros(slot.type, absent=True)
-        sums.append(total)
+            sums.append(zeros(slot.type, absent=True))
     return placed_like(GradBuffer._assemble(layout, sums, ledger, buf._mark), buf)
 
 

@@ -168,9 +168,11 @@ def _outline(structure: Structure) -> str:
     return str(structure).removeprefix("PyTreeSpec(").rpartition(", NoneIsLeaf")[0][:300]
 
 
-def spread(prefix: Any, structure: Structure, what: str) -> list[Any]:
+def spread(
+    prefix: Any, structure: Structure, what: str, is_leaf: Callable[[Any], bool] | None = None
+) -> list[Any]:
     """A value for each leaf of `structure`, from a tree whose leaves may each stand for a subtree."""
-    values, outer = flatten(prefix)
+    values, outer = flatten(prefix, is_leaf)
     if not outer.is_prefix(structure):
         raise TreeError(
             f"{what} is not a prefix of the tree that it applies to:\n{_outline(outer)} against {_outline(structure)}.",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,9 +12,11 @@ import numpy as np
 
 from fad import capture, ops, tree
 from fad.api.rules import stop_gradient
+from fad.buffer import mistakes
 from fad.buffer.gradbuffer import GradBuffer
-from fad.buffer.layout import Mode
-from fad.buffer.values import non_negative
+from fad.buffer.layout import Layout, Mode
+from fad.buffer.rows import Rows, Terms
+from fad.buffer.values import non_negative, rescaled
 from fad.errors import ArgumentError, DTypeError
 from fad.ops.movement import or_zeros, plus
 from fad.runtime import typed
@@ -22,7 +25,7 @@ from fad.runtime.decorator import decorator
 from fad.runtime.recording import Recording, loss_of, record
 from fad.runtime.typed import Function
 from fad.tape import Atom, Maybe, full, subtape
-from fad.trace.lifting import lift, wrap
+from fad.trace.lifting import atom, wrap
 from fad.transforms.control.cond import cond
 from fad.transforms.control.nested import present
 from fad.transforms.vjp import Forward
@@ -47,39 +50,73 @@ def _rescaled(sums: list[Maybe], factor: Atom) -> list[Maybe]:
     return sums if factor.fill == 1 else cond(factor < 1, scaled, lambda: sums)
 
 
+def _atoms(sparse: Mapping[int, Rows]) -> list[Maybe]:
+    return [atom(x) for total in sparse.values() for x in total.arrays]
+
+
 def _swept_into(buf: GradBuffer, recording: Recording, run: Forward, weight: Any) -> GradBuffer:
     """Seeds the sweep with the weight, so that each rule adds straight into the buffer."""
     loss, slots = run.outputs[0], buf._layout.slots
-    sums: list[Maybe] = [None if total is None else lift(total).atom for total in buf._sums]
-    kept = [None if slot.mode is Mode.OVERWRITE else total for slot, total in zip(slots, sums, strict=True)]
     ledger, factor = buf._with_room_for(weight, np.True_)
-    kept = _rescaled(kept, lift(factor).atom)
+    kept: list[Maybe] = [
+        None if total is None or slot.is_sparse or slot.mode is Mode.OVERWRITE else atom(total)
+        for _, slot, total in buf._slots()
+    ]
+    kept = _rescaled(kept, atom(factor))
+    sparse = {
+        i: total.cleared() if slot.mode is Mode.OVERWRITE else rescaled(total, factor)
+        for i, slot, total in buf._slots()
+        if isinstance(total, Rows)
+    }
     relative = weight / ledger.unit if buf._layout.reduction == "mean" else weight
     has_entry: list[bool] = []
 
     def sweep() -> list[Maybe]:
-        seed = ops.reshape(ops.cast(lift(relative).atom, loss.dtype), loss.shape)
+        seed = ops.reshape(ops.cast(atom(relative), loss.dtype), loss.shape)
         is_direct = [
             x.dtype == slot.type.dtype for x, slot in zip(recording.arguments[0].numbers, slots, strict=True)
         ]
         start = [total if direct else None for total, direct in zip(kept, is_direct, strict=True)]
         totals = recording.reverse(run, [seed, *[None] * (len(run.outputs) - 1)], start)
         has_entry[:] = [new is not old for new, old in zip(totals, start, strict=True)]
-        return [
+        filled = dict(sparse)
+        for i, total in sparse.items():
+            if (gradient := totals[i]) is not None:
+                mistakes.warn_if_dense(buf._layout, slots[i], gradient)
+                filled[i], totals[i] = total.plus(Terms.of(wrap(gradient), total.dtype)), None
+        dense = [
             new if direct else plus(old, None if new is None else ops.cast(new, slot.type.dtype))
             for new, old, direct, slot in zip(totals, kept, is_direct, slots, strict=True)
         ]
+        return dense + _atoms(filled)
 
     # At weight 0 the sweep must not run at all, since 0 * NaN inside a matrix product is NaN.
-    is_positive: Atom = lift(weight).atom > 0
+    is_positive: Atom = atom(weight) > 0
     if is_positive.fill is False:  # traced only to learn which leaves have entries
         subtape(lambda: present(sweep()), ())
-    updated = cond(is_positive, sweep, lambda: kept)
-    new_sums = [
+    updated = cond(is_positive, sweep, lambda: kept + _atoms(sparse))
+    new_sums: list[Any] = [
         wrap(or_zeros(total, slot.type)) if slot.is_stored else None
-        for total, slot in zip(updated, slots, strict=True)
+        for total, slot in zip(updated, slots, strict=False)
     ]
+    parts = map(wrap, present(updated[len(slots) :]))
+    for i in sparse:
+        new_sums[i] = Rows(*itertools.islice(parts, len(Rows.PARTS)))
     return buf._derived(new_sums, buf._after_gradient(ledger, weight, np.True_, has_entry, has_entry))
+
+
+def _without_integers(f: Function, params: Any, layout: Layout) -> tuple[Function, Any]:
+    """Parameters with a float in place of each frozen integer leaf, and the function that puts those back."""
+    leaves, structure = tree.flatten(params)
+    fixed = {slot.place: leaves[slot.place] for slot in layout.slots if slot.is_integer}
+    if not fixed:
+        return f, params
+
+    def restored(floats: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = structure.unflatten(fixed.get(k, x) for k, x in enumerate(tree.flatten(floats)[0]))
+        return capture.call(f, given, *args, **kwargs)
+
+    return restored, structure.unflatten(0.0 if k in fixed else x for k, x in enumerate(leaves))
 
 
 def _backward(has_aux: bool, f: Function) -> Function:
@@ -95,7 +132,8 @@ def _backward(has_aux: bool, f: Function) -> Function:
             raise ArgumentError("weight is a function of aux, but has_aux is not set.")
         buf._check_unspent("added to")
         buf._layout.check_parameters(params)
-        recording = record(f, (params, *args), kwargs, 0, loss_of(has_aux, f), is_padded=True)
+        function, params = _without_integers(f, params, buf._layout)
+        recording = record(function, (params, *args), kwargs, 0, loss_of(has_aux, f), is_padded=True)
         run = recording.forward([not frozen for frozen in buf._in_mode(Mode.FROZEN)])
         value = recording.result.with_padded(run.outputs)
         weight = capture.call(weight, value[1]) if callable(weight) else weight

@@ -11,6 +11,7 @@ import numpy as np
 from fad import tree
 from fad.buffer.layout import Layout, Mode, Slot, make_layout
 from fad.buffer.ledger import EMPTY, Ledger
+from fad.buffer.rows import NUMBER, Rows
 from fad.buffer.values import zeros
 from fad.tape import Type
 
@@ -24,11 +25,17 @@ class Leaf:
     seen: float  # NOTHING, SKIPPED or TAKEN
     is_present: bool
     held: float = EMPTY  # or FRESH or CARRIED. The defaults here serve pickles that lack the field
+    rows: np.ndarray | None = None  # of a sparse leaf, those that `total` holds
+
+    def stored(self) -> Any:
+        if self.rows is None:
+            return zeros(self.type, absent=True) if self.total is None else self.total
+        return Rows.empty(self.type) if self.total is None else Rows.holding(self.type, self.rows, self.total)
 
 
 @dataclass(frozen=True)
 class Contents:
-    leaves: Any  # the parameters' tree, with a Leaf for each float leaf and None for the others
+    leaves: Any  # the parameters' tree, with a Leaf for each numeric leaf and None for the others
     reduction: str
     weight: float
     count: int
@@ -42,11 +49,16 @@ class Contents:
             Leaf(
                 slot.type,
                 slot.mode,
-                total if present else None,
+                (total.terms().values if isinstance(total, Rows) else total) if present else None,
                 float(weight),
                 float(seen),
                 bool(present),
                 float(held),
+                total.terms().rows
+                if isinstance(total, Rows)
+                else np.zeros(0, NUMBER)
+                if slot.is_sparse
+                else None,
             )
             for slot, total, weight, seen, present, held in rows
         ]
@@ -58,11 +70,17 @@ class Contents:
         found, structure = tree.flatten(self.leaves, lambda node: isinstance(node, Leaf))
         by_place = {place: leaf for place, leaf in enumerate(found) if leaf is not None}
         slots = [
-            Slot(place, leaf.type, leaf.mode, leaf.mode is not Mode.FROZEN or leaf.total is not None)
+            Slot(
+                place,
+                leaf.type,
+                leaf.mode,
+                leaf.mode is not Mode.FROZEN or leaf.total is not None,
+                leaf.rows is not None,
+            )
             for place, leaf in by_place.items()
         ]
         leaves = by_place.values()
-        sums = [zeros(leaf.type, absent=True) if leaf.total is None else leaf.total for leaf in leaves]
+        sums = [leaf.stored() if slot.is_stored else None for leaf, slot in zip(leaves, slots, strict=True)]
         columns = np.array([(leaf.weight, leaf.seen, leaf.is_present, leaf.held) for leaf in leaves], float).T
         ledger = Ledger(*columns, *np.array([self.weight, self.count, self.skipped, self.unit, 0], float))
         return make_layout(structure, slots, self.reduction), sums, ledger

@@ -17,6 +17,7 @@ from fad.buffer import mistakes
 from fad.buffer.contents import Contents
 from fad.buffer.layout import Layout, Mode, Slot, per_leaf
 from fad.buffer.ledger import NOTHING, TAKEN, Ledger, in_one_unit
+from fad.buffer.rows import RowGradient, Rows, Terms
 from fad.buffer.values import (
     all_finite,
     as_dtype,
@@ -40,6 +41,14 @@ from fad.trace.trace import active_trace
 from fad.trace.tracer import Tracer
 
 
+def _emptied(slot: Slot, absent: bool = False) -> Any:
+    return Rows.empty(slot.type) if slot.is_sparse else zeros(slot.type, absent)
+
+
+def _arrays_of(total: Any) -> tuple[Any, ...]:
+    return total.arrays if isinstance(total, Rows) else (total,)
+
+
 class GradBuffer(Spendable):
     """For each leaf of the parameters, a weighted sum of gradients and the sum of their weights.
 
@@ -55,16 +64,23 @@ class GradBuffer(Spendable):
 
     @classmethod
     def like(
-        cls, params: Any, *, reduction: str = "sum", mode: Any = Mode.ACCUMULATE, dtype: Any = None
+        cls,
+        params: Any,
+        *,
+        reduction: str = "sum",
+        mode: Any = Mode.ACCUMULATE,
+        dtype: Any = None,
+        sparse: Any = None,
     ) -> GradBuffer:
         """A zeroed buffer for gradients of `params`.
 
         With reduction="mean", `grads` divides each sum by its weight. `mode` is one Mode, a prefix
         tree of them or a function of a leaf's path. `dtype` may be wider than the parameters'.
+        The leaves that `sparse` picks, as `only` would, hold just the rows that have a gradient.
         """
-        layout = Layout.of(params, reduction, mode, dtype)
+        layout = Layout.of(params, reduction, mode, dtype, sparse)
         mistakes.warn_if_tied(params, {slot.place: slot.is_stored for slot in layout.slots})
-        sums = [zeros(slot.type) if slot.is_stored else None for slot in layout.slots]
+        sums = [_emptied(slot) if slot.is_stored else None for slot in layout.slots]
         empty = cls._assemble(layout, sums, Ledger.empty(len(sums)))
         return placed_like(empty, params)
 
@@ -77,7 +93,12 @@ class GradBuffer(Spendable):
         mark: SpentMark | None = None,
         sparse: bool = False,
     ) -> GradBuffer:
-        stored = [total for total, slot in zip(sums, layout.slots, strict=True) if slot.is_stored]
+        stored = [
+            x
+            for total, slot in zip(sums, layout.slots, strict=True)
+            if slot.is_stored
+            for x in _arrays_of(total)
+        ]
         arrays = [as_stored(array) for array in (*stored, ledger.pack())]
         made = cls._make(layout, arrays, mark, sparse)._audited()
         return made if active_trace() else made._release()
@@ -87,7 +108,7 @@ class GradBuffer(Spendable):
     ) -> GradBuffer:
         """It shares no memory with this buffer, so that either can be donated."""
         own = [
-            unshared(total) if total is not None and total is old else total
+            unshared(total) if total is not None and _arrays_of(total)[0] is _arrays_of(old)[0] else total
             for total, old in zip(sums, self._sums, strict=True)
         ]
         return self._assemble(self._layout, own, ledger, mark, sparse or self._sparse)
@@ -98,9 +119,10 @@ class GradBuffer(Spendable):
         present = self._ledger.present
         if not present.all():
             stored = (
-                total if present[i] else zeros(slot.type, absent=True)
+                x if present[i] or slot.is_sparse else zeros(slot.type, absent=True)
                 for i, slot, total in self._slots()
                 if slot.is_stored
+                for x in _arrays_of(total)
             )
             self._arrays = (*stored, self._arrays[-1])
         return self
@@ -117,7 +139,9 @@ class GradBuffer(Spendable):
     def _from_contents(cls, contents: Contents, spent: Spent | None) -> GradBuffer:
         """Pickles name this. Out of band, their arrays are views of memory that is not ours to donate."""
         layout, sums, ledger = contents.parts()
-        return cls._assemble(layout, [unshared(total) for total in sums], ledger, [spent])
+        return cls._assemble(
+            layout, [None if total is None else unshared(total) for total in sums], ledger, [spent]
+        )
 
     def _contents(self) -> Contents:
         here = to_host(self) if is_on_gpu(self._arrays[-1]) else self
@@ -133,7 +157,10 @@ class GradBuffer(Spendable):
     def _sums(self) -> list[Any]:
         self._check_owned()
         arrays = iter(self._arrays)
-        return [next(arrays) if slot.is_stored else None for slot in self._layout.slots]
+        take = lambda slot: (
+            Rows(*itertools.islice(arrays, len(Rows.PARTS))) if slot.is_sparse else next(arrays)
+        )
+        return [take(slot) if slot.is_stored else None for slot in self._layout.slots]
 
     def _slots(self) -> Iterator[tuple[int, Slot, Any]]:
         return zip(range(len(self._layout.slots)), self._layout.slots, self._sums, strict=True)
@@ -173,21 +200,27 @@ class GradBuffer(Spendable):
         """The buffer with `weight * grads` added. With `skip_nonfinite`, a gradient with inf or NaN is left out whole."""
         self._check_unspent("added to")
         entries = [
-            None if entry is None or slot.mode is Mode.FROZEN else as_dtype(entry, slot.type.dtype)
+            None
+            if entry is None or slot.mode is Mode.FROZEN
+            else (Terms.of if slot.is_sparse else as_dtype)(entry, slot.type.dtype)
             for slot, entry in zip(self._layout.slots, self._layout.entries(grads, "gradient"), strict=True)
         ]
         weight = non_negative(weight, "gradient's weight")
-        taken = all_finite(entries) if skip_nonfinite else np.True_
+        values = [entry.values if isinstance(entry, Terms) else entry for entry in entries]
+        taken = all_finite(values) if skip_nonfinite else np.True_
         ledger, factor = self._with_room_for(weight, taken)
         adds, relative, sums = taken & (weight > 0), weight / ledger.unit, []
-        for (_, slot, old), entry in zip(self._slots(), entries, strict=True):
+        for (_, slot, old), entry, value in zip(self._slots(), entries, values, strict=True):
             total = rescaled(old, factor)
-            term = None if entry is None else np.where(adds, entry * as_dtype(relative, entry.dtype), 0)
-            if slot.mode is Mode.OVERWRITE:
+            term = None if value is None else np.where(adds, value * as_dtype(relative, value.dtype), 0)
+            if isinstance(total, Rows):
+                total = total.cleared(taken) if slot.mode is Mode.OVERWRITE else total
+                sums.append(total if entry is None else total.plus(Terms(entry.rows, term)))
+            elif slot.mode is Mode.OVERWRITE:
                 sums.append(np.where(taken, 0 if term is None else term, total))
             else:
                 sums.append(total if term is None else total + term)
-        flags = [entry is not None for entry in entries], [may_be_nonzero(entry) for entry in entries]
+        flags = [entry is not None for entry in entries], [may_be_nonzero(value) for value in values]
         return self._derived(sums, self._after_gradient(ledger, weight, taken, *flags))
 
     @where_it_lies
@@ -202,7 +235,9 @@ class GradBuffer(Spendable):
 
     def _zeroed(self, picked: Sequence[bool], set_to_none: bool, carries: bool = False) -> GradBuffer:
         sums = [
-            zeros(slot.type, set_to_none) if picked[i] and slot.is_stored else total
+            (total.cleared() if slot.is_sparse else zeros(slot.type, set_to_none))
+            if picked[i] and slot.is_stored
+            else total
             for i, slot, total in self._slots()
         ]
         return self._derived(sums, self._ledger.zeroed(picked, set_to_none, carries), sparse=set_to_none)
@@ -227,7 +262,7 @@ class GradBuffer(Spendable):
         """The buffer with other modes: one Mode, a prefix tree of them, or a function of a leaf's path."""
         layout = self._layout.with_modes(self._per_leaf(mode, Mode, "mode"))
         sums = [
-            (zeros(slot.type) if total is None else unshared(total)) if slot.is_stored else None
+            (_emptied(slot) if total is None else unshared(total)) if slot.is_stored else None
             for slot, total in zip(layout.slots, self._sums, strict=True)
         ]
         return self._assemble(layout, sums, self._ledger, self._mark, self._sparse)
@@ -260,6 +295,8 @@ class GradBuffer(Spendable):
             if total is None or other is None:
                 either = other if total is None else total
                 sums.append(None if either is None else unshared(either))
+            elif slot.mode is Mode.OVERWRITE and slot.is_sparse:
+                sums.append(total.cleared(seen[i] == TAKEN).merged(other, seen[i] == TAKEN))
             elif slot.mode is Mode.OVERWRITE:
                 sums.append(np.where(seen[i] == TAKEN, other, total))
             else:
@@ -289,16 +326,24 @@ class GradBuffer(Spendable):
         )
         check(np.all((weights == 0) | (weights >= np.array(least, float))), None, fault)
 
-    @where_it_lies
-    def _values(self) -> list[Any]:
-        """Each leaf's sum or mean, with zeros if it is absent and None if it is frozen."""
+    def _gradients(self) -> list[Any]:
+        """Each leaf's sum or mean, with zeros if it is absent and None if it is frozen. Sparse ones stay sparse."""
         ledger, is_mean = self._ledger, self._layout.reduction == "mean"
         if is_mean:
             self._check_divisors(ledger.weights)
+
+        def gradient(i: int, slot: Slot, total: Any) -> Any:
+            if slot.is_sparse:
+                return RowGradient(total, self._divisor(ledger, i))
+            return total / self._divisor(ledger, i) if is_mean else total * 1
+
         return [
-            None if slot.mode is Mode.FROZEN else total / self._divisor(ledger, i) if is_mean else total * 1
-            for i, slot, total in self._slots()
+            None if slot.mode is Mode.FROZEN else gradient(i, slot, total) for i, slot, total in self._slots()
         ]
+
+    @where_it_lies
+    def _values(self) -> list[Any]:
+        return [x.sums.dense() / x.divisor if isinstance(x, RowGradient) else x for x in self._gradients()]
 
     @property
     @quietly
@@ -334,13 +379,17 @@ class GradBuffer(Spendable):
         return self._norm(self._picked(only, "norm"))
 
     def _norm(self, picked: Sequence[bool]) -> Any:
-        values = itertools.compress(self._values(), picked)
-        squares = (np.sum(np.square(as_dtype(x, FLOAT))) for x in values if x is not None)
+        values = [x for x in itertools.compress(self._gradients(), picked) if x is not None]
+        square = lambda x: np.square(as_dtype(x, FLOAT))
+        squares = (x.total(square) if isinstance(x, RowGradient) else np.sum(square(x)) for x in values)
         return np.sqrt(sum(squares, np.float64(0)))
 
     @where_it_lies
     def _finite(self) -> Any:
-        return all_finite(self._values())
+        zero_if_finite = lambda x: x - x
+        return all_finite(
+            [x.total(zero_if_finite) if isinstance(x, RowGradient) else x for x in self._gradients()]
+        )
 
     @quietly
     def is_finite(self) -> Any:
@@ -383,12 +432,15 @@ class GradBuffer(Spendable):
             if slot.mode is Mode.FROZEN:
                 sums.append(total)
             elif entry is None:
-                sums.append(zeros(slot.type, absent=True))
+                sums.append(_emptied(slot, absent=True))
             else:
                 new = as_dtype(entry, slot.type.dtype)
                 # Dividing and multiplying by the weight would round a sum that is to stay as it is.
                 stays = (new == old) | (ledger.present[i] == 0)
-                sums.append(np.where(stays, total, new * self._divisor(ledger, i)))
+                new = np.where(
+                    stays, total.dense() if slot.is_sparse else total, new * self._divisor(ledger, i)
+                )
+                sums.append(total.showing(new) if slot.is_sparse else new)
         kept = np.array([entry is not None for entry in entries]) | np.array(self._in_mode(Mode.FROZEN))
         ledger = ledger._replace(present=ledger.present * kept, held=ledger.held * kept)
         return self._derived(sums, ledger, self._mark, not kept.all())
@@ -407,7 +459,7 @@ class GradBuffer(Spendable):
             return f"{head})"
         ledger = self._ledger
         leaves = (
-            f"  {layout.path(slot)}: {slot.type}, {slot.mode.value}, "
+            f"  {layout.path(slot)}: {slot.type}, {'sparse, ' * slot.is_sparse}{slot.mode.value}, "
             + (f"weight {float(ledger.weights[i]) * float(ledger.unit):g}" if ledger.present[i] else "absent")
             for i, slot in enumerate(layout.slots)
         )
@@ -432,7 +484,12 @@ class _Static:
 
 def _split(buffer: GradBuffer) -> Any:
     buffer._check_owned()
-    names = [buffer._layout.path(slot) for slot in buffer._layout.slots if slot.is_stored]
+    stored = (slot for slot in buffer._layout.slots if slot.is_stored)
+    names = [
+        buffer._layout.path(slot) + part
+        for slot in stored
+        for part in (Rows.PARTS if slot.is_sparse else [""])
+    ]
     return buffer._arrays, _Static(buffer._layout, buffer._mark, buffer._sparse), (*names, "ledger")
 
 

@@ -33,12 +33,21 @@ class Mode(enum.Enum):
 
 @dataclass(frozen=True)
 class Slot:
-    """One float leaf of the parameters."""
+    """One numeric leaf of the parameters. One of integers is always frozen."""
 
     place: int  # among all leaves
     type: Type
     mode: Mode
     is_stored: bool  # a leaf that has always been frozen has no array
+    is_sparse: bool = False
+
+    @property
+    def is_integer(self) -> bool:
+        return is_integer(self.type)
+
+    @property
+    def kind(self) -> str:
+        return f"{'sparse ' * self.is_sparse}{self.type} in mode {self.mode.name}"
 
 
 @dataclass(frozen=True)
@@ -48,23 +57,47 @@ class Layout:
     reduction: str
 
     @staticmethod
-    def of(params: Any, reduction: str = "sum", mode: Any = Mode.ACCUMULATE, dtype: Any = None) -> Layout:
+    def of(
+        params: Any,
+        reduction: str = "sum",
+        mode: Any = Mode.ACCUMULATE,
+        dtype: Any = None,
+        sparse: Any = None,
+    ) -> Layout:
         if reduction not in ("sum", "mean"):
             raise ArgumentError(f"reduction must be 'sum' or 'mean', not {reduction!r}.")
-        structure, types = float_leaves(params)
+        structure, types = numeric_leaves(params)
+        inexact = {place: type for place, type in types.items() if not is_integer(type)}
         if dtype is not None:
             dtype = checked_dtype(dtype, "the buffer")
-            if not all(dtype.kind == "f" and np.can_cast(type.dtype, dtype) for type in types.values()):
+            if not all(dtype.kind == "f" and np.can_cast(type.dtype, dtype) for type in inexact.values()):
                 raise DTypeError(
                     f"a buffer of {dtype} cannot hold these parameters' gradients.",
                     "Choose a float at least as wide.",
                 )
-            types = {place: Type(type.shape, dtype) for place, type in types.items()}
+            types |= {place: Type(type.shape, dtype) for place, type in inexact.items()}
         modes = per_leaf(mode, structure, list(types), Mode, "mode")
+        picked = per_leaf(False if sparse is None else sparse, structure, list(types), bool, "sparse")
         slots = [
-            Slot(k, type, m, m is not Mode.FROZEN) for (k, type), m in zip(types.items(), modes, strict=True)
+            Slot(k, type, m, m is not Mode.FROZEN, bool(is_picked) and k in inexact and has_rows(type))
+            for (k, type), m, is_picked in zip(types.items(), modes, picked, strict=True)
         ]
         return make_layout(structure, slots, reduction)
+
+    @staticmethod
+    def for_update(params: Any) -> Layout:
+        """What a tree of gradients has to fit where there is no buffer."""
+        structure, types = numeric_leaves(params)
+        mode = lambda type: Mode.FROZEN if is_integer(type) else Mode.ACCUMULATE
+        return make_layout(structure, [Slot(k, type, mode(type), False) for k, type in types.items()], "sum")
+
+    def __post_init__(self) -> None:
+        for slot in self.slots:
+            if slot.is_integer and slot.mode is not Mode.FROZEN:
+                raise DTypeError(
+                    f"the parameters hold {slot.type} at {self.path(slot)}, which has no gradient.",
+                    "Convert it to float, give it the mode fad.Mode.FROZEN, or keep it outside the parameters.",
+                )
 
     def path(self, slot: Slot) -> str:
         return tree.show_path(self.structure.paths()[slot.place])
@@ -143,10 +176,10 @@ class Layout:
             for differs, kind in (
                 (a.type.shape != b.type.shape, ShapeError),
                 (a.type.dtype != b.type.dtype, DTypeError),
-                (a.mode != b.mode, ArgumentError),
+                ((a.mode, a.is_sparse) != (b.mode, b.is_sparse), ArgumentError),
             ):
                 if differs:
-                    shown = " and the other ".join(f"{slot.type} in mode {slot.mode.name}" for slot in (a, b))
+                    shown = " and the other ".join(slot.kind for slot in (a, b))
                     raise kind(
                         f"the buffers cannot be added: at {self.path(a)} one holds {shown}.", FROM_THE_SAME
                     )
@@ -169,22 +202,30 @@ def leaf_type(leaf: Any, what: str) -> Type:
     return leaf.type if isinstance(leaf, Tracer) else type_of(as_host(leaf, f"the {what}"))
 
 
-def float_leaves(params: Any) -> tuple[tree.Structure, dict[int, Type]]:
+def is_integer(type: Type) -> bool:
+    return type.dtype.kind in "biu"
+
+
+def has_rows(type: Type) -> bool:
+    """Whether a leaf can be sparse. Its rows are numbered in 32 bits."""
+    return bool(type.shape and type.size) and type.shape[0] < 2**31 - 1
+
+
+def numeric_leaves(params: Any) -> tuple[tree.Structure, dict[int, Type]]:
     """The parameters' tree, and the type of each numeric leaf by its place."""
     tree.refuse_sealed(params, "the parameters cannot include")
     leaves, structure = tree.flatten(params)
     types = {k: leaf_type(leaf, "parameters") for k, leaf in enumerate(leaves) if tree.is_numeric(leaf)}
     if type(params) is int:
         types = {0: Type((), np.dtype(float))}
-    for k, found in types.items():
-        if found.dtype.kind != "f":
-            where = tree.show_path(structure.paths()[k])
-            raise DTypeError(
-                f"the parameters hold {tree.describe(leaves[k])} at {where}, which has no gradient.",
-                "Convert it to float, or keep it outside the parameters.",
-            )
     if not types:
         raise DTypeError(f"the parameters are {tree.describe(params)} with no float in it.")
+    if all(map(is_integer, types.values())):
+        where = tree.show_path(structure.paths()[min(types)])
+        raise DTypeError(
+            f"the parameters hold {tree.describe(leaves[min(types)])} at {where}, which has no gradient.",
+            "Convert it to float.",
+        )
     return structure, types
 
 

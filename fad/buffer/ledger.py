@@ -1,6 +1,6 @@
 """A buffer's run-time state: one small float64 vector, so that it adds next to nothing to a call.
 
-It has four numbers for each float leaf and then five for the whole buffer. Everything here is plain
+It has four numbers for each numeric leaf and then five for the whole buffer. Everything here is plain
 NumPy without updates in place, so it means the same on arrays and on tracers.
 """
 

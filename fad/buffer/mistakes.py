@@ -1,4 +1,4 @@
-"""The training mistakes that get a GradientWarning: tied leaves, a carried gradient, and a choice of no leaf."""
+"""The training mistakes that get a warning, such as tied leaves, a carried gradient, and a choice of no leaf."""
 
 from __future__ import annotations
 
@@ -10,15 +10,18 @@ import numpy as np
 
 from fad import tree
 from fad.backends.cuda.views import view_of
-from fad.buffer.layout import Layout, Mode
-from fad.errors import user_source, warn_gradient
+from fad.buffer.layout import Layout, Mode, Slot
+from fad.buffer.rows import lookups
+from fad.errors import user_source, warn_gradient, warn_slow
 from fad.numpy.protocol import steps
 from fad.ops import notice
+from fad.tape import Atom
 from fad.trace.leaves import as_host, is_on_gpu
 from fad.trace.trace import suspended, this_trace
 from fad.trace.tracer import Kind, Tracer
 from fad.trace.views import Cell
 
+_LARGE_TABLE = 2**20  # elements
 _MAX_WORK = 10**6  # whether two strided views overlap is NP-hard to tell in general
 
 
@@ -41,6 +44,16 @@ def warn_if_all_frozen(layout: Layout) -> None:
             "every leaf of this buffer is frozen, so it takes no gradient and nothing is trained.",
             "A function given as `mode` gets a leaf's path, a tuple of keys such as ('head', 'w').",
         )
+
+
+def warn_if_dense(layout: Layout, slot: Slot, gradient: Atom) -> None:
+    if gradient.size >= _LARGE_TABLE and lookups(gradient) is None:
+        with suspended():
+            warn_slow(
+                f"the leaf at {layout.path(slot)} is sparse, but each backward pass has to look through all of its rows.",
+                "Use the leaf only by indexing it, and do that before any compiled loop or branch.",
+                user_source(),
+            )
 
 
 # ---- Carried gradients

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fad import capture, tree
 from fad.buffer import mistakes
 from fad.buffer.gradbuffer import GradBuffer
-from fad.buffer.layout import Layout, float_leaves, per_leaf
+from fad.buffer.layout import Layout, is_integer, numeric_leaves, per_leaf
+from fad.buffer.rows import RowGradient
 from fad.buffer.values import as_dtype, non_negative
 from fad.errors import ArgumentError, DTypeError, ShapeError, TreeError, UnsupportedError
-from fad.optim.schedules import Schedule, checked_rate
+from fad.optim.groups import by_leaf, checked_decays, checked_rates, decays_by_leaf
+from fad.optim.state import Origin, State, made_by, origin_of
 from fad.runtime.compiled import Compiled
 from fad.runtime.device.transfer import placed_like
 from fad.trace.flat import traced
@@ -36,24 +39,21 @@ class Rule:
         """Float64 vectors that depend on the number of each leaf's step, counted from 1."""
         return ()
 
+    @property
+    def name(self) -> str:
+        """What a state records. Rules of one name give their moments one meaning."""
+        raise NotImplementedError
+
     def apply(
-        self, p: Any, g: Any, moments: Sequence[Any], lr: Any, *factors: Any
+        self, p: Any, g: Any, moments: Sequence[Any], lr: Any, decay: float, *factors: Any
     ) -> tuple[Any, Sequence[Any]]:
         """One leaf's new value and moments."""
         raise NotImplementedError
 
-
-class State(NamedTuple):
-    """An optimiser's state. Saved files hold these fields, and each rule's moments in their order."""
-
-    steps: Any  # int64: each float leaf's number of steps so far, and then the optimiser's own
-    moments: Any  # the parameters' tree, with a tuple of arrays for each leaf that is optimised and None for the others
-
-
-class CarryingState(State):
-    """A state from `init(carry=True)`. Its class says so, which every operation on trees keeps."""
-
-    __slots__ = ()
+    @property
+    def for_rows(self) -> Rule:
+        """The rule for the rows of a sparse leaf."""
+        return self
 
 
 def _weak(value: Any) -> Any:
@@ -63,12 +63,13 @@ def _weak(value: Any) -> Any:
 class Optimiser:
     """Made by `sgd`, `adam` and their kin. `update` and `step` are compiled, and can be traced."""
 
-    def __init__(self, rule: Rule, lr: float | Schedule) -> None:
+    def __init__(self, rule: Rule, lr: Any, weight_decay: Any = 0) -> None:
         if not isinstance(rule, Rule):
             raise DTypeError("an Optimiser is made by fad.optim.sgd, adam, adamw or rmsprop.")
-        self._rule, self._lr = rule, checked_rate(lr)
+        self._rule, self._lr, self._decay = rule, checked_rates(lr), checked_decays(weight_decay)
         self._compiled_update = Compiled(self._update, name="update")
         self._compiled_step = Compiled(self._step, name="step")
+        self._donating_step = Compiled(self._step, donated=(0, 1, 2), name="step")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_"):
@@ -79,26 +80,29 @@ class Optimiser:
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        return f"Optimiser({self._rule}, lr={self._lr!r})"
+        return f"Optimiser({self._rule}, lr={self._lr!r}, weight_decay={self._decay!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Optimiser, (self._rule, self._lr)
+        return Optimiser, (self._rule, self._lr, self._decay)
 
     def init(self, params: Any, only: Any = None, *, carry: bool = False) -> State:
         """The state before the first step. With `only`, this optimiser updates and zeroes just the leaves it picks.
 
         `carry` says that the other leaves' gradients are meant to go on accumulating across its steps.
         """
-        structure, types = float_leaves(params)
-        owned = per_leaf(True if only is None else only, structure, list(types), bool, "only")
+        structure, types = numeric_leaves(params)
+        picked = per_leaf(True if only is None else only, structure, list(types), bool, "only")
+        owned = [
+            is_picked and not is_integer(type) for is_picked, type in zip(picked, types.values(), strict=True)
+        ]
         if not any(owned):
             raise ArgumentError("`only` picks none of the parameters.")
         mistakes.warn_if_tied(params, dict(zip(types, owned, strict=True)))
         moments: list[Any] = [None] * structure.num_leaves
         for (place, type), is_owned in zip(types.items(), owned, strict=True):
             moments[place] = tuple(np.zeros(*type) for _ in range(self._rule.moments)) if is_owned else None
-        kind = CarryingState if carry else State
-        return placed_like(kind(np.zeros(len(types) + 1, np.int64), structure.unflatten(moments)), params)
+        origin, steps = Origin(self._rule.name, bool(carry)), np.zeros(len(types) + 1, np.int64)
+        return placed_like(made_by(origin, steps, structure.unflatten(moments)), params)
 
     def update(self, params: Any, state: State, grads: Any, *, lr: Any = None) -> tuple[Any, State]:
         """(params, state) after one step along a tree of gradients. A leaf whose gradient is None is skipped."""
@@ -113,19 +117,21 @@ class Optimiser:
         set_to_none: bool = False,
         keep: bool = False,
         lr: Any = None,
+        donate: bool = False,
     ) -> tuple[Any, State, GradBuffer]:
         """(params, state, buf) after one step along `buf.grads`. The given buffer is spent, and the returned one zeroed.
 
-        With `keep`, the buffer comes back as it was, unspent.
+        With `keep`, the buffer comes back as it was, unspent. With `donate`, the three are updated in place.
         """
-        return self._compiled_step(params, state, buf, bool(set_to_none), bool(keep), lr)
+        step = self._donating_step if donate else self._compiled_step
+        return step(params, state, buf, bool(set_to_none), bool(keep), lr)
 
     def _update(self, params: Any, state: State, grads: Any, lr: Any) -> tuple[Any, State]:
         if isinstance(grads, GradBuffer):
             raise DTypeError(
                 "update needs a tree of gradients, not a GradBuffer.", "For a buffer, call step."
             )
-        gradients = Layout.of(params).entries(grads, "gradient")
+        gradients = Layout.for_update(params).entries(grads, "gradient")
         return self._advance(params, state, gradients, np.ones(len(gradients), bool), lr)
 
     def _step(
@@ -138,21 +144,21 @@ class Optimiser:
         buf._layout.check_parameters(params)
         owned = [moments is not None for moments in self._moments(params, state).values()]
         buf._check_steppable(owned)
-        ledger, gradients = buf._ledger, buf._values()
+        ledger, gradients = buf._ledger, buf._gradients()
         is_thawed = np.array([gradient is not None for gradient in gradients])
         has_weight = np.any((ledger.weights > 0) & (np.array(owned) & is_thawed))
         params, state = self._advance(params, state, gradients, (ledger.present > 0) & has_weight, lr)
         if keep:
             return params, state, buf
-        carries = not (all(owned) or isinstance(state, CarryingState))
+        carries = not (all(owned) or origin_of(state).carries)
         this_trace().carries_gradients |= carries
         zeroed = buf._zeroed(owned, set_to_none, carries)
         buf._spend("step")
         return params, state, zeroed
 
     def _moments(self, params: Any, state: State) -> dict[int, Any]:
-        """Each float leaf's moments by its place, checked against the parameters."""
-        structure, types = float_leaves(params)
+        """Each numeric leaf's moments by its place, checked against the parameters."""
+        structure, types = numeric_leaves(params)
         try:
             steps, moments = state
             found = structure.flatten_up_to(moments)
@@ -170,11 +176,35 @@ class Optimiser:
                 )
         if np.shape(steps) != (len(types) + 1,):
             raise ShapeError("the optimiser's state is for another number of parameters.", _FROM_INIT)
+        if (maker := origin_of(state).rule) not in (None, self._rule.name):
+            raise ArgumentError(
+                f"this state was made by {maker}, and its moments mean something else to {self._rule.name}.",
+                _FROM_INIT,
+            )
         return {place: found[place] for place in types}
 
-    def _rate(self, lr: Any, step: Any) -> Any:
-        lr = self._lr if lr is None else lr
-        return _weak(non_negative(capture.call(lr, _weak(step)) if callable(lr) else lr, "learning rate"))
+    def _rates(self, lr: Any, step: Any, structure: tree.Structure, places: Sequence[int]) -> list[Any]:
+        given = by_leaf(self._lr if lr is None else lr, structure, places, "lr")
+        rates = {
+            key: _weak(non_negative(capture.call(x, _weak(step)) if callable(x) else x, "learning rate"))
+            for key, x in {id(x): x for x in given}.items()
+        }
+        return [rates[id(x)] for x in given]
+
+    def _moved(
+        self, p: Any, gradient: Any, moments: Sequence[Any], moves: Any, settings: Sequence[Any]
+    ) -> Sequence[Any]:
+        """One leaf and then its moments, after a step if it `moves`."""
+        rule = self._rule.for_rows if isinstance(gradient, RowGradient) else self._rule
+
+        def update(g: Any, p: Any, *before: Any) -> tuple[Any, ...]:
+            value, after = rule.apply(p, as_dtype(traced(g), p.dtype), before, *settings)
+            return value, *after
+
+        old = [p, *map(traced, moments)]
+        if isinstance(gradient, RowGradient):
+            return gradient.applied(update, old, moves)
+        return [np.where(moves, new, x) for new, x in zip(update(gradient, *old), old, strict=True)]
 
     def _advance(
         self, params: Any, state: State, gradients: Sequence[Any], moves: Any, lr: Any
@@ -185,7 +215,12 @@ class Optimiser:
         steps: Any = traced(state[0])
         can_move = [g is not None and m is not None for g, m in zip(gradients, owned.values(), strict=True)]
         moves = moves & np.array(can_move)
-        rate, factors = self._rate(lr, steps[-1]), self._rule.factors(steps[:-1] + 1.0)
+        places = list(itertools.compress(owned, can_move))
+        rates, decays = (
+            self._rates(lr, steps[-1], structure, places),
+            decays_by_leaf(self._decay, structure, places),
+        )
+        groups, factors = zip(rates, decays, strict=True), self._rule.factors(steps[:-1] + 1.0)
         new_moments: list[Any] = [None] * len(leaves)
         for i, (place, moments) in enumerate(owned.items()):
             p, new_moments[place] = traced(leaves[place]), moments
@@ -193,13 +228,10 @@ class Optimiser:
                 leaves[place] = p.copy()
                 continue
             kind = Kind.SCALAR if p.kind is Kind.NUMBER else p.kind
-            p, gradient = wrap(p.atom, kind), as_dtype(traced(gradients[i]), p.dtype)
-            before = [traced(moment) for moment in moments]
-            value, after = self._rule.apply(p, gradient, before, rate, *(_weak(f[i]) for f in factors))
-            leaves[place] = wrap(lift(np.where(moves[i], value, p)).atom, kind)
-            new_moments[place] = tuple(
-                np.where(moves[i], new, old) for new, old in zip(after, before, strict=True)
-            )
+            settings = *next(groups), *(_weak(f[i]) for f in factors)
+            value, *after = self._moved(wrap(p.atom, kind), gradients[i], moments, moves[i], settings)
+            leaves[place], new_moments[place] = wrap(lift(value).atom, kind), tuple(after)
         counted = steps + np.concatenate([moves, np.reshape(np.any(moves), 1)])
-        made = CarryingState if isinstance(state, CarryingState) else State
-        return structure.unflatten(leaves), made(counted, structure.unflatten(new_moments))
+        return structure.unflatten(leaves), made_by(
+            origin_of(state), counted, structure.unflatten(new_moments)
+        )

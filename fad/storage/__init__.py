@@ -14,7 +14,7 @@ from fad.trace.trace import active_trace
 
 __all__ = ["load", "save"]
 
-VERSION = 1
+VERSION = 2
 MAX_NODES = 500_000  # bounds the memory that parsing a description can take
 
 
@@ -42,25 +42,26 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     files.write(file, encoder.tensors, {"fad.version": str(VERSION), "fad.tree": description})
 
 
-def load(path: str | os.PathLike[str], like: Any = None) -> Any:
+def load(path: str | os.PathLike[str], like: Any = None, *, strict: bool = True) -> Any:
     """The tree that `save` wrote, or a dict of the tensors in any other safetensors file. It runs no code.
 
     The file must match `like` in tree, shapes and dtypes, and takes its classes and functions from it.
-    `None` anywhere in `like` matches anything.
+    `None` anywhere in `like` matches anything. Unless `strict`, what only the file has is ignored, and what
+    only `like` has is copied from it.
     """
     with files.reading(_checked_path(path, "load")) as file:
         version, description = file.metadata.get("fad.version"), file.metadata.get("fad.tree")
         if version is None and description is None:
-            return plain(file, like)
+            return plain(file, like, strict)
         if version is None or description is None or _is_oversized(description):
             raise file.damaged("the description of its tree is incomplete or too large")
-        if version != str(VERSION):
+        if version not in map(str, range(1, VERSION + 1)):
             raise FileFormatError(
                 f"{file.path} is in version {version[:20]} of fad's format, and this release reads up to {VERSION}.",
                 "Upgrade fad to load it.",
             )
         try:
-            return Decoder(file).whole(json.loads(description), like)
+            return Decoder(file, strict).whole(json.loads(description), like)
         except FadError:
             raise
         except (ValueError, RecursionError):

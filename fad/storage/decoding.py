@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import enum
 import functools
 import json
 import math
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,14 @@ import numpy as np
 from fad import tree
 from fad.buffer.contents import Contents, Leaf
 from fad.buffer.gradbuffer import GradBuffer
-from fad.buffer.layout import Mode, Slot
+from fad.buffer.layout import Mode, Slot, has_rows, is_integer
 from fad.errors import ArgumentError, DTypeError, FadError, ShapeError, TreeError
-from fad.optim.optimiser import CarryingState, State
+from fad.optim import rules
+from fad.optim.state import Origin, State, made_by, origin_of
 from fad.storage.encoding import HELD, SEEN, container_kind, dotted, fields_of, static
 from fad.storage.files import File
 from fad.tape import Type
+from fad.trace.copies import fresh
 from fad.trace.leaves import as_host
 from fad.tree import Path
 
@@ -66,21 +69,22 @@ def _type_of(value: Any) -> Type:
     return Type(array.shape, array.dtype.newbyteorder("="))
 
 
-def plain(file: File, like: Any) -> Any:
+def plain(file: File, like: Any, strict: bool) -> Any:
     """The tensors of a file that fad did not write: as a dict, or in the tree of `like` by their dotted names."""
     if like is None:
         return {name: file.take(name) for name in sorted(file.unread)}
     leaves, structure = tree.flatten(like)
     paths = structure.paths()
     places = {dotted(paths[place]): place for place, leaf in enumerate(leaves) if tree.is_numeric(leaf)}
-    if file.unread != set(places) or len(places) != sum(map(tree.is_numeric, leaves)):
+    if (strict and file.unread != set(places)) or len(places) != sum(map(tree.is_numeric, leaves)):
         only_file, only_like = sorted(file.unread - set(places)), sorted(set(places) - file.unread)
         raise TreeError(
             f"{file.path} does not match `like`: only the file has {only_file[:8]}, and only `like` {only_like[:8]}.",
-            "Each array in `like` needs a tensor of its own, named by its path with dots between the keys.",
+            "Each array in `like` needs a tensor of its own, named by its path with dots between the keys. "
+            "To load those that match, pass strict=False.",
         )
     for name, place in places.items():
-        array = file.take(name)
+        array = file.take(name) if name in file.unread else fresh(leaves[place])
         _check_type(file, array, leaves[place], paths[place])
         leaves[place] = array
     return structure.unflatten(leaves)
@@ -89,15 +93,15 @@ def plain(file: File, like: Any) -> Any:
 class Decoder:
     """Walks the description and `like` together. A `like` of None matches anything."""
 
-    def __init__(self, file: File) -> None:
-        self._file = file
+    def __init__(self, file: File, strict: bool) -> None:
+        self._file, self._is_strict = file, strict
         self._classes: set[tuple[str, tuple[str, ...]]] = set()
         self._fields = 0
         self._in_buffer = False
 
     def whole(self, node: Any, like: Any) -> Any:
         value = self._node(node, like, ())
-        if self._file.unread:
+        if self._file.unread and (self._is_strict or like is None):
             raise self._file.damaged(f"its tree has no place for the tensor {min(self._file.unread)!r}")
         return value
 
@@ -130,15 +134,40 @@ class Decoder:
                 return self._record(name, fields, items, like, path)
             case {"kind": "optimiser state", "steps": steps, "moments": moments}:
                 self._check_kind("optimiser state", like, path)
-                carries = node.get("carry") is True or isinstance(like, CarryingState)
-                fields = self._items([steps, moments], like, State._fields, path)
-                return CarryingState(*fields) if carries else State(*fields)
+                with self._strictly():
+                    fields = self._items([steps, moments], like, State._fields, path)
+                return made_by(self._origin(node, like, path), *fields)
             case {"kind": "buffer"} if not self._in_buffer:
                 self._check_kind("buffer", like, path)
-                return self._buffer(node, like, path)
+                with self._strictly():
+                    return self._buffer(node, like, path)
             case {"kind": "gradient"} if self._in_buffer:
                 return self._gradient(node, like, path)
         return self._leaf(node, like, path)
+
+    @contextlib.contextmanager
+    def _strictly(self) -> Iterator[None]:
+        """A buffer or a state counts its leaves together, so it cannot be loaded in part."""
+        before, self._is_strict = self._is_strict, True
+        yield
+        self._is_strict = before
+
+    def _origin(self, node: Any, like: Any, path: Path) -> Origin:
+        rule, wanted = node.get("rule"), origin_of(like)
+        if rule not in (None, *rules.NAMES):
+            raise self._invalid(path)
+        if rule and wanted.rule and rule != wanted.rule:
+            raise self._mismatch(f"a state of {rule}", f"one of {wanted.rule}", path)
+        return Origin(rule or wanted.rule, node.get("carry") is True or wanted.carries)
+
+    def _matching(
+        self, saved: dict[Any, Any], likes: Sequence[Any], keys: Sequence[Any], path: Path
+    ) -> list[Any]:
+        """For each of `like`'s children, the file's if it has one, and else a copy."""
+        return [
+            fresh(like) if saved.get(key) is None else self._node(saved[key], like, (*path, key))
+            for key, like in zip(keys, likes, strict=True)
+        ]
 
     def _check_kind(self, kind: str, like: Any, path: Path) -> None:
         if like is not None and (isinstance(like, Slot) or container_kind(like) != kind):
@@ -160,12 +189,18 @@ class Decoder:
         if like is None:
             pairs = zip(keys, self._items(items, None, keys, path), strict=True)
             return dict(pairs) if kind == "dict" else collections.OrderedDict(pairs)
+        made = like.copy()
+        if not self._is_strict:
+            values = self._matching(
+                dict(zip(keys, items, strict=True)), list(like.values()), list(like), path
+            )
+            made.update(zip(like, values, strict=True))
+            return made
         if saved.keys() != like.keys():
             only_file, only_like = [k for k in saved if k not in like], [k for k in like if k not in saved]
             raise self._mismatch(f"the extra keys {only_file[:8]}", f"the extra keys {only_like[:8]}", path)
         if kind == "ordered dict" and keys != list(like):
             raise self._mismatch(f"the keys {keys[:8]}", "them in another order", path)
-        made = like.copy()
         made.clear()
         made.update(zip(keys, self._items(items, [like[key] for key in keys], keys, path), strict=True))
         return made
@@ -174,6 +209,10 @@ class Decoder:
         kind, positions = node["kind"], range(len(items))
         if like is not None:
             likes, structure = tree.children(like)
+            if not self._is_strict:
+                return structure.unflatten(
+                    self._matching(dict(enumerate(items)), likes, range(len(likes)), path)
+                )
             if len(likes) != len(items):
                 raise self._mismatch(f"a {kind} of {len(items)}", f"one of {len(likes)}", path)
             return structure.unflatten(self._items(items, likes, positions, path))
@@ -190,11 +229,14 @@ class Decoder:
         if len(fields) != len(items) or not all(type(field) is str for field in fields):
             raise self._invalid(path)
         if like is not None:
+            likes, structure = tree.children(like)
+            if not self._is_strict:
+                saved = dict(zip(fields, items, strict=True))
+                return structure.unflatten(self._matching(saved, likes, fields_of(like), path))
             if fields_of(like) != fields:
                 raise self._mismatch(
                     f"a {name} of {fields}", f"a {type(like).__name__} of {fields_of(like)}", path
                 )
-            likes, structure = tree.children(like)
             return structure.unflatten(self._items(items, likes, fields, path))
         if (signature := (name, tuple(fields))) not in self._classes:
             self._classes.add(signature)
@@ -288,12 +330,12 @@ class Decoder:
         match node:
             case {
                 "shape": list(shape),
-                "dtype": "float32" | "float64" as dtype,
+                "dtype": str(dtype),
                 "mode": "accumulate" | "overwrite" | "frozen" as mode,
                 "seen": "nothing" | "skipped" | "taken" as seen,
                 "present": bool(is_present),
                 "tensor": str() | None as name,
-            } if _is_shape(shape):
+            } if _is_shape(shape) and dtype in _DTYPES and _DTYPES[dtype].name != "float16":
                 type = Type(tuple(shape), np.dtype(dtype))
             case _:
                 raise self._invalid(path)
@@ -302,13 +344,26 @@ class Decoder:
         _check_type(self._file, type, like and like.type, path)
         total = None if name is None else self._file.take(name)
         is_missing = total is None and is_present and mode != "frozen"
-        if is_missing or (total is not None and (not is_present or _type_of(total) != type)):
+        rows = self._rows(node["rows"], type, path) if "rows" in node else None
+        stored = type if rows is None else Type((len(rows), *type.shape[1:]), type.dtype)
+        if is_missing or (total is not None and (not is_present or _type_of(total) != stored)):
+            raise self._invalid(path)
+        if is_integer(type) and (mode != "frozen" or total is not None or rows is not None):
             raise self._invalid(path)
         held = node.get("held", "fresh" if total is not None and total.any() else "nothing")
         if held not in HELD.values():
             raise self._invalid(path)
         weight = self._weight(node.get("weight"), path)
-        return Leaf(type, Mode(mode), total, weight, _SEEN[seen], is_present, _HELD[held])
+        return Leaf(type, Mode(mode), total, weight, _SEEN[seen], is_present, _HELD[held], rows)
+
+    def _rows(self, name: Any, type: Type, path: Path) -> np.ndarray:
+        if not isinstance(name, str) or not has_rows(type):
+            raise self._invalid(path)
+        rows = self._file.take(name)
+        is_valid = rows.ndim == 1 and rows.dtype.kind == "i" and np.all((rows >= 0) & (rows < type.shape[0]))
+        if not is_valid or len(np.unique(rows)) < len(rows):
+            raise self._invalid(path)
+        return rows
 
 
 def _described(like: Any) -> str:

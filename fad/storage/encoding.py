@@ -17,7 +17,7 @@ from fad.buffer.gradbuffer import GradBuffer
 from fad.buffer.layout import Mode
 from fad.buffer.ledger import CARRIED, EMPTY, FRESH, NOTHING, SKIPPED, TAKEN
 from fad.errors import DTypeError
-from fad.optim.optimiser import CarryingState, State
+from fad.optim.state import Origin, State, origin_of
 from fad.trace.leaves import as_host
 from fad.tree import Path
 
@@ -31,7 +31,6 @@ _CONTAINERS: dict[type, str] = {
     collections.defaultdict: "dict",
     collections.OrderedDict: "ordered dict",
     State: "optimiser state",
-    CarryingState: "optimiser state",
     GradBuffer: "buffer",
 }
 
@@ -40,6 +39,8 @@ def container_kind(value: Any) -> str | None:
     """None for a leaf."""
     if type(value) in _CONTAINERS:
         return _CONTAINERS[type(value)]
+    if isinstance(value, State) and origin_of(value) != Origin():
+        return _CONTAINERS[State]
     if tree.children(value)[1].is_leaf():
         return None
     return "record" if dataclasses.is_dataclass(value) or hasattr(value, "_fields") else "custom"
@@ -105,8 +106,8 @@ class Encoder:
                 return {"kind": kind, "keys": keys, "items": self._items(value.values(), value, path)}
             case "optimiser state":
                 steps, moments = self._items(value, value._fields, path)
-                carry = type(value) is CarryingState
-                return {"kind": kind, "steps": steps, "moments": moments, "carry": carry}
+                rule, carry = origin_of(value)
+                return {"kind": kind, "steps": steps, "moments": moments, "carry": carry, "rule": rule}
         items, structure = tree.children(value)
         keys = fields_of(value) if kind == "record" else structure.entries()
         node = {"kind": kind, "items": self._items(items, keys, path)}
@@ -146,7 +147,8 @@ class Encoder:
         }
 
     def _gradient(self, leaf: Leaf, path: Path) -> Any:
-        return {
+        rows = {} if leaf.rows is None else {"rows": self._tensor(leaf.rows, (*path, "rows"))}
+        return rows | {
             "kind": "gradient",
             "shape": list(leaf.type.shape),
             "dtype": leaf.type.dtype.name,

@@ -55,6 +55,17 @@ def flags_and_reports_add(rank):
     assert (total.count, total.skipped, total.weight, total.grads["one"].dtype) == (2, 2, 3, np.float32)
 
 
+def sparse_rows_add(rank):
+    table = np.zeros((6, 2))
+    gradients = [np.outer(rows, [1, 2]) for rows in ([0, 1, 0, 0, 4, 0], [0, 0, 0, 2, -4, 0])]
+    empty = GradBuffer.like(table, reduction="mean", sparse=True)
+    total = distributed.allreduce(empty.accumulate(gradients[rank]))
+    np.testing.assert_equal(total.grads, sum(gradients) / 2)
+    decaying = fad.optim.sgd(1.0, weight_decay=1.0)  # a row whose sum is 0 has a gradient all the same
+    assert decaying.step(table + 1, decaying.init(table), total)[0][:, 0].tolist() == [1, -0.5, 1, -1, 0, 1]
+    assert not distributed.allreduce(empty).grads.any()
+
+
 def disagreement_is_refused_on_every_rank(rank):
     like, spent = GradBuffer.like, GradBuffer.like(1.0).accumulate(1.0)
     spent.take()
@@ -64,6 +75,7 @@ def disagreement_is_refused_on_every_rank(rank):
         (like([1.0]), like([1.0, 1.0]), "no further leaf"),
         (like(1.0), like(np.float32(1)), "float32"),
         (like(1.0), like(1.0, reduction="mean"), "mean"),
+        (like(np.ones(2)), like(np.ones(2), sparse=True), "sparse"),
         (like(1.0), like(1.0, mode=Mode.FROZEN), "FROZEN"),
         (like(1.0), like(1.0, mode=Mode.OVERWRITE), "rank 1.*OVERWRITE"),
         (like(1.0), spent, "rank 1.*spent"),

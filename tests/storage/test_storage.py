@@ -120,6 +120,56 @@ def test_version_1_still_loads():
     np.testing.assert_allclose(fad.tree.ravel(params)[0], [1, 0, 0, 0, 0, 0, 2, 1, 1, 1], atol=1e-6)
 
 
+def test_version_1_resumes_into_todays_trees_and_its_state_suits_any_rule(tmp_path):
+    saved = fad.load(DATA / "version1.safetensors")
+    params, opt = saved["params"], fad.optim.adam(0.5)
+    assert fad.optim.rmsprop(momentum=0.9).update(params, saved["state"], params)[1].steps[-1] == 2
+    like = {**saved, "state": opt.init(params)}
+    fad.save(tmp_path / "run", fad.load(DATA / "version1.safetensors", like))
+    run = fad.load(tmp_path / "run", like)
+    fad.tree.map(np.testing.assert_array_equal, run["state"], type(like["state"])(*saved["state"]))
+    params, _, _ = opt.step(run["params"], run["state"], run["buf"], donate=True)
+    np.testing.assert_allclose(fad.tree.ravel(params)[0], [1, 0, 0, 0, 0, 0, 2, 1, 1, 1], atol=1e-6)
+
+
+def test_version_2_still_loads():
+    saved = fad.load(DATA / "version2.safetensors")
+    params, state, buf = saved["params"], saved["state"], saved["buf"]
+    np.testing.assert_equal(
+        buf.grads, {"table": np.outer([0, 0.25, 0, 0.75], [1, 1]), "codes": None, "b": [1]}
+    )
+    with pytest.raises(fad.ArgumentError, match="sgd with momentum"):
+        fad.optim.rmsprop().step(params, state, buf)
+    params, _, _ = fad.optim.sgd(1.0, momentum=0.5).step(params, state, buf)
+    np.testing.assert_equal(
+        params, {"table": np.outer([0, -0.25, 0, -2.25], [1, 1]), "codes": [1, 2], "b": [-2.5]}
+    )
+
+
+@pytest.mark.parametrize("rows", [[3, 3], [1, 4], [-1, 0], [1], [[1, 3]], [1.0, 3.0]])
+def test_bad_rows_of_a_sparse_leaf_are_damage(tmp_path, rows):
+    with safetensors.safe_open(DATA / "version2.safetensors", "numpy") as file:
+        metadata = file.metadata()
+    tensors = safetensors.numpy.load_file(DATA / "version2.safetensors") | {"buf.table.rows": np.array(rows)}
+    safetensors.numpy.save_file(tensors, tmp_path / "run", metadata)
+    with pytest.raises(fad.FileFormatError, match=r"not valid at \['buf'\]\['table'\]"):
+        fad.load(tmp_path / "run")
+
+
+def test_loading_what_matches(tmp_path):
+    one, two = np.ones(2), np.full(2, 2.0)
+    saved = {"body": [one, one], "old": one, "bias": None}
+    like = {"head": two, "bias": two, "body": [two, two, {"w": two}]}
+    fad.save(tmp_path / "own", saved)
+    safetensors.numpy.save_file({"body.0": one, "body.1": one, "old": one}, tmp_path / "other")
+    for path in (tmp_path / "own", tmp_path / "other"):
+        loaded = fad.load(path, like, strict=False)
+        np.testing.assert_equal(loaded, {"head": two, "bias": two, "body": [one, one, {"w": two}]})
+        assert not np.shares_memory(loaded["head"], two)
+        with pytest.raises(fad.ShapeError, match="old"):
+            fad.load(path, {"old": np.ones(3)}, strict=False)
+
+
 def test_a_file_from_pytorch():
     file = DATA / "torch_state_dict.safetensors"
     weight, bias = np.arange(6, dtype=np.float32).reshape(2, 3), np.array([1.5, -0.25], np.float32)
@@ -297,8 +347,8 @@ def test_foreign_and_future_files(path):
         path.write_bytes(data)
         with pytest.raises(fad.FileFormatError, match=words):
             fad.load(path)
-    write_tree(path, None, version="2")
-    with pytest.raises(fad.FileFormatError, match=r"(?s)version 2.*Upgrade"):
+    write_tree(path, None, version="3")
+    with pytest.raises(fad.FileFormatError, match=r"(?s)version 3.*Upgrade"):
         fad.load(path)
     write_raw(path, {"w": {"dtype": "F8_E4M3", "shape": [1], "data_offsets": [0, 1]}}, b"\0")
     with pytest.raises(fad.DTypeError, match="'w' as F8_E4M3"):
