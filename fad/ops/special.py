@@ -54,6 +54,17 @@ def _expanded(
     return row(name, *partials, function=function, weight=weight, expansion=expansion)
 
 
+def parity(whole: Atom) -> Atom:
+    """(-1) to that power."""
+    return 1 - 2 * (whole - 2 * floor(whole / 2))
+
+
+def sin_pi(x: Atom) -> Atom:
+    """sin(pi x), with its zeros where they belong."""
+    whole = rint(x)
+    return parity(whole) * sin(math.pi * (x - whole))
+
+
 # ---- The error function and the normal distribution
 
 # (1 + x) erfcx(x) for x >= 0, in powers of (x - 4) / (x + 4): mpmath's chebyfit, with an error of 2e-17.
@@ -276,7 +287,7 @@ def bessel(order: int, is_scaled: bool) -> Elementwise:
 # ---- Composites that keep their accuracy where a difference of gammaln would not
 
 
-def _stirling_rest(x: Atom) -> Atom:
+def stirling_rest(x: Atom) -> Atom:
     """gammaln(x) - (x - 1/2) log(x) + x - log(2 pi) / 2, for x >= 10."""
     inverse = 1 / x
     terms = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI, 1)]
@@ -288,7 +299,7 @@ def log_rising(x: Atom, m: Atom) -> Atom:
     is_large = (x >= 10) & (x + m >= 10) & (x < math.inf)
     big, step = where(is_large, x, 10), where(is_large, m, 0)
     leading = (big - 0.5) * log1p(step / big) - step + step * log(big + step)
-    large = leading + (_stirling_rest(big + step) - _stirling_rest(big))
+    large = leading + (stirling_rest(big + step) - stirling_rest(big))
     return where(is_large, large, gammaln(x + m) - gammaln(x))
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import llvmlite
 import numba
 import numpy as np
+import scipy
 
 from fad import config
 from fad.backends.cpu import blas, jit
@@ -35,7 +36,7 @@ def folder() -> Path:
 @functools.cache
 def _toolchain() -> bytes:
     """A hash of everything but the program that the machine code depends on."""
-    versions = numba.__version__, llvmlite.__version__, np.__version__, sys.version
+    versions = numba.__version__, llvmlite.__version__, np.__version__, scipy.__version__, sys.version
     digest = hashlib.sha256(
         repr((versions, jit.target(), blas.INTEGER.width, int(numba.config.OPT))).encode()
     )

@@ -1,4 +1,4 @@
-"""The CPU's maths functions: instructions, inline vector code, or else the C library."""
+"""The CPU's maths functions: instructions, inline vector code, or else the C library or SciPy."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ import numpy as np
 from llvmlite import ir
 
 from fad.backends import llvm
-from fad.backends.cpu import simd
+from fad.backends.cpu import simd, special
 from fad.backends.cpu.vector_math import INLINE
 from fad.backends.llvm import scalars
 from fad.backends.llvm.arithmetic import sum_of_products
+from fad.ops.library import Library
 
 _MOST_INLINED = 24  # uses of one maths function; more copies would take most of the compile time
 _INTRINSICS = {"absolute": "fabs"} | {n: n for n in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")}
@@ -26,6 +27,8 @@ class Scalars(scalars.Scalars):
             return llvm.intrinsic(b, _INTRINSICS[name], *x)
         if name == "strong_dot":
             return _strong_dot(b, *x)
+        if op := Library.named(name):
+            return special.emit(b, op, *x)
         emit = INLINE.get(name) or functools.partial(_library, name)
         call = llvm.call_shared(b, (f"maths.{name}",), x[0].type, emit, *x)
         function = call.callee

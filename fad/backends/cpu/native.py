@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import binding, ir
 from numba.core.compiler_lock import global_compiler_lock
 
-from fad.backends.cpu import blas, callback, caller, codegen, fourier, interrupts, jit, pool
+from fad.backends.cpu import blas, callback, caller, codegen, fourier, interrupts, jit, pool, special
 from fad.backends.cpu.caller import ANY_LENGTH, DENSE, WRITEABLE, Field, Form, Head
 from fad.backends.cpython import capsule_address, python_function
 from fad.backends.failure import Failure
@@ -39,6 +39,7 @@ def _link_python() -> None:
 def _link(symbols: Sequence[str]) -> None:
     _link_python()
     blas.link(symbols)
+    special.link(symbols)
     fourier.link(symbols)
     if pool.RUN in symbols:
         with global_compiler_lock:  # or threads that arrive together would each start a pool

@@ -10,6 +10,8 @@ from llvmlite import ir
 from fad.backends import llvm
 from fad.backends.llvm import I8, I32, I64
 from fad.backends.llvm.arithmetic import operate, sum_of_products
+from fad.ops.library import Library
+from fad.schedule.gpu.special import IN_LIBDEVICE
 
 _LIBDEVICE_NAMES = {"absolute": "fabs", "power": "pow"}
 _REGISTERS = {llvm.F32: "f", llvm.F64: "d", I32: "r", I64: "l"}  # their letters in inline PTX
@@ -22,6 +24,9 @@ def maths(b: ir.IRBuilder, name: str, *x: ir.Value) -> ir.Value:
     kind = x[-1].type
     if name == "negative":
         return b.fsub(kind(-0.0), x[0])
+    if op := Library.named(name):
+        orders = [b.fptosi(order, I32) for order in x[:-1]]
+        return llvm.call(b, f"__nv_{IN_LIBDEVICE[op.function]}", kind, *orders, x[-1])
     return llvm.call(b, f"__nv_{_LIBDEVICE_NAMES.get(name, name)}{'f' * (kind == llvm.F32)}", kind, *x)
 
 

@@ -7,6 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from fad.numpy.scipy import counts
+from fad.numpy.scipy.special.incomplete import BETA, FISHER, GAMMA, STUDENT, Side
+from fad.numpy.scipy.special.tails import f_log_density, t_log_density
 from fad.ops import where
 from fad.ops.special import (
     ROOT_2,
@@ -56,7 +59,7 @@ class Family:
     is_open: bool = False  # the support leaves out its ends
     conditions: Callable[..., list[Atom]] = _all_positive  # on the shape parameters
     tails: Mapping[str, Formula] = field(default_factory=dict)  # cdf and sf, and perhaps logcdf and logsf
-    quantile: Formula | None = None
+    quantiles: Mapping[str, Formula] = field(default_factory=dict)  # ppf and isf, between 0 and 1
 
 
 def _positive(*shapes: Atom) -> tuple[float, float]:
@@ -73,14 +76,34 @@ def _from_logarithm(logarithm: Formula, of: str, other: str) -> dict[str, Formul
     return {f"log{of}": logarithm, of: lambda *a: exp(logarithm(*a)), other: lambda *a: -expm1(logarithm(*a))}
 
 
+def _tails(below: Side, above: Side, arguments: Callable[..., tuple[Atom, ...]]) -> dict[str, Formula]:
+    """Those of an incomplete function, which takes `arguments` of the variate and the shapes."""
+    functions = {
+        "cdf": below.probability,
+        "sf": above.probability,
+        "logcdf": below.logarithm,
+        "logsf": above.logarithm,
+    }
+    return {name: lambda *a, f=f: f(*arguments(*a)) for name, f in functions.items()}
+
+
+def _incomplete(
+    below: Side, above: Side, inward: Formula = lambda z: z, outward: Formula = lambda x: x, share: float = 1
+) -> dict[str, Any]:
+    """The tails and quantiles of a family whose variate `inward` maps to an incomplete function's, and `outward` back.
+
+    That function's shapes are `share` of the family's.
+    """
+    own = lambda shapes: [share * shape for shape in shapes]
+    quantile = lambda side: lambda q, *shapes: outward(side.inverse(*own(shapes), q))
+    return {
+        "tails": _tails(below, above, lambda z, *shapes: (*own(shapes), inward(z))),
+        "quantiles": {"ppf": quantile(below), "isf": quantile(above)},
+    }
+
+
 def _normal(z: Atom) -> Atom:
     return -0.5 * z**2 - LOG_2PI / 2
-
-
-def _student(z: Atom, df: Atom) -> Atom:
-    finite = where(equal(df, INF), 1, df)
-    constant = log_rising(finite / 2, full(df.type, 0.5)) - 0.5 * (log(finite) + LOG_PI)
-    return where(equal(df, INF), _normal(z), constant - (finite + 1) / 2 * log1p(z**2 / finite))
 
 
 def _log_normal_mass(a: Atom, b: Atom) -> Atom:
@@ -104,8 +127,13 @@ def _is_count(n: Atom) -> Atom:
 _NORMAL_TAILS = _symmetric(ndtr, log_ndtr)
 
 CONTINUOUS = {
-    "norm": Family(_normal, tails=_NORMAL_TAILS, quantile=lambda p: -ROOT_2 * erfcinv(2 * p)),
-    "t": Family(_student),
+    "norm": Family(
+        _normal,
+        tails=_NORMAL_TAILS,
+        quantiles={"ppf": lambda q: -ROOT_2 * erfcinv(2 * q), "isf": lambda q: ROOT_2 * erfcinv(2 * q)},
+    ),
+    "t": Family(lambda z, df: t_log_density(df, z), **_incomplete(*STUDENT)),
+    "f": Family(lambda z, dfn, dfd: f_log_density(dfn, dfd, z), _positive, **_incomplete(*FISHER)),
     "cauchy": Family(
         lambda z: -LOG_PI - 2 * log(hypot(z, 1)), tails=_symmetric(lambda z: arctan2(1, -z) / math.pi)
     ),
@@ -127,11 +155,24 @@ CONTINUOUS = {
     "uniform": Family(
         lambda z: full(z.type, 0), lambda: (0, 1), tails={"cdf": lambda z: z, "sf": lambda z: 1 - z}
     ),
-    "beta": Family(lambda z, a, b: xlogy(a - 1, z) + xlog1py(b - 1, -z) - betaln(a, b), lambda a, b: (0, 1)),
+    "beta": Family(
+        lambda z, a, b: xlogy(a - 1, z) + xlog1py(b - 1, -z) - betaln(a, b),
+        lambda a, b: (0, 1),
+        **_incomplete(*BETA),
+    ),
     "expon": Family(lambda z: -z, _positive, tails=_from_logarithm(lambda z: -z, "sf", "cdf")),
-    "gamma": Family(lambda z, a: xlogy(a - 1, z) - z - gammaln(a), _positive),
-    "chi2": Family(lambda z, df: xlogy(df / 2 - 1, z) - z / 2 - gammaln(df / 2) - LOG_2 / 2 * df, _positive),
-    "invgamma": Family(lambda z, a: -(a + 1) * log(z) - gammaln(a) - 1 / z, _positive, is_open=True),
+    "gamma": Family(lambda z, a: xlogy(a - 1, z) - z - gammaln(a), _positive, **_incomplete(*GAMMA)),
+    "chi2": Family(
+        lambda z, df: xlogy(df / 2 - 1, z) - z / 2 - gammaln(df / 2) - LOG_2 / 2 * df,
+        _positive,
+        **_incomplete(*GAMMA, lambda z: z / 2, lambda x: 2 * x, share=0.5),
+    ),
+    "invgamma": Family(
+        lambda z, a: -(a + 1) * log(z) - gammaln(a) - 1 / z,
+        _positive,
+        is_open=True,
+        **_incomplete(GAMMA.upper, GAMMA.lower, lambda z: 1 / z, lambda x: 1 / x),
+    ),
     "lognorm": Family(
         lambda z, s: _normal(log(z) / s) - log(z) - log(s),
         _positive,
@@ -168,7 +209,11 @@ CONTINUOUS = {
 
 DISCRETE = {
     "poisson": Family(
-        lambda k, mu: xlogy(k, mu) - gammaln(k + 1) - mu, _positive, conditions=lambda mu: [mu >= 0]
+        lambda k, mu: xlogy(k, mu) - gammaln(k + 1) - mu,
+        _positive,
+        conditions=lambda mu: [mu >= 0],
+        tails=_tails(GAMMA.upper, GAMMA.lower, lambda k, mu: (floor(k) + 1, mu)),
+        quantiles=counts.POISSON,
     ),
     "bernoulli": Family(
         lambda k, p: xlogy(k, p) + xlog1py(1 - k, -p), lambda p: (0, 1), conditions=lambda p: [p >= 0, p <= 1]
@@ -177,11 +222,14 @@ DISCRETE = {
         lambda k, n, p: _log_choose(n, k) + xlogy(k, p) + xlog1py(n - k, -p),
         lambda n, p: (0, n),
         conditions=lambda n, p: [_is_count(n), p >= 0, p <= 1],
+        tails=_tails(BETA.upper, BETA.lower, lambda k, n, p: (floor(k) + 1, n - floor(k), p)),
+        quantiles=counts.BINOMIAL,
     ),
     "nbinom": Family(
         lambda k, n, p: log_rising(n, k) - gammaln(k + 1) + n * log(p) + xlog1py(k, -p),
         _positive,
         conditions=lambda n, p: [n > 0, p > 0, p <= 1],
+        tails=_tails(BETA.lower, BETA.upper, lambda k, n, p: (n, floor(k) + 1, p)),
     ),
     "geom": Family(
         lambda k, p: xlog1py(k - 1, -p) + log(p), lambda p: (1, INF), conditions=lambda p: [p > 0, p <= 1]

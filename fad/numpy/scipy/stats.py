@@ -18,7 +18,7 @@ from fad.numpy.protocol.registry import implements
 from fad.numpy.scipy import METHODS, multivariate
 from fad.numpy.scipy.densities import CONTINUOUS, DISCRETE, INF, Family
 from fad.ops import where
-from fad.ops.table import exp, floor, isnan, log, log1p
+from fad.ops.table import equal, exp, floor, isnan, log, log1p
 from fad.tape import FLOAT, Atom, Type, full
 from fad.trace.lifting import Array, atom
 from fad.trace.trace import this_trace
@@ -40,6 +40,7 @@ class _Member:
     shapes: Sequence[Atom]
     loc: Atom
     scale: Atom
+    is_discrete: bool
 
     @property
     def ends(self) -> list[Atom]:
@@ -78,7 +79,7 @@ class _Member:
             own, other = (tails[n](z, *self.shapes) for n in (("cdf", "sf") if above == 0 else ("sf", "cdf")))
             value = where(own < 0.5, log(own), log1p(-other))
         if low.fill != -INF or high.fill != INF:
-            value = where(z <= low, below, where(z >= high, above, value))
+            value = where(z < low if self.is_discrete else z <= low, below, where(z >= high, above, value))
         return self.if_valid(value)
 
     def cdf(self, x: Atom) -> Atom:
@@ -93,14 +94,17 @@ class _Member:
     def logsf(self, x: Atom) -> Atom:
         return self._tail("logsf", x, 0, -INF)
 
+    def _quantile(self, name: str, q: Atom, at_low: float) -> Atom:
+        low, high = self.ends
+        z = self.family.quantiles[name](q, *self.shapes)
+        z = where(equal(q, at_low), low - int(self.is_discrete), where(equal(q, 1 - at_low), high, z))
+        return self.if_valid(where((q >= 0) & (q <= 1), self.loc + self.scale * z, math.nan))
+
     def ppf(self, q: Atom) -> Atom:
-        assert self.family.quantile
-        return self.if_valid(self.loc + self.scale * self.family.quantile(q, *self.shapes))
+        return self._quantile("ppf", q, 0)
 
     def isf(self, q: Atom) -> Atom:
-        """Only symmetric families have a `quantile`."""
-        assert self.family.quantile
-        return self.if_valid(self.loc - self.scale * self.family.quantile(q, *self.shapes))
+        return self._quantile("isf", q, 1)
 
 
 def _univariate(name: str, family: Family, method: str) -> None:
@@ -119,7 +123,7 @@ def _univariate(name: str, family: Family, method: str) -> None:
         given = {"loc": 0.0, "scale": 1.0, **signature.bind(*arguments, **keywords).arguments}
         x, *shapes, loc, scale = (doubles(given[n]) for n in [*required, "loc", "scale"])
         shape = common_shape(*(a.shape for a in (x, *shapes, loc, scale)))
-        return ops.broadcast(getattr(_Member(family, shapes, loc, scale), method)(x), shape)
+        return ops.broadcast(getattr(_Member(family, shapes, loc, scale, name in DISCRETE), method)(x), shape)
 
 
 def _multivariate(distribution: Any, log_density: Callable[..., Atom]) -> None:
@@ -176,7 +180,7 @@ _NAMES = ("logpdf", "pdf", "logpmf", "pmf", "cdf", "sf", "logcdf", "logsf", "ppf
 for _name, _family in (CONTINUOUS | DISCRETE).items():
     _methods = ["logpmf", "pmf"] if _name in DISCRETE else ["logpdf", "pdf"]
     _methods += ["cdf", "sf", "logcdf", "logsf"] if _family.tails else []
-    _methods += ["ppf", "isf"] if _family.quantile else []
+    _methods += ["ppf", "isf"] if _family.quantiles else []
     for _method in _methods:
         _univariate(_name, _family, _method)
 _multivariate(scipy.stats.multivariate_normal, multivariate.normal)

@@ -36,6 +36,7 @@ from fad.schedule.gpu import fourier, lanes, products, routines, serial, sliding
 from fad.schedule.gpu.kernels import kernels_for
 from fad.schedule.gpu.loads import with_early_loads
 from fad.schedule.gpu.nests import Nest, count, width
+from fad.schedule.gpu.special import check_special_functions
 from fad.schedule.gpu.statements import BLOCK, WARP, Kernel, Polled, Product, Settle
 from fad.schedule.gpu.teams import Team
 from fad.schedule.job import Job
@@ -54,6 +55,7 @@ def gpu_program(job: Job, has_blas: bool = True) -> Program:
 
 
 def scheduled(program: Program, has_blas: bool = False, inputs: int = 0) -> Program:
+    check_special_functions(program.body)
     body = _without_calls(serial.reordered(program.body), has_blas)
     body = _unrolled(lanes.with_lanes_outside(body))
     mailbox = Buffer(1, INDEX, "mailbox", role=Role.ARGUMENT)

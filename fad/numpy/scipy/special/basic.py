@@ -1,8 +1,7 @@
-"""scipy.special on tracers."""
+"""The error, gamma and logarithmic functions of scipy.special, and its normalised exponentials."""
 
 from __future__ import annotations
 
-import inspect
 import math
 import operator
 from collections.abc import Callable
@@ -13,21 +12,21 @@ import scipy.special
 
 from fad import ops
 from fad.errors import ArgumentError, UnsupportedError
-from fad.numpy.maths.ufuncs import define
 from fad.numpy.protocol.core import as_floats, axis_numbers, common_shape, doubles, kept_shape, promoted
 from fad.numpy.protocol.registry import implements
-from fad.numpy.scipy import orthogonal  # noqa: F401
+from fad.numpy.scipy.special.holomorphic import complex_loggamma
+from fad.numpy.scipy.special.registry import define_ufunc
 from fad.ops import softmax as normalised
 from fad.ops import special, table, where
 from fad.ops.elementwise import strong_multiply
 from fad.ops.formula import in_double, polynomial
 from fad.ops.movement import StopGradient
-from fad.ops.special import betaln, gamma, gammaln, log_rising
+from fad.ops.special import betaln, gamma, gammaln, log_rising, parity, sin_pi
 from fad.ops.table import equal, exp, isnan, log
 from fad.tape import FLOAT, Atom, full
 from fad.trace.lifting import Array
 from fad.trace.trace import require
-from fad.trace.tracer import FUNCTIONS, REWRITE
+from fad.trace.tracer import REWRITE
 
 
 def _real(x: Atom) -> Atom:
@@ -36,11 +35,6 @@ def _real(x: Atom) -> Atom:
 
 def _is_pole(x: Atom) -> Atom:
     return (x <= 0) & equal(x, table.floor(x))
-
-
-def _parity(whole: Atom) -> Atom:
-    """(-1) to that power."""
-    return 1 - 2 * (whole - 2 * table.floor(whole / 2))
 
 
 def _gamma_sign(x: Atom) -> Atom:
@@ -52,9 +46,7 @@ def _gamma_sign(x: Atom) -> Atom:
 def _rgamma(x: Atom) -> Atom:
     """Reflected on the left, so that it has its slope at its zeros."""
     left, right = where(x < 0.5, x, 0), where(x < 0.5, 1, x)
-    whole = table.rint(left)
-    sine = _parity(whole) * table.sin(math.pi * (left - whole))
-    reflected = where(equal(x, -math.inf), 0, strong_multiply(sine, gamma(1 - left)) / math.pi)
+    reflected = where(equal(x, -math.inf), 0, strong_multiply(sin_pi(left), gamma(1 - left)) / math.pi)
     return where(x < 0.5, reflected, 1 / gamma(right))
 
 
@@ -67,7 +59,7 @@ def _log_beta_and_sign(a: Atom, b: Atom) -> tuple[Atom, Atom]:
     size = betaln(where(is_reflected, 1 - pole - n, a), where(is_reflected, n, b)) + steep
     is_infinite = where(is_reflected, n <= 0, _is_pole(pole))
     sign = _gamma_sign(a) * _gamma_sign(b) * _gamma_sign(a + b)
-    sign = where(is_reflected, _parity(n), where(isnan(sign) | is_infinite, 1, sign))
+    sign = where(is_reflected, parity(n), where(isnan(sign) | is_infinite, 1, sign))
     return where(is_infinite, math.inf, size), sign
 
 
@@ -87,8 +79,7 @@ def _binom(n: Atom, k: Atom) -> Atom:
     # Outside, the reflection formula turns the factorial of the negative argument into a sine.
     low, high = where(k < n - k, k, n - k), where(k < n - k, n - k, k)
     low, high = where(is_inside, -1, low), where(is_inside, 1, high)
-    whole = table.rint(low)
-    sine = -_parity(whole) * table.sin(math.pi * (low - whole))
+    sine = -sin_pi(low)
     outside = where(_is_pole(high + 1), 0, sine / math.pi * _beta(high + low + 1, -low))
     value = where(is_inside, inside, outside)
     value = where(equal(n, math.inf) & (k >= 0) & (k < n), where(equal(k, 0), 1, n), value)
@@ -147,7 +138,7 @@ _UFUNCS: dict[str, Callable[..., Atom]] = {
     "ndtri": lambda p: 0 - special.ROOT_2 * special.erfcinv(2 * p),
     "gamma": gamma,
     "gammaln": lambda x: where(equal(x, -math.inf), x, gammaln(x)),  # C's lgamma gives +inf
-    "loggamma": lambda x: where(x < 0, math.nan, gammaln(x)),
+    "loggamma": lambda x: complex_loggamma(x) if x.is_complex else where(x < 0, math.nan, gammaln(x)),
     "gammasgn": _gamma_sign,
     "rgamma": in_double(_rgamma),
     "digamma": special.digamma,
@@ -177,10 +168,7 @@ _UFUNCS: dict[str, Callable[..., Atom]] = {
 
 
 for _name, _rule in _UFUNCS.items():
-    _public = getattr(scipy.special, _name)
-    _ufunc = inspect.unwrap(_public)  # in its array API mode, SciPy wraps its ufuncs in functions
-    define(_ufunc, _rule)
-    FUNCTIONS[_public] = FUNCTIONS[_ufunc]
+    define_ufunc(_name, _rule)
 
 
 @implements(scipy.special.softplus)
