@@ -13,6 +13,34 @@ SPECIAL = [
     "special.i1(3 * np.sin({}))", "special.i0e({})", "special.i1e({})", "special.xlogy({}, abs({}) + 2)",
     "special.xlog1py({}, abs({}))", "special.i0(3 * np.sin({}))", "special.log_expit({})", "nn.relu({})", "nn.gelu({})",
 ]
+# SciPy's compiled code has these values. u and v lie between 0.1 and 0.9, and z is u + iv.
+FROM_SCIPY = [
+    "special.j0({u}) + special.j1({v}) + special.y0({u}) + special.y1({v}) + special.jv(2, {u}) + special.yn(1, {v})",
+    "special.k0({u}) + special.k1({v}) + special.k0e({u}) + special.k1e({v}) + special.kn(2, {u})",
+    "special.yv(0.5, {u}) + special.jve(1.5, {v}) + special.yve(1, {u})",
+    "special.iv({v}, {u}) + special.ive(1, {u})", "special.kv(1, {u}) + special.kve({u}, {v})",
+    "special.spherical_jn(1, {u}) + special.spherical_yn(0, {v}) + special.spherical_kn(2, {u})",
+    "special.gammainc({u}, {v}) + special.gammaincinv(2, {u}) + special.gammainccinv(3, {v})",
+    "special.betainc(2, {u}, {v}) + special.betaincinv(2, 3, {u}) + special.betainccinv(1, 2, {v})",
+    "stats.t.ppf({u}, 4) + stats.t.isf({v}, 3) + stats.f.ppf({u}, 3, 4) + stats.f.isf({v}, 2, 5)",
+    "stats.poisson.ppf(0.3, {u}) + stats.poisson.isf(0.3, {v})",
+    "stats.binom.ppf(0.3, 9, {u}) + stats.binom.isf(0.3, 5, {v})",
+    "special.expi({u}) + special.exp1({v}) + special.expn(2, {u}) + special.wrightomega({v}) + special.zeta(2 + {u})",
+    "sum(special.sici({u})) + sum(special.shichi({v})) + sum(special.fresnel({u})) + sum(special.airy({v}))",
+    "special.hyp0f1(2, {u}) + special.hyp1f1(1, 3, {v}) + special.hyp2f1(1, 2, 4.5, -{u}) + special.hyperu(1, 1.5, {v})",
+    "special.ellipk({u}) + special.ellipkm1({v}) + special.ellipe({u}) + special.ellipkinc({u}, {v})",
+    "special.ellipeinc({u}, {v}) + sum(special.ellipj({u}, {v})) + special.elliprc({u}, {v})",
+    "special.elliprf({u}, {v}, 1) + special.elliprg({u}, 1, {v}) + special.elliprj({u}, 1, 2, 3)",
+    "special.voigt_profile({u}, 1, {v}) + special.dawsn({u}) + special.erfi({v})",
+    "np.real(special.wofz({z}) + special.dawsn({z}) + special.erfi({z}) + special.lambertw({z}))",
+    "np.real(special.erf({z}) + special.erfc({z}) + special.erfcx({z}) + special.gamma({z}) + special.loggamma({z}))",
+    "np.real(special.jv(1, {z}) + special.yv(1, {z}) + special.iv(1, {z}) + special.kv(1, {z}))",
+    "np.real(special.jve(1, {z}) + special.yve(1, {z}) + special.ive(1, {z}) + special.kve(1, {z}))",
+    "np.real(special.hankel1(0, {z}) + special.hankel2(0, {z}) + special.hankel1e(1, {z}) + special.hankel2e(1, {z}))",
+    "np.real(special.spherical_yn(1, {z}) + special.spherical_kn(1, {z}) + special.expi({z}) + special.exp1({z}))",
+    "np.real(sum(special.sici({z})) + sum(special.shichi({z})) + sum(special.fresnel({z})) + sum(special.airy({z})))",
+    "np.real(special.hyp0f1(2, {z}) + special.hyp1f1(1, 3, {z}) + special.hyp2f1(1, 2, 4.5, -{z} / 2))",
+]
 ALONG_AXIS = [
     "special.logsumexp({x}, {d})", "special.softmax({x}, {d})", "nn.log_softmax({x}, {d})", "np.var({x}, {d})",
     "np.linalg.norm({x}, axis={d})", "np.median({x}, {d})", "np.nansum({x}, {d})", "np.diff({x}, axis={d})",
@@ -47,6 +75,14 @@ ON_NEARLY_SQUARE = ["np.linalg.qr({a}, 'complete')[0] ** 2", "np.linalg.svd({a})
 def special_function(s):
     name, x = s.array("f")
     s.define(s.random.choice(SPECIAL).format(name, s.operand(x.shape)))
+
+
+def function_from_scipy(s):
+    name, x = s.array("f")
+    if x.size > 500:  # a call may take microseconds
+        raise Unfit
+    u, v = (f"(0.5 + 0.4 * np.sin(np.nan_to_num({a}, posinf=1, neginf=1)))" for a in (name, s.exactly(x)))
+    s.define(s.random.choice(FROM_SCIPY).format(u=u, v=v, z=f"({u} + 1j * {v})"))
 
 
 def composite(s):
@@ -153,6 +189,7 @@ def random_numbers(s):
 
 WEIGHTS = {
     special_function: 5,
+    function_from_scipy: 1,
     composite: 6,
     linear_algebra: 6,
     convolution: 3,

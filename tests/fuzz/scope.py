@@ -8,6 +8,7 @@ import types
 import numpy as np
 import scipy.linalg
 import scipy.special
+import scipy.stats
 
 import fad
 
@@ -33,7 +34,14 @@ PLAIN = types.SimpleNamespace(
     custom_vjp=fad.custom_vjp,
     stop_gradient=fad.stop_gradient,
 )
-MODULES = {"np": np, "linalg": scipy.linalg, "special": scipy.special, "nn": fad.nn, "random": fad.random}
+MODULES = {
+    "np": np,
+    "linalg": scipy.linalg,
+    "special": scipy.special,
+    "stats": scipy.stats,
+    "nn": fad.nn,
+    "random": fad.random,
+}
 
 
 class Unfit(Exception):

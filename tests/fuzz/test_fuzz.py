@@ -29,12 +29,13 @@ NOT_GENERATED = {
     "Pop": "it comes with Push",
     "Inherited": "it computes nothing, and only a second derivative through eigenvectors emits it",
 }
-FAMILIES = "polygamma", "erfcx", "bessel"
+FAMILIES = "polygamma", "erfcx", "bessel", "faddeeva"
 DRAWS = {
     "unary": 600,
     "binary": 300,
     "on_integers": 90,
     "special_function": 120,
+    "function_from_scipy": 150,
     "composite": 80,
     "linear_algebra": 90,
 }

@@ -15,6 +15,7 @@ from fad.backends.cuda import codegen, toolkit
 from fad.examples import cifar10
 from fad.loops.exprs import Apply
 from fad.loops.statements import Call, walk
+from fad.schedule.gpu.special import check_special_functions
 from fad.schedule.gpu.statements import Kernel, Strided
 from fad.schedule.pipeline import fused_program
 from tests.support.cuda import assert_agrees, assert_same, case, needs_extra, program_of
@@ -34,17 +35,20 @@ def value_and_slopes(row):
     return function
 
 
-def needs_lapack(row, dtype):
-    job = fad.jit(value_and_slopes(row)).trace(tuple(row.arguments(dtype)), {}).job
-    return any(
-        isinstance(s, Call) and s.routine.label not in ON_THE_GPU for s in walk(fused_program(job).body)
-    )
+def needs_the_cpu(row, dtype):
+    """Whether it calls LAPACK, or a special function that only SciPy has."""
+    body = fused_program(fad.jit(value_and_slopes(row)).trace(tuple(row.arguments(dtype)), {}).job).body
+    try:
+        check_special_functions(body)
+    except fad.UnsupportedError:
+        return True
+    return any(isinstance(s, Call) and s.routine.label not in ON_THE_GPU for s in walk(body))
 
 
 @functools.lru_cache(maxsize=1)
 def group(number, dtype):
     """The rows of one group, as one function and its arguments. Groups take rows from all over the table."""
-    rows = [row for row in ROWS[number :: -(-len(ROWS) // GROUP)] if not needs_lapack(row, dtype)]
+    rows = [row for row in ROWS[number :: -(-len(ROWS) // GROUP)] if not needs_the_cpu(row, dtype)]
     functions = [value_and_slopes(row) for row in rows]
     together = lambda arguments: [f(*args) for f, args in zip(functions, arguments, strict=True)]
     return rows, together, [row.arguments(dtype) for row in rows]

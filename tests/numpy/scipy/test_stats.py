@@ -45,6 +45,8 @@ def test_values_match_scipy_inside_and_outside_the_support(name, backend):
     every = lambda x, given: {method: function(x, *given) for method, function in methods.items()}
     actual = fad.jit(every, backend=backend)(POINTS, parameters)
     for method, expected in every(POINTS, parameters).items():
+        if method == "logcdf":  # SciPy's is 0 above a discrete support, even if the parameters are not valid
+            expected[np.isnan(methods["cdf"](POINTS, *parameters))] = np.nan
         np.testing.assert_allclose(actual[method], expected, rtol=1e-11, atol=1e-15, err_msg=method)
 
 

@@ -1,5 +1,7 @@
 """The operator table's rows for linear algebra and SciPy. Size 3 is computed inline and size 6 by LAPACK."""
 
+import functools
+
 import numpy as np
 import scipy.linalg
 from scipy import special, stats
@@ -57,6 +59,94 @@ def systems(row, n):
     ]
 
 
+def from_scipy(row):
+    """Special functions whose values come from its compiled code."""
+    slow = functools.partial(row, is_slow=True)
+    return [
+        row(
+            "Bessel, whole orders",
+            lambda x: summed("j0", "j1", "y0", "y1")(x) + special.jv(2, x) + special.yn(3, x),
+            (9,),
+            **POSITIVE,
+        ),
+        row(
+            "Bessel, modified",
+            lambda x: summed("k0", "k1", "k0e", "k1e")(x) + special.kn(2, x),
+            (9,),
+            **POSITIVE,
+        ),
+        row("Bessel, any order", lambda x: summed("jv", "yv", "jve", "yve")(0.75, x), (9,), **POSITIVE),
+        slow("iv and kve", summed("iv", "kve"), (9,), (9,), **POSITIVE),
+        slow("ive and kv", summed("ive", "kv"), (3, 1), (5,), **POSITIVE),
+        row(
+            "Bessel, spherical",
+            lambda x: summed(*(f"spherical_{k}n" for k in "jyik"))(COUNTS % 3, x),
+            (5,),
+            **POSITIVE,
+        ),
+        row("incomplete gamma", summed("gammainc", "gammainccinv"), (9,), (9,), **UNIT),
+        slow("incomplete beta", summed("betaincc", "betaincinv"), (9,), (), (9,), low=0.3, high=0.8),
+        slow(
+            "t and F",
+            lambda x, n: special.stdtr(n, x - 1) + special.fdtrc(n, 2 * n, x),
+            (9,),
+            (9,),
+            **POSITIVE,
+        ),
+        row(
+            "exponential integrals",
+            lambda x: (
+                summed("expi", "exp1", "wrightomega")(x) + special.expn(COUNTS, x) + special.lambertw(x).real
+            ),
+            (5,),
+            **POSITIVE,
+        ),
+        row(
+            "airy, sici and fresnel",
+            lambda x: joined([*special.airy(x), *special.sici(x), *special.shichi(x), *special.fresnel(x)]),
+            (9,),
+            **POSITIVE,
+        ),
+        row("complete elliptic", summed("ellipk", "ellipe", "ellipkm1"), (9,), **UNIT),
+        slow(
+            "incomplete elliptic",
+            lambda u, m: summed("ellipkinc", "ellipeinc")(5 * u, m) + sum(special.ellipj(5 * u, m)),
+            (9,),
+            (9,),
+            **UNIT,
+        ),
+        slow(
+            "Carlson's",
+            lambda x, y: special.elliprg(x, y, 1) + special.elliprj(x, 2, 1, y) + special.elliprc(x, -y),
+            (9,),
+            (9,),
+            **POSITIVE,
+        ),
+        slow("zeta", lambda s, q: special.zeta(1 + s, q) + special.zetac(-s), (9,), (9,), **POSITIVE),
+        row(
+            "hypergeometric",
+            lambda x: (
+                special.hyp0f1(2.5, x)
+                + summed("hyp1f1", "hyperu")(0.5, 1.5, x)
+                + special.hyp2f1(1, 2, 3.5, -x)
+            ),
+            (9,),
+            **UNIT,
+        ),
+        slow(
+            "Faddeeva's",
+            lambda x, s: (
+                special.voigt_profile(4 * x, s, s * x)
+                + summed("dawsn", "erfi")(x)
+                + special.wofz(x + 1j * s).imag
+            ),
+            (9,),
+            (9,),
+            **POSITIVE,
+        ),
+    ]
+
+
 def rows(row):
     linalg = np.linalg
     return [
@@ -88,6 +178,7 @@ def rows(row):
             "beta functions", summed("betaln", "beta", "xlogy", "xlog1py", "rel_entr"), (9,), (9,), **POSITIVE
         ),
         row("bessel functions", summed("i0", "i1e"), (9,)),
+        *from_scipy(row),
         row("logsumexp", lambda x: special.logsumexp(x, axis=1) + special.logsumexp(x), (5, 7)),
         row("softmax", lambda x: special.softmax(x, axis=0) + special.log_softmax(x, axis=1), (5, 7)),
         row(

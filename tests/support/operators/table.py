@@ -1,5 +1,6 @@
 """The operator table: one row for each operation, which every test of values and derivatives runs over."""
 
+import os
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ class Row:
     shapes: tuple
     low: float = -2.0
     high: float = 2.0
+    is_slow: bool = False  # to compile, so that only an exhaustive run does
 
     def arguments(self, dtype=np.float64, seed=0):
         random = np.random.default_rng([zlib.crc32(self.name.encode()), seed])
@@ -157,3 +159,4 @@ ROWS = [
     *scipy.rows(row),
     *nn.rows(row),
 ]
+ROWS = [row for row in ROWS if os.environ.get("FAD_EXHAUSTIVE") == "1" or not row.is_slow]
