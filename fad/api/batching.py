@@ -9,13 +9,16 @@ from fad import capture, ops, tree
 from fad.errors import ArgumentError, ShapeError
 from fad.numpy.protocol.operands import whole
 from fad.ops.movement import with_batch
+from fad.ops.window import along
 from fad.runtime import typed
 from fad.runtime.compiled import Compiled
 from fad.runtime.decorator import decorator
 from fad.runtime.typed import Function
 from fad.tape import Atom
+from fad.tape.sizes import Size, agreed, as_atom, capacity, padded, ragged, reduced
 from fad.trace.flat import Flat, traced
 from fad.trace.lifting import wrap
+from fad.trace.sizes.padding import fit, trimmed
 from fad.transforms.batch import over_lanes
 from fad.transforms.control.nested import split
 
@@ -34,6 +37,16 @@ def _refuse_buffers(structure: tree.Structure, axes: list[Any], attempt: str) ->
     for node in tree.flatten(structure.unflatten(axes), tree.is_sealed)[0]:
         if tree.is_sealed(node) and tree.leaves(node):
             tree.refuse_sealed(node, attempt)
+
+
+def _all_valid(x: Atom, size: int) -> Atom:
+    """The lanes in the slack repeat the first, so that they neither fail nor run for ever."""
+    data = fit(x, (size, *x.shape[1:]))
+    if type(size) is not Size:
+        return data
+    return ops.where(
+        ops.iota(data.shape) < as_atom(size), data, ops.window(data, along(data.shape, 0, range(1)))
+    )
 
 
 def _mapped(in_axes: Any, out_axes: Any, f: Function) -> Function:
@@ -55,7 +68,7 @@ def _mapped(in_axes: Any, out_axes: Any, f: Function) -> Function:
         first, *others = arrays
         size = arrays[first].shape[axes[first]]
         for k in others:
-            if arrays[k].shape[axes[k]] != size:
+            if agreed(arrays[k].shape[axes[k]], size) is None:
                 shown = (f"axis {axes[j]} of {names[j]}, {arrays[j].type}" for j in (first, k))
                 raise ShapeError(
                     f"fad.vmap maps axes of different sizes: {', and '.join(shown)}.", "Check in_axes."
@@ -64,17 +77,22 @@ def _mapped(in_axes: Any, out_axes: Any, f: Function) -> Function:
         updated: list[int] = []
 
         def lane(*slices: Atom) -> list[Atom]:
-            own = dict(zip(arrays, map(wrap, slices), strict=True))
+            own = {k: wrap(ragged(x, whole[k].shape[1:])) for k, x in zip(arrays, slices, strict=True)}
             given = structure.unflatten(own.get(k, x) for k, x in enumerate(leaves))
-            results.append(Flat.of(capture.call(f, *given, **kwargs)))
+            results.append(Flat.of(capture.call(f, *given, **kwargs)).leaving())
             updated.extend(k for k, x in own.items() if x.cell.version)
-            return results[0].atoms + [own[k].atom for k in updated]
+            return results[0].padded + [padded(own[k].atom) for k in updated]
 
-        outputs, has_lanes = over_lanes(
-            size, lane, [ops.move_axis(x.atom, axes[k], 0) for k, x in arrays.items()]
-        )
+        size = reduced(size if type(size) is not Size or size > 0 else int(size))
+        whole = {k: ops.move_axis(x.atom, axes[k], 0) for k, x in arrays.items()}
+        lanes = capacity(size)
+        outputs, has_lanes = over_lanes(lanes, lane, [_all_valid(x, size) for x in whole.values()])
         (result,) = results
-        values, written = split(with_batch(size, has_lanes, outputs), len(result.numbers))
+        shapes = [x.shape for x in result.numbers] + [whole[k].shape[1:] for k in updated]
+        pairs = zip(with_batch(lanes, has_lanes, outputs), shapes, strict=True)
+        values, written = split(
+            [ragged(trimmed(x, (size,)), (size, *shape)) for x, shape in pairs], len(result.numbers)
+        )
         for k, value in zip(updated, written, strict=True):
             arrays[k].write(ops.move_axis(value, 0, axes[k]))
         placed = tree.spread(out_axes, result.structure, "out_axes")
@@ -86,7 +104,7 @@ def _mapped(in_axes: Any, out_axes: Any, f: Function) -> Function:
             elif has_lanes[k]:
                 raise ShapeError(f"out_axes is None for {where}, but it differs along the mapped axis.")
             else:
-                values[k] = outputs[k]
+                values[k] = ragged(outputs[k], shapes[k])
         return result.with_atoms(values)
 
     return mapped

@@ -12,6 +12,7 @@ from fad.capture.control.reach import Reach
 from fad.runtime.decorator import check_callable
 from fad.runtime.typed import Function
 from fad.tape import building, current
+from fad.tape.sizes import padded, ragged
 from fad.trace.agreement import agreed, check_key_order, traced_truth
 from fad.trace.carries import buffers_in, check_unspent, with_own_marks
 from fad.trace.copies import fresh
@@ -39,17 +40,20 @@ def cond(pred: Any, yes: Function, no: Function, *operands: Any) -> Any:
     arrays = [x for x in leaves if isinstance(x, Tracer) and x.kind is Kind.ARRAY]
     cells = [x.cell for x in arrays]
     updatable = [x for x in arrays if cells.count(x.cell) == 1 and not x.cell.is_aliased()]
-    before = [x.atom for x in updatable]
+    before = [padded(x.atom) for x in updatable]
     builders, results, updates, returned = [current().child(), current().child()], [], [], []
     reach = Reach(yes, no, *leaves)
     spent: list[Standing] = []
     try:
         for builder, branch in zip(builders, (yes, no), strict=True):
             with building(builder):
-                copies = {id(x): with_own_cell(atom, x) for x, atom in zip(updatable, before, strict=True)}
+                copies = {
+                    id(x): with_own_cell(ragged(atom, x.shape), x)
+                    for x, atom in zip(updatable, before, strict=True)
+                }
                 result = capture.call(branch, *structure.unflatten(copies.get(id(x), x) for x in leaves))
-                results.append(Flat.of(check_unspent(result, _RETURNED), with_bools=True))
-                updates.append([x.atom for x in copies.values()])
+                results.append(Flat.of(check_unspent(result, _RETURNED), with_bools=True).leaving())
+                updates.append([padded(x.atom) for x in copies.values()])
             returned.append(buffers_in(result))
             reach.check_unchanged(
                 "a branch of fad.cond, both of which are traced", "Return the new value from both branches."
@@ -60,7 +64,7 @@ def cond(pred: Any, yes: Function, no: Function, *operands: Any) -> Any:
         for side, builder in enumerate(builders):
             with building(builder):
                 flats.append(agreed(results[side], results[1 - side], (_RESULTS[side], _RESULTS[1 - side])))
-                updates[side] = flats[side].atoms + updates[side]
+                updates[side] = flats[side].padded_like(results[1]) + updates[side]
         first, second = (flat.structure.unflatten(flat.leaves) for flat in results)
         check_key_order(first, second, _RESULTS)
     finally:
@@ -74,5 +78,5 @@ def cond(pred: Any, yes: Function, no: Function, *operands: Any) -> Any:
     count = len(flats[0].numbers)
     for x, old, new in zip(updatable, before, joined[count:], strict=True):
         if new is not old:
-            x.write(new)
-    return with_own_marks(flats[1].with_atoms(joined[:count]), returned[0])
+            x.write(ragged(new, x.shape))
+    return with_own_marks(flats[1].with_padded(joined[:count]), returned[0])

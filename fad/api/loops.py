@@ -10,27 +10,30 @@ import numpy as np
 from fad import capture, ops, tree
 from fad.capture.control.loops import traced_loop
 from fad.errors import ArgumentError, DTypeError, ShapeError
-from fad.numpy.protocol.operands import whole
+from fad.numpy.protocol.operands import extent
 from fad.runtime.compiled import Compiled
 from fad.runtime.typed import Function
 from fad.tape import INDEX, Atom
+from fad.tape.sizes import Size, agreed, as_atom, capacity, ragged, reduced
 from fad.trace.agreement import traced_truth
 from fad.trace.carries import PlainCarry
 from fad.trace.copies import fresh
 from fad.trace.flat import Flat, traced
 from fad.trace.lifting import wrap
+from fad.trace.sizes.padding import fit
 from fad.trace.steering.watch import watch_start
 from fad.trace.trace import active_trace, this_trace
 from fad.trace.tracer import Kind
 from fad.transforms.control.loop import Trips
+from fad.transforms.control.packed import Unpack
 
 _AS_ARRAYS = "Pass np.asarray of a list or a range, or xs=None with length= for a number of steps."
 
 
 def _steps(rows: Sequence[Any], paths: Callable[[int], str], length: Any) -> int:
-    count = None if length is None else whole(length, "the length of fad.scan")
+    count = None if length is None else extent(length, "the length of fad.scan")
     for k, row in enumerate(rows):
-        if not np.shape(row) or count not in (None, np.shape(row)[0]):
+        if not np.shape(row) or (count is not None and agreed(count, np.shape(row)[0]) is None):
             steps = "one slice a step" if count is None else f"{count} steps"
             raise ShapeError(
                 f"fad.scan takes {steps}, but xs holds {tree.describe(row)} at {paths(k)}.",
@@ -66,15 +69,24 @@ def scan(
     outputs: list[Flat] = []
 
     def step(carry: Any, control: list[Atom], slices: list[Atom]) -> tuple[Any, list[Atom], list[Atom]]:
-        given = [wrap(atom) for atom in slices]
+        slices = [ops.gather(x, control, [0]) for x in whole] if control else slices
+        given = [wrap(ragged(atom, x.shape[1:])) for atom, x in zip(slices, rows.numbers, strict=True)]
         for x in given:
             x.cell.read_only = True
         carry, y = _pair(capture.call(f, carry, rows.with_numbers(given)))
-        outputs[:] = [Flat.of(y, with_bools=True)]
-        return carry, control, outputs[0].atoms
+        outputs[:] = [Flat.of(y, with_bools=True).leaving()]
+        return carry, [i + (-1 if reverse else 1) for i in control], outputs[0].padded
 
-    carry, ys = traced_loop([f, *rows.statics], step, init, lambda _: [], rows.atoms, count, bool(reverse))
-    return carry, outputs[0].with_atoms(ys)
+    used, whole = [f, *rows.statics], rows.padded
+    if type(count := reduced(count)) is Size:  # a counter picks the rows
+        first, steps = [as_atom(count - 1 if reverse else 0)], as_atom(count)
+        carry, ys = traced_loop(used, step, init, lambda _: first, (), steps, bool(reverse))
+        ys = [Unpack((capacity(count),), (0,))(y, steps) for y in ys]
+    else:
+        xs = [fit(x.atom, (count, *x.shape[1:])) for x in rows.numbers]
+        carry, ys = traced_loop(used, step, init, lambda _: [], xs, count, bool(reverse))
+    pairs = zip(ys, outputs[0].numbers, strict=True)
+    return carry, outputs[0].with_atoms([ragged(y, (count, *model.shape)) for y, model in pairs])
 
 
 def _plain_scan(f: Function, init: Any, xs: Any, length: int | None, reverse: bool) -> tuple[Any, Any]:

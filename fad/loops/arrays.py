@@ -121,6 +121,8 @@ class Array:
 class Lowering(Protocol):
     """What a `lower` rule may ask of the scheduler. Each `reason` ends up in `explain`."""
 
+    stops_early: bool  # loops end at an array's limits. If not, they go on with their stores masked
+
     def store(self, array: Array, reason: str) -> Array:
         """The same elements as a strided view of memory; `array` itself if it is one."""
 
@@ -143,9 +145,18 @@ class Lowering(Protocol):
         """
 
     def call(
-        self, routine: Routine, inputs: Sequence[Array], outputs: Sequence[Array], work: int, batch: int = 0
+        self,
+        routine: Routine,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        work: int,
+        batch: int = 0,
+        limits: Limits = (),
     ) -> None:
-        """Runs a routine on stored arrays, once for each position along their first `batch` axes."""
+        """Runs a routine on stored arrays, once for each position along their first `batch` axes.
+
+        `limits` are for those axes, and then the routine's own.
+        """
 
     def block(
         self, tape: Tape, inputs: Sequence[Array], targets: Sequence[Array | None]

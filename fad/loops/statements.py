@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fad.errors import Source
-from fad.loops.exprs import Buffer, Expr, Literal, Rewriter, may_leave
+from fad.loops.exprs import Buffer, Expr, Literal, Rewriter, may_leave, position
 from fad.loops.index import Axis, Index, ravel
 from fad.tape import DYNAMIC
 from fad.tape.caching import cached_property
@@ -207,13 +207,15 @@ class Call(Statement):
     outputs: tuple[Region, ...]  # it may read these too
     work: int  # roughly the number of scalar operations
     source: Source | None = None
+    limits: tuple[Index | None, ...] = ()  # of a matrix product: its rows, terms and columns in use
 
     @property
     def may_fail(self) -> bool:
         return self.routine.may_fail
 
     def own_exprs(self) -> Iterable[Expr]:
-        return [expr for region in self.inputs + self.outputs for expr in region.start.exprs]
+        starts = [expr for region in self.inputs + self.outputs for expr in region.start.exprs]
+        return starts + [position(limit) for limit in self.limits if limit]
 
     def own_accesses(self) -> Iterable[Access]:
         reads = [Access(region.buffer, region.places, False) for region in self.inputs]
@@ -280,8 +282,11 @@ def _rewrite(statement: Statement, how: Rewriter) -> Block:
             return (Require(how.expr(test), number, tuple(map(how.expr, details))),)
         case Reserve(buffer, size):
             return (Reserve(buffer, how.index(size)),)
-        case Call(routine, inputs, outputs, work, source):
-            return (Call(routine, tuple(map(region, inputs)), tuple(map(region, outputs)), work, source),)
+        case Call(routine, inputs, outputs, work, source, limits):
+            limits = tuple(limit and how.index(limit) for limit in limits)
+            return (
+                Call(routine, tuple(map(region, inputs)), tuple(map(region, outputs)), work, source, limits),
+            )
     raise TypeError(statement)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fad import random
+from fad import ops, random
 from fad.api.custom import custom_vjp
 from fad.api.loops import fori_loop, scan
 from fad.api.rules import stop_gradient
@@ -18,7 +18,7 @@ from fad.numpy.protocol.core import common_shape
 from fad.numpy.protocol.operands import Array, array, check, converted, floats, number, setting
 from fad.schedule.sizes import ceil_div
 from fad.tape import Shape
-from fad.trace.lifting import has_tracer, lift
+from fad.trace.lifting import has_tracer, lift, wrap
 
 _BLOCK = 128  # queries and keys in a block, whose scores then stay in the cache
 _WHOLE = 256  # with up to this many queries or keys, keeping all weights is linear too, and spares a product
@@ -51,12 +51,12 @@ class _Grid:
         return np.where(columns <= rows[:, None], scores, -np.inf) if self.is_causal else scores
 
     def positions(self, rows: Array, columns: Array) -> Array:
-        heads = np.arange(math.prod(self.batch)).reshape(*self.batch, 1, 1)
+        heads = _counting(rows, math.prod(self.batch)).reshape(*self.batch, 1, 1)
         return (heads * self.queries + rows[:, None]) * self.keys + columns
 
 
 def _whole(grid: _Grid, q: Array, k: Array, v: Array, mask: Array, dropout: _Dropout | None) -> Array:
-    rows, columns = (_like(q, np.arange(n)) for n in (grid.queries, grid.keys))
+    rows, columns = (_counting(q, n) for n in (grid.queries, grid.keys))
     scores = grid.masked(q @ k.mT, mask, rows, columns)
     top = stop_gradient(np.max(scores, axis=-1, keepdims=True))
     is_blind = top == -np.inf
@@ -66,9 +66,9 @@ def _whole(grid: _Grid, q: Array, k: Array, v: Array, mask: Array, dropout: _Dro
     return np.where(is_blind, 0, weights @ v)
 
 
-def _like(model: Array, x: np.ndarray) -> Array:
-    """`x`, traced if the model is, so that what is made of it is not stored as a constant."""
-    return lift(x) if has_tracer(model) else x
+def _counting(model: Array, n: int) -> Array:
+    """`np.arange(n)`, traced if the model is, so that what is made of it is not stored as a constant."""
+    return wrap(ops.iota((n,))) if has_tracer(model) else np.arange(n)
 
 
 # ---- In blocks

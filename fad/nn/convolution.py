@@ -65,14 +65,14 @@ def _planar(x: Array, w: Array, b: Array, groups: int, rows: Slide, columns: Sli
         and x.size
         and all(s.taps == s.size and s.dilation == 1 and not s.after for s in (rows, columns))
     ):
-        flat = linear(x.reshape(len(x), -1), w.reshape(len(w), math.prod(w.shape[1:])), b)
+        flat = linear(x.reshape(x.shape[0], -1), w.reshape(len(w), math.prod(w.shape[1:])), b)
         return flat[..., None, None]  # one window covers the image, which is a dense layer
     op = Convolution("y", rows, columns, adds=b is not None)
-    extents = {"n": len(x), "g": groups, "c": w.shape[1], "o": len(w) // groups}
+    extents = {"n": x.shape[0], "g": groups, "c": w.shape[1], "o": len(w) // groups}
     operands = [x.reshape(op.shape("x", extents)), w.reshape(op.shape("weight", extents))]
     if b is not None:
         operands.append(np.broadcast_to(b.reshape(groups, extents["o"], 1, 1), op.shape("y", extents)))
-    return _applied(op, operands, (len(x), len(w), rows.count, columns.count))
+    return _applied(op, operands, (x.shape[0], len(w), rows.count, columns.count))
 
 
 def _solid(x: Array, w: Array, b: Array, groups: int, depth: Slide, rows: Slide, columns: Slide) -> Array:

@@ -191,7 +191,7 @@ def batch_norm(
         )
 
     axes = (0, *range(2, x.ndim))
-    count = int(np.prod([x.shape[d] for d in axes]))
+    count = math.prod(x.shape[d] for d in axes)
     if training and count < 2:
         raise ShapeError(
             f"batch_norm needs several values for each channel in training, but x has shape {x.shape}."

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fad.loops.arrays import SHORT, Array, Lowering
+from fad.loops.arrays import SHORT, Array, Limits, Lowering
 from fad.loops.exprs import apply
 from fad.loops.index import Index
 from fad.loops.statements import Routine
@@ -119,6 +119,7 @@ class Contract(Primitive):
         n = b.shape[-1]
         if not self.reads_memory(a.type, b.type):
             return self._as_loops(lowering, a, b, *total)
+        limits = _limits(lowering, a, b)
         a, b = (lowering.store(x, "an operand of a matrix product") for x in (a, b))
         if total and (total[0].region is None or 1 in total[0].strides[-2:]):
             result = lowering.writable(total[0], "a sum of matrix products", a, b)
@@ -126,15 +127,16 @@ class Contract(Primitive):
             result = lowering.allocate(self.result(a.type, b.type), "the result of a matrix product")
             for start in total:
                 lowering.assign(result, start)
-        lowering.call(Matmul(bool(total), self.zero_wins), (a, b), (result,), 2 * m * n * k, len(front))
+        lowering.call(
+            Matmul(bool(total), self.zero_wins), (a, b), (result,), 2 * m * n * k, len(front), limits
+        )
         return result
 
     def _as_loops(self, lowering: Lowering, a: Array, b: Array, total: Array | None = None) -> Array:
         """A product with a vector or a tiny matrix is bound by memory, so it is worth more fused."""
         *front, m, k = a.shape
         n = b.shape[-1]
-        *outer, last = lowering.limits()
-        limits = (*outer, (a.limits and a.limits[-1]) or (b.limits and b.limits[-2]) or None, last)
+        limits = _limits(lowering, a, b)
         if a.expr.cost > 1 and n > SHORT:
             a = lowering.store(a, "an operand of a matrix product")
         if b.expr.cost > 1 and m > SHORT:
@@ -151,6 +153,12 @@ class Contract(Primitive):
             terms = Array(shape, apply(multiply, a.dtype, left.expr, right.expr), limits)
             product = Reduce("add", (len(front) + 1,)).lower(lowering, terms)
         return Array(total.shape, apply("add", a.dtype, total.expr, product.expr)) if total else product
+
+
+def _limits(lowering: Lowering, a: Array, b: Array) -> Limits:
+    """For the leading axes, the rows, the terms and the columns."""
+    *outer, columns = lowering.limits()
+    return *outer, (a.limits and a.limits[-1]) or (b.limits and b.limits[-2]) or None, columns
 
 
 def _chained(a: Atom, b: Atom, total: Maybe) -> Atom:

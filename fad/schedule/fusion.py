@@ -48,7 +48,9 @@ def with_shared_batch_axes(block: Block) -> Block:
             isinstance(call, Call) and isinstance(call.routine, Matmul) and call.work < LIBRARY_PRODUCT_WORK
         ):
             return statement
-        return Loop(axis, rewrite(statement.body, Rewriter({statement.axis: Index.of(axis)})))
+        return Loop(
+            axis, rewrite(statement.body, Rewriter({statement.axis: Index.of(axis)})), limit=statement.limit
+        )
 
     return tuple(map(renamed, block))
 

@@ -87,7 +87,7 @@ class Lowerer:
         self._handed_on = {atom for atom in tape.outputs if atom.type.is_dynamic}
         for equation in reversed(tape.equations) if self._handed_on else ():
             if not self._handed_on.isdisjoint(equation.outputs) and equation.op.cheap:
-                self._handed_on.update(equation.inputs)
+                self._handed_on.update(x for x in equation.inputs if x.type.is_dynamic)
         outputs, in_memory = set(tape.outputs), policy.read_from_memory(tape)
         self._used = used_lengths(tape.equations, tape.outputs) if self.stops_early else {}
         sized = (e.op.parts(e.inputs)[1] for e in tape.equations if isinstance(e.op, Sized))
@@ -336,7 +336,13 @@ class Lowerer:
         return None
 
     def call(
-        self, routine: Routine, inputs: Sequence[Array], outputs: Sequence[Array], work: int, batch: int = 0
+        self,
+        routine: Routine,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        work: int,
+        batch: int = 0,
+        limits: Limits = (),
     ) -> None:
         shape = outputs[0].shape[:batch]
         if math.prod(shape) == 0:
@@ -350,9 +356,19 @@ class Lowerer:
             buffer, start, extents, strides = array.region
             return Region(buffer, start + ravel(at, strides[:batch]), extents[batch:], strides[batch:])
 
-        call = Call(routine, tuple(map(region, inputs)), tuple(map(region, outputs)), work, self._source)
+        call = Call(
+            routine,
+            tuple(map(region, inputs)),
+            tuple(map(region, outputs)),
+            work,
+            self._source,
+            limits[batch:] if any(limits[batch:]) else (),
+        )
+        rows = limits[0] * math.prod(shape[1:]) if batch and limits and limits[0] else None
         self.add(
-            Loop(axis, (call,), Order.STEPS if call.may_fail else Order.ANY) if axis.extent > 1 else call
+            Loop(axis, (call,), Order.STEPS if call.may_fail else Order.ANY, rows)
+            if axis.extent > 1
+            else call
         )
 
 

@@ -57,7 +57,7 @@ def threaded(loop: Loop, outer: Collection[Axis]) -> tuple[Loop, ...]:
         return (loop,)
     match loop:
         case Loop(body=(Call() as call,), private=()):  # each call of a batch has outputs of its own
-            has_own_threads = call.work >= LIBRARY_PRODUCT_WORK
+            has_own_threads = call.work >= LIBRARY_PRODUCT_WORK and not call.limits
             return (loop if has_own_threads else dataclasses.replace(loop, order=Order.THREADS),)
     if not may_thread(loop, outer):
         return (loop,)
@@ -82,8 +82,9 @@ def threaded(loop: Loop, outer: Collection[Axis]) -> tuple[Loop, ...]:
             _over(element, Store(copy, place, literal(neutral(combine, buffer.dtype), buffer.dtype)))
         )
         ends.append(_over(element, Store(buffer, Index.of(element), load(copy, place), combine)))
-    main = Loop(chunk, (*starts, Loop(step, body, limit=limit, private=loop.private)), Order.THREADS)
-    return (main, Loop(chunk, tuple(ends), Order.SERIAL)) if ends else (main,)
+    used = loop.limit and (loop.limit + (length - 1)) // length
+    main = Loop(chunk, (*starts, Loop(step, body, limit=limit, private=loop.private)), Order.THREADS, used)
+    return (main, Loop(chunk, tuple(ends), Order.SERIAL, used)) if ends else (main,)
 
 
 def _over(axis: Axis, store: Store) -> Loop | Store:
@@ -100,7 +101,7 @@ def threaded_product(call: Call) -> Block:
     count = power_of_two_below(
         min(call.work // _PRODUCT_CHUNK_WORK, extent // _PRODUCT_CHUNK_SIDE, _MOST_COPIES)
     )
-    if count == 1 or call.work >= LIBRARY_PRODUCT_WORK:
+    if count == 1 or (call.work >= LIBRARY_PRODUCT_WORK and not call.limits):
         return (call,)
     length = ceil_div(extent, count)
     length += -length % 16
@@ -114,9 +115,21 @@ def threaded_product(call: Call) -> Block:
             )
 
         inputs = (a, cut(b)) if side else (cut(a), b)
-        return (dataclasses.replace(call, inputs=inputs, outputs=(cut(c),), work=call.work * size // extent),)
+        return (
+            dataclasses.replace(
+                call,
+                inputs=inputs,
+                outputs=(cut(c),),
+                work=call.work * size // extent,
+                limits=_limits_from(call, 2 * side, Index.of(chunk) * length),
+            ),
+        )
 
     return (_in_chunks(chunk, length, extent, block),)
+
+
+def _limits_from(call: Call, axis: int, start: Index) -> tuple[Index | None, ...]:
+    return tuple(limit - start if limit and d == axis else limit for d, limit in enumerate(call.limits))
 
 
 def _product_by_depth(call: Call) -> Block:
@@ -144,6 +157,7 @@ def _product_by_depth(call: Call) -> Block:
                 (own,),
                 call.work * size // depth,
                 call.source,
+                _limits_from(call, 1, Index.of(chunk) * length),
             ),
         )
 

@@ -11,6 +11,7 @@ from fad import ops, tree
 from fad.errors import DTypeError, ShapeError, TreeError
 from fad.tape import BOOL, Atom
 from fad.tape.dtypes import yields_to
+from fad.tape.sizes import agree
 from fad.trace.flat import Flat, traced
 from fad.trace.lifting import convert, wrap
 from fad.trace.statics import static_key
@@ -40,7 +41,7 @@ def agreed(own: Flat, other: Flat, names: Names) -> Flat:
             )
     numbers = list(own.numbers)
     for k, (a, b) in enumerate(zip(own.numbers, other.numbers, strict=True)):
-        if a.shape != b.shape:
+        if not agree(a.shape, b.shape):
             raise _mismatch(names, own.path(k), a, b)
         if a.kind is Kind.NUMBER and yields_to(a.dtype, b.dtype):
             if (a.dtype, a.kind) != (b.dtype, b.kind):

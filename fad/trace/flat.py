@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fad import tree
 from fad.ops.movement import or_zeros
-from fad.tape import Atom, Maybe
-from fad.tape.sizes import exact, padded, ragged, varies
+from fad.tape import Atom, Maybe, current
+from fad.tape.sizes import Size, exact, padded, ragged, varies
 from fad.trace.leaves import as_host
 from fad.trace.lifting import lift, wrap
+from fad.trace.sizes.padding import fit
 from fad.trace.tracer import Kind, Tracer
 from fad.trace.views import Cell
 
@@ -88,6 +90,17 @@ class Flat:
 
     def with_atoms(self, atoms: Sequence[Atom]) -> Any:
         return self.with_numbers([wrap_like(a, model) for a, model in zip(atoms, self.numbers, strict=True)])
+
+    def padded_like(self, other: Flat) -> list[Atom]:
+        """For a tree that is known to have the other's shapes."""
+        return [fit(x.atom, model.shape) for x, model in zip(self.numbers, other.numbers, strict=True)]
+
+    def leaving(self) -> Flat:
+        """For the results of a sub-tape. A size that only the sub-tape knows has to be exact."""
+        for n in (n for number in self.numbers for n in number.shape if type(n) is Size):
+            if any(symbol.scope is current() or not symbol.scope.is_open for symbol in n.symbols):
+                operator.index(n)
+        return self
 
     def with_padded(self, atoms: Sequence[Atom]) -> Any:
         """For arrays with the shapes of its own, as a tape holds them."""

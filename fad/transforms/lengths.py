@@ -95,7 +95,7 @@ class _Survey:
                 return [self.filled(x, True)] * len(inputs)
             case Contract():
                 depth = self.filled(x, 0)[-1]
-                if depth != self.filled(inputs[1], 0)[-2] or op.reads_memory(x.type, inputs[1].type):
+                if depth != self.filled(inputs[1], 0)[-2]:
                     depth = None
                 return [(*wanted[:-1], depth), (*wanted[:-2], depth, wanted[-1]), wanted][: len(inputs)]
             case Gather(axes) | Take(axes):

@@ -174,3 +174,33 @@ def test_loops_stop_at_the_length():
     kernels = fad.explain(fad.grad(log_determinant), np.eye(64)).kernels
     heads = [line for kernel in kernels for line in kernel.text.splitlines() if " < 63" in line]
     assert heads and all(" < 63, " in line for line in heads)
+
+
+def smoothed(x, starts):
+    def step(i, x):
+        part = slice(starts[i], starts[i + 1] + 2)
+        x[part] = np.tanh(x[part] * x[starts[i]]) + x[part] ** 2
+        return x
+
+    return np.sum(np.sin(fad.fori_loop(0, len(starts) - 1, step, x)))
+
+
+def test_what_a_step_saves_grows_with_its_length(backend):
+    """With its slack, each step would save more than 8 kB, and the loop would have to be checkpointed."""
+    x, direction, starts = RANDOM.uniform(size=1000) / 2, RANDOM.normal(size=1000), np.arange(0, 1000, 10)
+    with fad.options(memory_limit=100_000):
+        compiled = fad.grad(smoothed, backend=backend)
+        gradient = compiled(x, starts)
+        assert "checkpoint" not in str(fad.explain(compiled, x, starts).notes)
+    slope = (smoothed(x + 1e-6 * direction, starts) - smoothed(x - 1e-6 * direction, starts)) / 2e-6
+    np.testing.assert_allclose(gradient @ direction, slope, rtol=1e-6)
+
+
+def test_packed_logs_to_second_order_and_in_batches(backend):
+    x, direction = RANDOM.uniform(size=600) / 2, RANDOM.normal(size=600)
+    starts, gradient = np.array([[0, 7, 300, 590], [4, 4, 9, 1]]), fad.grad(smoothed, backend="numpy")
+    curvature = (gradient(x + 1e-6 * direction, starts[0]) - gradient(x - 1e-6 * direction, starts[0])) / 2e-6
+    second = fad.grad(lambda x: gradient(x, starts[0]) @ direction, backend=backend)
+    np.testing.assert_allclose(second(x), curvature, atol=1e-7)
+    batched = fad.vmap(gradient, (None, 0), backend=backend)(x, starts)
+    np.testing.assert_allclose(batched, [gradient(x, own) for own in starts])

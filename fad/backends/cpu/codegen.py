@@ -66,7 +66,12 @@ class _Function(Walk):
         if isinstance(statement, Call):
             regions = statement.inputs + statement.outputs
             pointers = [scalars.place(region.buffer, region.start) for region in regions]
-            form(statement.routine, self.b, statement, pointers)
+            form(
+                statement.routine,
+                self.b,
+                statement,
+                [*pointers, *map(scalars.index, filter(None, statement.limits))],
+            )
         else:
             super().statement(statement, scalars)
 
@@ -130,7 +135,7 @@ class _Section(_Function):
                 with b.if_then(b.icmp_signed("!=", status, I32(0)), likely=False):
                     b.ret(status)
             case Loop() if not statement.is_control:
-                self._call_kernel(statement, scalars.axes)
+                self._call_kernel(statement, scalars)
             case _:
                 super().statement(statement, scalars)
 
@@ -179,8 +184,8 @@ class _Section(_Function):
         b.ret(I32(0))
         return self.b.call(b.function, [self.arguments, self.scratch, self.detail, *axes.values()])
 
-    def _call_kernel(self, loop: Loop, axes: Axes) -> None:
-        private = set(private_buffers([loop]))
+    def _call_kernel(self, loop: Loop, scalars: Scalars) -> None:
+        axes, private = scalars.axes, set(private_buffers([loop]))
         buffers = [b for b in dict.fromkeys(access.buffer for access in loop.accesses) if b not in private]
         values = [*map(self.address, buffers), *axes.values()]
         if loop.order is not Order.THREADS:
@@ -191,7 +196,9 @@ class _Section(_Function):
         number, context = b.function.args
         b.call(kernel, [*llvm.unpacked(b, context, [value.type for value in values]), number])
         b.ret_void()
-        pool.emit_chunks(self.b, b.function, loop.axis.extent, llvm.packed(self.b, values))
+        count = i64(loop.axis.extent)
+        count = intrinsic(self.b, "smin", count, scalars.index(loop.limit)) if loop.limit else count
+        pool.emit_chunks(self.b, b.function, count, llvm.packed(self.b, values))
 
 
 def _only_dispatches(section: Loop) -> bool:

@@ -12,8 +12,9 @@ from fad.loops.statements import Call, Routine
 
 @functools.singledispatch
 def form(routine: Routine, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
-    """Emits one call, given a pointer to each of its regions. Modules that `routines` imports register the forms.
+    """Emits one call, given a pointer to each of its regions, and then its limits.
 
+    Modules that `routines` imports register the forms.
     A routine that may fail is emitted into a function whose int32 result is the program's status.
     """
     raise NotImplementedError(routine)

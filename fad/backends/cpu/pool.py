@@ -44,9 +44,9 @@ _SPINS_PER_YIELD = 256
 _started: list[Any] = []  # the workers never end, so their code and state are kept
 
 
-def emit_chunks(b: ir.IRBuilder, chunk: ir.Function, count: int, context: ir.Value) -> None:
+def emit_chunks(b: ir.IRBuilder, chunk: ir.Function, count: int | ir.Value, context: ir.Value) -> None:
     """Calls `chunk(number, context)` for each number below `count`, in any order."""
-    llvm.call(b, RUN, VOID, b.bitcast(chunk, BYTES), i64(count), context)
+    llvm.call(b, RUN, VOID, b.bitcast(chunk, BYTES), i64(count) if isinstance(count, int) else count, context)
 
 
 class _Pool:

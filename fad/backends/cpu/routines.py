@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from llvmlite import ir
@@ -40,6 +41,9 @@ def _matmul(op: Matmul, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value
     strides = [(region.strides[0], region.strides[1]) for region in (left, right, result)]
     dtype = result.buffer.dtype
     product = gemm.Product(m, n, k, dtype, strides[0], strides[1], strides[2], op.adds, op.zero_wins)
+    if call.limits:
+        gemm.emit(b, dataclasses.replace(product, ragged=tuple(map(bool, call.limits))), *pointers)
+        return
     is_large = (call.work >= LIBRARY_PRODUCT_WORK or op.by_library) and blas.fits(product)
     if is_large and product.zero_wins:
         _library_if_finite(b, product, *pointers)

@@ -172,12 +172,15 @@ def span(b: ir.IRBuilder, start: Index, stop: Index, step: int = 1, unroll: int 
             yield Number(b, position)
 
 
-def tiles(b: ir.IRBuilder, size: Index, step: int) -> Iterator[tuple[Index, Index]]:
+def tiles(
+    b: ir.IRBuilder, size: Index, step: int, used: Index | None = None
+) -> Iterator[tuple[Index, Index]]:
     """The start of each tile of exactly `step`, and how much of it the previous tile has covered.
 
     Moving the last tile back to fit repeats a little work, but needs no code for a smaller tile.
+    The tiles may end early, once they cover what is `used`.
     """
-    for position in span(b, 0, size, step):
+    for position in span(b, 0, size if used is None else used, step):
         fits = isinstance(size, int) and size % step == 0
         start = position if fits else least(b, position, size - step)
         yield start, 0 if fits else position - start

@@ -11,6 +11,7 @@ from fad.capture.control.reach import Reach
 from fad.capture.control.retyping import inline_retyped, reached_unchanged
 from fad.errors import UnsupportedError, logged_refusals
 from fad.tape import Atom, Tape, Var, current
+from fad.tape.sizes import varies
 from fad.trace.agreement import agreed
 from fad.trace.carries import CARRIED, CARRY_NAMES, buffers_in, check_unspent, with_own_marks
 from fad.trace.flat import Flat
@@ -75,35 +76,36 @@ def traced_loop(
             following, numbers, ys = split(
                 inline_retyped(tape, [*free, *atoms, *slices]), count, len(after.numbers)
             )
-            after = Flat.of(after.with_atoms(numbers), with_bools=True)
+            after = Flat.of(after.with_padded(numbers), with_bools=True)
         else:
             result, following, ys = step(
-                with_own_marks(carry.with_atoms(atoms[count:])), atoms[:count], slices
+                with_own_marks(carry.with_padded(atoms[count:])), atoms[:count], slices
             )
             _check_leaves_alone(reach)
             after, buffers[:] = Flat.of(check_unspent(result, CARRIED), with_bools=True), buffers_in(result)
         is_draft = any(draft and draft.has_gaps for draft in (own, outer))
         if (wanted := agreed(carry, after, CARRY_NAMES)) is not carry or (own and own.has_gaps):
-            tape, free = current().finish([*following, *after.atoms, *ys])
-            if not is_draft and _serves(tape, atoms[count:], carry, wanted, after.atoms):
+            tape, free = current().finish([*following, *after.padded, *ys])
+            is_plain = not any(varies(x.shape) for x in after.numbers)
+            if is_plain and not is_draft and _serves(tape, atoms[count:], carry, wanted, after.padded):
                 reusable.append((tape, free, after))
             raise _Again(after, bool(ys))
-        return following + agreed(after, carry, (CARRY_NAMES[1], CARRY_NAMES[0])).atoms, ys
+        return following + agreed(after, carry, (CARRY_NAMES[1], CARRY_NAMES[0])).padded_like(carry), ys
 
     while True:
-        hidden = control(carry.with_atoms(carry.atoms))
+        hidden = control(carry.with_padded(first := carry.padded))
         token = _draft.set(outer or own)
         try:
             start = len(trace.equations)
-            last, ys = loop(body, hidden + carry.atoms, xs, length, reverse)
+            last, ys = loop(body, hidden + first, xs, length, reverse)
             trace.raise_from(start)
-            return with_own_marks(carry.with_atoms(last[len(hidden) :]), buffers), ys
+            return with_own_marks(carry.with_padded(last[len(hidden) :]), buffers), ys
         except _Again as again:
             carry = agreed(carry, again.returned, CARRY_NAMES)
             if outer and not reusable and not again.stacks and not _has_python_number(carry):
                 outer.has_gaps = True
-                unknown = [Var(number.type, current().depth) for number in carry.numbers]
-                return with_own_marks(carry.with_atoms(unknown)), []
+                unknown = [Var(x.type, current().depth) for x in carry.padded]
+                return with_own_marks(carry.with_padded(unknown)), []
         except UnsupportedError as error:
             if not (own and own.has_gaps):
                 raise

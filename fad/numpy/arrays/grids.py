@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError
-from fad.numpy.protocol.core import as_array, as_dtype, common_shape, guarded, is_fixed, result_type
+from fad.numpy.protocol.core import (
+    as_array,
+    as_dtype,
+    as_extent,
+    common_shape,
+    guarded,
+    is_fixed,
+    result_type,
+)
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.tape import FLOAT, Atom, Type, full
+from fad.tape.sizes import Size
 from fad.trace.lifting import Array, convert, lift, wrap
 from fad.trace.trace import require
 
@@ -37,10 +45,12 @@ def linspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Any:
-    count = operator.index(num)
+    count = as_extent(num)
     if count < 0:
         raise ArgumentError(f"the number of samples cannot be negative, as {count} is.")
-    if is_fixed([start, stop]) and not retstep:  # a constant, so that what is computed from it is one too
+    if (
+        is_fixed([start, stop]) and not retstep and type(count) is not Size
+    ):  # a constant, so that what is computed from it is one too
         return lift(np.linspace(*guarded([start, stop], "a range"), count, endpoint, False, dtype, axis))  # type: ignore[call-overload]
     first, last = _ends(start, stop, result_type(start, stop, 1.0))
     intervals = count - 1 if endpoint else count

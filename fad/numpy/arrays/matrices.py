@@ -18,13 +18,14 @@ from fad.ops import table
 from fad.ops.reduce import Cumulate, flip, shifted
 from fad.tape import INDEX, Atom, Type, full
 from fad.trace.lifting import Array, atom, convert, lift, writable
+from fad.trace.trace import this_trace
 from fad.trace.tracer import REWRITE, Tracer
 
 
 def _diagonal_numbers(rows: Any, columns: Any = None) -> Atom:
     """For each place in a matrix, the number of its diagonal."""
     shape = as_shape([rows, rows if columns is None else columns])
-    if min(shape) < 0:
+    if any(n < 0 for n in shape):
         raise ShapeError(f"negative dimensions are not allowed: {shape}.")
     return ops.iota(shape, 1) - ops.iota(shape, 0)
 
@@ -64,7 +65,11 @@ implements(np.triu)(_triangle(is_lower=False))
 def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
     x, offset = as_array(a), operator.index(offset)
     axes, starts = axis_numbers((axis1, axis2), x.ndim), (max(-offset, 0), max(offset, 0))
-    length = max(min(x.shape[d] - start for d, start in zip(axes, starts, strict=True)), 0)
+    ends, extreme = (
+        [x.shape[d] - start for d, start in zip(axes, starts, strict=True)],
+        this_trace().sizes.extreme,
+    )
+    length = extreme(max, extreme(min, *ends), 0)
     view = steps.picked(x, [ops.iota((length,)) + start for start in starts], axes, unique=True)
     view = steps.permuted(view, [*range(1, view.ndim), 0])
     return steps.broadcast(view, view.shape)  # which makes it read-only, as NumPy's is

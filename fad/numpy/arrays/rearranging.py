@@ -25,6 +25,7 @@ from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.window import along
 from fad.tape import INDEX, Atom, constant
+from fad.tape.sizes import Size
 from fad.trace.lifting import Array, atom
 from fad.trace.tracer import FUNCTIONS
 
@@ -86,6 +87,9 @@ def repeat(a: Array, repeats: Any, axis: Any = None) -> Atom:
     x, axis = along_one_axis(a, axis)
     before, n, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     counts = guarded(repeats, "the number of repeats")
+    if type(counts) is int and counts > 0 and type(n) is Size:
+        spread = ops.broadcast(ops.reshape(x, (*before, n, 1, *after)), (*before, n, counts, *after))
+        return ops.reshape(spread, (*before, n * counts, *after))
     with numpy_errors():
         positions = np.repeat(np.arange(n), counts)
     if np.size(counts) != 1 or not n:
@@ -116,7 +120,7 @@ def _rolled(x: Atom, shift: Array, axis: int) -> Atom:
     n = x.shape[axis]
     if not x.size:
         return x
-    if is_fixed(shift):
+    if is_fixed(shift) and type(n) is not Size:
         return taken(x, np.roll(np.arange(n), int(shift)), axis)
     line = ops.iota(tuple(n if d == axis else 1 for d in range(x.ndim)), axis)
     behind = line - table.remainder(ops.cast(atom(shift), INDEX), n)

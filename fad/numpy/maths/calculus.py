@@ -33,7 +33,7 @@ def _part(x: Array, axis: int, start: int | None, stop: int | None) -> Array:
 
 
 def _lying_along(vector: Array, axis: int, ndim: int) -> Array:
-    return vector.reshape([len(vector) if d == axis else 1 for d in range(ndim)])
+    return vector.reshape([vector.shape[0] if d == axis else 1 for d in range(ndim)])
 
 
 @implements(np.diff, view=True)

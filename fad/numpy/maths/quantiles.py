@@ -14,6 +14,7 @@ from fad.numpy.protocol.core import as_floats, as_inexact, axis_numbers, doubles
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.tape import BOOL, FLOAT, INDEX, Atom, Type, full
+from fad.tape.sizes import as_atom
 from fad.trace.lifting import Array, atom, is_weak
 from fad.trace.trace import require
 
@@ -41,7 +42,7 @@ class _Ranked:
             rows if length else full(Type((*self.shape, 1), x.dtype if x.is_complex else FLOAT), np.nan)
         )
         self.order = sorting_order(self.rows, len(kept))
-        self.count: Atom = full(Type(self.shape, INDEX), length)
+        self.count: Atom = ops.broadcast(as_atom(length), self.shape)
         self.is_spoilt: Atom = full(Type(self.shape, BOOL), False)
         if x.is_inexact and skips_nans:
             self.count = ops.reduce("add", ops.cast(~table.isnan(rows), INDEX), [len(kept)])

@@ -10,7 +10,8 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, FadError
-from fad.tape import FLOAT, Shape
+from fad.numpy.protocol.core import as_extent
+from fad.tape import FLOAT, INDEX, Shape, Type
 from fad.tape.sizes import Size
 from fad.trace.leaves import as_host
 from fad.trace.lifting import has_tracer, is_weak, lift, wrap
@@ -77,9 +78,15 @@ def whole(value: Any, name: str, least: int | None = None) -> int:
     return found
 
 
+def extent(value: Any, name: str, least: int | None = None) -> int:
+    """Like `whole`, but a length that varies stays a size at run time."""
+    size = as_extent(value) if isinstance(value, Tracer) and value.type == Type((), INDEX) else value
+    return size if type(size) is Size and (least is None or size >= least) else whole(size, name, least)
+
+
 def sizes(value: Any, name: str, least: int = 0) -> Shape:
     """One int or a sequence of them, as a tuple."""
-    return tuple(whole(n, name, least) for n in (value if isinstance(value, tuple | list) else [value]))
+    return tuple(extent(n, name, least) for n in (value if isinstance(value, tuple | list) else [value]))
 
 
 def pair(value: Any, name: str, least: int) -> tuple[int, int]:

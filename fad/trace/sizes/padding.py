@@ -19,6 +19,8 @@ from fad.loops.index import row_major
 from fad.ops import table
 from fad.ops.check import Check
 from fad.ops.contract import Contract
+from fad.ops.convolution import Convolution
+from fad.ops.correlate import Correlate
 from fad.ops.elementwise import Pointwise
 from fad.ops.gather import Gather, Scatter
 from fad.ops.movement import Broadcast, Iota, Mark, Reshape, Transpose
@@ -27,6 +29,7 @@ from fad.ops.ragged import Put, Take, Trim
 from fad.ops.reduce import Cumulate, Reduce
 from fad.ops.softmax import Anchored, Sloped
 from fad.ops.sort import Argsort
+from fad.ops.threefry import Threefry
 from fad.ops.window import Concatenate
 from fad.tape import Atom, Primitive, Shape, Type, emit, full
 from fad.tape.sizes import (
@@ -36,6 +39,7 @@ from fad.tape.sizes import (
     agreed,
     as_atom,
     capacities,
+    capacity,
     exact,
     is_same,
     padded,
@@ -98,6 +102,8 @@ def common(*shapes: Sequence[Extent]) -> Shape:
 def fit(x: Atom, shape: Shape) -> Atom:
     """`x`, which has that shape, padded to its capacities."""
     data, room = padded(x), capacities(shape)
+    if data.shape == room:
+        return data
     kept = [range(min(m, n)) for m, n in zip(data.shape, room, strict=True)]
     data = ops.window(data, kept)
     return data if data.shape == room else ops.update(full(Type(room, x.dtype), 0), data, kept)
@@ -124,7 +130,7 @@ def _make_room(shape: Shape, *operands: Atom) -> None:
 # ---- The rules
 
 
-@rule(Pointwise, Mark)
+@rule(Pointwise, Mark, Threefry)
 def _pointwise(op: Primitive, *inputs: Atom) -> list[Atom]:
     shape = common(*(x.shape for x in inputs))
     return [ragged(result, shape) for result in emit(op, *(fit(x, shape) for x in inputs))]
@@ -230,6 +236,25 @@ def _contract(op: Contract, a: Atom, b: Atom, *total: Atom) -> Atom:
     sides = (a, (*shape[:-1], depth)), (b, (*shape[:-2], depth, shape[-1]))
     product = op(*(trimmed(fit(x, s), s, last, 0) for x, s in sides), *(fit(x, shape) for x in total))
     return ragged(trimmed(product, shape, last), shape)
+
+
+@rule(Correlate)
+def _correlate(op: Correlate, x: Atom, v: Atom) -> Atom | None:
+    if x.ndim > 1 or varies([op.start]):
+        return None
+    whole = dataclasses.replace(op, length=capacity(op.length))
+    result = whole(*(trimmed(padded(y), y.shape, fill=0) for y in (x, v)))
+    return ragged(trimmed(result, (op.length,)), (op.length,))
+
+
+@rule(Convolution)
+def _convolution(op: Convolution, x: Atom, weight: Atom, *total: Atom) -> Atom | None:
+    """For a batch whose size varies."""
+    if op.gives != "y" or varies(x.shape[1:] + weight.shape):
+        return None
+    data = trimmed(padded(x), x.shape, fill=0)
+    result = op(data, weight, *(fit(y, (x.shape[0], *y.shape[1:])) for y in total))
+    return ragged(trimmed(result, x.shape[:1]), (x.shape[0], *result.shape[1:]))
 
 
 def _others(shape: Shape, axes: Sequence[int]) -> Shape:

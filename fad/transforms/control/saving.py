@@ -17,6 +17,7 @@ from fad.tape import DYNAMIC, Atom, Builder, Equation, Maybe, Tape, Var, buildin
 from fad.tape.builder import close
 from fad.transforms.control.cuts import cheapest
 from fad.transforms.control.nested import Recomputation, present, split, spread
+from fad.transforms.control.packed import Pack
 from fad.transforms.control.step import Step, Undo
 
 _ACCESS_BYTES = (
@@ -26,6 +27,8 @@ _ACCESS_BYTES = (
 
 def _cost(atom: Atom) -> int:
     """An unknown length counts as 1: a log is then never worse than the work that wrote it."""
+    if isinstance(atom.op, Pack):  # it is likely to be far shorter than its capacity
+        return atom.operands[0].type.nbytes // 16
     return math.prod(1 if n is DYNAMIC else n for n in atom.shape) * atom.dtype.itemsize + _ACCESS_BYTES
 
 

@@ -27,6 +27,7 @@ class Why(enum.Enum):
     OVERWRITTEN = "overwritten in place, so it is logged and put back"
     COSTLY = "costly to compute again"
     SMALLER = "smaller than what it is computed from"
+    IN_USE = "the part in use of an array whose length varies"
     BRANCH = "computed in a branch"
     INNER = "saved by an inner loop"
     CHECKPOINT = "checkpoints of the carry"

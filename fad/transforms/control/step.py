@@ -18,6 +18,7 @@ from fad.tape.builder import close
 from fad.transforms import vjp
 from fad.transforms.control.carries import Link, updates_of
 from fad.transforms.control.nested import Nesting
+from fad.transforms.control.packed import Pack, with_packing
 from fad.transforms.control.stacks import Saved, Why
 
 
@@ -88,6 +89,8 @@ class Step:
         self.starts = {j: self.inputs[i - len(consts)] for j, (i, _) in updates.items()}
         self.lasting = {var for k, var in enumerate(self.inputs) if k in lasting}
         self.equations: Sequence[Equation] = builder.equations
+        if is_repeated:
+            self.equations = with_packing(builder.equations, self.forward.outputs)
         self.versions = {undo.after for chain in self.chains.values() for undo in chain}
         self.perishable: set[Atom] = set()  # could not be had again for nothing
         self.offered = self._candidates()
@@ -136,6 +139,8 @@ class Step:
                     found[var] = Why.CARRY if var in self.versions else _why(equation.op, j)
                 elif not sources:
                     continue
+                elif isinstance(equation.op, Pack):
+                    found[var] = Why.IN_USE
                 elif var.size < sum(x.size for x in sources) or var.dtype.itemsize < max(
                     x.dtype.itemsize for x in sources
                 ):

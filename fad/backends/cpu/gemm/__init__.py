@@ -10,27 +10,44 @@ from fad.backends import llvm
 from fad.backends.cpu.gemm.kernels import emit_inner_products, emit_outer_products
 from fad.backends.cpu.gemm.matrix import Matrix
 from fad.backends.cpu.gemm.plan import InnerPlan, OuterPlan, Product, best_plan
+from fad.backends.llvm.number import Number, least, span, value_of
 
 __all__ = ["Product", "emit"]
 
 
-def emit(builder: ir.IRBuilder, product: Product, a: ir.Value, b: ir.Value, c: ir.Value) -> None:
-    """Calls this module's function for `product`, emitting it on first use. c must not overlap a or b."""
-    llvm.call_shared(builder, ("gemm", product), llvm.VOID, functools.partial(_multiply, product), a, b, c)
+def emit(
+    builder: ir.IRBuilder, product: Product, a: ir.Value, b: ir.Value, c: ir.Value, *lengths: ir.Value
+) -> None:
+    """Calls this module's function for `product`, emitting it on first use. c must not overlap a or b.
+
+    There is a length for each axis that is ragged.
+    """
+    llvm.call_shared(
+        builder, ("gemm", product), llvm.VOID, functools.partial(_multiply, product), a, b, c, *lengths
+    )
 
 
-def _multiply(product: Product, builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> None:
+def _multiply(
+    product: Product, builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value, *lengths: ir.Value
+) -> None:
     plan, transposed = best_plan(product)
+    given, sizes = iter(lengths), zip((product.m, product.k, product.n), product.ragged, strict=True)
+    used = [least(builder, Number(builder, next(given)), n) if is_ragged else n for n, is_ragged in sizes]
     if transposed:
-        a, b = b, a
+        a, b, used = b, a, used[::-1]
     p = plan.product
     matrices = (
         Matrix(builder, a, p.a_strides),
         Matrix(builder, b, p.b_strides),
         Matrix(builder, c, p.c_strides),
     )
+    if p.ragged[1] and not p.accumulate:
+        with builder.if_then(builder.icmp_signed("<=", value_of(used[1]), llvm.i64(0)), likely=False):
+            for i in span(builder, 0, used[0]):
+                for j in span(builder, 0, used[2]):
+                    builder.store(c.type.pointee(0), matrices[2].address(i, j))
     match plan:
         case OuterPlan():
-            emit_outer_products(builder, plan, *matrices)
+            emit_outer_products(builder, plan, *matrices, used)
         case InnerPlan():
-            emit_inner_products(builder, plan, *matrices)
+            emit_inner_products(builder, plan, *matrices, used)

@@ -136,8 +136,13 @@ def _write_by_columns(plan: OuterPlan, tile: Tile, out: _Output, columns: int) -
             b.store(total, place.pointer)
 
 
-def emit_outer_products(b: ir.IRBuilder, plan: OuterPlan, left: Matrix, right: Matrix, c: Matrix) -> None:
-    """A block of `right` stays in the second-level cache while a few rows of `left` at a time cross it."""
+def emit_outer_products(
+    b: ir.IRBuilder, plan: OuterPlan, left: Matrix, right: Matrix, c: Matrix, used: Sequence[Index]
+) -> None:
+    """A block of `right` stays in the second-level cache while a few rows of `left` at a time cross it.
+
+    `used` says how much of m, k and n matters. Tiles may run on into other rows and columns, but add no other term.
+    """
     p = plan.product
     edge = p.n % plan.columns
     if plan.packs:
@@ -150,9 +155,14 @@ def emit_outer_products(b: ir.IRBuilder, plan: OuterPlan, left: Matrix, right: M
         # The run of whole panels and then the narrow one: start, width, and columns of each.
         runs: list[tuple[Index, Index, int]] = [(0, whole, plan.columns)] if p.n >= plan.columns else []
         runs += [(whole, width - whole, edge)] if edge else []
+        terms = least(b, depth, used[1] - k) if p.ragged[1] else depth
+        if p.ragged[1]:
+            depth = least(b, depth, (terms + 3) // 4 * 4)  # packing takes whole groups of rows
+        if p.ragged[2]:
+            runs = [(j, least(b, run, used[2] - first_column - j), columns) for j, run, columns in runs]
         for j, run, columns in runs if plan.packs else ():
             pack(plan, block.at(0, j), panels.at(j, 0), depth, run, columns)
-        for i, repeated in tiles(b, p.m, plan.rows):
+        for i, repeated in tiles(b, p.m, plan.rows, used[0]):
             rows, targets, adds = left.at(i, k), c.at(i, first_column), _adds(b, p, k)
             for start, run, columns in runs:
                 for j in span(b, 0, run, plan.columns):
@@ -160,16 +170,16 @@ def emit_outer_products(b: ir.IRBuilder, plan: OuterPlan, left: Matrix, right: M
                         panel(plan, panels.at(start, 0), j) if plan.packs else block.at(0, start).at(0, j)
                     )
                     out = _Output(targets.at(0, start).pinned(0, j), adds, repeated)
-                    _outer_tile(plan, rows, source, out, depth, columns)
+                    _outer_tile(plan, rows, source, out, terms, columns)
 
-    for first_column, width in _blocks(b, p.n, plan.width):
-        for k, depth in _blocks(b, p.k, plan.depth):
+    for first_column, width in _blocks(b, p.n, plan.width, used[2]):
+        for k, depth in _blocks(b, p.k, plan.depth, used[1]):
             multiply(first_column, width, k, depth)
 
 
-def _blocks(b: ir.IRBuilder, size: int, step: int) -> Iterator[tuple[Index, Index]]:
-    """The start and length of each block. The last may be short."""
-    for start in span(b, 0, size, step):
+def _blocks(b: ir.IRBuilder, size: int, step: int, used: Index) -> Iterator[tuple[Index, Index]]:
+    """The start and length of each block that is used. The last may be short."""
+    for start in span(b, 0, used, step):
         yield start, least(b, step, size - start) if size % step else step
 
 
@@ -209,13 +219,15 @@ def _inner_tile(plan: InnerPlan, left: Matrix, right: Matrix, depth: Index, coun
     return summed(b, sums, plan.product.zero_wins)
 
 
-def emit_inner_products(b: ir.IRBuilder, plan: InnerPlan, left: Matrix, right: Matrix, c: Matrix) -> None:
+def emit_inner_products(
+    b: ir.IRBuilder, plan: InnerPlan, left: Matrix, right: Matrix, c: Matrix, used: Sequence[Index]
+) -> None:
     """For operands that are both dense along k, where transposing one would cost more than it gains."""
     p = plan.product
 
     def add_terms(k: Index, depth: Index, count: int) -> None:
-        for j, repeated_columns in tiles(b, p.n, plan.columns):
-            for i, repeated in tiles(b, p.m, plan.rows):
+        for j, repeated_columns in tiles(b, p.n, plan.columns, used[2]):
+            for i, repeated in tiles(b, p.m, plan.rows, used[0]):
                 tile = _inner_tile(plan, left.at(i, k), right.at(k, j), depth, count)
                 out = _Output(c.pinned(i, j), _adds(b, p, k), repeated)
                 rows = [row.pointer for row in out.rows(plan.rows, -p.m % plan.rows, plan.columns)]

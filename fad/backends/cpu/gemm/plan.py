@@ -32,11 +32,14 @@ class Product:
     c_strides: tuple[int, int]
     accumulate: bool
     zero_wins: bool = False
+    ragged: tuple[bool, ...] = (False,) * 3  # whether a call says how much of m, k and n it uses
 
     def transposed(self) -> Product:
         """c.T = b.T @ a.T, whose first operand is b."""
         strides = self.b_strides[::-1], self.a_strides[::-1], self.c_strides[::-1]
-        return Product(self.n, self.m, self.k, self.dtype, *strides, self.accumulate, self.zero_wins)
+        return Product(
+            self.n, self.m, self.k, self.dtype, *strides, self.accumulate, self.zero_wins, self.ragged[::-1]
+        )
 
     @property
     def b_rows_are_dense(self) -> bool:
@@ -102,11 +105,14 @@ def _outer_plans(p: Product) -> Iterator[tuple[float, OuterPlan]]:
             cycles = tiles_down * (p.k * step + ceil_div(p.k, depth) * stores)
             if not p.b_rows_are_dense:
                 cycles += p.k * p.n * (p.dtype.itemsize / 16 if p.b_strides[0] == 1 else 1)
+            cycles *= (
+                1 + p.ragged[0] * rows / p.m + p.ragged[2] * columns / p.n
+            )  # the last tile is part slack
             yield cycles, OuterPlan(p, lanes, rows, columns, depth, width, packs)
 
 
 def _inner_plans(p: Product) -> Iterator[tuple[float, InnerPlan]]:
-    if p.a_strides[1] != 1 or p.b_strides[0] != 1 or not p.c_rows_are_dense:
+    if p.a_strides[1] != 1 or p.b_strides[0] != 1 or not p.c_rows_are_dense or p.ragged[1]:
         return
     lanes = _lanes(p.k, p.dtype)
     depth = even_block(p.k, _DEPTH * lanes, lanes)
