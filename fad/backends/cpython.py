@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
+from llvmlite import binding
+
+_NUMPY_SLOTS = {"PyArray_Scalar": 60, "PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182}
 
 
 def python_function(name: str, result: Any, *parameters: Any) -> Any:
@@ -16,3 +22,13 @@ _pointer = python_function("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_ob
 
 def capsule_address(capsule: Any) -> int:
     return _pointer(capsule, capsule_name(capsule))
+
+
+def link_python(symbols: Iterable[str]) -> None:
+    """Gives LLVM those `symbols` that are "fad_" and the name of a function of Python's or NumPy's."""
+    slots = ctypes.cast(
+        capsule_address(np._core._multiarray_umath._ARRAY_API), ctypes.POINTER(ctypes.c_size_t)
+    )  # type: ignore[attr-defined]
+    for name in (symbol.removeprefix("fad_") for symbol in symbols if symbol.startswith("fad_Py")):
+        function = slots[_NUMPY_SLOTS[name]] if name in _NUMPY_SLOTS else getattr(ctypes.pythonapi, name)
+        binding.add_symbol(f"fad_{name}", ctypes.cast(function, ctypes.c_void_p).value)

@@ -8,6 +8,7 @@ A kernel may therefore evaluate both sides of a `where`.
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Mapping
@@ -166,6 +167,10 @@ def apply(name: str, dtype: np.dtype, *operands: Expr, weight: int = 1) -> Expr:
             if (folded := _affine(name, a, b)) is not None:
                 return position(folded)
     return _intern(Apply, dtype, name, operands, weight)
+
+
+def all_of(test: Expr, *others: Expr | None) -> Expr:
+    return functools.reduce(lambda a, b: apply("bitwise_and", BOOL, a, b), filter(None, others), test)
 
 
 def _affine(name: str, a: Expr, b: Expr) -> Index | None:

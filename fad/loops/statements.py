@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -63,6 +63,7 @@ class Statement:
 
 
 Block = tuple[Statement, ...]
+Outer = tuple[Axis, ...]  # the axes of the loops around a statement
 
 
 @dataclass(frozen=True, eq=False)
@@ -255,6 +256,29 @@ def with_blocks(statement: Statement, blocks: Sequence[Sequence[Statement]]) -> 
         case If(test):
             return If(test, tuple(blocks[0]), tuple(blocks[1]))
     return statement
+
+
+def axes_inside(statement: Statement, outer: Outer) -> Outer:
+    return (*outer, statement.axis) if isinstance(statement, Loop) else outer
+
+
+def leaves(block: Block, outer: Outer = ()) -> Iterator[tuple[Statement, Outer]]:
+    """The kernels and plain statements inside the control flow."""
+    for statement in block:
+        if not statement.is_control:
+            yield statement, outer
+        for inner in statement.blocks if statement.is_control else ():
+            yield from leaves(inner, axes_inside(statement, outer))
+
+
+def map_leaves(
+    block: Block, change: Callable[[Statement, Outer], Iterable[Statement]], outer: Outer = ()
+) -> Block:
+    """The same control flow around what `change` makes of each leaf."""
+    inside = lambda s: [map_leaves(inner, change, axes_inside(s, outer)) for inner in s.blocks]
+    return tuple(
+        new for s in block for new in ([with_blocks(s, inside(s))] if s.is_control else change(s, outer))
+    )
 
 
 def rewrite(block: Iterable[Statement], how: Rewriter) -> Block:

@@ -7,13 +7,25 @@ import functools
 from collections.abc import Sequence
 
 from fad.loops.arrays import SHORT
-from fad.loops.exprs import Buffer, Expr, Rewriter, apply, inside
+from fad.loops.exprs import Buffer, Expr, Rewriter, all_of, inside
 from fad.loops.index import Axis, Index
-from fad.loops.statements import Block, Call, Loop, Order, Statement, Store, rewrite, walk, with_blocks, work
+from fad.loops.statements import (
+    Block,
+    Call,
+    Loop,
+    Order,
+    Statement,
+    Store,
+    axes_inside,
+    map_leaves,
+    rewrite,
+    walk,
+    with_blocks,
+    work,
+)
 from fad.ops.contract import Matmul
 from fad.schedule.dependence import conflict, may_fuse, suits_lanes
 from fad.schedule.threads import LIBRARY_PRODUCT_WORK, THREADED_WORK, may_thread
-from fad.tape import BOOL
 
 _LOOK_BACK = 64  # statements searched for a partner
 _MOST_STORES = 32  # in one kernel
@@ -23,10 +35,10 @@ _MOST_NODES = 1200
 def fuse(block: Sequence[Statement], outer: tuple[Axis, ...] = ()) -> Block:
     done: list[Statement] = []
     for statement in block:
-        if not isinstance(statement, Loop):
-            statement = with_blocks(statement, [fuse(inner, outer) for inner in statement.blocks])
-        elif statement.is_control:
-            statement = with_blocks(statement, [fuse(statement.body, (*outer, statement.axis))])
+        if statement.is_control:
+            statement = with_blocks(
+                statement, [fuse(inner, axes_inside(statement, outer)) for inner in statement.blocks]
+            )
         _append(done, statement, outer)
     return tuple(done)
 
@@ -39,8 +51,6 @@ def with_shared_batch_axes(block: Block) -> Block:
     """Lets each batch of routine calls fuse with its neighbours, by naming its axis as they name theirs."""
 
     def renamed(statement: Statement) -> Statement:
-        if statement.is_control:
-            return with_blocks(statement, [with_shared_batch_axes(inner) for inner in statement.blocks])
         if not isinstance(statement, Loop) or statement.axis.extent <= SHORT:
             return statement
         call, axis = statement.body[0], Axis(0, statement.axis.extent)
@@ -52,7 +62,7 @@ def with_shared_batch_axes(block: Block) -> Block:
             axis, rewrite(statement.body, Rewriter({statement.axis: Index.of(axis)})), limit=statement.limit
         )
 
-    return tuple(map(renamed, block))
+    return map_leaves(block, lambda statement, _: [renamed(statement)])
 
 
 @functools.lru_cache(maxsize=256)
@@ -150,7 +160,7 @@ def _stretched(loop: Loop, axis: Axis) -> Loop:
 
 def _only_when(block: Block, test: Expr) -> Block:
     return tuple(
-        dataclasses.replace(s, when=apply("bitwise_and", BOOL, s.when, test) if s.when else test)
+        dataclasses.replace(s, when=all_of(test, s.when))
         if isinstance(s, Store)
         else with_blocks(s, [_only_when(inner, test) for inner in s.blocks])
         for s in block

@@ -11,7 +11,17 @@ from collections.abc import Callable, Collection, Iterable
 
 from fad.loops.exprs import Buffer, Rewriter, Role
 from fad.loops.index import Axis, Index
-from fad.loops.statements import Block, Loop, Order, Program, Statement, private_buffers, rewrite, with_blocks
+from fad.loops.statements import (
+    Block,
+    Loop,
+    Order,
+    Program,
+    Statement,
+    map_leaves,
+    private_buffers,
+    rewrite,
+    with_blocks,
+)
 
 STACK_BYTES = 16 * 1024  # the largest buffer that one iteration of a kernel keeps on the stack
 _REGISTER_BYTES = 256  # smaller buffers are left to the compiler, which holds them in registers if it can
@@ -38,9 +48,7 @@ def _off_the_threads_stacks(statement: Statement) -> Statement:
         large = [buffer for buffer in private_buffers([statement]) if buffer.nbytes > STACK_BYTES]
         how = Rewriter({}, relocate=copied_for_chunks(large, statement.axis))
         return rewrite([statement], how)[0] if large else statement
-    if not statement.is_control:
-        return statement
-    return with_blocks(statement, [list(map(_off_the_threads_stacks, block)) for block in statement.blocks])
+    return statement
 
 
 def _in_sections(block: Block) -> Block:
@@ -119,7 +127,7 @@ def _lifetimes(block: Block) -> dict[Buffer, list[int]]:
 
 
 def plan(program: Program) -> Program:
-    body = tuple(map(_off_the_threads_stacks, program.body))
+    body = map_leaves(program.body, lambda statement, _: [_off_the_threads_stacks(statement)])
     body = (_assign_stack(Loop(Axis.fresh(1), _in_sections(body), Order.SECTION)),)
     private = set(private_buffers(body))
     return placed(Program(program.arguments, body), private)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import itertools
 import math
 
 from fad.errors import Source
 from fad.loops.arrays import SHORT, Array, Point, is_tiny, placeholders
-from fad.loops.exprs import Buffer, Expr, Load, apply, position
+from fad.loops.exprs import Buffer, Expr, Load, all_of, apply, position
 from fad.loops.index import ZERO, Axis, Index
-from fad.loops.statements import Block, Call, Loop, Order, Statement, Store, walk, with_blocks
+from fad.loops.statements import Block, Call, Loop, Order, Statement, Store, leaves, walk, with_blocks
 from fad.tape import BOOL
 
 _FEW_ROWS, _VERY_LONG = 12, 16_384
@@ -75,10 +74,8 @@ def masked_nest(
     """Likewise over all elements, with stores that do nothing beyond the value's limits."""
 
     def is_used(at: Point) -> Expr:
-        tests = (
-            apply("less", BOOL, position(i), position(n)) for i, n in zip(at, value.limits, strict=True) if n
-        )
-        return functools.reduce(lambda a, b: apply("bitwise_and", BOOL, a, b), tests)
+        pairs = zip(at, value.limits, strict=True)
+        return all_of(*(apply("less", BOOL, position(i), position(n)) for i, n in pairs if n))
 
     # The test rides through the nest as an operand, so that it gets the same axes as the value.
     paired = Array(value.shape, apply("masked", value.dtype, value.expr, Array.of(value.shape, is_used).expr))
@@ -94,13 +91,7 @@ def masked_nest(
 
 def kernels(block: Block) -> list[Statement]:
     """The loop nests and routine calls of a block, wherever they stand in its control flow."""
-    found: list[Statement] = []
-    for statement in block:
-        if isinstance(statement, Call) or (isinstance(statement, Loop) and not statement.is_control):
-            found.append(statement)
-        else:
-            found += [kernel for inner in statement.blocks for kernel in kernels(inner)]
-    return found
+    return [statement for statement, _ in leaves(block) if isinstance(statement, Call | Loop)]
 
 
 def buffer_users(block: Block) -> collections.Counter[Buffer]:

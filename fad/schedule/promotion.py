@@ -9,7 +9,7 @@ import collections
 import dataclasses
 from collections.abc import Collection, Iterator
 
-from fad.loops.exprs import Apply, Buffer, Expr, Load, Rewriter, Role, apply, literal, load
+from fad.loops.exprs import Apply, Buffer, Expr, Load, Rewriter, Role, all_of, apply, literal, load
 from fad.loops.index import ZERO, Axis, Index
 from fad.loops.statements import (
     Block,
@@ -180,15 +180,14 @@ def _accumulating(store: Store) -> Store:
 
 def _masked(block: Block, test: Expr | None) -> Iterator[Statement]:
     """Each cheap branch as stores that do nothing where it is not taken."""
-    both = lambda first, second: (
-        apply("bitwise_and", BOOL, first, second) if first and second else first or second
-    )
     for statement in block:
         if isinstance(statement, Store):
-            yield dataclasses.replace(statement, when=both(test, statement.when))
+            yield dataclasses.replace(
+                statement, when=all_of(test, statement.when) if test else statement.when
+            )
         elif isinstance(statement, If) and work(statement.yes + statement.no) <= _MOST_MASKED_WORK:
-            yield from _masked(statement.yes, both(test, statement.test))
-            yield from _masked(statement.no, both(test, apply("invert", BOOL, statement.test)))
+            yield from _masked(statement.yes, all_of(statement.test, test))
+            yield from _masked(statement.no, all_of(apply("invert", BOOL, statement.test), test))
         else:
             yield statement
 

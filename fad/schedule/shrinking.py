@@ -7,7 +7,17 @@ import dataclasses
 
 from fad.loops.exprs import Buffer, Rewriter, Role
 from fad.loops.index import Index
-from fad.loops.statements import Block, Call, Loop, Order, Statement, rewrite, walk, with_blocks
+from fad.loops.statements import (
+    Block,
+    Call,
+    Loop,
+    Statement,
+    is_free,
+    map_leaves,
+    rewrite,
+    walk,
+    with_blocks,
+)
 from fad.schedule.dependence import by_buffer
 from fad.schedule.sizes import ceil_div
 
@@ -34,14 +44,9 @@ def _leaves(block: Block) -> list[Statement]:
 
 def _shrink_in(block: Block, local: set[Buffer]) -> Block:
     """`local` are the buffers that a single kernel, or a single statement of this block, uses."""
-    result = []
-    for statement in block:
-        if isinstance(statement, Loop) and statement.order is Order.ANY:
-            statement = shrink_loop(statement, local)
-        elif statement.is_control:
-            statement = with_blocks(statement, [_shrink_in(inner, local) for inner in statement.blocks])
-        result.append(statement)
-    return tuple(result)
+    return map_leaves(
+        block, lambda s, _: [shrink_loop(s, local) if isinstance(s, Loop) and is_free(s) else s]
+    )
 
 
 def shrink_loop(loop: Loop, local: set[Buffer]) -> Loop:

@@ -13,8 +13,6 @@ from fad.backends.llvm import I32, I64, VOID, i64
 from fad.loops.statements import Call
 from fad.transforms.control.callback import Callback
 
-PYTHON_FUNCTIONS = ("PyLong_FromVoidPtr", "PyObject_CallObject")
-
 
 @form.register
 def emit(op: Callback, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:

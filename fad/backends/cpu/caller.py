@@ -20,19 +20,6 @@ from fad.backends.failure import NO_MEMORY
 from fad.backends.llvm import BYTES, F64, I8, I32, I64, VOID, i64
 
 ENTRY = "caller"
-PYTHON_FUNCTIONS = (
-    "PyLong_AsLongLongAndOverflow",
-    "PyObject_CallFunction",
-    "PyTuple_New",
-    "PyTuple_SetItem",
-    "Py_IncRef",
-    "Py_DecRef",
-    "PyEval_SaveThread",
-    "PyEval_RestoreThread",
-    "PyMem_RawMalloc",
-    "PyMem_RawFree",
-)
-NUMPY_FUNCTIONS = {"PyArray_Scalar": 60, "PyArray_NewFromDescr": 94, "PyArray_EquivTypes": 182}  # by API slot
 
 # The table is int64 words: a head, then a record for each input, data constant and result.
 Head = enum.IntEnum(

@@ -14,6 +14,7 @@ from numba.extending import intrinsic, overload
 from fad.backends.cpu import codegen
 from fad.backends.cpu.native import Native
 from fad.backends.llvm import BYTES, F64, I64, i64
+from fad.capture.state.script import listed
 from fad.tape import Type
 
 _ON_STACK = 16 * 1024  # scratch memory up to this size needs no allocation
@@ -165,7 +166,6 @@ def as_numba(
             )
         scalars = [j for j in range(len(results)) if j not in arrays]
         heap = f"np.empty({program.scratch_bytes}, np.uint8)" if program.scratch_bytes > _ON_STACK else "None"
-        listed = lambda items: "".join(f"{item}, " for item in items)
         named = lambda numbers: listed(f"r{j}" for j in numbers)
         # After a misfit the call is never reached, but numba still takes the result's type from it.
         lines.append(

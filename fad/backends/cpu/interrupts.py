@@ -17,7 +17,6 @@ from fad.loops.statements import Loop, Order, work
 from fad.tape import DYNAMIC
 
 INTERRUPTED = -2  # a program's status when a handler has raised; the exception is then set
-PYTHON_FUNCTIONS = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals")
 
 _LONG_WORK = 2**30
 _STRETCH_WORK = 2**20

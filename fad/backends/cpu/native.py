@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 
-from fad.backends.cpu import blas, callback, caller, codegen, fourier, interrupts, jit, pool, special
+from fad.backends.cpu import blas, caller, codegen, fourier, jit, pool, special
 from fad.backends.cpu.caller import ANY_LENGTH, DENSE, WRITEABLE, Field, Form, Head
-from fad.backends.cpython import capsule_address, python_function
+from fad.backends.cpython import link_python, python_function
 from fad.backends.failure import Failure
 from fad.schedule.cpu.pipeline import cpu_program
 from fad.schedule.job import Job
@@ -26,18 +26,8 @@ from fad.trace.tracer import Kind
 _INT_AND_FLOAT = ctypes.create_string_buffer(b"Ld")
 
 
-@functools.cache
-def _link_python() -> None:
-    for name in caller.PYTHON_FUNCTIONS + interrupts.PYTHON_FUNCTIONS + callback.PYTHON_FUNCTIONS:
-        binding.add_symbol(f"fad_{name}", ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
-    table = capsule_address(np._core._multiarray_umath._ARRAY_API)  # type: ignore[attr-defined]
-    slots = ctypes.cast(table, ctypes.POINTER(ctypes.c_size_t))
-    for name, slot in caller.NUMPY_FUNCTIONS.items():
-        binding.add_symbol(f"fad_{name}", slots[slot])
-
-
 def _link(symbols: Sequence[str]) -> None:
-    _link_python()
+    link_python(symbols)
     blas.link(symbols)
     special.link(symbols)
     fourier.link(symbols)

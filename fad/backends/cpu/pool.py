@@ -20,7 +20,7 @@ from numba.np.ufunc import parallel
 
 from fad.backends import llvm
 from fad.backends.cpu import jit
-from fad.backends.cpython import python_function
+from fad.backends.cpython import link_python, python_function
 from fad.backends.llvm import BYTES, I32, I64, VOID, i64
 
 RUN = "fad_pool_run"
@@ -207,13 +207,8 @@ def link() -> None:
         offer_core = ctypes.windll.kernel32.SwitchToThread
     else:
         offer_core = ctypes.CDLL(None).sched_yield
-    symbols = {
-        "fad_PyThread_acquire_lock": acquire,
-        "fad_PyThread_release_lock": ctypes.pythonapi.PyThread_release_lock,
-        "fad_yield": offer_core,
-    }
-    for name, function in symbols.items():
-        binding.add_symbol(name, ctypes.cast(function, pointer).value)
+    binding.add_symbol("fad_yield", ctypes.cast(offer_core, pointer).value)
+    link_python(["fad_PyThread_acquire_lock", "fad_PyThread_release_lock"])
     module = jit.new_module()
     _emit_worker(module, ctypes.addressof(state))
     _emit_run(module, ctypes.addressof(state), workers)

@@ -8,7 +8,7 @@ the same arguments on every call and a captured graph serves them all.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -21,7 +21,7 @@ from fad.backends.llvm.scalars import Axes, Scalars
 from fad.backends.llvm.walk import Walk
 from fad.loops.exprs import Buffer, Role
 from fad.loops.index import ZERO, Axis, Quotient, Remainder, Term
-from fad.loops.statements import Block, Loop, Program, Require, Statement, Store, walk
+from fad.loops.statements import Loop, Program, Require, Statement, Store, leaves, walk
 from fad.schedule.gpu.statements import WARP, Atomic, Barrier, Grouped, Kernel, Shuffle, Strided, shared_size
 
 # The frame's first words. STATUS is 0, or a failed check's number plus 1 with its value in DETAIL.
@@ -60,14 +60,10 @@ class Entry:
 
 
 def entries(program: Program) -> list[Entry]:
-    def find(block: Block, steps: tuple[Axis, ...]) -> Iterator[tuple[Kernel, tuple[Axis, ...]]]:
-        for statement in block:
-            if isinstance(statement, Kernel):
-                yield statement, steps
-            for inner in statement.blocks if statement.is_control else ():
-                yield from find(inner, (*steps, statement.axis) if isinstance(statement, Loop) else steps)
-
-    return [Entry(f"kernel{n}", *found) for n, found in enumerate(find(program.body, ()))]
+    kernels = [
+        (statement, steps) for statement, steps in leaves(program.body) if isinstance(statement, Kernel)
+    ]
+    return [Entry(f"kernel{n}", *found) for n, found in enumerate(kernels)]
 
 
 class _Scalars(Scalars):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,11 +21,14 @@ from fad.loops.statements import (
     Block,
     Call,
     Loop,
+    Outer,
     Program,
     Region,
     Routine,
     Statement,
     is_free,
+    leaves,
+    map_leaves,
     private_buffers,
     rewrite,
     walk,
@@ -65,7 +68,7 @@ class _Kernel(NamedTuple):
 
 def with_shared_kernels(body: Block, plan: Callable[[Program], Program]) -> Block:
     """`plan` schedules a program that is one kernel."""
-    candidates = list(_candidates(body, ()))
+    candidates = [leaf for leaf in leaves(body) if _is_candidate(*leaf)]
     if len(candidates) < LEAST_KERNELS:
         return body
     standards = _Standards()
@@ -86,27 +89,15 @@ def with_shared_kernels(body: Block, plan: Callable[[Program], Program]) -> Bloc
                 calls[statement] = _call(
                     Shared(programs[extent], longest and kernel.length), kernel, statement
                 )
-
-    def replaced(block: Block) -> Block:
-        return tuple(
-            with_blocks(s, list(map(replaced, s.blocks))) if s.is_control else calls.get(s, s) for s in block
-        )
-
-    return replaced(body)
+    return map_leaves(body, lambda statement, _: [calls.get(statement, statement)])
 
 
-def _candidates(block: Block, outer: tuple[Axis, ...]) -> Iterator[tuple[Statement, tuple[Axis, ...]]]:
-    """Each kernel that a call would not slow down, with the axes of the loops around it."""
-    for statement in block:
-        if statement.is_control:
-            for inner in statement.blocks:
-                yield from _candidates(
-                    inner, (*outer, statement.axis) if isinstance(statement, Loop) else outer
-                )
-        elif isinstance(statement, Loop) or isinstance(getattr(statement, "routine", None), Matmul):
-            grows = any(buffer.role is Role.GROWING for buffer in statement.touched)
-            if not (grows or statement.may_fail or (outer and work([statement]) <= INLINED_WORK)):
-                yield statement, outer
+def _is_candidate(statement: Statement, outer: Outer) -> bool:
+    """Whether it is a kernel that a call would not slow down."""
+    if not (isinstance(statement, Loop) or isinstance(getattr(statement, "routine", None), Matmul)):
+        return False
+    grows = any(buffer.role is Role.GROWING for buffer in statement.touched)
+    return not (grows or statement.may_fail or (outer and work([statement]) <= INLINED_WORK))
 
 
 class _Standards:

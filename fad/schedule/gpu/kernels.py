@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from fad.loops.exprs import Buffer, Rewriter, load
 from fad.loops.index import Axis, Index
-from fad.loops.statements import Loop, Order, Statement, Store, rewrite, with_blocks, work
+from fad.loops.statements import Loop, Order, Outer, Statement, Store, rewrite, with_blocks, work
 from fad.schedule.gpu.nests import (
     Nest,
     Sums,
@@ -42,8 +42,6 @@ _OWN_COPY = 64  # the most elements of sums that a single thread keeps copies of
 _WORK_PER_COPIED = 64  # operations for each element of such copies, and 8 times that once the GPU is busy
 _MOST_COPIED_BYTES = 32 * 1024  # larger copies would leave shared memory
 _PARTIAL = "partial sums, between the two stages of a reduction"
-
-Outer = tuple[Axis, ...]
 
 
 def _team_size(length: int) -> int:

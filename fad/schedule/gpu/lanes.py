@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection, Sequence
 
 from fad.loops.arrays import SHORT
-from fad.loops.exprs import Apply, Buffer, Expr, Literal, Load, Rewriter, Role, apply, inside, load
+from fad.loops.exprs import Apply, Buffer, Expr, Literal, Load, Rewriter, Role, all_of, inside, load
 from fad.loops.index import Axis, Index
 from fad.loops.statements import (
     Block,
@@ -16,6 +16,7 @@ from fad.loops.statements import (
     Order,
     Statement,
     Store,
+    axes_inside,
     is_free,
     private_buffers,
     rewrite,
@@ -26,7 +27,6 @@ from fad.schedule.dependence import by_buffer, common_accumulation, is_partition
 from fad.schedule.gpu.nests import stores
 from fad.schedule.nests import buffer_users
 from fad.schedule.shrinking import shrink_loop
-from fad.tape import BOOL
 
 LEAST_LANES = 8
 _MOST_REPLICATED = 64  # elements in a buffer that all lanes of a loop share
@@ -42,8 +42,9 @@ def with_lanes_outside(program: Block) -> Block:
             if not statement.is_control:
                 result.append(statement)
                 continue
-            within = (*outer, statement.axis) if isinstance(statement, Loop) else outer
-            inner = with_blocks(statement, [turned(part, within) for part in statement.blocks])
+            inner = with_blocks(
+                statement, [turned(part, axes_inside(statement, outer)) for part in statement.blocks]
+            )
             if isinstance(inner, Loop):
                 own = {
                     b
@@ -180,8 +181,7 @@ def _with_common_values(loop: Loop, uniform: Sequence[Buffer]) -> Block | None:
 
     def by_first(statement: Statement) -> Statement:
         if isinstance(statement, Store) and statement.buffer in uniform:
-            when = apply("bitwise_and", BOOL, statement.when, is_first) if statement.when else is_first
-            return dataclasses.replace(statement, when=when)
+            return dataclasses.replace(statement, when=all_of(is_first, statement.when))
         return with_blocks(statement, [[by_first(s) for s in block] for block in statement.blocks])
 
     # Lane 0 may end before another starts, so the last values wait in other memory.

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from fad.errors import UnsupportedError
 from fad.loops.arrays import SHORT
-from fad.loops.exprs import Buffer, Expr, Role, apply, as_index, load, position
+from fad.loops.exprs import Buffer, Expr, Role, all_of, apply, as_index, load, position
 from fad.loops.index import ZERO, Axis
 from fad.loops.statements import (
     Block,
@@ -21,6 +21,7 @@ from fad.loops.statements import (
     Statement,
     Store,
     is_free,
+    map_leaves,
     private_buffers,
     walk,
     with_blocks,
@@ -91,25 +92,13 @@ def _gpu_form(call: Call, batch: Sequence[Axis], has_blas: bool) -> Block:
 
 
 def _without_calls(block: Block, has_blas: bool) -> Block:
-    result: list[Statement] = []
-    for statement in block:
-        if found := routines.batched_call(statement):
-            result += _gpu_form(*found, has_blas)
-        else:
-            blocks = (_without_calls(inner, has_blas) for inner in statement.blocks)
-            result.append(with_blocks(statement, list(blocks)) if statement.is_control else statement)
-    return tuple(result)
+    return map_leaves(
+        block, lambda s, _: _gpu_form(*found, has_blas) if (found := routines.batched_call(s)) else [s]
+    )
 
 
 def _unrolled(block: Block) -> Block:
-    return tuple(
-        with_blocks(s, [_unrolled(inner) for inner in s.blocks])
-        if s.is_control
-        else vectors.unrolled(s)
-        if isinstance(s, Loop)
-        else s
-        for s in block
-    )
+    return map_leaves(block, lambda s, _: [vectors.unrolled(s) if isinstance(s, Loop) else s])
 
 
 def _is_small(statement: Statement) -> bool:
@@ -131,10 +120,6 @@ def _is_plain(block: Block) -> bool:
 
 def _is_launched(statement: Statement) -> bool:
     return isinstance(statement, Loop | Kernel) and not statement.is_control
-
-
-def _both(first: Expr | None, second: Expr) -> Expr:
-    return second if first is None else apply("bitwise_and", BOOL, first, second)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,8 +178,8 @@ class _Host:
                     dataclasses.replace(kernel, when=when) for kernel in kernels_for(statement, outer)
                 ]
             case If(test, yes, no) if _is_plain(yes) and _is_plain(no):
-                otherwise = _both(when, apply("invert", BOOL, test))
-                return (), self.block(yes, outer, _both(when, test)) + self.block(no, outer, otherwise)
+                otherwise = all_of(apply("invert", BOOL, test), when)
+                return (), self.block(yes, outer, all_of(test, when)) + self.block(no, outer, otherwise)
             case If(test, yes, no):
                 return [self._post(test)], [If(self._mail, *(self.block(b, outer, None) for b in (yes, no)))]
             case Reserve(buffer, size) if size.exprs:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fad.errors import Source
-from fad.loops.exprs import Buffer, Expr, Rewriter, apply, inside, literal, load
+from fad.loops.exprs import Buffer, Expr, Rewriter, all_of, apply, inside, literal, load
 from fad.loops.index import ZERO, Axis, Index
 from fad.loops.statements import Block, Call, Loop, Order, Region, Statement, Store, rewrite
 from fad.ops.contract import Matmul
@@ -18,7 +18,6 @@ from fad.schedule.gpu.nests import at_number, count, number, over
 from fad.schedule.gpu.routines import element, place, with_batch_axis
 from fad.schedule.gpu.statements import BLOCK, Barrier, Kernel, Product
 from fad.schedule.sizes import ceil_div
-from fad.tape import BOOL
 
 _SIDE = 16  # threads along each side of a block, and the depth of a tile
 _MOST_EACH = 4  # results along each side that one thread holds
@@ -129,7 +128,7 @@ def _kernel(product: Contraction, part: Axis, depth: int) -> Kernel:
         (across, deep), copies = (high, low) if along_k else (low, high), []
         for offset in range(0, each * _SIDE, _SIDE):
             side, along = start + across + offset, front + deep
-            exists = apply("bitwise_and", BOOL, inside(side, extent), inside(along, k))
+            exists = all_of(inside(side, extent), inside(along, k))
             at = deep * pitch + across + offset
             copies += [Store(tile, at, zero), Store(tile, at, operand(side, along), when=exists)]
         return tile, pitch, list(copies)
@@ -142,7 +141,7 @@ def _kernel(product: Contraction, part: Axis, depth: int) -> Kernel:
         total, i, j = load(sums[-1], ZERO), high + row, low + column
         factors = load(a, Index.of(inner) * a_pitch + i), load(b, Index.of(inner) * b_pitch + j)
         steps.append(Store(sums[-1], ZERO, apply("fma", dtype, *factors, total)))
-        exists = apply("bitwise_and", BOOL, inside(top + i, m), inside(left + j, n))
+        exists = all_of(inside(top + i, m), inside(left + j, n))
         ends.append(dataclasses.replace(product.result(top + i, left + j, total), when=exists))
 
     in_block = Rewriter(at_number(grid, Index.of(block)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from fad.loops.exprs import Buffer, Expr, apply, as_index, inside, literal, load, position
+from fad.loops.exprs import Buffer, Expr, all_of, apply, as_index, inside, literal, load, position
 from fad.loops.index import ZERO, Axis, Index, ravel
 from fad.loops.statements import Block, Call, Loop, Order, Region, Statement, Store
 from fad.ops.contract import Matmul
@@ -52,13 +52,12 @@ def product_nests(product: Matmul, call: Call, batch: Sequence[Axis]) -> Block:
 
 def _comes_before(a: Expr, i: Expr, b: Expr, j: Expr) -> Expr:
     """Whether the element a from position i precedes b from j, in a stable sort that puts NaNs last."""
-    both = lambda p, q: apply("bitwise_and", BOOL, p, q)
 
     def less(x: Expr, y: Expr) -> Expr:
-        only_y_is_nan = both(apply("equal", BOOL, x, x), apply("not_equal", BOOL, y, y))
+        only_y_is_nan = all_of(apply("equal", BOOL, x, x), apply("not_equal", BOOL, y, y))
         return apply("bitwise_or", BOOL, apply("less", BOOL, x, y), only_y_is_nan)
 
-    is_tie_won = both(apply("invert", BOOL, less(b, a)), apply("less", BOOL, i, j))
+    is_tie_won = all_of(apply("invert", BOOL, less(b, a)), apply("less", BOOL, i, j))
     return apply("bitwise_or", BOOL, less(a, b), is_tie_won)
 
 
@@ -82,9 +81,7 @@ def argsort(call: Call, batch: Sequence[Axis]) -> Block:
         return over([*batch, p], body, (rank,))
 
     def count_if(candidate: Index, other: Expr, own: Expr, amount: Expr, *tests: Expr) -> Store:
-        holds = _comes_before(value(other), other, value(own), own)
-        for test in (inside(candidate, n), *tests):
-            holds = apply("bitwise_and", BOOL, test, holds)
+        holds = all_of(_comes_before(value(other), other, value(own), own), inside(candidate, n), *tests)
         return Store(rank, ZERO, apply("add", INDEX, load(rank, ZERO), amount), when=holds)
 
     q = Axis.fresh(min(n, _RUN))

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 
-from fad.loops.exprs import Buffer, Expr, apply, inside, literal, load, position
+from fad.loops.exprs import Buffer, Expr, all_of, apply, inside, literal, load, position
 from fad.loops.index import ZERO, Axis, Index, unravel
 from fad.loops.statements import Block, Call, Loop, Order, Region, Store
 from fad.ops.convolution import Convolution, Slide
@@ -15,10 +14,6 @@ from fad.schedule.gpu.nests import number, over
 from fad.schedule.gpu.products import Contraction
 from fad.schedule.gpu.routines import element, place
 from fad.tape import BOOL
-
-
-def _all(*tests: Expr) -> Expr:
-    return functools.reduce(lambda a, b: apply("bitwise_and", BOOL, a, b), tests)
 
 
 def _met(slide: Slide, window: Index, tap: Index) -> tuple[Index, Expr]:
@@ -31,14 +26,14 @@ def _meeting(slide: Slide, at: Index, tap: Index) -> tuple[Index, Expr]:
     """The window in which a tap meets an element, and whether it exists."""
     distance = at + slide.before - tap * slide.dilation
     window = distance // slide.stride
-    return window, _all(inside(distance % slide.stride, 1), inside(window, slide.count))
+    return window, all_of(inside(distance % slide.stride, 1), inside(window, slide.count))
 
 
 def _or_zero(
     region: Region, front: Sequence[Index], row: tuple[Index, Expr], column: tuple[Index, Expr]
 ) -> Expr:
     value = element(region, *front, row[0], column[0], trusted=False)
-    return apply("where", value.dtype, _all(row[1], column[1]), value, literal(0, value.dtype))
+    return apply("where", value.dtype, all_of(row[1], column[1]), value, literal(0, value.dtype))
 
 
 def convolution(op: Convolution, call: Call) -> Contraction:
@@ -109,7 +104,7 @@ def pooling(op: Pool, call: Call) -> Block:
         find(op.rows, row, Index.of(taps[0])),
         find(op.columns, column, Index.of(taps[1])),
     )
-    value, exists = element(source, plane, h, w, trusted=False), _all(has_row, has_column)
+    value, exists = element(source, plane, h, w, trusted=False), all_of(has_row, has_column)
     own = [Buffer(1, region.buffer.dtype, "a window's result") for region in call.outputs]
     total = load(own[0], ZERO)
     if isinstance(op, MaxPool):
@@ -122,12 +117,12 @@ def pooling(op: Pool, call: Call) -> Block:
             Store(buffer, ZERO, new, when=load(flag, ZERO))
             for buffer, new in zip(own, (value, tap), strict=True)
         )
-        step: Block = (Store(flag, ZERO, _all(exists, wins)), *updates)
+        step: Block = (Store(flag, ZERO, all_of(exists, wins)), *updates)
         private = (*own, flag)
     else:
         for winners in call.inputs[1:]:
             winner = element(winners, *((plane, h, w) if find is _meeting else point), trusted=False)
-            exists = _all(
+            exists = all_of(
                 exists, apply("equal", BOOL, winner, apply("cast", winner.dtype, position(number(taps))))
             )
         step, private = (
