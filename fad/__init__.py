@@ -16,6 +16,7 @@ with versions.importing():
     from fad.api.loops import fori_loop, scan, while_loop
     from fad.api.opaque import opaque
     from fad.api.products import hvp, jvp, vjp
+    from fad.api.profile import profile
     from fad.api.rules import checkpoint, stop_gradient
     from fad.backends.cuda.array import DeviceArray
     from fad.buffer.backward import backward
@@ -46,6 +47,7 @@ with versions.importing():
         TreeError,
         UnsupportedError,
     )
+    from fad.interop import from_torch, to_torch
     from fad.runtime.device.transfer import release_device_memory, to_device, to_host
     from fad.storage import load, save
 
@@ -85,6 +87,7 @@ __all__ = [
     "distributed",
     "explain",
     "fori_loop",
+    "from_torch",
     "grad",
     "hessian",
     "hvp",
@@ -98,6 +101,7 @@ __all__ = [
     "opaque",
     "optim",
     "options",
+    "profile",
     "random",
     "release_device_memory",
     "save",
@@ -106,6 +110,7 @@ __all__ = [
     "testing",
     "to_device",
     "to_host",
+    "to_torch",
     "tree",
     "value_and_grad",
     "vjp",

@@ -10,7 +10,7 @@ from fad.errors import ArgumentError, DTypeError, Source
 from fad.loops.exprs import Role
 from fad.loops.printer import Printer
 from fad.loops.statements import Block, Loop, Order, Program, Statement, walk
-from fad.runtime.compiled import unbound
+from fad.runtime.compiled import Compiled, unbound
 from fad.runtime.diagnostics import saving
 from fad.runtime.runners import checked_backend
 from fad.schedule.cpu.pipeline import cpu_program
@@ -65,7 +65,7 @@ class Explanation:
     __repr__ = __str__
 
 
-def _kernel(statement: Statement, printer: Printer) -> Kernel:
+def kernel_of(statement: Statement, printer: Printer) -> Kernel:
     parts = list(walk([statement]))
     orders = {part.order for part in parts if isinstance(part, Loop)}
     sources = dict.fromkeys(source for part in parts if (source := getattr(part, "source", None)))
@@ -73,7 +73,7 @@ def _kernel(statement: Statement, printer: Printer) -> Kernel:
     return Kernel(text, tuple(sources), Order.LANES in orders, Order.THREADS in orders)
 
 
-def _cpu_kernels(body: Block) -> list[Statement]:
+def cpu_kernels(body: Block) -> list[Statement]:
     """Loops of scalar code count as kernels too, and so does a program that is nothing but scalar code."""
     steps = [s for s in walk(body) if isinstance(s, Loop) and s.order is Order.STEPS and not kernels(s.body)]
     inner = {part for loop in steps for part in walk(loop.body)}
@@ -81,14 +81,18 @@ def _cpu_kernels(body: Block) -> list[Statement]:
     return [statement for statement in walk(body) if statement in found] or list(body)
 
 
-def explain(g: Any, /, *args: Any, backend: str | None = None, **kwargs: Any) -> Explanation:
-    """What `g` does for arguments like these: its tape, its kernels, and why each buffer exists."""
+def compiled_behind(g: Any, args: tuple[Any, ...], caller: str) -> tuple[Compiled, tuple[Any, ...]]:
     found = unbound(g, args)
     if found is None:
         raise DTypeError(
-            "fad.explain needs a function that a transformation returned.", "Wrap it in fad.jit."
+            f"fad.{caller} needs a function that a transformation returned.", "Wrap it in fad.jit."
         )
-    compiled, args = found
+    return found
+
+
+def explain(g: Any, /, *args: Any, backend: str | None = None, **kwargs: Any) -> Explanation:
+    """What `g` does for arguments like these: its tape, its kernels, and why each buffer exists."""
+    compiled, args = compiled_behind(g, args, "explain")
     variant = compiled.trace(args, kwargs)
     name, tape = variant.definition.name, show(variant.job.tape, sources=True)
     backend = checked_backend(backend) or compiled.backend or ("cuda" if variant.devices else "cpu")
@@ -103,8 +107,8 @@ def explain(g: Any, /, *args: Any, backend: str | None = None, **kwargs: Any) ->
         statements = launches(program.body)
     else:
         program, printer = cpu_program(variant.job, shares=False), Printer()  # type: ignore[assignment]
-        statements = _cpu_kernels(program.body)
-    listed = [_kernel(statement, printer) for statement in statements]
+        statements = cpu_kernels(program.body)
+    listed = [kernel_of(statement, printer) for statement in statements]
     buffers = [
         f"  {printer.buffer(b)}: {'growing' if b.role is Role.GROWING else f'{b.nbytes:,} bytes of'} {b.dtype}, "
         f"{b.reason}{f' ({b.source})' if b.source else ''}"

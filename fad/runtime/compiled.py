@@ -20,7 +20,7 @@ from fad.runtime.device.runner import DeviceRunner, device_for
 from fad.runtime.fast_path.signature import MISS
 from fad.runtime.lengths import History
 from fad.runtime.runners import CacheInfo, Programs, checked_backend, interpreted
-from fad.runtime.tracing import Definition, among, trace_call
+from fad.runtime.tracing import Definition, TracedCall, among, trace_call
 from fad.runtime.variant import Runner, Variant
 from fad.tape.builder import state
 from fad.tape.caching import cached_property
@@ -222,8 +222,11 @@ class Compiled:
 
     def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
         """A trace for example arguments, which is neither kept nor counted. Private."""
-        return Variant(
-            trace_call(self._definition, args, kwargs, True, None, self._evaluator(), self._history)
+        return Variant(self.traced_call(args, kwargs, assume_valid=True))
+
+    def traced_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], assume_valid: bool) -> TracedCall:
+        return trace_call(
+            self._definition, args, kwargs, assume_valid, None, self._evaluator(), self._history
         )
 
     def _evaluator(self) -> Evaluate | None:

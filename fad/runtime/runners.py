@@ -149,12 +149,9 @@ class Programs:
         raise Failed(job.checks[outcome.number], outcome.detail)
 
     def runner(self, variant: Variant) -> Runner:
-        kinds = [expected.kind for expected in variant.expected]
-        return native.as_function(
-            _caller(),
-            self.program(variant.job),
-            variant.job,
-            kinds,
-            variant.result_kinds,
-            [expected.ragged for expected in variant.expected],
-        )
+        return native_runner(self.program(variant.job), variant)
+
+
+def native_runner(program: native.Native, variant: Variant) -> Runner:
+    kinds, ragged = [x.kind for x in variant.expected], [x.ragged for x in variant.expected]
+    return native.as_function(_caller(), program, variant.job, kinds, variant.result_kinds, ragged)
