@@ -20,7 +20,6 @@ class Case(NamedTuple):
     function: Callable
     exact: Callable
     points: list  # each has a number for each argument
-    bounds: tuple = (1e-13, 1e-12, 1e-10)  # of the value, the first derivatives and the second
 
 
 def lower_gamma(a, x):
@@ -112,6 +111,7 @@ ORDERS = [
     (0.3, 0.05),
     (0.6, 1e-12),
     (1.4, 2),
+    (0.02, 10),
     (-2.3, 1.5),
     (3.2, 18),
     (2.4, 300),
@@ -212,7 +212,7 @@ CASES = {
 @functools.cache
 def exact_orders(name):
     """The values, gradients and Hessians at a case's points, by central differences in 76 digits."""
-    _, exact, points, _ = CASES[name]
+    _, exact, points = CASES[name]
     orders = [], [], []
     with mp.workdps(76):
         for point in np.array(points, float).reshape(len(points), -1):
@@ -237,7 +237,7 @@ def exact_orders(name):
 
 def errors(name, backend):
     """For each order, the relative error of every component at every point. It is absolute where 0 is exact."""
-    function, _, points, _ = CASES[name]
+    function, _, points = CASES[name]
     scalar = lambda point: function(*point)
     orders = lambda point: (scalar(point), fad.grad(scalar)(point), fad.hessian(scalar)(point))
     found = fad.jit(fad.vmap(orders), backend=backend)(np.array(points, float).reshape(len(points), -1))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fad import ops
 from fad.ops import where
 from fad.ops.library import call, expanded_row
-from fad.ops.table import floor, sqrt
+from fad.ops.table import floor, maximum, sqrt
 from fad.tape import Atom, full
 from fad.transforms.control.loop import loop
 from fad.transforms.control.trips import Trips
@@ -38,6 +38,11 @@ def _quantiles(
     return {"ppf": expanded_row(f"{name}_ppf", ppf), "isf": expanded_row(f"{name}_isf", isf)}
 
 
+def _binomial_cdf(k: Atom, n: Atom, p: Atom) -> Atom:
+    """At 0 SciPy's is a power, which rounds differently. The quantile of either value has to be 0."""
+    return maximum(call("betaincc", k + 1, n - k, p), (1 - p) ** n)
+
+
 POISSON = _quantiles(
     "poisson",
     lambda k, mu: call("gammaincc", k + 1, mu),
@@ -46,7 +51,7 @@ POISSON = _quantiles(
 )
 BINOMIAL = _quantiles(
     "binom",
-    lambda k, n, p: call("betaincc", k + 1, n - k, p),
+    _binomial_cdf,
     lambda k, n, p: call("betainc", k + 1, n - k, p),
     lambda n, p: n,
 )

@@ -52,11 +52,11 @@ _ON_CHIP_BYTES = 1024
 
 def gpu_program(job: Job, has_blas: bool = True) -> Program:
     """Its last argument is the mailbox, through which the host reads sizes and tests."""
+    check_special_functions(job.tape)
     return dataclasses.replace(scheduled(fused_program(job), has_blas, len(job.tape.inputs)), room=job.room)
 
 
 def scheduled(program: Program, has_blas: bool = False, inputs: int = 0) -> Program:
-    check_special_functions(program.body)
     body = _without_calls(serial.reordered(program.body), has_blas)
     body = _unrolled(lanes.with_lanes_outside(body))
     mailbox = Buffer(1, INDEX, "mailbox", role=Role.ARGUMENT)

@@ -37,12 +37,14 @@ def value_and_slopes(row):
 
 def needs_the_cpu(row, dtype):
     """Whether it calls LAPACK, or a special function that only SciPy has."""
-    body = fused_program(fad.jit(value_and_slopes(row)).trace(tuple(row.arguments(dtype)), {}).job).body
+    job = fad.jit(value_and_slopes(row)).trace(tuple(row.arguments(dtype)), {}).job
     try:
-        check_special_functions(body)
+        check_special_functions(job.tape)
     except fad.UnsupportedError:
         return True
-    return any(isinstance(s, Call) and s.routine.label not in ON_THE_GPU for s in walk(body))
+    return any(
+        isinstance(s, Call) and s.routine.label not in ON_THE_GPU for s in walk(fused_program(job).body)
+    )
 
 
 @functools.lru_cache(maxsize=1)

@@ -9,8 +9,9 @@ from typing import Any
 
 import scipy.special
 
+from fad import ops
 from fad.numpy.protocol.registry import implements
-from fad.numpy.scipy.special.quadrature import flank
+from fad.numpy.scipy.special.quadrature import flank, gauss_rule
 from fad.numpy.scipy.special.registry import define_ufuncs, traced_call
 from fad.ops import where
 from fad.ops.complex.parts import imag, real
@@ -34,25 +35,29 @@ from fad.ops.table import (
     sqrt,
     trunc,
 )
-from fad.tape import Atom
+from fad.tape import Atom, full
 from fad.trace.lifting import Array
+from fad.transforms.control.cond import cond
 from fad.transforms.smooth import Smooth
 
 # ---- Formulas that hold for every order, and so have the derivatives by it
 
+_K_RULE, _I_RULE = gauss_rule(48, 3.0), gauss_rule(64, 3.0)
+
 
 def _k_exponent(step: Atom, v: Atom, x: Atom, start: Atom) -> Atom:
-    """Of cosh(v t) exp(-x cosh(t)) at t = start + step, but for a factor that does not depend on the step."""
-    t = start + maximum(step, -start)
-    return v * step - 2 * (x * sinh(start + step / 2)) * sinh(step / 2) + log1p(exp(-2 * (v * t)))
+    """Of exp(v t - x cosh(t)), at t = start + step and relative to t = start."""
+    step = maximum(step, -start)
+    return v * step - (x / 2 * exp(start)) * expm1(step) - (x / 2 * exp(-start)) * expm1(-step)
 
 
 def _k_formula(is_scaled: bool, v: Atom, x: Atom) -> Atom:
     """DLMF 10.32.9, from either side of the place where the integrand starts to fall steeply."""
     v = where(v < 0, -v, v)
     start, width = StopGradient()(arcsinh((v + 1) / x)), 1 / sqrt(hypot(x, v + 1))
-    parameters = v, x, start
-    total = flank(_k_exponent, parameters, width) + flank(_k_exponent, parameters, -width, least=-start)
+    rest_of_cosh = lambda step, v, x, start: 1 + exp(-2 * v * (start + step))
+    side = functools.partial(flank, _K_RULE, _k_exponent, (v, x, start), factor=rest_of_cosh)
+    total = side(width) + side(-width, least=-start)
     level = v * start - 2 * (x * sinh(start / 2)) * sinh(start / 2) + log(total / 2)
     return where(equal(x, math.inf), 0, exp(level if is_scaled else level - x))
 
@@ -67,12 +72,18 @@ def _i_formula(is_scaled: bool, v: Atom, x: Atom) -> Atom:
     size = where(v < 0, -v, v)
     m = size + 0.5
     p = StopGradient()(m / (m + x + hypot(m, x)))
-    total = flank(_i_exponent, (m, x, p), 1 / sqrt(m)) + flank(_i_exponent, (m, x, p), -1 / sqrt(m))
+    side = functools.partial(flank, _I_RULE, _i_exponent, (m, x, p))
+    total = side(1 / sqrt(m)) + side(-1 / sqrt(m))
     level = (
         size * log(2 * x * p * (1 - p)) - gammaln(m) - 2 * x * p + log(total * sqrt(p * (1 - p) / math.pi))
     )
-    second_kind = _K[False](size, x) * exp(-x) if is_scaled else _K[False](size, x)
-    value = exp(level if is_scaled else level + x) + where(v < 0, 2 / math.pi * sin_pi(size) * second_kind, 0)
+
+    def reflection() -> list[Atom]:
+        second_kind = _K[False](size, x) * exp(-x) if is_scaled else _K[False](size, x)
+        return [where(v < 0, 2 / math.pi * sin_pi(size) * second_kind, 0)]
+
+    (rest,) = cond(ops.reduce("maximum", v < 0, range(v.ndim)), reflection, lambda: [full(v.type, 0)])
+    value = exp(level if is_scaled else level + x) + rest
     return where(equal(x, math.inf), 0, value) if is_scaled else value
 
 

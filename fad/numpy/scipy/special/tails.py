@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from fad.numpy.scipy.special.quadrature import flank
+from fad.numpy.scipy.special.quadrature import flank, gauss_rule
 from fad.ops import where
 from fad.ops.special import betaln, gammaln, log_rising, stirling_rest, xlog1py, xlogy
 from fad.ops.table import absolute, equal, exp, expm1, log, log1p, sqrt
 from fad.tape import Atom, full
 
+_RULE = gauss_rule(32, 2.0)
 _LARGE = 10  # from here on, a shape's terms in a log density are cancelled by hand, with Stirling's series
 
 
@@ -50,7 +51,7 @@ def gamma_tail(a: Atom, x: Atom) -> Tail:
     is_lower = (x < a) | (x < 1)
     shape = where(is_lower, a + 1, a)
     width = 1 / (absolute(x - shape) + sqrt(x))
-    mass = flank(lambda v, a, x: a * v - x * expm1(v), (shape, x), where(is_lower, -width, width))
+    mass = flank(_RULE, lambda v, a, x: a * v - x * expm1(v), (shape, x), where(is_lower, -width, width))
     return Tail(is_lower, gamma_log_density(a + 1, x), where(is_lower, 1 + x * mass, a * mass))
 
 
@@ -80,7 +81,7 @@ def beta_tail(a: Atom, b: Atom, x: Atom, y: Atom) -> Tail:
     n, shape, nearest = a + b + 1, where(x < 0.5, a + 1, b), where(x < 0.5, x, y)
     width = 1 / (absolute(shape - n * nearest) + sqrt(n * x * y))
     exponent = lambda v, shape, n, nearest: shape * v - n * log1p(nearest * expm1(v))
-    mass = flank(exponent, (shape, n, nearest), where(x < 0.5, -width, width))
+    mass = flank(_RULE, exponent, (shape, n, nearest), where(x < 0.5, -width, width))
     return Tail(is_lower, level, b / n * (1 / (a + b) + x * mass))
 
 
@@ -101,6 +102,7 @@ def _shares(first: Atom, second: Atom) -> tuple[Atom, Atom]:
 
 
 def t_tail(df: Atom, t: Atom) -> Tail:
+    df = where(equal(df, math.inf), 1e30, df)
     is_outer, level, factor = beta_tail(df / 2, full(df.type, 0.5), *_shares(df, t * t))
     return Tail(t < 0, where(is_outer, level, 0), where(is_outer, factor, 1 - exp(level) * factor) / 2)
 
