@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fad import ops
 from fad.ops import where
 from fad.ops.library import call, expanded_row
-from fad.ops.table import floor, maximum, sqrt
+from fad.ops.table import floor, minimum, sqrt
 from fad.tape import Atom, full
 from fad.transforms.control.loop import loop
 from fad.transforms.control.trips import Trips
@@ -39,8 +39,9 @@ def _quantiles(
 
 
 def _binomial_cdf(k: Atom, n: Atom, p: Atom) -> Atom:
-    """At 0 SciPy's is a power, which rounds differently. The quantile of either value has to be 0."""
-    return maximum(call("betaincc", k + 1, n - k, p), (1 - p) ** n)
+    """At 0 SciPy has another formula, which rounds differently. The quantile of either value has to be 0."""
+    value = call("betaincc", k + 1, n - k, p)
+    return where(k < 1, value + 1e-13 * minimum(value, 1 - value), value)
 
 
 POISSON = _quantiles(
