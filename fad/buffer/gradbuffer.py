@@ -35,6 +35,7 @@ from fad.errors import ArgumentError, DTypeError, EmptyGradientError, RangeError
 from fad.numpy.protocol.operands import check
 from fad.runtime.device.transfer import placed_like, to_device, to_host
 from fad.tape import FLOAT
+from fad.tape.dtypes import COMPLEX, real_of
 from fad.trace.leaves import is_on_gpu
 from fad.trace.spendable import Spendable, Spent, SpentMark
 from fad.trace.trace import active_trace
@@ -314,7 +315,7 @@ class GradBuffer(Spendable):
         if self._layout.reduction == "sum":
             return 1
         return as_dtype(
-            np.where(ledger.weights[i] > 0, ledger.weights[i], 1.0), self._layout.slots[i].type.dtype
+            np.where(ledger.weights[i] > 0, ledger.weights[i], 1.0), real_of(self._layout.slots[i].type.dtype)
         )
 
     def _check_divisors(self, weights: Any) -> None:
@@ -380,13 +381,13 @@ class GradBuffer(Spendable):
 
     def _norm(self, picked: Sequence[bool]) -> Any:
         values = [x for x in itertools.compress(self._gradients(), picked) if x is not None]
-        square = lambda x: np.square(as_dtype(x, FLOAT))
+        square = lambda x: np.square(abs(as_dtype(x, COMPLEX)) if x.dtype.kind == "c" else as_dtype(x, FLOAT))
         squares = (x.total(square) if isinstance(x, RowGradient) else np.sum(square(x)) for x in values)
         return np.sqrt(sum(squares, np.float64(0)))
 
     @where_it_lies
     def _finite(self) -> Any:
-        zero_if_finite = lambda x: x - x
+        zero_if_finite = lambda x: abs(x - x) if x.dtype.kind == "c" else x - x
         return all_finite(
             [x.total(zero_if_finite) if isinstance(x, RowGradient) else x for x in self._gradients()]
         )

@@ -15,7 +15,7 @@ from fad import capture, tree
 from fad.backends.cuda.views import view_of
 from fad.errors import ArgumentError, DTypeError, ShapeError, TreeError
 from fad.tape import Type
-from fad.tape.dtypes import checked_dtype
+from fad.tape.dtypes import checked_dtype, complex_of
 from fad.trace.leaves import as_host, is_on_gpu, type_of
 from fad.trace.trace import active_trace
 from fad.trace.tracer import Tracer
@@ -70,12 +70,18 @@ class Layout:
         inexact = {place: type for place, type in types.items() if not is_integer(type)}
         if dtype is not None:
             dtype = checked_dtype(dtype, "the buffer")
-            if not all(dtype.kind == "f" and np.can_cast(type.dtype, dtype) for type in inexact.values()):
+            wide = {
+                place: Type(
+                    type.shape, complex_of(dtype) if type.dtype.kind == "c" and dtype.kind == "f" else dtype
+                )
+                for place, type in inexact.items()
+            }
+            if not all(holds(wide[place].dtype, type.dtype) for place, type in inexact.items()):
                 raise DTypeError(
                     f"a buffer of {dtype} cannot hold these parameters' gradients.",
                     "Choose a float at least as wide.",
                 )
-            types |= {place: Type(type.shape, dtype) for place, type in inexact.items()}
+            types |= wide
         modes = per_leaf(mode, structure, list(types), Mode, "mode")
         picked = per_leaf(False if sparse is None else sparse, structure, list(types), bool, "sparse")
         slots = [
@@ -127,6 +133,11 @@ class Layout:
                     f"the buffer holds {slot.type} and the {what} is {tree.describe(leaf)}.",
                     FROM_THE_SAME,
                 )
+            if leaf is not None and slot.type.dtype.kind != "c" and leaf_type(leaf, what).dtype.kind == "c":
+                raise DTypeError(
+                    f"this {what} is complex at {self.path(slot)}, where the buffer holds {slot.type}.",
+                    FROM_THE_SAME,
+                )
         places = {slot.place for slot in self.slots}
         for place, leaf in enumerate(leaves):
             if place not in places and tree.is_numeric(leaf):
@@ -139,7 +150,7 @@ class Layout:
     def check_parameters(self, params: Any) -> None:
         for slot, leaf in zip(self.slots, self.entries(params, "parameter tree"), strict=True):
             dtype = None if leaf is None else leaf_type(leaf, "parameter").dtype
-            if dtype is None or (dtype.kind == "f" and not np.can_cast(dtype, slot.type.dtype)):
+            if dtype is None or (dtype.kind in "fc" and not holds(slot.type.dtype, dtype)):
                 raise DTypeError(
                     f"the parameters do not fit the buffer at {self.path(slot)}:\n"
                     f"the buffer holds {slot.type} and the parameter is {tree.describe(leaf)}.",
@@ -200,6 +211,11 @@ def leaf_type(leaf: Any, what: str) -> Type:
         view = view_of(leaf, f"the {what}")
         return Type(view.shape, view.dtype)
     return leaf.type if isinstance(leaf, Tracer) else type_of(as_host(leaf, f"the {what}"))
+
+
+def holds(dtype: np.dtype, parameter: np.dtype) -> bool:
+    """Whether sums of this dtype can take a parameter's gradients."""
+    return dtype.kind == parameter.kind and np.can_cast(parameter, dtype)
 
 
 def is_integer(type: Type) -> bool:

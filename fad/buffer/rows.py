@@ -16,6 +16,7 @@ import numpy as np
 from fad import ops
 from fad.api.loops import fori_loop
 from fad.buffer.values import as_dtype, zeros
+from fad.ops.complex.parts import Conjugate, conj
 from fad.ops.gather import Scatter
 from fad.ops.window import Update
 from fad.tape import FLOAT, INDEX, Atom, Type, constant, full
@@ -90,6 +91,8 @@ def lookups(gradient: Atom) -> list[tuple[Atom, Atom]] | None:
                 value = ops.update(blank(len(span)), x.operands[1], (range(len(span)), *spans))
                 pieces.append((constant(np.array(span, INDEX)), value))
                 pending.append(x.operands[0])
+            case Conjugate() if (inner := lookups(x.operands[0])) is not None:
+                pieces += [(rows, conj(values)) for rows, values in inner]
             case op if op is ops.table.add:
                 pending += x.operands
             case _:

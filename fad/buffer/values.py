@@ -10,7 +10,7 @@ import numpy as np
 
 from fad import tree
 from fad.buffer.layout import leaf_type
-from fad.errors import ArgumentError, ShapeError
+from fad.errors import ArgumentError, DTypeError, ShapeError
 from fad.numpy.protocol.operands import check
 from fad.runtime.compiled import Compiled
 from fad.tape import FLOAT, Type, full
@@ -95,6 +95,8 @@ def scalar(value: Any, what: str) -> Any:
         return np.float64(value)
     if not tree.is_numeric(value) or leaf_type(value, what).size != 1:
         raise ShapeError(f"the {what} must be one number, not {tree.describe(value)}.")
+    if leaf_type(value, what).dtype.kind == "c":
+        raise DTypeError(f"the {what} must be real, not {tree.describe(value)}.")
     return as_dtype(value if isinstance(value, Tracer) else as_host(value), FLOAT).reshape(())[()]
 
 

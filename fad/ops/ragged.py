@@ -61,6 +61,7 @@ class Sized(Primitive):
     ragged: Axes
 
     cheap = True
+    takes_complex = True
 
     def parts(self, inputs: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T]]:
         """The other inputs, and the lengths."""

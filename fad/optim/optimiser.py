@@ -15,6 +15,7 @@ from fad.buffer.layout import Layout, is_integer, numeric_leaves, per_leaf
 from fad.buffer.rows import RowGradient
 from fad.buffer.values import as_dtype, non_negative
 from fad.errors import ArgumentError, DTypeError, ShapeError, TreeError, UnsupportedError
+from fad.ops.complex.parts import from_parts
 from fad.optim.groups import by_leaf, checked_decays, checked_rates, decays_by_leaf
 from fad.optim.state import Origin, State, made_by, origin_of
 from fad.runtime.compiled import Compiled
@@ -198,7 +199,11 @@ class Optimiser:
         rule = self._rule.for_rows if isinstance(gradient, RowGradient) else self._rule
 
         def update(g: Any, p: Any, *before: Any) -> tuple[Any, ...]:
-            value, after = rule.apply(p, as_dtype(traced(g), p.dtype), before, *settings)
+            g = as_dtype(traced(g), p.dtype)
+            if p.dtype.kind == "c":  # as in torch, the two parts are parameters of their own
+                real, imag = (update(*(part(x) for x in (g, p, *before))) for part in (np.real, np.imag))
+                return tuple(wrap(from_parts(x.atom, y.atom)) for x, y in zip(real, imag, strict=True))
+            value, after = rule.apply(p, g, before, *settings)
             return value, *after
 
         old = [p, *map(traced, moments)]

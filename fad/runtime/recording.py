@@ -13,7 +13,7 @@ from typing import Any
 
 from fad import capture, config, ops, tree
 from fad.errors import ArgumentError, DTypeError, LossError, UnsupportedError
-from fad.ops.complex.parts import conjugates
+from fad.ops.complex.parts import conj, conjugates
 from fad.ops.movement import Mark
 from fad.runtime.compiled import name_of
 from fad.runtime.decorator import argument_numbers
@@ -110,10 +110,12 @@ class Recording:
         self, run: vjp.Forward, cotangents: Sequence[Maybe], totals: Sequence[Maybe] = ()
     ) -> list[Maybe]:
         """The rules are transposes, and a pullback is the conjugate transpose."""
-        start = [*[None] * len(self.outer), *conjugates(totals)]
-        return conjugates(
-            limit.reverse(run, self.tape.inputs, conjugates(cotangents), start)[len(self.outer) :]
+        start = conjugates(totals)
+        sums = limit.reverse(
+            run, self.tape.inputs, conjugates(cotangents), [*[None] * len(self.outer), *start]
         )
+        unchanged = {id(own): given for own, given in zip(start, totals, strict=True)}
+        return [unchanged.get(id(x)) or (x and conj(x)) for x in sums[len(self.outer) :]]
 
     def jvp(self, tangents: Sequence[Maybe]) -> tuple[list[Atom], list[Maybe]]:
         active = [tangent is not None for tangent in tangents]

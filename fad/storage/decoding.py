@@ -48,10 +48,10 @@ def _check_type(file: File, saved: Any, like: Any, path: Path) -> None:
         return
     found, wanted = _type_of(saved), _type_of(like)
     # A Python number is weakly typed, as where `best = min(best, loss)` starts from inf.
-    is_weak = type(saved) in (int, float) or type(like) in (int, float)
+    is_weak = not {type(saved), type(like)}.isdisjoint((int, float, complex))
     kinds = {found.dtype.kind, wanted.dtype.kind}
     if found != wanted and not (
-        is_weak and found.shape == wanted.shape and (kinds == {"f"} or kinds <= {"i", "u"})
+        is_weak and found.shape == wanted.shape and (kinds in ({"f"}, {"c"}) or kinds <= {"i", "u"})
     ):
         raise (DTypeError if found.shape == wanted.shape else ShapeError)(
             f"{file.path} does not match `like` at {tree.show_path(path)}:\n"
@@ -251,8 +251,8 @@ class Decoder:
 
     def _leaf(self, node: Any, like: Any, path: Path) -> Any:
         match node:
-            case {"kind": "array" | "scalar" as kind, "tensor": str(name)}:
-                array = self._file.take(name)
+            case {"kind": "array" | "scalar" as kind, "tensor": name}:
+                array = self._tensor(name, path)
                 value = array if kind == "array" else array[()]
             case _:
                 value = self._static(node, like, path)
@@ -263,6 +263,16 @@ class Decoder:
         if tree.is_numeric(value):
             _check_type(self._file, value, like, path)
         return value
+
+    def _tensor(self, name: Any, path: Path) -> np.ndarray:
+        match name:
+            case str():
+                return self._file.take(name)
+            case {"pairs": str(name)}:
+                pairs = self._file.take(name)
+                if pairs.dtype == np.float64 and pairs.shape[-1:] == (2,):
+                    return pairs.view(np.complex128).reshape(pairs.shape[:-1])
+        raise self._invalid(path)
 
     def _key(self, node: Any, path: Path) -> Any:
         match node:
@@ -278,6 +288,11 @@ class Decoder:
                 return node
             case {"kind": "float", "value": "inf" | "-inf" | "nan" as value}:
                 return float(value)
+            case {
+                "kind": "complex",
+                "parts": [float() | {"kind": "float"}, float() | {"kind": "float"}] as parts,
+            }:
+                return complex(*(self._static(part, None, path) for part in parts))
             case {"kind": "mode", "value": "accumulate" | "overwrite" | "frozen" as value}:
                 return Mode(value)
             case {"kind": "bytes", "value": str(value)} if _is_hexadecimal(value):
@@ -334,7 +349,7 @@ class Decoder:
                 "mode": "accumulate" | "overwrite" | "frozen" as mode,
                 "seen": "nothing" | "skipped" | "taken" as seen,
                 "present": bool(is_present),
-                "tensor": str() | None as name,
+                "tensor": name,
             } if _is_shape(shape) and dtype in _DTYPES and _DTYPES[dtype].name != "float16":
                 type = Type(tuple(shape), np.dtype(dtype))
             case _:
@@ -342,7 +357,7 @@ class Decoder:
         if like is not None and not isinstance(like, Slot):
             raise self._mismatch(f"a gradient of {type}", _described(like), path)
         _check_type(self._file, type, like and like.type, path)
-        total = None if name is None else self._file.take(name)
+        total = None if name is None else self._tensor(name, path)
         is_missing = total is None and is_present and mode != "frozen"
         rows = self._rows(node["rows"], type, path) if "rows" in node else None
         stored = type if rows is None else Type((len(rows), *type.shape[1:]), type.dtype)

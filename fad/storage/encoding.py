@@ -62,12 +62,14 @@ def static(value: Any, path: Path) -> Any:
             return {"kind": "mode", "value": value.value}
         case enum.Enum():
             return {"kind": "enum", "class": type(value).__name__, "name": value.name}
-        case np.generic() if value.dtype.kind in "biufSU":
+        case np.generic() if value.dtype.kind in "biufcSU":
             return static(value.item(), path)
         case None | bool() | str() | int():
             return value
         case float():
             return value if math.isfinite(value) else {"kind": "float", "value": repr(value)}
+        case complex():
+            return {"kind": "complex", "parts": [static(value.real, path), static(value.imag, path)]}
         case bytes():
             return {"kind": "bytes", "value": value.hex()}
         case pathlib.PurePath():
@@ -119,14 +121,18 @@ class Encoder:
         return [self.node(value, (*path, key)) for value, key in zip(values, keys, strict=True)]
 
     def _leaf(self, value: Any, path: Path) -> Any:
-        if not tree.is_numeric(value) or type(value) in (int, float):
+        if not tree.is_numeric(value) or type(value) in (int, float, complex):
             return static(value, path)
         if type(value) not in (np.ndarray, np.float16) or value.dtype.name != "float16":
             value = as_host(value, f"the leaf at {tree.show_path(path)}")
         kind = "scalar" if isinstance(value, np.generic) else "array"
         return {"kind": kind, "tensor": self._tensor(value, path)}
 
-    def _tensor(self, array: Any, path: Path) -> str:
+    def _tensor(self, array: Any, path: Path) -> Any:
+        """Its name. safetensors has no complex128, so that is stored as pairs of floats, and the name says so."""
+        if np.asarray(array).dtype.name == "complex128":
+            pairs = np.require(array, np.complex128, "C")[..., None].view(np.float64)
+            return {"pairs": self._tensor(pairs, path)}
         name = dotted(path)
         while name in self.tensors or name == "__metadata__":
             name = f"{name}#{len(self.tensors)}"

@@ -29,6 +29,7 @@ from fad.ops.correlate import Correlate
 from fad.ops.elementwise import Cast, Elementwise, strong_multiply
 from fad.ops.gather import Scatter
 from fad.ops.movement import Linear
+from fad.ops.packing import Argument
 from fad.ops.ragged import Put, Trim
 from fad.ops.reduce import Cumulate, Recurrence, Reduce
 from fad.ops.window import Concatenate, Update, along
@@ -123,6 +124,10 @@ def _in_parts(op: Primitive, inputs: Sequence[Atom]) -> Atom:
             return _running(op.axis, 1, lambda last, x: last * x, *inputs)
         case Recurrence():
             return _running(op.axis, 0, lambda last, a, b: strong_multiply(a, last) + b, *inputs)
+        case Argument(shape=shape, ragged=ragged):
+            return from_interleaved(
+                Argument(ragged=ragged, shape=(*shape, 2))(interleaved(inputs[0]), *inputs[1:])
+            )
         case Trim(ragged, fill):
             x, y = parts(inputs[0])
             return from_parts(op(x, *inputs[1:]), Trim(ragged, fill and 0)(y, *inputs[1:]))

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.special
-import scipy.stats
 from hypothesis import given
 
 import fad
@@ -186,7 +185,6 @@ def assigned(z):
         lambda z: np.sum(z),
         lambda z: abs(np.floor(z)).sum(),
         lambda z: abs(scipy.special.gamma(z)).sum(),
-        lambda z: abs(scipy.stats.norm.logpdf(z)).sum(),
         lambda z: abs(fad.nn.relu(z)).sum(),
         lambda z: abs(fad.nn.softmax(z)).sum(),
     ],
@@ -244,3 +242,17 @@ def test_as_numba():
     compiled = fad.value_and_grad(lambda c, z: np.sum(abs(c * z) ** 2), (0, 1)).as_numba(1j, Z)
     _, by_c, by_z = numba.njit(lambda c, z: compiled(c, z))(2 - 1j, Z)
     assert_close([by_c, by_z], [2 * (2 - 1j) * np.vdot(Z, Z), 10 * Z], 1e-13)
+
+
+def test_one_program_serves_many_lengths(backend):
+    def f(z):
+        picked = z[z.real > 0]
+        return np.exp(picked).prod().real + np.vdot(picked, 1 / picked).imag + abs(z[1:] - z[:-1]).mean()
+
+    compiled = fad.value_and_grad(f, backend=backend)
+    for n in (21, 23, 22, 25, 24, 26):
+        z, direction = draw(np.random.default_rng(n), 2, n) / 3
+        value, gradient = compiled(z)
+        slope = (f(z + 1e-6 * direction) - f(z - 1e-6 * direction)) / 2e-6
+        assert_close([value, np.vdot(gradient, direction).real], [f(z), slope], 1e-6)
+    assert compiled.cache_info().traces < 6

@@ -66,6 +66,12 @@ def sparse_rows_add(rank):
     assert not distributed.allreduce(empty).grads.any()
 
 
+def complex_gradients_add(rank):
+    params = distributed.broadcast([np.array([1j + rank]), np.complex64(2j + rank)])
+    buf = GradBuffer.like(params, reduction="mean").accumulate([x * 1j**rank for x in params])
+    np.testing.assert_equal(distributed.allreduce(buf).grads, [[-0.5 + 0.5j], -1 + 1j])
+
+
 def disagreement_is_refused_on_every_rank(rank):
     like, spent = GradBuffer.like, GradBuffer.like(1.0).accumulate(1.0)
     spent.take()
@@ -141,6 +147,8 @@ def works():
     for check in (
         uneven_shards_train_as_one_batch,
         flags_and_reports_add,
+        sparse_rows_add,
+        complex_gradients_add,
         disagreement_is_refused_on_every_rank,
         broadcast_sends_any_tree,
         no_message_exceeds_the_limit,

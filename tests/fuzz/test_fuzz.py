@@ -14,6 +14,7 @@ import fad
 from fad.ops.elementwise import ROWS
 from fad.tape import Primitive
 from fad.transforms import simplify
+from tests.fuzz import mixed
 from tests.fuzz.cases import KINDS, generate, sample
 from tests.fuzz.checks import check, subject
 from tests.fuzz.conversions import check_conversions
@@ -104,6 +105,11 @@ def test_emulated_conversions_agree(seed):
     check_conversions(seed, "cuda")
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_programs_that_mix_real_and_complex_agree(seed):
+    mixed.check(seed, "numpy" if seed % 10 else "cpu")
+
+
 def test_the_generator_reaches_every_primitive_and_every_row(monkeypatch):
     """Only equations on which a result depends reach the last pass over a tape."""
     missing = (_primitives() - set(NOT_GENERATED)) | set(map(_family, ROWS))
@@ -119,6 +125,7 @@ def test_the_generator_reaches_every_primitive_and_every_row(monkeypatch):
             case = sample(kind, DRAWS.get(kind.__name__, 8))
             for function in (case.function(), subject(case)[0]):
                 fad.jit(function).trace(tuple(case.arguments()), {})
+    fad.jit(mixed.pulled_back(mixed.EVERYTHING)).trace((mixed.Program.of(0).arguments[0],), {})
     assert not missing
 
 

@@ -219,7 +219,7 @@ def test_what_cannot_be_saved_leaves_the_earlier_file(path):
     cycle.append(cycle)
     for tree, words in [
         ({"rng": np.random.default_rng()}, r"Generator at \['rng'\]"),
-        ({"z": np.ones(2, complex)}, r"\['z'\].*complex"),
+        ({"z": np.ones(2, "m8[s]")}, r"\['z'\].*timedelta"),
         (spent, "spent"),
         (cycle, "contains itself"),
         ("x" * 2**24, "too many parts"),

@@ -161,7 +161,7 @@ class Signature:
 
     def _leaf(self, name: str, leaf: Any, where: str, static: bool, donated: bool) -> Any:
         script = self.script
-        is_plain = type(leaf) is np.ndarray and leaf.dtype.kind in "biuf" and not (static or donated)
+        is_plain = type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" and not (static or donated)
         if is_plain and (axes := self._attempt.varying_axes(where, leaf)):
             return self._ragged(name, leaf, where, axes)
         if tree.is_numeric(leaf) and not static:
