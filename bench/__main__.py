@@ -12,12 +12,17 @@ from bench.harness import cuda, report
 from bench.harness.measure import Result, cores, measure, tools_for
 from bench.harness.tools import TOOLS
 from bench.harness.worker import WORKLOADS
+from bench.real import run as real
+from bench.real.models import MODELS
 
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help=f"any of {', '.join(WORKLOADS)} (default: all)"
+    )
+    parser.add_argument(
+        "--real", action="store_true", help=f"time the real models instead: {', '.join(MODELS)}"
     )
     parser.add_argument("--tools", nargs="+", choices=list(TOOLS), default=list(TOOLS))
     parser.add_argument(
@@ -41,9 +46,12 @@ def _parse() -> argparse.Namespace:
         "--chart", metavar="FILE", help="also draw the ratios, as PNG or SVG (needs matplotlib)"
     )
     options = parser.parse_args()
+    known = MODELS if options.real else WORKLOADS
+    if options.real and (options.device == "cuda" or options.scale != [1]):
+        parser.error("--real runs on the CPU, at the models' own sizes")
     for name in options.names:
-        if name not in WORKLOADS and options.device == "cpu":
-            parser.error(f"there is no workload {name!r}; choose from {', '.join(WORKLOADS)}")
+        if name not in known and options.device == "cpu":
+            parser.error(f"there is no workload {name!r}; choose from {', '.join(known)}")
     if min(options.scale) <= 0 or not 1 <= min(options.threads) <= max(options.threads) <= len(cores()):
         parser.error(f"--scale must be above 0, and --threads from 1 to {len(cores())}")
     if options.chart and options.device == "cuda":
@@ -51,10 +59,7 @@ def _parse() -> argparse.Namespace:
     return options
 
 
-def main() -> None:
-    options = _parse()
-    if options.device == "cuda":
-        return cuda.main(options.names, options.tools, options.scale, options.seconds, options.json)
+def _workloads(options: argparse.Namespace) -> list[Result]:
     workloads = [WORKLOADS[name] for name in options.names or WORKLOADS]
     tools = [tool for tool in options.tools if any(tool in tools_for(w, options.tools) for w in workloads)]
     everything: list[Result] = []
@@ -75,6 +80,18 @@ def main() -> None:
         if not options.steady:
             print("\n" + report.start_table(results, tools))
         everything += results
+    return everything
+
+
+def main() -> None:
+    options = _parse()
+    if options.device == "cuda":
+        return cuda.main(options.names, options.tools, options.scale, options.seconds, options.json)
+    if options.real:
+        names = options.names or list(MODELS)
+        everything = [r for n in options.threads for r in real.main(names, options.tools, n, options.seconds)]
+    else:
+        everything = _workloads(options)
     if options.json:
         figures = [dataclasses.asdict(result) | {"ratio": result.ratio} for result in everything]
         Path(options.json).write_text(json.dumps(figures, indent=1))

@@ -72,26 +72,27 @@ def tools_for(workload: Workload, wanted: Sequence[str]) -> list[str]:
     return [tool for tool in installed if not left_out.get(tool)]
 
 
+def process_options(threads: int, cache: str) -> dict[str, Any]:
+    """For a subprocess that keeps to some cores, and compiles into a cache of its own."""
+    settings = dict.fromkeys(["NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(threads))
+    settings |= {"FAD_CACHE_DIR": f"{cache}/fad", "TORCHINDUCTOR_CACHE_DIR": f"{cache}/torch"}
+    settings |= {
+        "JAX_COMPILATION_CACHE_DIR": f"{cache}/jax",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    settings |= {"JAX_PLATFORMS": "cpu", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    pin = (lambda: os.sched_setaffinity(0, cores()[:threads])) if hasattr(os, "sched_setaffinity") else None
+    return {"env": os.environ | settings, "preexec_fn": pin}
+
+
 class _Worker:
     """It is stopped between its turns, since an idle thread pool spins."""
 
     def __init__(self, tool: str, workload: Workload, scale: float, threads: int, cache: str) -> None:
-        settings = dict.fromkeys(
-            ["NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(threads)
-        )
-        settings |= {"FAD_CACHE_DIR": f"{cache}/fad", "TORCHINDUCTOR_CACHE_DIR": f"{cache}/torch"}
-        settings |= {
-            "JAX_COMPILATION_CACHE_DIR": f"{cache}/jax",
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        }
-        settings |= {"JAX_PLATFORMS": "cpu", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        pin = (
-            (lambda: os.sched_setaffinity(0, cores()[:threads])) if hasattr(os, "sched_setaffinity") else None
-        )
         command = [sys.executable, "-m", "bench.harness.worker", tool, workload.name, str(scale)]
         pipe = subprocess.PIPE
         self.process: Any = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, text=True, env=os.environ | settings, preexec_fn=pin
+            command, stdin=pipe, stdout=pipe, text=True, **process_options(threads, cache)
         )
         self.tool = tool
         self.first = self._answer()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from bench.harness.measure import Result
+from bench.harness.measure import Result, Timing
 from bench.workloads.standard import STANDARD
 
 
@@ -22,8 +22,10 @@ def header(*cells: str) -> str:
     return row(cells) + "\n" + row("---" for _ in cells)
 
 
-def steady_row(result: Result, tools: Sequence[str]) -> str:
-    times = [duration(result.timings[tool].steady) if tool in result.timings else "" for tool in tools]
+def steady_row(
+    result: Result, tools: Sequence[str], cell: Callable[[Timing], str] = lambda t: duration(t.steady)
+) -> str:
+    times = [cell(result.timings[tool]) if tool in result.timings else "" for tool in tools]
     ratio = result.ratio
     verdict = "" if ratio is None else f"{ratio:.2f}x" + (" (a loss)" if ratio < 1 else "")
     return row([result.name, *times, verdict, f"{result.target:g}x"])

@@ -51,7 +51,7 @@ def _samples(unit: Unit, seconds: float) -> list[float]:
     return samples
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -72,7 +72,7 @@ def main(tool: str, name: str, scale: str) -> None:
     report = {"first": called - built, "from_start": called - started, "imports": imported - started}
     print(json.dumps(report | {"value": float(_flat(value)[0]), "sketch": _sketch(moved)}), flush=True)
     for line in sys.stdin:
-        print(json.dumps({"samples": _samples(unit, float(line)), "peak": _peak_bytes()}), flush=True)
+        print(json.dumps({"samples": _samples(unit, float(line)), "peak": peak_bytes()}), flush=True)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,12 @@ def at_least(low: int) -> Callable[[str], int]:
     return integer
 
 
+def positive(text: str) -> float:
+    if not 0 < float(text) < float("inf"):
+        raise ArgumentTypeError("must be a finite number above 0")
+    return float(text)
+
+
 def output_file(text: str) -> Path:
     path = Path(text)
     if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
