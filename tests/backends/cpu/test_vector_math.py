@@ -134,6 +134,9 @@ def samples(name, dtype, count):
 
 def worst_error(name, arguments, results, checked=300):
     """The largest error in ulp. mpmath judges the results that are furthest from a wider NumPy or SciPy."""
+    reference = (
+        (lambda x: mpmath.log(x, 2)) if name == "log2" else getattr(mpmath, name)
+    )  # torch holds it at 1.3
     info = np.finfo(results.dtype)
     wider = np.float64 if name == "erf" or info.bits == 32 else np.longdouble
     rough = from_numpy(name, *(a.astype(wider) for a in arguments))
@@ -146,7 +149,7 @@ def worst_error(name, arguments, results, checked=300):
     worst = 0.0
     with mpmath.workprec(120):
         for i in np.flatnonzero(finite)[np.argsort(-distance[finite])[:checked]]:
-            exact = getattr(mpmath, name)(*(mpmath.mpf(float(a[i])) for a in arguments))
+            exact = reference(*(mpmath.mpf(float(a[i])) for a in arguments))
             ulp = mpmath.ldexp(1, max(mpmath.frexp(exact)[1] - 1, info.minexp) - info.nmant)
             worst = max(worst, float(abs(float(results[i]) - exact) / ulp))
     return worst
