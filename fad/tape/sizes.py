@@ -295,10 +295,11 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 class Ragged(Atom):
     """An array of which `padded` has room for every run. Its other elements, the slack, hold anything."""
 
-    __slots__ = ("padded",)
+    __slots__ = ("in_place", "padded")
 
     def __init__(self, padded: Atom, shape: Shape) -> None:
         self.padded, self.type = padded, Type(shape, padded.dtype)
+        self.in_place: Any = None  # see fad.trace.sizes.selection
         self.depth = max(0, padded.depth, *(n.depth for n in shape if type(n) is Size))
 
     @property
@@ -325,7 +326,10 @@ def full(type: Type, number: Any) -> Atom:
 
 def settled(x: Atom) -> Atom:
     """`x` with what guards have since found out about its lengths."""
-    return ragged(x.padded, x.shape) if type(x) is Ragged else x
+    if type(x) is not Ragged:
+        return x
+    is_open = all(symbol.low < symbol.high for n in x.shape if type(n) is Size for symbol in n.symbols)
+    return x if is_open and capacities(x.shape) == x.padded.shape else ragged(x.padded, x.shape)
 
 
 def padded(x: Atom) -> Atom:

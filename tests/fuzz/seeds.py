@@ -11,6 +11,11 @@ def check_range(check):
             check(seed, *sys.argv[3:])
         except Exception as error:
             failures += 1
-            print(f"FAILED seed {seed}: {type(error).__name__}: {error}", flush=True)
+            print(
+                f"FAILED seed {seed}: {type(error).__name__}: {error}",
+                *getattr(error, "__notes__", ()),
+                sep="\n",
+                flush=True,
+            )
     print(f"{count} programs, {failures} failed")
     sys.exit(bool(failures))

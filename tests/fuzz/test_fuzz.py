@@ -21,6 +21,7 @@ from tests.fuzz.conversions import check_conversions
 from tests.fuzz.nests import check_nest
 from tests.fuzz.rounding import assert_agree
 from tests.fuzz.rows import check_rows
+from tests.fuzz.sizes import check_sizes
 from tests.support.cuda import simulator as simulator
 
 NOT_GENERATED = {
@@ -28,6 +29,7 @@ NOT_GENERATED = {
     "Notice": "it computes nothing, and comes with a warning",
     "Push": "the nests of tests/fuzz/nests.py have branches that save, inside loops",
     "Pop": "it comes with Push",
+    **dict.fromkeys(["Argument", "Trim", "Take", "Put", "Pack", "Unpack"], "tests/fuzz/sizes.py has them"),
     "Inherited": "it computes nothing, and only a second derivative through eigenvectors emits it",
 }
 FAMILIES = "polygamma", "erfcx", "bessel", "faddeeva"
@@ -92,6 +94,12 @@ def test_nests_of_loops_agree(seed):
 @pytest.mark.parametrize("seed", range(20, 24))
 def test_emulated_nests_agree(seed):
     check_nest(seed, "cuda")
+
+
+@pytest.mark.parametrize(("seed", "where"), [*enumerate(["numpy"] * 12 + ["cpu"] * 3 + ["cuda"] * 2)])
+@pytest.mark.usefixtures("simulator")
+def test_sizes_at_run_time_agree(seed, where):
+    check_sizes(seed, where)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -212,3 +212,16 @@ def test_backward_accumulates_batches_of_many_sizes():
     x, y = map(np.concatenate, zip(*batches, strict=True))
     np.testing.assert_allclose(buffer.grads, (1 / (1 + np.exp(-x @ w)) - y) @ x / len(y))
     assert traces(backward) == 3
+
+
+def test_a_sum_over_a_selection_moves_nothing_together():
+    def loss(w, x):
+        chosen = x[:, 0] > 0
+        return np.mean(np.sqrt(np.sum((np.log(x[chosen]) * w) ** 2, axis=1)) * x[:, 1][chosen])
+
+    w, x = RANDOM.normal(size=6), RANDOM.uniform(1, 2, (9, 6)) * np.sign(np.arange(9) - 3.5)[:, None]
+    assert "take" not in fad.explain(fad.grad(loss), w, x).tape
+    with fad.options(strong_zero=False):
+        gradient = fad.grad(loss, backend="numpy")(w, x)
+    logs = np.log(x[4:])
+    np.testing.assert_allclose(gradient, (x[4:, 1] / np.linalg.norm(logs * w, axis=1)) @ logs**2 * w / 5)

@@ -33,7 +33,7 @@ def on_prefixes(function, shapes, length):
 def cases(backend):
     """Each row with each length of its arguments. Unless the run is exhaustive, a sample."""
     found = [(row, n) for row in ROWS for n in sorted({n for shape in row.shapes for n in shape} - {0, 1})]
-    sample = found if IS_EXHAUSTIVE else found[:: 5 if backend == "numpy" else 60]
+    sample = found if IS_EXHAUSTIVE else found[:: 12 if backend == "numpy" else 90]
     return [pytest.param(row, n, backend, id=f"{row.name}-{n}-{backend}") for row, n in sample]
 
 

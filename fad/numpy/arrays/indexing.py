@@ -25,6 +25,7 @@ from fad.tape import BOOL, INDEX, Atom, Type, constant, current, full
 from fad.tape.sizes import Size, agree, capacity, is_same, least, padded, ragged, varies
 from fad.trace.lifting import Array, atom, lift, wrap
 from fad.trace.sizes.padding import trimmed
+from fad.trace.sizes.selection import note_selection
 from fad.trace.trace import assume, require, this_trace
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer
 
@@ -62,8 +63,11 @@ def _true_positions(mask: Atom) -> list[Atom]:
     found = ragged(packed, (count,))
     if mask.ndim == 1:
         return [found]
-    pairs = zip(row_major(mask.shape), mask.shape, strict=True)
-    return [table.remainder(table.floor_divide(found, stride), extent) for stride, extent in pairs]
+    rest, places = ops.cast(found, np.dtype(np.uint64)), []  # dividing is cheaper without a sign
+    for extent in mask.shape[:0:-1]:
+        places.append(table.remainder(rest, max(extent, 1)))
+        rest = table.floor_divide(rest, max(extent, 1))
+    return [ops.cast(place, INDEX) for place in (rest, *places[::-1])]
 
 
 @implements(np.nonzero, method=True)
@@ -251,7 +255,12 @@ def getitem(x: Array, key: Any) -> Tracer:
         raise DTypeError("a Python number cannot be indexed.")
     view, is_view = select(x, key)
     in_front = not isinstance(key, tuple)  # otherwise NumPy may lay the copy out in another order
-    return view if is_view else wrap(view.atom, ordered=in_front and x.strides == row_major(x.shape))
+    if is_view:
+        return view
+    result = wrap(view.atom, ordered=in_front and x.strides == row_major(x.shape))
+    if _is_mask(key) and key.ndim:
+        note_selection(result.atom, x.atom, key.atom)
+    return result
 
 
 def setitem(x: Tracer, key: Any, value: Array) -> None:

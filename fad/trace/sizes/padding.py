@@ -48,6 +48,7 @@ from fad.tape.sizes import (
     settled,
     varies,
 )
+from fad.trace.sizes.selection import with_in_place
 
 Rule = Callable[..., Atom | Sequence[Atom] | None]  # None where it does not apply
 RULES: dict[type, Rule] = {}
@@ -86,7 +87,8 @@ def emit_padded(op: Primitive, inputs: Sequence[Atom]) -> tuple[Atom, ...] | Non
     results = found(own, *inputs) if found and is_sized else None
     if results is None:
         return emit(_with_sizes(own, int), *map(exact, inputs))
-    return (results,) if isinstance(results, Atom) else tuple(results)
+    results = (results,) if isinstance(results, Atom) else tuple(results)
+    return (with_in_place(own, inputs, results[0]),) if len(results) == 1 else results
 
 
 # ---- What the rules share
