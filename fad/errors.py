@@ -119,6 +119,10 @@ class RangeError(FadError, OverflowError):
     """A Python number does not fit the type that has to hold it."""
 
 
+class UnboundError(FadError, UnboundLocalError):
+    """A variable is read on a path that has given it no value. Private."""
+
+
 class LinAlgError(FadError, np.linalg.LinAlgError):
     """A matrix is singular or not positive definite, or a factorisation did not converge."""
 
@@ -191,6 +195,15 @@ class UnsupportedAttributeError(UnsupportedError, AttributeError):
 
 class UnsupportedDTypeError(UnsupportedError, DTypeError):
     """NumPy computes in this dtype, but fad does not."""
+
+
+class RollingError(UnsupportedError):
+    """Shows only afterwards that the loop or branch at `culprit` should have been left to Python. Private."""
+
+    def __init__(self, what: str, culprit: Any = None, source: Source | None = None) -> None:
+        self.culprit = culprit if isinstance(culprit, Source) else None
+        advice = f"That comes of the loop or branch at {culprit}." if self.culprit else culprit or ""
+        super().__init__(what, advice, source)
 
 
 class EscapedTracerError(UnsupportedError, RuntimeError):

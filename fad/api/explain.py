@@ -98,6 +98,7 @@ def explain(g: Any, /, *args: Any, backend: str | None = None, **kwargs: Any) ->
     backend = checked_backend(backend) or compiled.backend or ("cuda" if variant.devices else "cpu")
     notes = [f"It is traced on every call, because {variant.volatile.reason}."] if variant.volatile else []
     notes += variant.attempt.notes
+    notes += dict.fromkeys(map(str, variant.loops))
     notes += saving.described(variant.stacks, variant.report)
     if backend == "numpy":
         return Explanation(name, backend, tape, [], 0, [], notes)

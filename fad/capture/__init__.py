@@ -9,6 +9,7 @@ Code that it cannot hook is trusted only if it is on a list (trusted).
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +23,8 @@ from fad.capture.calls import reports
 from fad.capture.calls.caller import Caller
 from fad.capture.pandas import queries
 from fad.capture.pandas.labelled import Labelled
+from fad.capture.rolling import texts
+from fad.capture.rolling.state import Rolling
 from fad.capture.state import trees
 from fad.capture.state.effects import Replay, has_state
 from fad.capture.state.kinds import describe, is_inert
@@ -44,8 +47,9 @@ class Captured:
 class Capture:
     """Watches one trace. It adds the hidden inputs to `inputs`, after the arguments' leaves."""
 
-    def __init__(self, inputs: Inputs, arguments: Any) -> None:
-        self._watcher = Caller(inputs)
+    def __init__(self, inputs: Inputs, arguments: Any, rolling: Rolling) -> None:
+        self._watcher, self.rolling = Caller(inputs, rolling), rolling
+        inputs.trace.show_later = functools.partial(texts.token, rolling)
         self.references = self._watcher.script.references
         for leaf in tree.leaves(trees.own_trees(self._watcher, arguments)):
             if type(leaf) is Labelled:
@@ -60,8 +64,9 @@ class Capture:
         outer, running.watcher = running.watcher, self._watcher
         try:
             yield
-        except Exception:
-            if not self._watcher.trace.sizes.may_retry:
+        except Exception as error:
+            trace = self._watcher.trace
+            if not (trace.sizes.may_retry or (not trace.volatile and self.rolling.after_refusal(error))):
                 reports.flush(self._watcher)
             raise
         finally:
@@ -69,6 +74,7 @@ class Capture:
 
     def finish(self, result: Any) -> Captured:
         watcher = self._watcher
+        self.rolling.check_copies()
         for leaf in tree.flatten(result, tree.is_sealed)[0]:
             if not tree.is_numeric(leaf) and has_state(watcher, leaf):
                 watcher.only_this_call(f"it returns {describe(leaf)} that it has made")

@@ -15,7 +15,7 @@ from fad.loops.statements import Require
 from fad.ops.movement import broadcast
 from fad.tape import BOOL, FLOAT, Atom, Batched, Primitive, Type, emit
 
-Fault = Callable[[float], FadError]  # makes the error, from an offending value
+Fault = Callable[[float], Exception]  # makes the error, from an offending value
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,13 @@ class Failed(Exception):
     def __init__(self, check: Check, detail: float) -> None:
         self.check, self.detail = check, detail
 
-    def error(self) -> FadError:
+    def error(self) -> Any:
         assert self.check.fault is not None
         error = self.check.fault(self.detail)
+        if not isinstance(error, FadError):  # the user's own, from a `raise` in a compiled branch
+            error.__notes__ = [
+                *getattr(error, "__notes__", ()),
+                *([source.quoted()] if (source := self.check.source) else ()),
+            ]
+            return error
         return type(error)(error.what, error.advice, self.check.source)

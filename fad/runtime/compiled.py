@@ -30,6 +30,7 @@ from fad.trace.methods import BoundCompiled, Opaque
 from fad.trace.spendable import Spendable
 
 MAX_PATHS = 16  # programs compiled for the same shapes; further paths are interpreted
+GUARDED_PATHS = 4  # after this many paths through Python's branches, the branches themselves are compiled
 STEADY = 100  # a path that is interpreted this many times in a row is compiled after all
 MAX_VARIANTS = 256  # traces kept in memory for one function
 MAX_WRAPPINGS = 100  # of the same function, before a warning
@@ -226,7 +227,14 @@ class Compiled:
 
     def traced_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], assume_valid: bool) -> TracedCall:
         return trace_call(
-            self._definition, args, kwargs, assume_valid, None, self._evaluator(), self._history
+            self._definition,
+            args,
+            kwargs,
+            assume_valid,
+            None,
+            self._evaluator(),
+            self._history,
+            self._compiles_branches,
         )
 
     def _evaluator(self) -> Evaluate | None:
@@ -245,7 +253,14 @@ class Compiled:
         self._drop_obsolete()
         variant = Variant(
             trace_call(
-                self._definition, args, kwargs, assume_valid, conditions, self._evaluator(), self._history
+                self._definition,
+                args,
+                kwargs,
+                assume_valid,
+                conditions,
+                self._evaluator(),
+                self._history,
+                self._compiles_branches,
             )
         )
         if self._history:
@@ -253,6 +268,8 @@ class Compiled:
         variant.watch(functools.partial(_on_death, weakref.ref(self)))
         paths = self._paths.setdefault(variant.key, {})
         self._warn_of_churn(variant)
+        alike = sum(other.has_decisions and other.key == variant.key for other in (variant, *self._variants))
+        self._compiles_branches |= alike >= GUARDED_PATHS
         name, device = self._definition.name, device_for(variant, self.backend)
         is_stopgap = device is None and len(paths) >= MAX_PATHS and variant.job.digest not in paths
         is_interpreted = self.backend == "numpy" or is_stopgap or config.current.get().debug_nans
@@ -351,6 +368,7 @@ class Compiled:
             self._variants, self._recent, self._paths = (), (), {}
             self._stopgap, self._stopgap_uses, self._dropped = None, 0, 0
             self._warned.clear()
+            self._compiles_branches = False
             self._info = CacheInfo()
             self._history = None if self.backend == "cuda" else History()
             self._programs = Programs(self._info)

@@ -7,10 +7,11 @@ import ctypes
 import functools
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fad import config
+from fad.capture.rolling.state import Policy
 from fad.transforms.control.budget import MOST_SLOTS
 
 _SHARE = 2  # by default, reverse sweeps may fill this part of the memory
@@ -22,6 +23,11 @@ class Conditions:
     share: float = 1.0  # of the memory limit that one loop may take. Less where several, or lanes, add up
     levels: int = 0  # of nesting, down to which loops of unknown length are checkpointed
     slots: int = MOST_SLOTS  # checkpoints for one loop. Fewer where a second reverse sweep has to save them
+    rolling: Policy = field(default_factory=Policy)
+    failure: Exception | None = None  # of a run, which this trace is to meet in Python if it can
+    details: tuple[
+        float, ...
+    ] = ()  # the values in the text of a user's exception that earlier runs have reported
     runs_loops: bool = False  # a loop inside a `try` runs while tracing, so that it raises there
     untraceable: frozenset[object] = frozenset()  # the code of custom rules that is left opaque
 

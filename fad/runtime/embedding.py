@@ -59,7 +59,7 @@ def _builtin_error(check: Check) -> tuple[type[Exception], str]:
     """njit code raises constant messages, so the offending value is left out."""
     error = Failed(check, float("nan")).error()
     kind = next(base for base in type(error).__mro__ if base.__module__ == "builtins")
-    return kind, str(error).replace("nan", "?", error.what.count("nan"))
+    return kind, str(error).replace("nan", "?", getattr(error, "what", "").count("nan"))
 
 
 def as_numba(definition: Definition, args: Sequence[Any], programs: Programs) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from fad import config
 from fad.backends import signals
 from fad.capture import Capture, Captured
+from fad.capture.rolling.state import Policy, Rolling, TooLongToUnroll
 from fad.errors import OutOfMemoryError, Source, user_source
 from fad.ops.notice import Concern
 from fad.runtime.conditions import Conditions, Retrace, Untraceable, memory_limit
@@ -71,6 +72,7 @@ def trace_call(
     conditions: Conditions | None = None,
     compiled: Evaluate | None = None,
     history: History | None = None,
+    compiles_branches: bool = False,
 ) -> TracedCall:
     """A trace whose loops together keep to the memory limit. Each try gives them less, until one cannot fit.
 
@@ -78,14 +80,16 @@ def trace_call(
     """
     # A call that has run out of room cannot be made again if it donates, so under a limit it takes no chances.
     is_careful = bool(definition.donated and config.current.get().memory_limit)
-    conditions = conditions or Conditions(levels=int(is_careful))
+    conditions = conditions or Conditions(
+        levels=int(is_careful), rolling=Policy(compiles_branches=compiles_branches)
+    )
     attempt = Attempt(history if config.current.get().dynamic_shapes else None)
     while True:
-        report = Report(memory_limit())
+        report, rolling = Report(memory_limit()), Rolling(conditions.rolling)
         trace = Trace(assume_valid, compiled, conditions.runs_loops)
         trace.untraceable, trace.sizes.policy = conditions.untraceable, attempt.begin()
         try:
-            return _run(trace, definition, args, kwargs, conditions, report, attempt)
+            return _run(trace, definition, args, kwargs, conditions, report, attempt, rolling)
         except Retrace as again:
             conditions = again.conditions
         except Untraceable as failed:
@@ -95,6 +99,14 @@ def trace_call(
                 attempt.give_up(getattr(error, "source", None))
             elif isinstance(error, OutOfMemoryError) and report.slots >= 6:
                 conditions = dataclasses.replace(conditions, share=1.0, slots=report.slots // 3)
+            elif isinstance(error, TooLongToUnroll) and conditions.failure:
+                raise conditions.failure from None
+            elif not (trace.volatile or isinstance(error, OutOfMemoryError)) and (
+                policy := rolling.after_refusal(error)
+            ):
+                conditions = dataclasses.replace(
+                    conditions, rolling=policy, failure=conditions.failure or error
+                )
             else:
                 raise
 
@@ -107,13 +119,14 @@ def _run(
     conditions: Conditions,
     report: Report,
     attempt: Attempt,
+    rolling: Rolling,
 ) -> TracedCall:
     caller, signature = user_source(), Signature(Inputs(trace), attempt)
     budget = Budget(report.limit * conditions.share, conditions.levels, conditions.slots, report)
     with signals.intercepted(_outside_trace), within(budget), trace.running():
         static, donated = among(definition.static, args), among(definition.donated, args)
         traced_args, traced_kwargs = signature.read_call(args, kwargs, static, donated)
-        capture = Capture(signature.inputs, (traced_args, traced_kwargs))
+        capture = Capture(signature.inputs, (traced_args, traced_kwargs), rolling)
         with capture.watching():
             result = definition.function(*traced_args, **traced_kwargs)
             capture.references.close(signature.objects)
@@ -128,7 +141,7 @@ def _run(
         tape = simplify(recorded)
     return TracedCall(
         definition,
-        conditions,
+        dataclasses.replace(conditions, failure=None),
         caller,
         signature,
         capture,

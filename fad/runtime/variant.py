@@ -13,6 +13,7 @@ import numpy as np
 from fad import config, tree
 from fad.backends.cuda.views import view_of
 from fad.backends.failure import NO_MEMORY, Failure
+from fad.capture.rolling.raising import Raised
 from fad.capture.state.references import Reference, References, is_abandoned
 from fad.errors import FadError, OutOfMemoryError, Source
 from fad.ops.check import Check, Failed
@@ -92,6 +93,8 @@ class Variant:
             else (_without_guards(recorded), [trace.values[var] for var in trace.inputs])
         )
         self.volatile = trace.volatile
+        self.loops, self.has_decisions = call.capture.rolling.verdicts, bool(trace.decisions)
+        self._after_failure = None if self.volatile or self.donated else call.capture.rolling.after_failure()
         self.widened_at = costly_widening(recorded, trace.widenings) if trace.widenings else None
         self.key: Hashable = (tuple(signature.key), config.current.get(), *self.devices.items())
         self.missed_at: Source | None = None  # the line of the guard that failed last
@@ -147,10 +150,26 @@ class Variant:
             is_caught = self.job.is_retried and not self.volatile
             caught = Retrace(dataclasses.replace(self.conditions, runs_loops=True))
             error = caught if is_caught else Failed(check, outcome.detail).error()
-        if isinstance(error, Retrace):
+            error = self._in_python(check, outcome.detail) or error
+        if not isinstance(error, FadError):
             return error
         advice = error.advice + "\nThe donated arguments may be lost." * bool(self.donated)
         return type(error)(error.what, advice.strip(), None if error.source == self._caller else error.source)
+
+    def _in_python(self, check: Check, detail: float) -> Any:
+        """For a failure where Python's loops or branches are rolled: another trace that tells more, or the error."""
+        conditions, fault = self.conditions, check.fault
+        if self._after_failure:
+            failure = Failed(check, detail).error()
+            return Retrace(dataclasses.replace(conditions, rolling=self._after_failure, failure=failure))
+        if not isinstance(fault, Raised) or len(fault.kinds) < 2 or self.volatile or self.donated:
+            return None
+        known = (*conditions.details, detail) if len(conditions.details) == conditions.rolling.detail else ()
+        self.conditions = dataclasses.replace(conditions, details=())
+        if len(known) == len(fault.kinds):
+            return Failed(dataclasses.replace(check, fault=lambda _: fault(*known)), detail).error()
+        policy = dataclasses.replace(conditions.rolling, detail=len(known))
+        return Retrace(dataclasses.replace(conditions, rolling=policy, details=known))
 
     def _out_of_memory(self, wanted: int) -> OutOfMemoryError | Retrace:
         """`wanted` is what the stacks of unknown length would have grown to, or 0 if something else did not fit."""

@@ -100,7 +100,7 @@ class Inputs:
             new = Input(value, Tracer(cell, (), type, kind, row_major(type.shape) if is_dense else None), var)
             self.items.append(new)
             if kind is Kind.ARRAY:
-                cell.read_only = not value.flags.writeable
+                cell.read_only, cell.is_input = not value.flags.writeable, True
                 cell.on_write = lambda _: self._share(new, self.items)
                 cell.is_aliased = lambda: bool(
                     overlaps([value, *(i.value for i in self.items if i is not new)], [0])

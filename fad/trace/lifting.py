@@ -23,7 +23,7 @@ from fad.trace.leaves import as_host, kind_of
 from fad.trace.sizes.symbols import Sizes
 from fad.trace.trace import require
 from fad.trace.tracer import Kind, Tracer
-from fad.trace.views import Cell
+from fad.trace.views import Cell, Row
 
 Array = Any  # a tracer, or anything that NumPy would turn into an array
 
@@ -63,6 +63,38 @@ def joined(items: Sequence[Atom]) -> Atom:
     return ops.concatenate([ops.reshape(item, (1, *item.shape)) for item in items])
 
 
+def is_row(x: Any) -> bool:
+    return type(x) is Tracer and len(x.steps) == 1 and type(x.steps[0]) is Row
+
+
+def _from_rows(items: Sequence[Any]) -> Tracer | None:
+    """The array that a list makes, with one slice for each run of items that already lie side by side."""
+    runs: list[Any] = []
+    cell, end = None, -1
+    for item in items:
+        steps: Any = item.steps if type(item) is Tracer else ()
+        if len(steps) != 1 or type(steps[0]) is not Row:
+            runs.append(item)
+            cell = None
+        elif item.cell is cell and steps[0][0] == end:
+            runs[-1][2] = end = end + 1
+        else:
+            cell, end = item.cell, steps[0][0] + 1
+            runs.append(_Run([cell, end - 1, end]))
+    pieces = [run.read() if type(run) is _Run else joined([lift(run).atom]) for run in runs]
+    if len({piece.shape[1:] for piece in pieces}) > 1:
+        return None
+    dtype = promote({piece.dtype for piece in pieces})
+    return wrap(ops.concatenate([ops.cast(piece, dtype) for piece in pieces]))
+
+
+class _Run(list[Any]):
+    def read(self) -> Atom:
+        cell, start, stop = self
+        rows = cell.read(())
+        return ops.window(rows, [range(start, stop), *map(range, rows.shape[1:])])
+
+
 def lift(x: Array) -> Tracer:
     """`x` as a tracer. Python numbers stay weakly typed."""
     if isinstance(x, Tracer):
@@ -70,6 +102,8 @@ def lift(x: Array) -> Tracer:
     if type(x) is Size:
         return lift(x.judge.number(x))
     if has_tracer(x):
+        if len(x) > 1 and any(map(is_row, x)) and (whole := _from_rows(x)) is not None:
+            return whole
         items = [lift(item) for item in x]
         dtype = promote({item.dtype for item in items})
         return wrap(joined([ops.cast(item.atom, dtype) for item in items]))

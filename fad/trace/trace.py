@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 
@@ -50,6 +50,8 @@ class Trace(Builder):
         self.untraceable: frozenset[object] = frozenset()  # code that an earlier attempt has failed in
         self.decisions: list[Decision] = []
         self.volatile: Volatility | None = None
+        # Inside a rolled loop, gives a token for the text that a function will make of some values.
+        self.show_later: Callable[..., str | None] = lambda show, values: None
         self.carries_gradients = False  # an optimiser's step has left some behind in a buffer
 
     @contextlib.contextmanager

@@ -210,11 +210,16 @@ class Tracer(Typed):
             exact = self.decided()
             return exact.for_display() if type(exact) is Tracer else exact
         trace, atom = this_trace(), self.atom
-        if atom.depth > 0:
-            return repr(self)
+        if (token := self.shown_later(str)) or atom.depth > 0:
+            return token or repr(self)
         if not trace.is_static(atom):
             trace.only_this_call("a traced value is formatted as text")
         return self.as_plain(trace.peek(atom))
+
+    def shown_later(self, show: Callable[[Any], str]) -> str | None:
+        """Inside a rolled loop, what stands for `show` of the value."""
+        trace, scope = active_trace(), self.cell.scope
+        return trace.show_later(show, [self]) if trace and scope.is_open and scope.root is trace else None
 
     def _refusal(self, purpose: str) -> UnsupportedError:
         return UnsupportedError(
@@ -223,9 +228,13 @@ class Tracer(Typed):
         )
 
     def __repr__(self) -> str:
+        if token := self.shown_later(repr):
+            return token
         return repr(self.for_display()) if self._has_value() else f"<traced {self.type}>"
 
     def __str__(self) -> str:
+        if token := self.shown_later(str):
+            return token
         return str(self.for_display()) if self._has_value() else repr(self)
 
     def _has_value(self) -> bool:

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+import types
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from fad.errors import ArgumentError, EscapedTracerError, UnsupportedError
+from fad import ops
+from fad.errors import ArgumentError, EscapedTracerError, RollingError, Source, UnsupportedError
 from fad.tape import Atom, Builder, current
 from fad.tape.builder import state
+
+clock = itertools.count()
+_NO_TWINS: Mapping[Any, Any] = types.MappingProxyType({})
 
 
 class Step(Protocol):
@@ -23,7 +29,19 @@ class Step(Protocol):
 class Cell:
     """The memory of one NumPy array, which all its views share."""
 
-    __slots__ = ("is_aliased", "on_write", "original", "read_only", "scope", "value", "version")
+    __slots__ = (
+        "is_aliased",
+        "is_input",
+        "on_write",
+        "original",
+        "outdated_by",
+        "read_at",
+        "read_only",
+        "scope",
+        "twins",
+        "value",
+        "version",
+    )
 
     def __init__(self, value: Atom) -> None:
         self.value = value
@@ -33,6 +51,11 @@ class Cell:
         self.on_write: Callable[[Cell], None] | None = None  # tells inputs that overlap this one
         self.is_aliased: Callable[[], bool] = bool  # whether there are any
         self.original: Any = None  # the array that this one stands for while that is differentiated
+        self.is_input = False
+        # The cells that are this same memory on some paths only, each with the loop or branch that decides.
+        self.twins: Mapping[Cell, Source | None] = _NO_TWINS
+        self.outdated_by: UncertainAlias | None = None  # once a twin has been written
+        self.read_at = -1
 
     def check_alive(self) -> None:
         if not self.scope.is_open or state.builder is None or state.builder.root is not self.scope.root:
@@ -46,7 +69,9 @@ class Cell:
 
     def read(self, steps: Sequence[Step]) -> Atom:
         self.check_alive()
-        value = self.value
+        if self.outdated_by:
+            raise self.outdated_by.error()
+        value, self.read_at = self.value, next(clock)
         for step in steps:
             value = step.read(value)
         return value
@@ -55,13 +80,15 @@ class Cell:
         self.check_alive()
         if self.read_only:
             raise ArgumentError("assignment destination is read-only.", "Write into a copy of the array.")
-        if self.scope is not current():
+        if self.scope is not current() and not admit(self):
             raise UnsupportedError(
                 "an array from outside is updated in place inside a compiled loop, a branch of fad.cond, "
                 "fad.vmap, fad.checkpoint or a custom rule.",
                 "Pass the array in, as part of the carry for a loop, and return its new value.",
             )
-        bases = [self.value]
+        for twin, source in self.twins.items():
+            twin.outdate(UncertainAlias(source))
+        bases = [self.read(()) if steps else self.value]
         for step in steps[:-1]:
             bases.append(step.read(bases[-1]))
         for step, base in reversed(list(zip(steps, bases, strict=False))):
@@ -70,6 +97,76 @@ class Cell:
         self.version += 1
         if self.on_write:
             self.on_write(self)
+
+    def outdate(self, cause: UncertainAlias) -> None:
+        """For memory that may have been written by another name. That is harmless if nothing reads it again."""
+        if self.is_input or self.original is not None:
+            raise cause.error()
+        if self.scope.is_open:
+            admit(self)
+            self.outdated_by = cause
+
+    def pair_with(self, other: Cell, source: Source | None) -> None:
+        if other is not self:
+            for a, b in ((self, other), (other, self)):
+                a.twins = a.twins or {}
+                a.twins[b] = source  # type: ignore[index]
+
+
+class UncertainAlias(NamedTuple):
+    source: Source | None
+
+    def error(self) -> RollingError:
+        return RollingError(
+            "an array is updated in place while another name may stand for the same array, depending on "
+            "the path taken.",
+            self.source,
+        )
+
+
+class Region(Builder):
+    """A step of one of Python's loops, or an arm of one of its branches. It may write to the cells around it."""
+
+    def __init__(self, parent: Builder) -> None:
+        super().__init__(parent)
+        self.began = next(clock)
+        self.journal: dict[Cell, tuple[Atom, int, UncertainAlias | None]] = {}
+
+    def swap(self) -> None:
+        """Exchanges what those cells hold for what the journal does, so as to undo the writes or redo them."""
+        for cell, kept in self.journal.items():
+            self.journal[cell] = cell.value, cell.version, cell.outdated_by
+            cell.value, cell.version, cell.outdated_by = kept
+
+
+def admit(cell: Cell) -> bool:
+    """Says whether a cell may be written here, and notes what it holds if it belongs further out."""
+    region = builder = current()
+    while builder is not cell.scope and isinstance(builder, Region):
+        builder = builder.parent  # type: ignore[assignment]
+    if (
+        builder is cell.scope
+        and isinstance(region, Region)
+        and region is not builder
+        and cell not in region.journal
+    ):
+        if cell.is_aliased():
+            raise UnsupportedError("an array that shares memory with another input is updated in place.")
+        region.journal[cell] = cell.value, cell.version, cell.outdated_by
+    return builder is cell.scope
+
+
+class Row(NamedTuple):
+    """An item of a list that a rolled loop has filled, which lies in one array with the others."""
+
+    position: int
+
+    def read(self, base: Atom) -> Atom:
+        spans = [range(self.position, self.position + 1), *map(range, base.shape[1:])]
+        return ops.reshape(ops.window(base, spans), base.shape[1:])
+
+    def write(self, base: Atom, view: Atom) -> Atom:
+        raise RollingError("an array is updated in place after a loop has put it into a list.", None)
 
 
 @dataclass(frozen=True)

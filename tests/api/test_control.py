@@ -375,7 +375,7 @@ def test_an_index_out_of_range_inside_a_loop(backend):
         (lambda x: fad.cond(x > 0, lambda: 1, lambda: 2), ValueError, "one truth value"),
         (lambda x: fad.scan(lambda c, t: (c, t), 0, (x, x[1:])), ValueError, r"\[1\]"),
         (
-            lambda x: fad.scan(lambda c, t: (c if t > 0 else -c, t), 0, x),
+            lambda x: fad.scan(lambda c, t: ({1: c}[int(t)], t), 0, x),
             TypeError,
             "differs between the steps",
         ),

@@ -1,5 +1,6 @@
 """Python's control flow on traced values: guards, the limit on paths, and errors that reach their handlers."""
 
+import itertools
 import math
 import tracemalloc
 
@@ -60,14 +61,11 @@ def test_int_as_an_index_needs_no_guard(backend):
 
 def test_paths_past_the_limit_are_interpreted_with_one_warning():
     def power(x, n):
-        total = 1.0
-        for _ in range(n):
-            total = total * x
-        return total
+        return math.prod([x] * n)
 
     gradient = fad.grad(power)
     built = lambda: gradient.cache_info().compiles + gradient.cache_info().disk_hits
-    with pytest.warns(fad.PerformanceWarning, match=r"(?s)power.*range\(n\).*fad.while_loop") as caught:
+    with pytest.warns(fad.PerformanceWarning, match=r"(?s)power.*\[x\] \* n.*fad.while_loop") as caught:
         for n in range(1, MAX_PATHS + 6):
             assert gradient(2.0, n) == n * 2.0 ** (n - 1)
     assert len(caught) == 1 and built() == MAX_PATHS
@@ -214,7 +212,7 @@ def test_a_branch_that_rounding_decides(measure, backend):
 
 def heat(u, steps, every):
     total = 0.0
-    for step in range(1, steps + 1):
+    for step in itertools.islice(itertools.count(1), steps):  # which is unrolled
         u = u + 0.1 * (np.roll(u, 1) - 2 * u + np.roll(u, -1))
         total = total + u @ u
         if step % every == 0 and not np.isfinite(u).all():

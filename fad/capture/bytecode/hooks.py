@@ -21,6 +21,7 @@ from fad.capture.state.kinds import MISSING, is_inert
 from fad.capture.state.origins import Origin
 from fad.capture.state.values import plain_type
 from fad.capture.state.watcher import Watcher, active_watcher
+from fad.errors import RollingError
 from fad.trace.tracer import Tracer
 
 _NUMBERS = (int, float)
@@ -173,6 +174,8 @@ def identity(site: Site, a: Any, b: Any) -> bool:
     are_bools = all(type(x) in (bool, np.bool_) or (type(x) is Tracer and x.dtype == bool) for x in (a, b))
     if are_bools and plain_type(a) is plain_type(b) and plain_type(a) is not np.ndarray:
         return (bool(a) == bool(b)) != site.name
+    if type(a) is Tracer and type(b) is Tracer and b.cell in a.cell.twins:
+        raise RollingError("whether two arrays are the same depends on the path taken.", a.cell.twins[b.cell])
     watcher = None if a is b or a is None or b is None else active_watcher()
     return (watcher.are_one(a, b) if watcher else a is b) != site.name
 

@@ -16,6 +16,10 @@ from fad.capture.calls import reflection, untraced
 from fad.capture.calls.reports import displayed
 from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
+from fad.capture.rolling import forms, lists, numbers, sequences, texts
+from fad.capture.rolling.lists import Stacked
+from fad.capture.rolling.sequences import Span, Walk
+from fad.capture.rolling.state import Outgrown, scope
 from fad.capture.state import subclasses
 from fad.capture.state.attributes import special
 from fad.capture.state.holders import Holder, Items
@@ -58,8 +62,13 @@ def binary(watcher: Watcher, stem: str, a: Any, b: Any) -> Any:
     if watcher.promote:
         a, b = watcher.promote(stem, a, b)
     if type(a) in OPERANDS and type(b) in OPERANDS:
-        return canonical(watcher.unaudited(operation, a, b))
-    if type(a) is str:
+        result = canonical(watcher.unaudited(operation, a, b))
+        return numbers.note_mixed(watcher, stem, a, b, result) if watcher.rolling.mixed else result
+    if type(a) is str and stem.endswith("mod") and (text := texts.formatted(watcher.rolling, a, b)):
+        return text
+    if type(a) is Stacked:
+        return operation(a, iterable(watcher, b))
+    if type(a) is str and type(b) is not str:
         reflection.note_contents(watcher, b)
     if type(a) in SIMPLE and type(b) in SIMPLE:
         if type(a) is str and stem.endswith("mod"):
@@ -149,8 +158,9 @@ def load_item(watcher: Watcher, container: Any, key: Any, site: Site | None = No
         is_constant = container.dtype.kind not in "biufc"
         container, key = (container, mapped(_index, key)) if is_constant else (lift(container), key)
     elif kind in (list, tuple) and type(key) is Tracer and key.atom.depth > 0:
-        return _pick(container, key)
-    if kind in SIMPLE or isinstance(container, type):
+        return lists.picked(watcher, container, key) if scope() else _pick(container, key)
+    texts.refuse_reading(container)
+    if kind in SIMPLE or kind is Stacked or isinstance(container, type):
         item = container[key]
         return canonical(item) if type(container) is Tracer else item  # a plain array's view stays one
     method = None if kind in CONTAINERS else special(watcher, container, "__getitem__")
@@ -177,6 +187,8 @@ def store_item(watcher: Watcher, container: Any, key: Any, value: Any) -> None:
     container, key = _held(watcher, container), mapped(decided, key)
     if type(container) is Tracer or (type(container) is np.ndarray and container.dtype != object):
         key, value = frames.unlabelled(watcher, (key, value))
+    if type(container) is list and type(key) is Tracer and key.atom.depth > 0 and scope():
+        raise Outgrown(container, forms.generalised(watcher, value))
     if issubclass(type(container), Holder):
         key = _key(key)
         if value is not MISSING and (not isinstance(container, Items) or container.has_entry(key, True)):
@@ -185,7 +197,7 @@ def store_item(watcher: Watcher, container: Any, key: Any, value: Any) -> None:
             return
         container = container.whole()
     if id(container) in watcher.names and type(container) not in (Tracer, Labelled):
-        watcher.note_effect()
+        watcher.note_effect(can_undo=type(container) in CONTAINERS)
     name, given = ("__delitem__", ()) if value is MISSING else ("__setitem__", (value,))
     if type(container) is dict:
         key = _key(key)
@@ -195,7 +207,7 @@ def store_item(watcher: Watcher, container: Any, key: Any, value: Any) -> None:
             f"a traced value is written into an array of {container.dtype} that fad does not track.",
             "Create an array of floats inside the function, or pass one as an argument.",
         )
-    is_simple = type(container) in SIMPLE or type(container) in CONTAINERS
+    is_simple = type(container) in SIMPLE or type(container) in (*CONTAINERS, Stacked)
     method = None if is_simple else special(watcher, container, name)
     if method:
         method(key, *given)
@@ -208,7 +220,9 @@ def iterable(watcher: Watcher, value: Any) -> Any:
     kind = type(value)
     if kind is Tracer:
         subclasses.check_inherited(watcher, value, "__iter__")
-        return map(canonical, value)
+        return sequences.rows(watcher, value)
+    if kind in (Walk, Span, Stacked):
+        return value
     if kind in SIMPLE or (kind.__module__ in ("builtins", "itertools") and id(value) not in watcher.captured):
         return value
     start = special(watcher, value, "__iter__")

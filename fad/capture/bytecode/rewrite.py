@@ -7,13 +7,15 @@ same stack layout in every version of Python. The copy keeps the original's file
 from __future__ import annotations
 
 import dis
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from bytecode import Bytecode, FreeVar, Instr
+from bytecode import Bytecode, CellVar, FreeVar, Instr, Label, TryBegin
 from bytecode.instr import InstrLocation
 
 from fad.capture.bytecode import opcodes
@@ -56,6 +58,32 @@ class Site:
         return (self.varies or self._changes > 1) and abs(value) < 2**62
 
 
+@dataclass(eq=False)
+class Entry:
+    """What it takes to run a function block by block instead, as rolling its loops and branches needs."""
+
+    code: CodeType  # a copy of the original, which must be free to go
+    items: list[Any]
+    depths: dict[TryBegin, Any]  # of the stack, for each handler
+    in_library: bool
+    has_loop: bool
+    resumable: Any = None  # once it is built, or False if it cannot be
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        code = self.code
+        starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+        return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+
+    @property
+    def is_generator(self) -> bool:
+        return bool(self.code.co_flags & inspect.CO_GENERATOR)
+
+
+def marked(code: CodeType, *notes: Any) -> CodeType:
+    return code.replace(co_consts=(*code.co_consts, *notes, _HOOKED))
+
+
 def is_hooked(code: CodeType) -> bool:
     return bool(code.co_consts) and code.co_consts[-1] is _HOOKED
 
@@ -71,7 +99,7 @@ def hooked(code: CodeType, in_library: bool) -> CodeType:
     return _copies[id(code)]
 
 
-def _through(site: Any, count: int) -> list[Instr]:
+def through(site: Any, count: int) -> list[Instr]:
     """Replaces the top `count` values of the stack by what the site makes of them."""
     subscript = Instr("BINARY_OP", _OPERATORS.index("[]")) if _VERSION >= (3, 14) else Instr("BINARY_SUBSCR")
     return [Instr("BUILD_TUPLE", count), Instr("LOAD_CONST", site), Instr("SWAP", 2), subscript]
@@ -80,7 +108,7 @@ def _through(site: Any, count: int) -> list[Instr]:
 def _replacing(site: Site, depth: int) -> list[Instr]:
     """Replaces one value further down the stack."""
     swap = lambda: [Instr("SWAP", depth)] if depth > 1 else []
-    return [*swap(), *_through(site, 1), *swap()]
+    return [*swap(), *through(site, 1), *swap()]
 
 
 def _as_callee(is_called: bool) -> list[Instr]:
@@ -168,7 +196,7 @@ def _refuse_unknown(code: CodeType, items: Sequence[Any]) -> None:
 
 def _rewrite(code: CodeType, captured: frozenset[str], in_library: bool) -> CodeType:
     """`captured` names the free variables whose cells were made outside the trace."""
-    program = Bytecode.from_code(code)
+    program = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
     items: list[Any] = list(program)
     _refuse_unknown(code, items)
     written = {str(getattr(i.arg, "name", i.arg)) for i in items if _name(i) in _NAMED_STORES}
@@ -185,11 +213,55 @@ def _rewrite(code: CodeType, captured: frozenset[str], in_library: bool) -> Code
     for item in rewritten:
         if isinstance(item, Instr):
             item.location = _encodable(item.location)
-    program[:] = rewritten
-    copy = program.to_code()
     # A class body reads globals by an instruction that has no hook, so it is left for the audit to find.
     is_complete = not any(_name(item) in opcodes.UNHOOKED_READS for item in items)
-    return copy.replace(co_consts=(*copy.co_consts, _HOOKED)) if is_complete else copy
+    entry = _entry(code, rewritten, in_library) if is_complete else None
+    start = 1 + next(n for n, item in enumerate(rewritten) if _name(item) == "RESUME")
+    detour = _detour(entry, rewritten[start - 1].location) if entry and not entry.is_generator else []
+    program[:] = [*rewritten[:start], *detour, *rewritten[start:]]
+    copy = program.to_code()
+    return marked(copy, entry) if is_complete else copy
+
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_SEE_THE_FRAME = frozenset(
+    {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe", "breakpoint"}
+)
+_STEERING = ("POP_JUMP", "JUMP_IF", "UNARY_NOT", "TO_BOOL", "CONTAINS_OP", "PUSH_EXC_INFO")
+
+
+def _entry(code: CodeType, items: list[Any], in_library: bool) -> Entry | None:
+    names = {_name(item) for item in items}
+    has_loop = any(
+        "BACKWARD" in name or name == "FOR_ITER" for name in names - {"JUMP_BACKWARD_NO_INTERRUPT"}
+    )
+    is_expression = code.co_name == "<genexpr>" and code.co_flags & _SUSPENDS == inspect.CO_GENERATOR
+    if (code.co_flags & _SUSPENDS and not is_expression) or not _SEE_THE_FRAME.isdisjoint(code.co_names):
+        return None
+    if not (
+        code.co_flags & inspect.CO_OPTIMIZED and (has_loop or any(n.startswith(_STEERING) for n in names))
+    ):
+        return None
+    depths = {item: item.stack_depth for item in items if isinstance(item, TryBegin)}
+    return Entry(code.replace(co_consts=code.co_consts), items, depths, in_library, has_loop)
+
+
+def _detour(entry: Entry, location: InstrLocation | None) -> list[Any]:
+    """Hands the arguments and the free variables' cells to the driver, if that wants the call."""
+    code, native = entry.code, Label()
+    loads = [
+        Instr("LOAD_DEREF", CellVar(name)) if name in code.co_cellvars else Instr("LOAD_FAST", name)
+        for name in entry.arguments
+    ]
+    loads += [
+        Instr("LOAD_FAST" if _VERSION >= (3, 13) else "LOAD_CLOSURE", FreeVar(x)) for x in code.co_freevars
+    ]
+    skip = Instr("POP_JUMP_IF_FALSE" if _VERSION >= (3, 12) else "POP_JUMP_FORWARD_IF_FALSE", native)
+    driven = [*loads, *through(Site("drive", entry), len(loads)), Instr("RETURN_VALUE")]
+    detour = [*through(Site("is_driven", entry), 0), skip, *driven]
+    for instruction in detour:
+        instruction.location = _encodable(location)
+    return [*detour, native]
 
 
 _NAMED_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
@@ -206,10 +278,10 @@ def _hooks_for(
         site = Site(
             hook, key, not is_called and _is_lazy(items[n + 1 : n + 16]), key in written or is_updated
         )
-        return [*_through(site, count), *_as_callee(is_called)]
+        return [*through(site, count), *_as_callee(is_called)]
 
     def store(hook: str, count: int, key: Any = None) -> list[Instr]:
-        return [*_through(Site(hook, key), count), Instr("POP_TOP")]
+        return [*through(Site(hook, key), count), Instr("POP_TOP")]
 
     if depth := _callee_depth(items, n):
         after = n + 1 + (name == "PRECALL")
@@ -246,11 +318,11 @@ def _hooks_for(
             return store("delete_item", 2)
         case "BINARY_OP":
             symbol = _OPERATORS[arg]
-            return _through(Site("binary", STEMS.get(symbol) or "i" + STEMS[symbol[:-1]]), 2)
+            return through(Site("binary", STEMS.get(symbol) or "i" + STEMS[symbol[:-1]]), 2)
         case "UNARY_NEGATIVE":
-            return _through(Site("negative"), 1)
+            return through(Site("negative"), 1)
         case "IS_OP":
-            return _through(Site("identity", bool(arg)), 2)
+            return through(Site("identity", bool(arg)), 2)
         case "COMPARE_OP" | "CONTAINS_OP":
             return [*_replacing(Site("examined"), 2), *_replacing(Site("examined", name), 1), item]
         case "FORMAT_WITH_SPEC":
@@ -258,11 +330,11 @@ def _hooks_for(
         case "FORMAT_VALUE" | "FORMAT_SIMPLE" | "CONVERT_VALUE":
             return [*_replacing(Site("examined"), 2 if name == "FORMAT_VALUE" and arg & 4 else 1), item]
         case "MATCH_CLASS":
-            return _through(Site("match_class", arg), 3)
+            return through(Site("match_class", arg), 3)
         case "GET_ITER" | "GET_YIELD_FROM_ITER" | "UNPACK_SEQUENCE" | "UNPACK_EX" | "LIST_EXTEND":
-            return [*_through(Site("iterable"), 1), item]
+            return [*through(Site("iterable"), 1), item]
         case "BEFORE_WITH":
-            return [*_through(Site("manager"), 1), item]
+            return [*through(Site("manager"), 1), item]
         case "COPY" if _name(items[n + 1]) == "LOAD_SPECIAL":
-            return [*_through(Site("manager"), 1), item]
+            return [*through(Site("manager"), 1), item]
     return None

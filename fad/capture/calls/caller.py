@@ -20,6 +20,7 @@ from fad.capture.calls.maths import MATHS, call_maths
 from fad.capture.calls.substitutes import SUBSTITUTES
 from fad.capture.pandas import frames, queries
 from fad.capture.pandas.labelled import Labelled, is_pandas
+from fad.capture.rolling import reporting
 from fad.capture.state import attributes, origins, trees
 from fad.capture.state.attributes import Member, special
 from fad.capture.state.kinds import MISSING, class_entry, is_compiled
@@ -36,7 +37,7 @@ _HOLDING_CODE = (types.FunctionType, types.MethodType, functools.partial, static
 _CACHED = type(functools.cache(len))
 
 # These run no code of the user's, or have to be called from the user's own frame.
-_UNTOUCHED = frozenset({super, range, slice, callable, divmod, property, logging.getLogger})
+_UNTOUCHED = frozenset({super, slice, callable, divmod, property, logging.getLogger})
 _UNWATCHED = frozenset({globals, locals, eval, exec, sys._getframe, inspect.currentframe, inspect.stack})
 _LOGGING = frozenset({"debug", "info", "warning", "error", "critical", "exception", "log"})
 
@@ -53,6 +54,9 @@ class Caller(Watcher):
         if type(function) in _LASTING or (is_builtin and function not in _UNWATCHED):
             self.routes[id(function)] = function, route
         return route
+
+    def append_later(self, holder: Any, items: list[Any]) -> None:  # type: ignore[override]
+        reporting.extend(self, holder, items)
 
     def adopt(self, value: Any, source: str, varies: bool = False) -> Any:
         if is_pandas(value):
@@ -110,7 +114,7 @@ class Caller(Watcher):
         if issubclass(kind, BaseException):
             return functools.partial(reports.exception, kind)
         if (kind.__module__, kind.__name__) == ("numba.misc.special", "prange"):
-            return range
+            return self.callee(range)
         is_record = origin is Origin.NUMERIC and issubclass(kind, dict | tuple)  # such as OptimizeResult
         return self._by_origin(kind, Origin.STRUCTURAL if origin is Origin.USER or is_record else origin)
 
@@ -169,7 +173,7 @@ class Caller(Watcher):
         if name == "__call__" and isinstance(bound, type):
             return functools.partial(self.instantiate, bound)
         if id(bound) in self.names and name in standard.MUTATORS:
-            self.note_effect()
+            self.note_effect(can_undo=True)
         origin = Origin.FOREIGN if id(bound) in self.captured else origins.of(method)
         is_inherited = origin is Origin.USER  # from dict or Exception, say
         is_inherited &= origins.of(type(bound).__mro__[-2]) is Origin.STRUCTURAL

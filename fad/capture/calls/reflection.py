@@ -11,6 +11,7 @@ import types
 from collections.abc import Callable
 from typing import Any, cast, get_args
 
+from fad.capture.rolling import texts
 from fad.capture.state import kinds, origins
 from fad.capture.state.kinds import class_entry, describe, is_inert
 from fad.capture.state.origins import Origin
@@ -57,6 +58,7 @@ def format_map(watcher: Watcher, template: str, mapping: Any, /) -> str:
 
 def note_contents(watcher: Watcher, value: Any) -> None:
     """Before a value is compared or shown. A SimpleNamespace then reads all of its attributes, in C."""
+    texts.refuse_reading(value)
     if watcher.has_namespaces:
         for item in inside(value):
             if issubclass(type(item), types.SimpleNamespace) and id(item) in watcher.captured:

@@ -20,8 +20,10 @@ import numpy as np
 
 from fad.capture.bytecode.operators import SIMPLE, iterable
 from fad.capture.calls import reflection, trusted
+from fad.capture.rolling import hooks as rolled
+from fad.capture.rolling import sequences, texts
 from fad.capture.state import origins
-from fad.capture.state.kinds import describe
+from fad.capture.state.kinds import MISSING, describe
 from fad.capture.state.origins import Origin
 from fad.capture.state.values import inside, mapped
 from fad.capture.state.watcher import Watcher
@@ -53,6 +55,7 @@ _ITERATING = {
     itertools.product,
     itertools.chain,
 }
+_CONSUMING = {list, tuple, sorted}
 _FUNCTION_FIRST = {
     *(
         map,
@@ -75,11 +78,19 @@ def is_among(function: Any, functions: Container[Any]) -> bool:
 def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function is operator.call and args:
         return watcher.callee(args[0])(*args[1:], **kwargs)
+    texts.refuse_reading(getattr(function, "__self__", None))
+    if len(args) == 1 and is_among(function, _CONSUMING):
+        args = (rolled.collected(watcher, args[0]),)
+    elif len(args) == 1 and is_among(function, (any, all)):
+        if (found := rolled.tested(watcher, args[0], function is any)) is not MISSING:
+            return found
+    elif function is itertools.product and (grid := sequences.grid(watcher, args, **kwargs)):
+        return grid
     if function is iter and len(args) == 2:
         args = (watcher.callee(args[0]), args[1])
     elif function is contextlib._GeneratorContextManager or (is_among(function, _FUNCTION_FIRST) and args):
-        sequences = 2 if function is functools.reduce else len(args)
-        args = (watcher.callee(args[0]), *(_items(watcher, x) for x in args[1:sequences]), *args[sequences:])
+        count = 2 if function is functools.reduce else len(args)
+        args = (watcher.callee(args[0]), *(_items(watcher, x) for x in args[1:count]), *args[count:])
     elif is_among(function, _ITERATING) or (function is iter and len(args) == 1):
         args = tuple(_items(watcher, x) for x in args)
     elif is_among(function, (itertools.accumulate, itertools.groupby)) and len(args) > 1:

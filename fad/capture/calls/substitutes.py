@@ -26,18 +26,27 @@ from fad.capture.calls.complex_maths import make_complex
 from fad.capture.calls.maths import real
 from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
+from fad.capture.rolling import hooks as rolled
+from fad.capture.rolling import sequences, texts
+from fad.capture.rolling.lists import Stacked
+from fad.capture.rolling.numbers import extreme
+from fad.capture.rolling.sequences import Span
+from fad.capture.rolling.state import scope
+from fad.capture.rolling.stepping import SHORT
 from fad.capture.state import attributes, subclasses, trees
 from fad.capture.state.attributes import special
 from fad.capture.state.copies import copied
 from fad.capture.state.kinds import CONTAINERS, MISSING, is_inert, refuse_frame
 from fad.capture.state.values import canonical, inside, mapped, plain_type
 from fad.capture.state.watcher import Watcher
+from fad.errors import UnsupportedError
 from fad.numpy.arrays.shapes import with_layout
 from fad.numpy.protocol import numbers, undecided
 from fad.numpy.protocol.operators import is_stand_in
 from fad.tape import FLOAT
 from fad.tape.dtypes import is_supported
-from fad.trace.lifting import is_ordered, is_weak, lift, wrap
+from fad.tape.sizes import capacity
+from fad.trace.lifting import is_ordered, is_row, is_weak, lift, wrap
 from fad.trace.trace import suspended
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer
 
@@ -57,11 +66,15 @@ def _replaces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., A
 
 @_replaces(type)
 def _type(watcher: Watcher, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and type(args[0]) in (Stacked, Span):
+        return args[0].plain_type
     return attributes.class_of(watcher, args[0]) if len(args) == 1 else type(*args, **kwargs)
 
 
 @_replaces(isinstance)
 def _isinstance(watcher: Watcher, value: Any, kinds: Any) -> bool:
+    if type(value) in (Stacked, Span):
+        return reflection.is_subclass(watcher, value.plain_type, kinds)
     is_traced = type(value) is Tracer or is_stand_in(value)
     if not is_traced:
         return reflection.is_instance(watcher, value, kinds)
@@ -185,6 +198,9 @@ def _converting(function: Any, method: str, traced: Callable[[Tracer], Any] | No
     def substitute(watcher: Watcher, *args: Any, **kwargs: Any) -> Any:
         if args and type(args[0]) is Tracer and traced and len(args) == 1:
             return canonical(traced(args[0]))
+        if function is len and args and type(args[0]) in (Stacked, Span):
+            return args[0].size()
+        texts.refuse_reading(args[0] if args and function is not str else None)
         hook = special(watcher, args[0], method) if len(args) == 1 and type(args[0]) not in SIMPLE else None
         return hook() if hook else canonical(function(*args, **kwargs))
 
@@ -193,7 +209,7 @@ def _converting(function: Any, method: str, traced: Callable[[Tracer], Any] | No
 
 _converting(float, "__float__", lambda x: numbers.number(real(x)))
 _converting(int, "__int__", numbers.whole)
-_converting(bool, "__bool__")
+_converting(bool, "__bool__", lambda x: rolled.truth(None, x))
 _converting(abs, "__abs__")
 _converting(len, "__len__", lambda x: x.shape[0] if x.ndim else len(x))
 _converting(round, "__round__")
@@ -239,6 +255,16 @@ SUBSTITUTES[operator.getitem] = operators.load_item
 
 @_replaces(sum)
 def _sum(watcher: Watcher, items: Any, /, start: Any = 0) -> Any:
+    if (total := rolled.summed(watcher, items, start)) is not MISSING:
+        return total
+    is_long = (
+        type(items) in (Tracer, list)
+        and (capacity(items.shape[0]) if type(items) is Tracer and items.ndim else len(items)) > SHORT
+    )
+    if is_long and (type(items) is Tracer or is_row(items[-1])) and (whole := lift(items)).dtype.kind in "fc":
+        total = canonical(FUNCTIONS[np.sum](whole, axis=0))
+        is_python = type(items) is list and all(map(is_weak, items))
+        return operators.binary(watcher, "add", start, numbers.number(total.atom) if is_python else total)
     items = list(iterable(watcher, items))
     if all(type(item) in (int, float) for item in items):
         return sum(items, start)
@@ -251,11 +277,30 @@ def _is_double(value: Any) -> bool:
     return type(value) in (float, np.float64) or (type(value) is int and abs(value) < 2**53)
 
 
+def _extreme_of_many(function: Any, items: list[Any]) -> Any:
+    """The first of the best. As in Python, a NaN wins only if it comes first."""
+    whole: Any = lift(items)
+    others = np.where(np.isnan(whole), np.inf if function is min else -np.inf, whole)
+    best = np.where(
+        np.isnan(whole[0]), whole[0], whole[(np.argmin if function is min else np.argmax)(others)]
+    )
+    return wrap(best.atom, Kind.NUMBER if all(map(is_weak, items)) else Kind.SCALAR)  # type: ignore[attr-defined]
+
+
 def _extreme(function: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     """min or max. Among doubles it selects rather than branches, so that one program serves all values."""
 
     def substitute(watcher: Watcher, *args: Any, **options: Any) -> Any:
-        items = list(iterable(watcher, args[0]) if len(args) == 1 else args)
+        items = list(iterable(watcher, rolled.collected(watcher, args[0])) if len(args) == 1 else args)
+        if (
+            len(items) > SHORT
+            and is_row(items[-1])
+            and not options.get("key")
+            and all(map(_is_double, items))
+        ):
+            return _extreme_of_many(function, items)
+        if scope() and not options.get("key") and (best := extreme(watcher, beats, items)) is not None:
+            return best
         if options.get("key") or not (all(map(_is_double, items)) and any(type(x) is Tracer for x in items)):
             return standard.call(watcher, function, *([items] if len(args) == 1 else args), **options)
         kinds = {None if undecided.is_undecided(item) else plain_type(item) for item in items}
@@ -280,8 +325,25 @@ SUBSTITUTES[max] = _extreme(max, operator.gt)
 # ---- Iteration and output
 
 
+@_replaces(range)
+def _range(watcher: Watcher, *ends: Any) -> Any:
+    atoms = [end.atom for end in ends if type(end) is Tracer and end.dtype.kind in "iu" and not end.shape]
+    return Span(watcher, *ends) if atoms and watcher.trace.sizes.may_vary(atoms) else range(*ends)
+
+
+@_replaces(np.ndindex)
+def _ndindex(watcher: Watcher, *shape: Any) -> Any:
+    extents = shape[0] if len(shape) == 1 and type(shape[0]) is tuple else shape
+    is_plain = all(type(n) is int and n > 0 for n in extents)
+    return (is_plain and sequences.grid(watcher, tuple(map(range, extents)))) or libraries.call(
+        watcher, np.ndindex, *shape
+    )
+
+
 @_replaces(next)
 def _next(watcher: Watcher, iterator: Any, default: Any = MISSING) -> Any:
+    if any(id(iterator) in snapshot.fragile for snapshot in watcher.rolling.snapshots):
+        raise UnsupportedError("it advances an iterator from outside.")
     advance = special(watcher, iterator, "__next__")
     try:
         return advance() if advance else next(iterator)
@@ -293,6 +355,7 @@ def _next(watcher: Watcher, iterator: Any, default: Any = MISSING) -> Any:
 
 @_replaces(np.fromiter)
 def _fromiter(watcher: Watcher, iter: Any, dtype: Any, count: int = -1) -> Any:
+    iter = rolled.collected(watcher, iter) if count < 0 else iter
     items = list(itertools.islice(iterable(watcher, iter), count if count >= 0 else None))
     return libraries.call(watcher, np.fromiter, items, dtype, count)
 

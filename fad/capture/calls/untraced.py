@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import contextlib
 import inspect
+import random
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -14,6 +15,8 @@ import numpy as np
 
 from fad.capture.calls import reports, trusted
 from fad.capture.calls.loans import Loan
+from fad.capture.rolling import draws
+from fad.capture.rolling.state import scope
 from fad.capture.state import origins
 from fad.capture.state.attributes import Member, is_for_library
 from fad.capture.state.kinds import fields_of, is_inert, is_loadable, is_watchable, reachable
@@ -118,6 +121,10 @@ def _is_numpys(function: Any, arguments: Any) -> bool:
 def evaluate(watcher: Watcher, function: Any, arguments: Any, is_pure: bool, outside: list[Any]) -> Any:
     """A pure call on constants and single numbers gets guards on the numbers. Any other holds for one call."""
     trace, name = watcher.trace, shown(function)
+    if scope() and (
+        is_generator(bound := getattr(function, "__self__", None)) or type(bound) is random.Random
+    ):
+        return draws.draw(watcher, function, *arguments)
     tracers = {id(item): item for item in inside(arguments) if type(item) is Tracer}
     varying = [tracer for tracer in tracers.values() if not trace.is_static(tracer.atom)]
     needs_original = getattr(function, "__name__", "") in _BY_ADDRESS and _is_numpys(function, arguments)

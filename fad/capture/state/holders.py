@@ -14,6 +14,7 @@ from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from fad.capture.bytecode.rewrite import Site
+from fad.capture.rolling.state import scope
 from fad.capture.state.kinds import (
     MISSING,
     class_entry,
@@ -23,7 +24,7 @@ from fad.capture.state.kinds import (
     is_long_data,
     own_attribute,
 )
-from fad.errors import Source, user_source
+from fad.errors import RollingError, Source, UnsupportedError, user_source
 from fad.trace.tracer import Tracer
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ class Holder:
 
     def set(self, key: Any, value: Any) -> None:
         """MISSING deletes the entry."""
-        self.watcher.note_effect()
+        self.watcher.note_effect(can_undo=True)
         self.source = user_source()
         if self.shadow is None:
             self.written[key] = value
@@ -100,9 +101,14 @@ class Holder:
 
     def whole(self) -> Any:
         if self.shadow is None:
+            snapshots = self.watcher.rolling.snapshots
+            if snapshots and self.is_changed:
+                raise UnsupportedError("it changes a captured object, and also reads all of it.")
             self._make_shadow()
             self.watcher.own(self.shadow)
             self.watcher.names[id(self.shadow)] = self.name
+            for snapshot in snapshots:
+                snapshot.add([self.shadow])
         return self.shadow
 
     def _make_shadow(self) -> None:
@@ -140,6 +146,11 @@ class Items(Holder):
     def __init__(self, watcher: Watcher, real: Any, name: str) -> None:
         super().__init__(watcher, real, name)
         self.appended: list[Any] = []
+        self.logged_at: Source | None = None  # a rolled loop that appends to it
+
+    @property
+    def _is_logged(self) -> bool:
+        return self.logged_at is not None or self in self.watcher.rolling.outside
 
     def peek(self, key: Any) -> Any:
         return self.real[key]
@@ -149,7 +160,9 @@ class Items(Holder):
         if self.shadow is not None or type(self.real) is not list or type(key) is not int:
             return False
         if key < 0:
-            return not (to_write or self.written or self.appended) and -key <= len(self.real)
+            return not (to_write or self.written or self.appended or self._is_logged) and -key <= len(
+                self.real
+            )
         return key < len(self.real)
 
     def append(self, item: Any) -> None:
@@ -157,12 +170,19 @@ class Items(Holder):
 
     def extend(self, items: Iterable[Any]) -> None:
         items = list(items)
-        self.watcher.note_effect()
+        if self.shadow is None and type(self.real) is list and (scope() or self.logged_at):
+            self.watcher.append_later(self, items)
+            return
+        self.watcher.note_effect(can_undo=self.shadow is not None)
         self.source = user_source()
         (self.appended if self.shadow is None else self.shadow).extend(items)
 
     def _make_shadow(self) -> None:
         watcher, script, real = self.watcher, self.watcher.script, self.real
+        if self.logged_at:
+            raise RollingError(
+                "it appends to a list from outside the function, which is then read.", self.logged_at
+            )
         shadow = self.shadow = copy.copy(real)
         if type(real) is collections.deque:
             script.guard(f"{self.name}.maxlen == {script.constant(real.maxlen)}")
@@ -181,7 +201,7 @@ class Items(Holder):
 
     @property
     def is_changed(self) -> bool:
-        return bool(self.appended) or super().is_changed
+        return bool(self.appended) or self._is_logged or super().is_changed
 
 
 class Attributes(Holder):

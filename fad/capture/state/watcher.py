@@ -15,6 +15,7 @@ import numpy as np
 
 from fad.capture.bytecode.rewrite import Site, is_hooked
 from fad.capture.calls.loans import Loan, outdated
+from fad.capture.rolling.state import Rolling, is_rolled_throughout, scope
 from fad.capture.state import kinds
 from fad.capture.state.holders import Attributes, Holder, Items, Members
 from fad.capture.state.kinds import CONTAINERS, MAPPINGS, describe
@@ -37,8 +38,10 @@ class Watcher:
     callee: Callable[[Any], Any]
     hooked: Callable[[Any], Any]
     instantiate: Callable[..., Any]
+    append_later: Callable[..., None]
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, rolling: Rolling) -> None:
+        self.rolling = rolling
         self.inputs, self.trace, self.script = inputs, inputs.trace, Script(inputs.watched)
         self.hidden: list[str] = []
         self.holders: dict[int, Holder] = {}
@@ -132,7 +135,7 @@ class Watcher:
             with suspended():  # a thread's first use of it runs its `__init__`
                 kinds.fields_of(value)
         if not kinds.is_watchable(type(value)):
-            self.only_this_call(f"it uses {describe(value)}, whose contents fad cannot watch")
+            self.trace.only_this_call(f"it uses {describe(value)}, whose contents fad cannot watch")
 
     def _hidden_input(self, value: Any, source: str) -> Tracer:
         name = self.script.variable(source, value)
@@ -266,8 +269,13 @@ class Watcher:
 
     # ---- Effects
 
-    def note_effect(self, what: str = "captured state is changed") -> None:
+    def note_effect(self, what: str = "captured state is changed", can_undo: bool = False) -> None:
+        """Python's own loops and branches may be rolled around an effect that a trial `can_undo`."""
         self.effects += 1
+        if is_rolled_throughout():
+            if can_undo:
+                return
+            raise UnsupportedError(f"{what}.")
         if state.builder is not self.trace:
             raise UnsupportedError(
                 f"{what} inside a compiled loop, a branch of fad.cond, fad.vmap, fad.checkpoint or a custom "
@@ -276,6 +284,8 @@ class Watcher:
             )
 
     def only_this_call(self, reason: str) -> None:
+        if scope():  # before it happens, since a step is traced more often than Python would run it
+            raise UnsupportedError(f"{reason}.")
         self.trace.only_this_call(reason)
 
     def is_changed(self, value: Any, seen: frozenset[int] = frozenset()) -> bool:

@@ -60,13 +60,18 @@ def operate(operation: Any, ufunc: np.ufunc, *operands: Any) -> Tracer:
         values = [ops.cast(x, INDEX) if x.dtype == BOOL else x for x in values]
     if operation in _DIVISIONS:
         require(table.not_equal(values[1], 0), lambda _: DivisionError("division by zero."))
-    if operation is operator.pow and (has_float or assume(values[1] < 0, "the sign of an exponent")):
+    if operation is operator.pow and (has_float or _is_negative(values[1])):
         return number(float_power(*(ops.cast(x, FLOAT) for x in values)))
     result = FUNCTIONS[ufunc](*map(wrap, values)).atom
     if result.dtype == INDEX and not _note_range(operation, values, result) and operation in _SHADOWS:
         exact = _SHADOWS[operation](*(ops.cast(x, FLOAT) for x in values))
         require(table.absolute(exact - ops.cast(result, FLOAT)) < 2.0**62, too_large)
     return number(result)
+
+
+def _is_negative(exponent: Atom) -> bool:
+    least, most = this_trace().range_of(exponent) or (-1, 0)
+    return most < 0 or (least < 0 and bool(assume(exponent < 0, "the sign of an exponent")))
 
 
 def _note_range(operation: Any, values: list[Atom], result: Atom) -> bool:

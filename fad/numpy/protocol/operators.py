@@ -188,6 +188,8 @@ def _round_decimal(x: Tracer, digits: int) -> Tracer:
 
 
 def _format(x: Tracer, specification: str) -> str:
+    if token := x.shown_later(lambda value: format(value, specification)):
+        return token
     return repr(x) if x.atom.depth > 0 else format(x.for_display(), specification)
 
 

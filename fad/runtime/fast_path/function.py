@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from fad.capture.state.script import listed
-from fad.errors import FadError, warn_gradient
+from fad.errors import warn_gradient
+from fad.runtime.conditions import Retrace
 from fad.runtime.tracing import TracedCall
 from fad.trace.tracer import Kind
 
@@ -32,7 +33,7 @@ def fast_path(call: TracedCall, failure: Callable[[Any], Exception | None]) -> C
         *([*claim, *interruptible] if donate else [run]),
         "if type(out) is not tuple:",
         f"    error = {script.constant(failure)}(out)",
-        f"    if not isinstance(error, {script.constant(FadError)}):",
+        f"    if error is None or type(error) is {script.constant(Retrace)}:",
         *_indented(_indented(unclaim)),
         "        if error is None: return MISS",
         "        raise error",

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from fad import ops
-from fad.errors import user_source
+from fad.errors import Source, user_source
 from fad.ops import table
 from fad.ops.elementwise import Cast, where
 from fad.ops.movement import Reshape, Transpose
@@ -53,12 +53,12 @@ def _if_unequal(test: Atom, comparison: Equation) -> Atom:
     return recompute([test], apart, may_change)[0]
 
 
-def watch_branch(test: Atom) -> None:
+def watch_branch(test: Atom, source: Source | None = None) -> None:
     """Notices a test that would come out the other way if no differentiated value equalled anything."""
     for comparison in comparisons_in(test):
         sides = comparison.inputs
         if is_equality(comparison) and _may_be_active(sides) and not any(map(_may_be_flat, sides)):
-            notice = Notice(Concern(*EQUALITY, user_source()), False, any)
+            notice = Notice(Concern(*EQUALITY, source or user_source()), False, any)
             emit(notice, table.not_equal(test, _if_unequal(test, comparison)), *sides)
 
 
@@ -67,7 +67,7 @@ def _starts_without_derivative(active: Sequence[bool]) -> bool:
     return size and not all(carry)
 
 
-def watch_start(test: Atom, carry: Sequence[Atom]) -> None:
+def watch_start(test: Atom, carry: Sequence[Atom], source: Source | None = None) -> None:
     """Notices a loop that takes no step, because a differentiated size is within a tolerance from the start."""
     for comparison in comparisons_in(test):
         if comparison.op in (table.less, table.less_equal):
@@ -75,7 +75,9 @@ def watch_start(test: Atom, carry: Sequence[Atom]) -> None:
                 is_bound = bound.fill is None or 0 < bound.fill <= TOLERANCE
                 if is_bound and _is_size(size) and _may_be_active([size]):
                     is_within = ops.reduce("minimum", (size <= bound) & (bound <= TOLERANCE))
-                    notice = Notice(Concern(*ONLY_COMPARED, user_source()), False, _starts_without_derivative)
+                    notice = Notice(
+                        Concern(*ONLY_COMPARED, source or user_source()), False, _starts_without_derivative
+                    )
                     emit(notice, ~test & is_within, size, *(x for x in carry if x.is_inexact))
 
 

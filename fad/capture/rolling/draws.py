@@ -1,0 +1,119 @@
+"""Random numbers in rolled loops. They are drawn beforehand, in the order that the steps would draw them."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fad import ops
+from fad.capture.rolling.state import Scope, is_rolled_throughout, scope, scopes
+from fad.capture.state import kinds, origins
+from fad.capture.state.values import mapped
+from fad.capture.state.watcher import Watcher
+from fad.errors import UnsupportedError
+from fad.tape import Const, constant
+from fad.tape.dtypes import NUMBERS
+from fad.tape.types import INLINE_CONSTANT
+from fad.trace.lifting import wrap
+from fad.trace.trace import suspended
+from fad.trace.tracer import Kind, Tracer
+
+# One call of these for many numbers gives the same as many calls.
+_IN_BULK = origins.names(
+    "exponential normal random random_sample standard_exponential standard_normal uniform"
+)
+_NO_DRAWS = origins.names("seed set_state setstate shuffle spawn")
+_MOST_BYTES = 2**32
+
+
+@dataclass
+class _Draw:
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    table: (
+        np.ndarray
+    )  # a row for each time that it is reached, which is filled once the outermost loop is rolled
+    count: int
+    done: int = 0
+
+
+def draw(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> Any:
+    """Stands for a call of a generator's method, inside loops that take all of a known number of steps."""
+    around, name = list(scopes())[::-1], function.__name__
+    if not is_rolled_throughout() or any(x.counter is None or x.least != x.most for x in around):
+        raise UnsupportedError("the number of random draws that it makes depends on values.")
+    if name in _NO_DRAWS or "out" in kwargs:
+        raise UnsupportedError(f"it calls a random generator's {name}.")
+    args, kwargs = mapped(
+        lambda x: x.assumed(f"an argument of {name}") if type(x) is Tracer else x, (args, kwargs)
+    )
+    with suspended():
+        example = getattr(copy.deepcopy(function.__self__), name)(*args, **kwargs)
+    if type(example) not in NUMBERS and not kinds.is_loadable(example):
+        raise UnsupportedError(f"it draws {kinds.describe(example)}.")
+    row, count = np.asarray(example), math.prod(x.least for x in around)
+    if count * row.nbytes > _MOST_BYTES:
+        raise UnsupportedError("its random draws are too many to be made beforehand.")
+    table = np.zeros((max(count, INLINE_CONSTANT + 1), *row.shape), row.dtype)
+    around[-1].draws.append(_Draw(function, args, kwargs, table, count))
+    position: Any = constant(0)
+    for x in around:
+        position = position * x.least + x.counter
+    kind = (
+        Kind.ARRAY
+        if type(example) is np.ndarray
+        else Kind.NUMBER
+        if type(example) in NUMBERS
+        else Kind.SCALAR
+    )
+    return wrap(ops.gather(Const(table, table.shape), [position], [0]), kind)
+
+
+def check(inner: Scope, is_sure: bool) -> None:
+    if inner.draws and not is_sure:
+        raise UnsupportedError("the number of random draws that it makes depends on values.")
+
+
+def _each(entries: Sequence[Any]) -> Iterator[_Draw]:
+    for entry in entries:
+        yield from [entry] if isinstance(entry, _Draw) else _each(entry[1])
+
+
+def _make(entries: Sequence[Any]) -> None:
+    for entry in entries:
+        if isinstance(entry, _Draw):
+            entry.table[entry.done] = entry.function(*entry.args, **entry.kwargs)
+            entry.done += 1
+        else:
+            for _ in range(entry[0]):
+                _make(entry[1])
+
+
+def finish(watcher: Watcher, inner: Scope) -> None:
+    if not inner.draws:
+        return
+    entry = inner.least, inner.draws
+    if around := scope():
+        around.draws.append(entry)
+        return
+    each = list(_each([entry]))
+    if any(id(x.function.__self__) not in watcher.seeded for x in each):
+        watcher.only_this_call("it draws from a random generator that it did not seed itself")
+    first = each[0]
+    is_numpys = isinstance(first.function.__self__, np.random.Generator | np.random.RandomState)
+    is_plain = (
+        first.table.ndim == 1
+        and not first.kwargs
+        and len(first.args) <= 2 * (first.function.__name__ in ("normal", "uniform"))
+    )
+    if len(each) == 1 and is_numpys and is_plain and first.function.__name__ in _IN_BULK:
+        first.table[: first.count] = first.function(*first.args, size=first.count)
+    else:
+        with suspended():
+            watcher.unaudited(_make, [entry])

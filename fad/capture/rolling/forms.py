@@ -1,0 +1,263 @@
+"""What the values that one variable takes on different paths have in common, and the tape's values for the rest."""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fad.capture.rolling import texts
+from fad.capture.rolling.heap import are_same, contents_of, is_record
+from fad.capture.rolling.state import Mismatch
+from fad.capture.state import kinds
+from fad.capture.state.kinds import MISSING
+from fad.capture.state.values import canonical
+from fad.capture.state.watcher import Watcher
+from fad.errors import Source, UnsupportedError
+from fad.tape import FLOAT, INDEX, Atom, Shape, Type, current
+from fad.tape.dtypes import NUMBERS, is_supported, promote, yields_to
+from fad.tape.sizes import Size, capacities, padded, ragged
+from fad.trace.lifting import convert, wrap
+from fad.trace.statics import static_key
+from fad.trace.tracer import Kind, Tracer
+from fad.trace.views import Cell
+
+MOST_PARTS = 256  # of a container that differs between paths
+
+
+@dataclass(frozen=True, eq=False)
+class Same:
+    """One object on all paths, or equal constants."""
+
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Same):
+            return False
+        a, b = self.value, other.value
+        return a is b or (type(a) is type(b) and type(a) is not set and static_key(a) == static_key(b))
+
+
+@dataclass(frozen=True)
+class Number:
+    dtype: np.dtype
+    kind: Kind
+    is_mixed: bool = False  # it is Python's on some paths, and NumPy's on others
+
+
+@dataclass(frozen=True)
+class Array:
+    type: Type
+    strides: Shape | None
+
+
+@dataclass(frozen=True)
+class Node:
+    """A container or a record that is made anew."""
+
+    kind: type
+    keys: tuple[Any, ...]
+    parts: tuple[Form, ...]
+
+
+Form = Same | Number | Array | Node | None  # None where there is no value, or none that is read
+
+
+class Leaf(NamedTuple):
+    atom: Atom | None
+    cell: Cell | None  # an array's memory
+
+
+def parts_of(watcher: Watcher, value: Any) -> tuple[tuple[Any, ...], Sequence[Any]] | None:
+    """The keys and the items of a container or a record."""
+    kind = type(value)
+    if kind in (tuple, list) or kinds.is_named_tuple(kind):
+        return (len(value),), value
+    if kind is slice:
+        return (3,), (value.start, value.stop, value.step)
+    if kind is dict or is_record(watcher, value):
+        found: Any = contents_of(value)
+        return tuple(found), list(found.values())
+    return None
+
+
+def rebuilt(watcher: Watcher, kind: type, keys: Sequence[Any], items: Sequence[Any]) -> Any:
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, items)
+    if kind in (list, dict, slice):
+        return (
+            slice(*items)
+            if kind is slice
+            else list(items)
+            if kind is list
+            else dict(zip(keys, items, strict=True))
+        )
+    record = watcher.own(kind() if kind is types.SimpleNamespace else object.__new__(kind))
+    for key, item in zip(keys, items, strict=True):
+        object.__setattr__(record, key, item)
+    return record
+
+
+def is_mutable(kind: type) -> bool:
+    return not issubclass(kind, tuple | slice)
+
+
+def _opened(watcher: Watcher, value: Any, part: Callable[[Any], Form]) -> Form:
+    """The form that says least about a value, or None if it has to stay the object that it is."""
+    kind = type(value)
+    if kind is Tracer and value.kind is Kind.ARRAY:
+        if any(type(n) is Size and n.depth >= current().depth > 0 for n in value.shape):
+            raise UnsupportedError("it keeps an array whose length differs between steps or branches.")
+        return Array(value.type, value.strides)
+    if kind is Tracer:
+        is_mixed = value.undecided is not None or value.cell.value in watcher.rolling.mixed
+        return Number(value.dtype, value.kind, is_mixed and value.kind is Kind.SCALAR)
+    if kind in NUMBERS:
+        return None if kind is int and not -(2**63) <= value < 2**63 else Number(np.dtype(kind), Kind.NUMBER)
+    if issubclass(kind, np.generic):
+        return Number(value.dtype, Kind.SCALAR) if is_supported(value.dtype) else None
+    found = parts_of(watcher, value)
+    if found is None or len(found[1]) > MOST_PARTS:
+        return None
+    return Node(kind, found[0], tuple(map(part, found[1])))
+
+
+def form_of(watcher: Watcher, value: Any, is_old: Callable[[Any], bool]) -> Form:
+    """`is_old` says whether an object was there before the present step or arm."""
+    if value is MISSING:
+        return None
+    kind = type(value)
+    if kind is str and texts.has_value(value):
+        raise UnsupportedError("a text that is made of a traced value is kept.")
+    if is_old(value) or kind in NUMBERS or issubclass(kind, np.generic) or id(value) in watcher.captured:
+        return Same(value)
+    if form := _opened(watcher, value, lambda item: form_of(watcher, item, is_old)):
+        return form
+    if kind is types.FunctionType and not (value.__closure__ and watcher.is_owned(value)):
+        return Same(value)
+    if kind is not types.FunctionType and kinds.is_inert(value):
+        return Same(value)
+    raise Mismatch(f"it holds {kinds.describe(value)} that is made anew.")
+
+
+def generalised(watcher: Watcher, value: Any) -> Form:
+    """The form of an item of a list, in which every number and array may differ from those of the others."""
+    form = _opened(watcher, value, lambda item: generalised(watcher, item))
+    return form or form_of(watcher, value, lambda _: False)
+
+
+def shown(form: Form) -> str:
+    match form:
+        case Same(value) if type(value) is not Tracer:
+            return repr(value) if value is None or type(value) in (*NUMBERS, str) else kinds.describe(value)
+        case Same(value):
+            return str(value.type)
+        case Number(dtype):
+            return f"a number of {dtype}"
+        case Array():
+            return str(form.type)
+        case Node(kind, _, parts):
+            return f"a {kind.__name__} of {len(parts)}"
+    return "no value"
+
+
+def _number(a: Number, b: Number) -> Number | None:
+    """A Python number gives way, as `total = 0` does to the floats that are added to it."""
+    if a.kind is b.kind is Kind.NUMBER:
+        return Number(promote([a.dtype, b.dtype]), Kind.NUMBER)
+    if b.kind is Kind.NUMBER:
+        a, b = b, a
+    if a.kind is Kind.NUMBER:
+        dtype = b.dtype if yields_to(a.dtype, b.dtype) else promote([a.dtype, b.dtype])
+        return Number(dtype, Kind.SCALAR, dtype in (FLOAT, INDEX))
+    if a.dtype == b.dtype or {a.dtype, b.dtype} == {FLOAT, INDEX}:
+        return Number(promote([a.dtype, b.dtype]), Kind.SCALAR, a.is_mixed or b.is_mixed)
+    return None
+
+
+def joined(watcher: Watcher, first: Form, second: Form) -> Form:
+    if first is None or second is None or first == second:
+        return second if first is None else first
+    a, b = (_opened(watcher, x.value, Same) if isinstance(x, Same) else x for x in (first, second))
+    if isinstance(a, Number) and isinstance(b, Number) and (number := _number(a, b)):
+        return number
+    if isinstance(a, Array) and isinstance(b, Array) and a.type == b.type:
+        return a if a == b else dataclasses.replace(a, strides=None)
+    if isinstance(a, Node) and isinstance(b, Node) and (a.kind, a.keys) == (b.kind, b.keys):
+        parts = (joined(watcher, *pair) for pair in zip(a.parts, b.parts, strict=True))
+        return dataclasses.replace(a, parts=tuple(parts))
+    raise Mismatch(f"it holds {shown(first)} on one path and {shown(second)} on another.")
+
+
+def types_of(form: Form) -> list[Type]:
+    match form:
+        case Number(dtype):
+            return [Type((), dtype)]
+        case Array(type):
+            return [Type(capacities(type.shape), type.dtype)]
+        case Node(_, _, parts):
+            return [type for part in parts for type in types_of(part)]
+    return []
+
+
+def cells_of(watcher: Watcher, form: Form, value: Any) -> list[Cell | None]:
+    """The memory of each leaf that is an array. Nothing is read."""
+    if isinstance(form, Node) and (found := parts_of(watcher, value)):
+        return [x for pair in zip(form.parts, found[1], strict=True) for x in cells_of(watcher, *pair)]
+    return [value.cell if isinstance(form, Array) and value is not MISSING else None] * len(types_of(form))
+
+
+def leaves_of(watcher: Watcher, form: Form, value: Any, objects: list[Any]) -> list[Leaf]:
+    """The tape's values for what `form` leaves open. Adds the mutable objects that it takes apart to `objects`."""
+    if value is MISSING:
+        return [Leaf(None, None)] * len(types_of(form))
+    match form:
+        case Number(dtype):
+            return [Leaf(convert(value, dtype), None)]
+        case Array():
+            return [Leaf(padded(value.atom), value.cell)]
+        case Node(kind, _, parts):
+            if is_mutable(kind):
+                if any(value is other for other in objects):
+                    raise Mismatch(f"a {kind.__name__} that differs between paths has two names.")
+                objects.append(value)
+            found = parts_of(watcher, value)
+            assert found is not None
+            return [
+                x for pair in zip(parts, found[1], strict=True) for x in leaves_of(watcher, *pair, objects)
+            ]
+    return []
+
+
+def built(watcher: Watcher, form: Form, atoms: Iterator[Atom], cells: list[Any], objects: list[Any]) -> Any:
+    """A value of this form. Adds a cell or None to `cells` for each leaf, and what is mutable to `objects`."""
+    match form:
+        case Same(value):
+            return value
+        case Number(_, kind, is_mixed):
+            number = wrap(next(atoms), kind)
+            cells.append(None)
+            if is_mixed:
+                watcher.rolling.mixed.add(number.cell.value)
+            return canonical(number)
+        case Array(type, strides):
+            cells.append(Cell(ragged(next(atoms), type.shape)))
+            return Tracer(cells[-1], (), type, Kind.ARRAY, strides)
+        case Node(kind, keys, parts):
+            made = rebuilt(watcher, kind, keys, [built(watcher, x, atoms, cells, objects) for x in parts])
+            objects += [made] if is_mutable(kind) else []
+            return made
+    return MISSING
+
+
+def keep_unchanged(watcher: Watcher, objects: Sequence[Any], source: Source | None) -> None:
+    """For objects that stand for one another on some paths. A change to one would not reach the other."""
+    if objects:
+        before = [(x, contents_of(x)) for x in objects]
+        watcher.rolling.copies.append(
+            (lambda: all(are_same(contents_of(x), old) for x, old in before), source)
+        )

@@ -1,0 +1,160 @@
+"""Puts a Stacked in the place of each list that a loop changes, finds the room it needs, and puts the list back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fad.capture.rolling import forms, reporting
+from fad.capture.rolling.heap import Place, Snapshot
+from fad.capture.rolling.lists import Stacked
+from fad.capture.rolling.paths import TRUE, Paths, both
+from fad.capture.rolling.state import Outgrown, Scope, scope
+from fad.capture.state.watcher import Watcher
+from fad.errors import Source, UnsupportedError
+from fad.tape import Atom, current
+from fad.trace.views import Cell
+
+_FIRST_GUESS = 256  # items, for a list whose growth has no known bound
+_MOST_RESERVED = 2**27  # bytes. Beyond that, a bound that may not be reached is no better than a guess
+_MOST_BYTES = 2**34
+
+
+class Lists:
+    def __init__(
+        self,
+        watcher: Watcher,
+        paths: Paths,
+        snapshot: Callable[[], Snapshot],
+        steps: float,
+        source: Source | None,
+    ) -> None:
+        self.watcher, self.rolling, self.paths = watcher, watcher.rolling, paths
+        self._snapshot, self.steps, self.source = snapshot, steps, source
+        self.own: dict[int, Stacked] = {}
+        self._guessed: set[int] = set()
+        self._lengths: dict[int, int] = {}
+
+    @property
+    def are_guessed(self) -> bool:
+        return bool(self._guessed)
+
+    def open(self, outgrown: Outgrown, snapshot: Snapshot) -> None:
+        """Raises it again if the list is not this loop's to see to."""
+        real = outgrown.real
+        known = self.own.get(id(real))
+        if real is self.rolling.log:
+            is_own = scope() is None
+        else:
+            is_own = known is not None or (id(real) in snapshot.seen and id(real) not in self.rolling.stacked)
+        if not is_own:
+            raise outgrown
+        if id(real) in self.watcher.names:
+            raise UnsupportedError(
+                "it reads and changes a list from outside the function.", "", outgrown.source
+            )
+        if known is not None and outgrown.form == known.form and (known.may_grow or not outgrown.growth):
+            raise UnsupportedError(
+                "it changes a list that a tuple or a method also holds.", "", outgrown.source
+            )
+        form = forms.joined(self.watcher, outgrown.form, None if known is None else known.form)
+        capacity = self._room_for(real, form, outgrown.growth, False)
+        self._replace(real, form, capacity if known is None else max(capacity, known.capacity))
+
+    def _room_for(self, real: list[Any], form: forms.Form, growth: float, is_exact: bool) -> int:
+        most = len(real) + (growth and growth * self.steps)
+        size = most * max(sum(type.nbytes for type in forms.types_of(form)), 1)
+        self._guessed.discard(id(real))
+        if size <= (_MOST_BYTES if is_exact else _MOST_RESERVED):
+            return int(most)
+        self._guessed.add(id(real))
+        return len(real) + _FIRST_GUESS
+
+    def _replace(self, real: list[Any], form: forms.Form, capacity: int) -> None:
+        old = self.own.get(id(real), real)
+        new = Stacked(self.watcher, real, form, capacity, self.source)
+        self._swap(old, new)
+        self.own[id(real)] = self.rolling.stacked[id(real)] = new
+
+    def _swap(self, old: Any, new: Any) -> None:
+        places: Sequence[Place] = self._snapshot().places_of(old)
+        for place in places:
+            place.put(new)
+        values = self.paths.values
+        values.update({slot: new for slot, value in values.items() if value is old})
+
+    def cells(self) -> list[Cell]:
+        """Those that a step will write."""
+        return [cell for x in self.own.values() for cell in (*x.columns, *[x.length] * x.may_grow)]
+
+    def suffice(self, inner: Scope) -> bool:
+        """Makes more room where a step may add more than was thought, and says if none was needed."""
+        is_enough = True
+        for key, stacked in list(self.own.items()):
+            least, most = inner.growth.get(stacked, (0, 0))
+            was_guessed = key in self._guessed
+            capacity = self._room_for(stacked.real, stacked.form, most, least == most)
+            if capacity > stacked.capacity and not (was_guessed and key in self._guessed):
+                self._replace(stacked.real, stacked.form, capacity)
+                is_enough = False
+        return is_enough
+
+    def have_room(self) -> Atom:
+        """A loop stops once a guess has proved too small."""
+        test: Atom = TRUE
+        for key in self._guessed:
+            test = both(test, self.own[key].length.value <= self.own[key].capacity)
+        return test
+
+    def check(self, inner: Scope, iterated: Sequence[Any], is_sure: bool) -> None:
+        if any(stacked.real is x for stacked in inner.growth for x in iterated):
+            raise UnsupportedError("it lengthens the list that it goes through.", "", self.source)
+        for key, stacked in self.own.items():
+            least, most = inner.growth.get(stacked, (0, 0))
+            if not most or (is_sure and least == most):
+                self._lengths[key] = len(stacked.real) + int(most and most * self.steps)
+            elif current().depth:
+                raise Outgrown(stacked.real, stacked.form, most * self.steps)
+            else:
+                self._lengths.pop(key, None)
+
+    def measure(self, results: dict[Cell, Atom], start: int) -> bool:
+        """Runs the loop for the lengths that depend on values. If a list is too short, takes the loop back."""
+        trace = self.watcher.trace
+        for key in list(self._guessed):
+            stacked = self.own[key]
+            if (length := int(trace.peek(results[stacked.length]))) > stacked.capacity:
+                trace.forget_from(start)
+                capacity = 2 ** math.ceil(math.log2(max(length, 16 * stacked.capacity)))
+                if capacity * sum(type.nbytes for type in forms.types_of(stacked.form)) > _MOST_BYTES:
+                    raise UnsupportedError("a list that it fills grows too long.", "", self.source)
+                self._replace(stacked.real, stacked.form, capacity)
+                return False
+        for key, stacked in self.own.items():
+            if stacked.real is self.rolling.log:
+                if key in self._guessed:
+                    trace.assume(results[stacked.length] <= stacked.capacity)
+            elif key not in self._lengths:
+                self._lengths[key] = int(trace.assume(results[stacked.length], "the length of a list"))
+        return True
+
+    def finish(self, inner: Scope, is_sure: bool) -> None:
+        own, around = dict(self.own), scope()
+        if id(self.rolling.log) in own:
+            reporting.finish(self.watcher, own[id(self.rolling.log)])
+        self.put_back()
+        for key, stacked in own.items():
+            if stacked.real is not self.rolling.log:
+                stacked.finish(self._lengths[key])
+        for stacked, (least, most) in inner.growth.items():
+            if around and id(stacked.real) not in own:
+                around.grow(stacked, least * self.steps if is_sure else 0, most * self.steps)
+
+    def put_back(self) -> None:
+        for key, stacked in self.own.items():
+            del self.rolling.stacked[key]
+            self._swap(stacked, stacked.real)
+        if id(self.rolling.log) in self.own:
+            self.rolling.outside.clear()
+        self.own = {}

@@ -1,0 +1,219 @@
+"""Notes all the Python objects that a piece of code can reach, so as to find what it changes and to undo that."""
+
+from __future__ import annotations
+
+import array
+import collections
+import contextlib
+import dataclasses
+import functools
+import gc
+import itertools
+import operator
+import random
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from fad.capture.state import kinds, origins
+from fad.capture.state.holders import Holder
+from fad.capture.state.kinds import MISSING, fields_of
+from fad.capture.state.watcher import Watcher
+from fad.tape.dtypes import NUMBERS
+from fad.trace.methods import BoundCompiled
+from fad.trace.spendable import Spendable, Standing
+from fad.trace.tracer import Tracer
+
+_LEAVES = frozenset({*NUMBERS, str, type(None), Tracer, np.float64, np.float32, np.int64})
+_SEQUENCES = (list, collections.deque)
+_FEW = 256  # in a longer list of tracers, the views go unnoted. They are then copied where paths meet
+
+Contents = tuple[Any, ...] | dict[Any, Any]
+
+
+def contents_of(holder: Any) -> Contents:
+    kind = type(holder)
+    if kind is types.CellType:
+        with contextlib.suppress(ValueError):
+            return {"cell_contents": holder.cell_contents}
+        return {}
+    if issubclass(kind, (*_SEQUENCES, set)):
+        return tuple(holder)
+    if issubclass(kind, Holder):
+        return dict(holder.written)
+    return dict(holder) if issubclass(kind, dict) else fields_of(holder)
+
+
+def are_same(first: Contents, second: Contents) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        first, second = (*first, *first.values()), (*second, *second.values())
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def refill(holder: Any, contents: Any) -> None:
+    kind = type(holder)
+    if issubclass(kind, Holder):
+        holder.written = dict(contents)
+    elif issubclass(kind, (dict, set, *_SEQUENCES)):
+        holder.clear()
+        if issubclass(kind, dict):
+            for key, value in contents.items():
+                holder[key] = value
+        else:
+            holder.update(contents) if issubclass(kind, set) else holder.extend(contents)
+    else:
+        for key in contents_of(holder):
+            object.__delattr__(holder, key)
+        for key, value in contents.items():
+            object.__setattr__(holder, key, value)
+
+
+class Place:
+    """An item, an attribute or a cell's contents."""
+
+    def __init__(self, holder: Any, key: Any) -> None:
+        self.holder, self.key = holder, key
+
+    def __hash__(self) -> int:
+        return hash((id(self.holder), self.key))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Place) and self.holder is other.holder and self.key == other.key
+
+    def __str__(self) -> str:
+        if type(self.holder) is types.CellType or self.key == "cell_contents":
+            return "a variable that an inner function shares"
+        is_item = issubclass(type(self.holder), (dict, *_SEQUENCES))
+        return f"the item {self.key!r} of a {type(self.holder).__name__}" if is_item else f"`{self.key}`"
+
+    @property
+    def may_be_empty(self) -> bool:
+        return type(self.holder) is types.CellType
+
+    def get(self) -> Any:
+        holder, kind = self.holder, type(self.holder)
+        if issubclass(kind, Holder):
+            return holder.watcher.materialised(holder.get(self.key))
+        if issubclass(kind, _SEQUENCES):
+            return holder[self.key] if self.key < len(holder) else MISSING
+        return (
+            dict.get(holder, self.key, MISSING)
+            if issubclass(kind, dict)
+            else kinds.own_attribute(holder, self.key)
+        )
+
+    def put(self, value: Any) -> None:
+        holder, kind = self.holder, type(self.holder)
+        is_item = issubclass(kind, (dict, *_SEQUENCES))
+        if issubclass(kind, Holder):
+            holder.set(self.key, value)
+        elif value is not MISSING:
+            (operator.setitem if is_item else object.__setattr__)(holder, self.key, value)
+        elif self.get() is not MISSING:
+            (operator.delitem if is_item else object.__delattr__)(holder, self.key)
+
+
+def is_record(watcher: Watcher, value: Any) -> bool:
+    """Whether this was made in the trace, and has all of its state in attributes."""
+    kind = type(value)
+    if kind is types.SimpleNamespace or origins.of(kind) is origins.Origin.USER:
+        return id(value) in watcher.owned and kinds.is_watchable(kind)
+    return origins.of(kind) is origins.Origin.FAD and dataclasses.is_dataclass(kind) and kinds.has_dict(kind)
+
+
+def _fingerprint(value: Any) -> Any:
+    """Changes when an object does whose state cannot be put back. None for any other."""
+    kind = type(value)
+    if kind is np.ndarray or kind in (bytearray, array.array):
+        return bytes(value) if kind is bytearray else value.tobytes()
+    if kind is random.Random:
+        return value.getstate()
+    if not hasattr(kind, "__next__") or origins.of(kind) is origins.Origin.USER:
+        return None
+    if origins.of(kind) is origins.Origin.FAD:
+        return getattr(value, "position", None)
+    if kind is itertools.count:
+        return repr(value)
+    frame = getattr(value, "gi_frame", None)
+    held = [x if type(x) in NUMBERS else id(x) for x in gc.get_referents(value)]
+    return operator.length_hint(value), frame and frame.f_lasti, held
+
+
+class Snapshot:
+    """What `roots` and the captured state can reach, as it is now. Arrays keep journals of their own."""
+
+    def __init__(self, watcher: Watcher, roots: Iterable[Any]) -> None:
+        self.watcher = watcher
+        self.seen: dict[int, Any] = {}
+        self.holders: dict[int, tuple[Any, Contents]] = {}
+        self.fragile: dict[int, tuple[Any, Any]] = {}
+        self.standings: list[Standing] = []
+        shadows = [holder.shadow for holder in watcher.holders.values()]
+        written = [holder for holder in watcher.holders.values() if holder.written]
+        watcher.unaudited(self.add, [*roots, *shadows, *written, *watcher.rolling.stacked.values()])
+
+    def add(self, pending: list[Any]) -> None:
+        seen, captured = self.seen, self.watcher.captured
+        while pending:
+            value = pending.pop()
+            if id(value) not in seen:
+                seen[id(value)] = value
+                if type(value) not in _LEAVES and id(value) not in captured:
+                    inside = self._visit(value)
+                    if len(inside) <= _FEW or not _LEAVES.issuperset(map(type, inside)):
+                        pending += inside
+
+    def _visit(self, value: Any) -> Any:
+        kind, watcher = type(value), self.watcher
+        if issubclass(kind, tuple):
+            return value
+        if kind is types.FunctionType:
+            is_own = watcher.is_owned(value)
+            return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__] if is_own else ()
+        if id(value) in watcher.holders:  # a captured cell, which only its holder changes
+            return ()
+        if issubclass(kind, (types.CellType, dict, set, Holder, *_SEQUENCES)) or is_record(watcher, value):
+            found = contents_of(value)
+            self.holders[id(value)] = value, found
+            return list(found.values()) if isinstance(found, dict) else found
+        if issubclass(kind, Spendable):
+            self.standings.append(Standing.of(value))
+        elif kind in (types.MethodType, types.BuiltinMethodType):
+            return getattr(value, "__func__", None), value.__self__
+        elif kind is functools.partial:
+            return value.func, value.args, value.keywords
+        elif kind is BoundCompiled:
+            return value._bound
+        elif (mark := _fingerprint(value)) is not None:
+            self.fragile[id(value)] = value, mark
+            return [x for x in gc.get_referents(value) if type(x) is tuple or hasattr(type(x), "__next__")]
+        elif origins.of(kind) is origins.Origin.FAD:  # a transformed function, or a pullback
+            return [
+                getattr(value, "__dict__", {}).get(key) for key in ("__wrapped__", "_rules", "_residuals")
+            ]
+        elif kind.__name__.startswith(("dict_", "odict_")):
+            return gc.get_referents(value)
+        return ()
+
+    def changes(self) -> list[tuple[Any, Contents, Contents]]:
+        """Each holder that has changed, with what it held and what it holds."""
+        for holder in self.watcher.holders.values():
+            if holder.written and id(holder) not in self.holders:
+                self.holders[id(holder)] = holder, {}
+        now = ((holder, old, contents_of(holder)) for holder, old in self.holders.values())
+        return [change for change in now if not are_same(*change[1:])]
+
+    def lost(self) -> Any:
+        """An object that has changed and cannot be put back, or None."""
+        return next((value for value, mark in self.fragile.values() if _fingerprint(value) != mark), None)
+
+    def places_of(self, value: Any) -> list[Place]:
+        entries = lambda found: found.items() if isinstance(found, dict) else enumerate(found)
+        return [
+            Place(holder, key)
+            for holder, found in self.holders.values()
+            for key, item in entries(found)
+            if item is value
+        ]

@@ -1,0 +1,240 @@
+"""The hooks that hand a call to the driver, and those that only resumable code has."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+import operator
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fad.capture.bytecode import operators
+from fad.capture.bytecode.resumable import FOLD, TOTAL, Resumable, free, resumable
+from fad.capture.bytecode.rewrite import HOOKS, Entry, Site, is_hooked
+from fad.capture.rolling import sequences
+from fad.capture.rolling.frames import Frame, traced_truth
+from fad.capture.rolling.stepping import SHORT
+from fad.capture.state.kinds import MISSING
+from fad.capture.state.values import OPERANDS, canonical
+from fad.capture.state.watcher import Watcher, active_watcher
+from fad.errors import UnboundError
+from fad.tape import current
+from fad.trace.lifting import wrap
+from fad.trace.trace import require
+from fad.trace.tracer import Kind, Tracer
+
+
+def _hook(function: Callable[..., Any]) -> Callable[..., Any]:
+    HOOKS[function.__name__] = function
+    return function
+
+
+def _plan(entry: Entry) -> Resumable | None:
+    if entry.resumable is None:
+        entry.resumable = resumable(entry) or False
+    return entry.resumable or None
+
+
+def _may_branch(watcher: Watcher, entry: Entry) -> bool:
+    return current().depth > 0 or (watcher.rolling.policy.compiles_branches and not entry.in_library)
+
+
+@_hook
+def is_driven(site: Site) -> bool:
+    watcher, entry = active_watcher(), site.name
+    if watcher is None or not ((entry.has_loop and not entry.in_library) or _may_branch(watcher, entry)):
+        return False
+    return watcher.unaudited(_plan, entry) is not None
+
+
+@_hook
+def drive(site: Site, *values: Any) -> Any:
+    watcher, entry = active_watcher(), site.name
+    assert watcher is not None
+    given = dict(zip([*entry.arguments, *map(free, entry.code.co_freevars)], values, strict=True))
+    return Frame(watcher, entry.resumable, sys._getframe(2).f_globals, entry.in_library).run(given)
+
+
+# ---- Generator expressions
+
+
+@dataclass(frozen=True)
+class Fold:
+    add: Callable[[Any, Any], Any]
+    stops_at: bool | None = None  # the total that settles the result, for `any` and `all`
+
+
+def folded(watcher: Watcher, items: Any, fold: Fold, start: Any) -> Any:
+    """Runs a generator expression that has not begun as a loop of `fold`. MISSING if Python had better run it."""
+    if type(items) is not types.GeneratorType or not is_hooked(items.gi_code):
+        return MISSING
+    entry = items.gi_code.co_consts[-2]
+    if entry is None or inspect.getgeneratorstate(items) != inspect.GEN_CREATED:
+        return MISSING
+    source = items.gi_frame.f_locals[".0"]  # type: ignore[union-attr]
+    sequence = sequences.of_collection(source) or sequences.described(source, [])
+    is_long = sequence is not None and (sequence.length.fill is None or sequence.length.fill > SHORT // 4)
+    is_nest = sum(x.name == "FOR_ITER" for x in entry.items if hasattr(x, "name")) > 1
+    may_restart = (
+        sequence is not None or hasattr(type(source), "__next__") or type(source).__module__ == "builtins"
+    )
+    is_wanted = _may_branch(watcher, entry) or ((is_long or is_nest) and not entry.in_library)
+    if not (may_restart and is_wanted) or (plan := watcher.unaudited(_plan, entry)) is None:
+        return MISSING
+    code = items.gi_code
+    function = next(
+        x for x in gc.get_referents(items) if type(x) is types.FunctionType and x.__code__ is code
+    )
+    given = dict(zip(map(free, code.co_freevars), function.__closure__ or (), strict=True))
+    items.close()
+    frame = Frame(watcher, plan, function.__globals__, entry.in_library)
+    return frame.run(given | {".0": source, FOLD: fold, TOTAL: start})
+
+
+def _appended(total: Any, item: Any) -> Any:
+    total.append(item)
+    return total
+
+
+def collected(watcher: Watcher, items: Any) -> Any:
+    """A list in place of a generator expression that is about to be used up. Anything else stays as it is."""
+    found = folded(watcher, items, Fold(_appended), [])
+    return items if found is MISSING else found
+
+
+def summed(watcher: Watcher, items: Any, start: Any) -> Any:
+    return folded(watcher, items, Fold(functools.partial(operators.binary, watcher, "add")), start)
+
+
+def tested(watcher: Watcher, items: Any, stops_at: bool) -> Any:
+    """`any` or `all`."""
+    return folded(watcher, items, Fold(lambda _, item: truth(None, item), stops_at), not stops_at)
+
+
+@_hook
+def fold(site: Site, item: Any, total: Any, how: Fold) -> Any:
+    return how.add(total, item)
+
+
+@_hook
+def is_settled(site: Site, total: Any, how: Fold) -> Any:
+    return False if how.stops_at is None else total if how.stops_at else negated(site, total)
+
+
+# ---- Truth values
+
+
+@_hook
+def truth(site: Site | None, value: Any) -> Any:
+    watcher = active_watcher()
+    atom = watcher and traced_truth(watcher, value)
+    return canonical(wrap(atom, Kind.NUMBER)) if atom else bool(value)
+
+
+@_hook
+def contains(site: Site, item: Any, container: Any) -> Any:
+    watcher = active_watcher()
+    is_traced = watcher and type(item) is Tracer and not item.shape and traced_truth(watcher, item)
+    if (
+        is_traced
+        and type(container) in (tuple, list, set, frozenset)
+        and set(map(type, container)) <= OPERANDS
+    ):
+        matches = (item == other for other in container)
+        found = truth(site, functools.reduce(operator.or_, matches, False))
+        return negated(site, found) if site.name else found
+    return (item in container) != site.name
+
+
+@_hook
+def negated(site: Site, value: Any) -> Any:
+    found = truth(site, value)
+    return wrap(~found.atom, Kind.NUMBER) if type(found) is Tracer else not found
+
+
+# ---- Variables
+
+
+@_hook
+def bound(site: Site, value: Any, flag: Any) -> Any:
+    what = f"cannot access local variable {site.name!r} where it is not associated with a value"
+    if value is MISSING or flag is False:
+        raise UnboundLocalError(what)
+    if flag is not True:
+        require(flag.atom, lambda _: UnboundError(what))
+    return value
+
+
+@_hook
+def make_cell(site: Site, value: Any) -> types.CellType:
+    return types.CellType() if value is MISSING else types.CellType(value)
+
+
+def _unbound(variable: Any) -> NameError:
+    if type(variable).__name__ == "CellVar":
+        return UnboundLocalError(
+            f"cannot access local variable {variable.name!r} where it is not associated with a value"
+        )
+    return NameError(
+        f"cannot access free variable {variable.name!r} where it has no value", name=variable.name
+    )
+
+
+@_hook
+def read_cell(site: Site, cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        raise _unbound(site.name) from None
+
+
+@_hook
+def write_cell(site: Site, *operands: Any) -> None:
+    *value, cell = operands
+    if value:
+        cell.cell_contents = value[0]
+    else:
+        read_cell(site, cell)
+        del cell.cell_contents
+
+
+@_hook
+def explicit_super(site: Site, kind: types.CellType, instance: Any) -> Any:
+    def call(*arguments: Any) -> Any:
+        return super(*(arguments or (kind.cell_contents, instance.cell_contents if site.name else instance)))
+
+    return call
+
+
+# ---- The stack
+
+
+@_hook
+def iterator(site: Site, value: Any) -> Any:
+    return iter(value)
+
+
+@_hook
+def collect(site: Site, item: Any, items: Any) -> None:
+    items.append(item)
+
+
+class _Methods:
+    def __init__(self, manager: Any) -> None:
+        self.manager = manager
+
+    def __enter__(self) -> Any:
+        return type(self.manager).__enter__(self.manager)
+
+    def __exit__(self, *error: Any) -> Any:
+        return type(self.manager).__exit__(self.manager, *error)
+
+
+@_hook
+def with_methods(site: Site, manager: Any) -> Any:
+    """From Python 3.14, `with` leaves an empty entry on the stack unless `__exit__` is a plain function."""
+    return _Methods(manager) if all(hasattr(type(manager), x) for x in ("__enter__", "__exit__")) else manager

@@ -1,0 +1,300 @@
+"""A list that a rolled loop appends to or writes into. For that time, arrays hold its items."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fad import ops
+from fad.capture.rolling import forms
+from fad.capture.rolling.forms import Array, Form, Node, Number, Same
+from fad.capture.rolling.state import Mismatch, Outgrown, scope
+from fad.capture.state import kinds, origins
+from fad.capture.state.values import canonical
+from fad.capture.state.watcher import Watcher
+from fad.errors import DTypeError, IndexingError, RollingError, Source, UnsupportedError
+from fad.loops.index import row_major
+from fad.ops import table
+from fad.tape import INDEX, Atom, Type, constant, full
+from fad.tape.dtypes import NUMBERS
+from fad.trace.lifting import is_row, lift, wrap
+from fad.trace.trace import require, this_trace
+from fad.trace.tracer import Kind, Tracer
+from fad.trace.views import Cell, Row
+
+_MOST_STACKED = 2**12  # separate tracers that are put side by side, for a loop to index
+_LARGE = 2**12  # bytes. A few arrays of this size are better left where they are than stacked
+_FEW = 128
+FEW_ROWS = 8
+
+
+def common_form(watcher: Watcher, items: Sequence[Any]) -> Form:
+    """The form of all these items. It goes by columns, since a list may be long."""
+    if not items:
+        return None
+    first, types = items[0], set(map(type, items))
+    if types == {Tracer}:
+        distinct: Iterable[Any] = {(x.type, x.kind, x.strides): x for x in items}.values()
+    elif all(kind in NUMBERS or issubclass(kind, np.generic) for kind in types):
+        distinct = [
+            *{type(x): x for x in items}.values(),
+            *((min(items), max(items)) if types == {int} else ()),
+        ]
+    elif len(types) == 1 and type(first) is tuple and len(set(map(len, items))) == 1:
+        return Node(tuple, (len(first),), tuple(common_form(watcher, x) for x in zip(*items, strict=True)))
+    else:
+        distinct = items
+    form: Form = None
+    try:
+        for item in distinct:
+            form = forms.joined(watcher, form, forms.generalised(watcher, item))
+    except Mismatch:
+        raise UnsupportedError("the items of a list that it goes through differ in kind or shape.") from None
+    return form
+
+
+def columns_of(watcher: Watcher, form: Form, items: Sequence[Any]) -> list[tuple[Atom, set[Cell]]]:
+    """For each leaf of the form, its values in all the items, and their memory."""
+    if isinstance(form, Node):
+        rows = items if form.kind is tuple else [(forms.parts_of(watcher, x) or ((), ()))[1] for x in items]
+        by_part = zip(form.parts, zip(*rows, strict=True), strict=True)
+        return [column for part, values in by_part for column in columns_of(watcher, part, values)]
+    if not isinstance(form, Number | Array):
+        return []
+    cells = {x.cell for x in items if type(x) is Tracer}
+    if len(cells) > _MOST_STACKED:
+        raise UnsupportedError("it goes through a long list of separate traced values.")
+    dtype = forms.types_of(form)[0].dtype
+    column = ops.cast(lift(list(items)).atom, dtype) if cells else constant(np.array(items, dtype))
+    return [(column, cells if isinstance(form, Array) else set())]
+
+
+def _position(key: Any, length: Atom) -> Atom:
+    index = lift(key if type(key) is Tracer else operator.index(key))
+    if index.shape or index.dtype.kind not in "iub":
+        raise DTypeError(f"list indices must be integers or slices, not {index.type}.")
+    known, at = this_trace().range_of(index.atom), ops.cast(index.atom, INDEX)
+    if not (known and length.fill is not None and -length.fill <= known[0] and known[1] < length.fill):
+        require((at >= -length) & (at < length), lambda _: IndexingError("list index out of range"))
+    if known and (known[0] >= 0 or known[1] < 0):
+        return at if known[0] >= 0 else at + length
+    return ops.where(at < 0, at + length, at)
+
+
+def _item(watcher: Watcher, form: Form, columns: Sequence[tuple[Atom, Iterable[Cell]]], at: Atom) -> Any:
+    """A copy, so neither it nor the original may be changed while the other is in use."""
+    cells: list[Any] = []
+    objects: list[Any] = []
+    item = forms.built(
+        watcher, form, iter([ops.gather(rows, [at], [0]) for rows, _ in columns]), cells, objects
+    )
+    for cell, (_, originals) in zip(cells, columns, strict=True):
+        if cell is not None:
+            cell.on_write = _refuse_write
+            for original in originals:
+                cell.pair_with(original, None)
+    forms.keep_unchanged(watcher, objects, None)
+    return item
+
+
+def _refuse_write(_: Cell) -> None:
+    raise UnsupportedError("it updates in place an array that it takes from a list.")
+
+
+def picked(watcher: Watcher, items: Sequence[Any], key: Tracer) -> Any:
+    """`items[key]`, for an index that differs between steps."""
+    form = watcher.unaudited(common_form, watcher, items)
+    if form is None:
+        raise IndexError(f"{type(items).__name__} index out of range")
+    is_apart = len({x.cell for x in items[:2] if type(x) is Tracer}) != 1
+    if is_apart and len(items) <= _FEW and sum(type.nbytes for type in forms.types_of(form)) > _LARGE:
+        raise UnsupportedError("it takes large arrays from a short list.")
+    at = _position(key, constant(len(items)))
+    return _item(watcher, form, watcher.unaudited(columns_of, watcher, form, items), at)
+
+
+def as_arrays(watcher: Watcher, function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Gives NumPy a list that a loop has filled as one array, since it would take a step for each item."""
+
+    def is_filled(x: Any) -> bool:
+        last = x[-1] if type(x) is list and len(x) > FEW_ROWS else None
+        return is_row(last[-1] if type(last) in (tuple, list) and last else last)
+
+    if (
+        not any(map(is_filled, args))
+        or not origins.module_name(function).startswith("numpy")
+        or type(function) is type
+    ):
+        return args
+    arrays = [watcher.unaudited(_as_array, x) if is_filled(x) else x for x in args]
+    if function in (np.concatenate, np.vstack, np.hstack) and type(first := arrays[0]) is Tracer:
+        if function is np.vstack and first.ndim < 3:
+            arrays[0] = [first.reshape(len(first), -1)]
+        elif len(args) == 1 and function is not np.concatenate and (function is np.vstack or first.ndim < 3):
+            arrays[0] = [first.reshape(-1, *first.shape[2:])]
+    return tuple(arrays)
+
+
+def _as_array(items: list[Any]) -> Any:
+    if type(items[-1]) is Tracer:
+        return (
+            lift(items)
+            if len({np.shape(x) if type(x) is not Tracer else x.type.shape for x in items}) == 1
+            else items
+        )
+    if not all(type(x) in (tuple, list) and len(x) == len(items[-1]) for x in items):
+        return items
+    return lift([list(column) for column in zip(*items, strict=True)]).swapaxes(0, 1).copy()
+
+
+class Stacked:
+    """Takes the list's place wherever the loop can reach it. What it does not offer is not rolled."""
+
+    plain_type = list
+
+    def __init__(
+        self, watcher: Watcher, real: list[Any], form: Form, capacity: int, source: Source | None
+    ) -> None:
+        self._watcher, self.real, self.source = watcher, real, source
+        self.form = forms.joined(watcher, form, watcher.unaudited(common_form, watcher, real))
+        self.capacity = max(capacity, len(real), 1)
+        self.may_grow = capacity > len(real)
+        self.is_rewritten = False
+        self.length = Cell(constant(len(real)))
+        self.columns, self._tokens = [], []
+        types = forms.types_of(self.form)
+        given = columns_of(watcher, self.form, real) if real else [(None, set())] * len(types)
+        for type, (rows, originals) in zip(types, given, strict=True):
+            empty = full(Type((self.capacity, *type.shape), type.dtype), 0)
+            self.columns.append(
+                Cell(empty if rows is None else ops.update(empty, rows, [*map(range, rows.shape)]))
+            )
+            self._tokens.append(Cell(empty))  # stands for the arrays that were put in, and is never written
+            for original in originals:
+                self._tokens[-1].pair_with(original, source)
+
+    @property
+    def token(self) -> Cell:
+        return self._tokens[0]
+
+    def _write(self, at: Atom, item: Any) -> None:
+        watcher = self._watcher
+        form = forms.joined(watcher, self.form, forms.generalised(watcher, item))
+        if form != self.form:
+            raise Outgrown(self.real, form)
+        objects: list[Any] = []
+        leaves = forms.leaves_of(watcher, form, item, objects)
+        if any(id(x) in snapshot.seen for x in objects for snapshot in watcher.rolling.snapshots[:1]):
+            raise UnsupportedError("it puts an object that outlasts the step into a list.")
+        forms.keep_unchanged(watcher, objects, self.source)
+        for column, token, (atom, cell) in zip(self.columns, self._tokens, leaves, strict=True):
+            assert atom is not None
+            token.read(())
+            column.write((), ops.scatter(column.read(()), atom, [at], [0]))
+            if cell is not None:
+                for twin in [cell, *cell.twins]:
+                    token.pair_with(twin, self.source)
+
+    def _advance(self, count: int) -> Atom:
+        """Where the next items go. Past the capacity they overwrite the last ones, and the loop is rolled again."""
+        inner = scope()
+        if inner is None:
+            raise UnsupportedError(
+                "a list from outside is changed inside a compiled loop or branch of fad's."
+            )
+        if not self.may_grow:
+            raise Outgrown(self.real, self.form, count)
+        at = self.length.read(())
+        self.length.write((), at + count)
+        inner.grow(self, count, count)
+        return table.maximum(table.minimum(at, self.capacity - count), 0)
+
+    def append(self, item: Any) -> None:
+        self._write(self._advance(1), item)
+
+    def extend(self, items: Iterable[Any]) -> None:
+        for item in items:
+            self.append(canonical(item))
+
+    def __iadd__(self, items: Iterable[Any]) -> Stacked:
+        self.extend(items)
+        return self
+
+    def append_all(self, numbers: Atom) -> None:
+        """For a list of numbers of this dtype."""
+        (column,), count = self.columns, numbers.size
+        places = table.minimum(ops.iota((count,)) + self._advance(count), self.capacity - 1)
+        column.write((), ops.scatter(column.read(()), numbers, [places], [0], unique=count <= self.capacity))
+
+    def size(self) -> Any:
+        length = self._length()
+        if self.may_grow:
+            this_trace().ranges[length] = len(self.real), 2**62
+        return canonical(wrap(length, Kind.NUMBER))
+
+    def _length(self) -> Atom:
+        return self.length.read(()) if self.may_grow else constant(len(self.real))
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is slice:
+            self._refuse()
+        for token in self._tokens:
+            token.read(())
+        columns = [
+            (column.read(()), [token]) for column, token in zip(self.columns, self._tokens, strict=True)
+        ]
+        at = _position(key, self._length())
+        return _item(
+            self._watcher, self.form, columns, table.minimum(at, self.capacity - 1) if self.may_grow else at
+        )
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        if type(key) is slice:
+            self._refuse()
+        self.is_rewritten = True
+        at = _position(key, self._length())
+        self._write(table.minimum(at, self.capacity - 1) if self.may_grow else at, item)
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise UnsupportedError("it uses the whole of a list that it also changes.")
+
+    __len__ = __iter__ = __bool__ = __contains__ = __eq__ = __ne__ = __add__ = __radd__ = _refuse  # type: ignore[assignment]
+    __repr__ = __format__ = __array__ = __delitem__ = __mul__ = __reduce_ex__ = _refuse
+    __hash__ = object.__hash__
+
+    def __getattr__(self, name: str) -> Any:
+        return (
+            self._refuse()
+            if not name.startswith("__") and hasattr(list, name)
+            else object.__getattribute__(self, name)
+        )
+
+    def finish(self, length: int) -> None:
+        """Gives the real list its items, each of which is a view of a row."""
+        start = 0 if self.is_rewritten else len(self.real)
+        for column, token in zip(self.columns, self._tokens, strict=True):
+            token.read(())
+            token.value = column.read(())
+            if token.twins and len(token.value.shape) > 1:
+                token.on_write = self._refuse_later_write
+        self.real[start:] = self._watcher.unaudited(
+            self._rows, self.form, iter(self._tokens), range(start, length)
+        )
+
+    def _refuse_later_write(self, _: Cell) -> None:
+        raise RollingError("an array is updated in place after a loop has put it into a list.", self.source)
+
+    def _rows(self, form: Form, tokens: Iterator[Cell], positions: range) -> list[Any]:
+        if isinstance(form, Number | Array):
+            (type,), cell = forms.types_of(form), next(tokens)
+            kind = form.kind if isinstance(form, Number) else Kind.ARRAY
+            strides = form.strides if isinstance(form, Array) else row_major(())
+            return [Tracer(cell, (Row(k),), type, kind, strides) for k in positions]
+        if isinstance(form, Node):
+            columns = [self._rows(part, tokens, positions) for part in form.parts]
+            rows = zip(*columns, strict=True) if columns else [()] * len(positions)
+            return [forms.rebuilt(self._watcher, form.kind, form.keys, row) for row in rows]
+        return [form.value if isinstance(form, Same) else kinds.MISSING] * len(positions)

@@ -1,0 +1,375 @@
+"""Rolls one loop: traces a step until it is known what steps change, and emits the loop that carries that."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from fad import ops
+from fad.capture.bytecode.blocks import Block, Loop
+from fad.capture.rolling import draws, forms
+from fad.capture.rolling.aliases import Aliases, Carried
+from fad.capture.rolling.branches import at, confine, put
+from fad.capture.rolling.forms import Form, Number, Same
+from fad.capture.rolling.growing import Lists
+from fad.capture.rolling.heap import Place, Snapshot
+from fad.capture.rolling.paths import FALSE, TRUE, Paths, Slot, both, either, possible, slots_at
+from fad.capture.rolling.sequences import Sequence, bounds
+from fad.capture.rolling.state import Outgrown, Scope, Verdict, scope
+from fad.capture.rolling.trials import Trial, check_present, naming
+from fad.capture.state.kinds import MISSING
+from fad.errors import UnsupportedError
+from fad.tape import INDEX, Atom, Type, constant, current, full, inline
+from fad.tape.sizes import capacities, padded, ragged
+from fad.trace.steering.watch import watch_start
+from fad.trace.tracer import Tracer
+from fad.trace.views import Cell, UncertainAlias
+from fad.transforms.control.loop import Trips, loop
+
+if TYPE_CHECKING:
+    from fad.capture.rolling.frames import Frame
+
+_MOST_PASSES = 24
+_GUESSED_STEPS = 100  # of a loop of unknown length, to judge the cost of unrolling it
+
+
+class Declined(Exception):
+    """The loop could perhaps be rolled, but is better unrolled."""
+
+
+def begin_step(frame: Frame, loop: Loop, paths: Paths, item: Any) -> Paths:
+    """Runs a step. `item` is MISSING where Python itself is to fetch the item, or there is none."""
+    header = loop.header
+    if item is MISSING:
+        return frame.advance(frame.run_block(header, paths), loop, math.inf)
+    assert header.following
+    body = Paths.at(header.following, paths.values)
+    body.put_stack(header.following, [*paths.stack(header), item])
+    return frame.advance(body, loop, math.inf)
+
+
+def exhausted(loop: Loop, paths: Paths, flag: Atom, remaining: Atom = FALSE) -> Paths:
+    """The paths on which `flag` holds leave the loop, having no more items."""
+    header, out = loop.header, loop.header.target
+    assert out
+    flags = paths.flags | {header: remaining, out: either(paths.flags.get(out, FALSE), flag)}
+    after = Paths(possible(flags), dict(paths.values))
+    after.put_stack(out, [*paths.stack(header), None])
+    return after
+
+
+@dataclass
+class _Step:
+    """One trace of a step."""
+
+    trial: Trial
+    fed: dict[Slot, Form]
+    given: list[Cell | None] = field(default_factory=list)  # for each leaf of those
+    objects: list[Any] = field(default_factory=list)
+    cells: dict[Cell, Atom] = field(default_factory=dict)  # the arrays from outside, as the step finds them
+    end: Paths = field(init=False)
+    ends: dict[Slot, Any] = field(default_factory=dict)
+    end_forms: dict[Slot, Form] = field(default_factory=dict)
+    forms: dict[Slot, Form] = field(default_factory=dict)  # of all that it changes, before and after
+    written: set[Cell] = field(default_factory=set)
+
+
+class Roll:
+    def __init__(
+        self, frame: Frame, loop: Loop, paths: Paths, sequence: Sequence | None, is_lenient: bool = False
+    ) -> None:
+        self.frame, self.watcher, self.rolling = frame, frame.watcher, frame.rolling
+        self.loop, self.header, self.source = loop, loop.header, loop.header.source
+        self.paths, self.sequence = Paths(paths.flags, dict(paths.values)), sequence
+        self.is_lenient = is_lenient  # an arm that cannot be traced is refused only if it is reached
+        self.length = sequence.length if sequence else None
+        self.count: int | None = self.length.fill if self.length else None
+        self.most = bounds(self.length)[1] if self.length else math.inf
+        self.most = math.inf if self.most >= 2**61 else self.most
+        self.lists = Lists(self.watcher, self.paths, self._snapshot, self.most, self.source)
+        self.fed: dict[Slot, Form] = {}
+        self.cells: dict[Cell, None] = {}
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(
+            self.watcher, [*self.paths.live().values(), *(self.sequence.lists if self.sequence else ())]
+        )
+
+    def run(self, is_worthwhile: Any) -> Paths:
+        """`is_worthwhile(trial, paths)` sees the first trace of a step, and may raise Declined."""
+        key = self._signature()
+        self._recall(key)
+        try:
+            for attempt in range(_MOST_PASSES):
+                trial = Trial(self._snapshot(), Scope(current(), self.count or 0, self.most), self.source)
+                try:
+                    step = self._traced(trial)
+                    if not attempt:
+                        is_worthwhile(trial, step.end)
+                    if (
+                        self._has_settled(step)
+                        and self.lists.suffice(trial.scope)
+                        and (after := self._emit(step))
+                    ):
+                        self._remember(key)
+                        return after
+                except Outgrown as outgrown:
+                    self.lists.open(outgrown, trial.snapshot)
+                finally:
+                    trial.close()
+            raise UnsupportedError("the types of its variables do not settle.", "", self.source)
+        finally:
+            self.lists.put_back()
+            if not scope():
+                self.rolling.learnt.clear()
+
+    # ---- An inner loop is met once for each trace of the step around it. It need not learn the same again.
+
+    def _signature(self) -> Any:
+        def kind(value: Any) -> Any:
+            if type(value) is Tracer:
+                layout = capacities(value.shape), value.dtype, value.kind
+                return *layout, value.cell.value in self.rolling.mixed
+            return repr(value) if type(value) in (int, float, bool, str) else id(value)
+
+        return self.loop, tuple(map(kind, self.paths.live().values()))
+
+    def _recall(self, key: Any) -> None:
+        self.fed, names, _ = self.rolling.learnt.get(key, ({}, (), None))
+        self.fed = dict(self.fed)
+        self.cells = dict.fromkeys(self.paths.values[name].cell for name in names)
+
+    def _remember(self, key: Any) -> None:
+        live = self.paths.live()
+        numbers = {slot: form for slot, form in self.fed.items() if slot in live and isinstance(form, Number)}
+        names = [slot for slot, value in live.items() if type(value) is Tracer and value.cell in self.cells]
+        self.rolling.learnt[key] = numbers, names, live  # which keeps the ids in the key taken
+
+    # ---- One step
+
+    def _first(self, slot: Slot) -> Any:
+        if isinstance(slot, Place):
+            return slot.get()
+        return self.paths.values.get(slot, MISSING) if slot in slots_at(self.paths.flags) else MISSING
+
+    def _traced(self, trial: Trial) -> _Step:
+        watcher, inner, step = self.watcher, trial.scope, _Step(trial, dict(self.fed))
+        inner.is_lenient, inner.blocks = self.is_lenient, self.loop.blocks
+        with trial.running():
+            inner.counter = inner.new_input(Type((), INDEX))
+            watcher.trace.ranges[inner.counter] = 0, int(min(self.most, 2**62)) - 1
+            paths = self.paths.among([self.header])
+            for slot, form in step.fed.items():
+                inputs = map(inner.new_input, forms.types_of(form))
+                value = forms.built(watcher, form, inputs, step.given, step.objects)
+                if type(value) is Tracer and isinstance(slot, str):
+                    inner.initial[value.cell.value] = self._first(slot)
+                slot.put(value) if isinstance(slot, Place) else paths.values.update({slot: value})
+            forms.keep_unchanged(watcher, step.objects, None)
+            for cell in dict.fromkeys([*self.cells, *self.lists.cells()]):
+                step.cells[cell] = ragged(inner.new_input(padded(cell.value).type), cell.value.shape)
+                inner.journal[cell] = cell.value, cell.version, cell.outdated_by
+                cell.value, cell.version = step.cells[cell], cell.version + 1
+            with at(self.source):
+                item = self.sequence.item(watcher, inner.counter) if self.sequence else MISSING
+            step.end = begin_step(self.frame, self.loop, paths, item)
+        if self.header not in step.end.flags:
+            raise Declined("it ends in its first step.")
+        return step
+
+    def _has_settled(self, step: _Step) -> bool:
+        """Finds what the step has changed, and says whether it was traced for all that it may be given."""
+        trial = step.trial
+        places = dict.fromkeys([*(slot for slot in step.fed if isinstance(slot, Place)), *trial.places()])
+        first = {
+            slot: self._first(slot) for slot in [*slots_at({*self.paths.flags, *step.end.flags}), *places]
+        }
+        with trial.resumed():
+            step.ends = step.end.live() | {place: place.get() for place in places}
+            for slot, value in step.ends.items():
+                with naming(slot, self.source):
+                    step.end_forms[slot] = (
+                        Same(value) if value is first[slot] is not MISSING else trial.form_of(value)
+                    )
+            outer = [
+                cell
+                for cell in trial.scope.journal
+                if cell.value is not step.cells.get(cell, trial.scope.journal[cell][0])
+            ]
+        step.written = {*outer, *(cell for cell in step.given if cell and (cell.version or cell.outdated_by))}
+        is_settled = all(cell in step.cells for cell in outer)
+        self.cells.update(dict.fromkeys(cell for cell in outer if cell not in step.cells))
+        read = {*slots_at([self.header]), *places}
+        for slot, value in first.items():
+            before = step.fed.get(slot, None if value is MISSING else Same(value))
+            with naming(slot, self.source):
+                check_present(slot, value, step.ends.get(slot, MISSING))
+                form = forms.joined(self.watcher, before, step.end_forms.get(slot))
+            if slot in read and form != before:
+                self.fed[slot], is_settled = form, False
+            if slot in step.fed or form != before:
+                step.forms[slot] = form
+        return is_settled
+
+    # ---- The loop
+
+    def _emit(self, step: _Step) -> Paths | None:
+        """None if a list has turned out to need more room."""
+        watcher, trial, header = self.watcher, step.trial, self.header
+        slots = [*step.fed, *(slot for slot in step.forms if slot not in step.fed)]
+        exits = sorted({*self.paths.flags, *step.end.flags} - {header}, key=lambda block: block.order)
+        if self.length is None and not exits:
+            raise UnsupportedError("nothing but an error ends it.", "", self.source)
+        is_whole = self.length is not None and not exits
+        is_sure = is_whole and bool(self.count)
+        old_objects: list[Any] = []
+        end_objects: list[Any] = []
+        with trial.resumed(), at(self.source):
+            ends = [
+                x
+                for s in slots
+                for x in forms.leaves_of(watcher, step.forms[s], step.ends.get(s, MISSING), end_objects)
+            ]
+            after = [leaf.atom for leaf in ends] + [padded(cell.value) for cell in step.cells]
+            after += [step.end.flags.get(block, FALSE) for block in exits]
+            goes_on = both(step.end.flags[header], self.lists.have_room())
+        starts = [x for s in slots for x in forms.cells_of(watcher, step.forms[s], self._first(s))]
+        arrays = {
+            k: Carried(a, step.given[k] if k < len(step.given) else None, b.cell)
+            for k, (a, b) in enumerate(zip(starts, ends, strict=True))
+            if a or b.cell
+        }
+        aliases = Aliases(trial, list(arrays.values()), step.written, self.source)
+        traded = aliases.permutation(self.count) if is_sure and self.count and self._are_whole(step) else {}
+        outdated = aliases.outdated(list(traded))
+        with at(self.source):
+            first = [
+                x for s in slots for x in forms.leaves_of(watcher, step.forms[s], self._first(s), old_objects)
+            ]
+        shared = [x for x in end_objects if trial.is_old(x)] + ([] if is_sure else old_objects)
+        draws.check(trial.scope, is_sure and not self.lists.are_guessed)
+        self.lists.check(trial.scope, self.sequence.lists if self.sequence else [], is_sure)
+
+        types = [type for slot in slots for type in forms.types_of(step.forms[slot])]
+        init = [leaf.atom or full(type, 0) for leaf, type in zip(first, types, strict=True)]
+        init += [padded(cell.value) for cell in step.cells] + [
+            self.paths.flags.get(block, FALSE) for block in exits
+        ]
+        fed = [*range(len(step.given)), *range(len(types), len(types) + len(step.cells))]
+        start = len(current().equations)
+        with at(self.source):
+            results = self._loop(
+                trial.scope, init, fed, after, None if is_whole and goes_on is TRUE else goes_on
+            )
+            confine(start)
+            cells = dict(zip(step.cells, results[len(types) :], strict=False))
+            if not self.lists.measure(cells, start):
+                return None
+
+            made: list[Any] = []
+            objects: list[Any] = []
+            atoms = iter(results)
+            values = {slot: forms.built(watcher, step.forms[slot], atoms, made, objects) for slot in slots}
+            if is_sure:
+                values |= self._as_the_last_step_leaves(step, values)
+            for k, array in arrays.items():
+                if array in traded:
+                    if aliases.written:
+                        cells[traded[array]] = results[k]
+                    values = {s: self._renamed(x, made[k], traded[array]) for s, x in values.items()}
+                else:
+                    array.result = made[k]
+            for cell, value in cells.items():
+                put(cell, value)
+        for cell in outdated:
+            cell.outdate(UncertainAlias(self.source))
+        aliases.pair_results(not is_sure)
+        for place in [slot for slot in slots if isinstance(slot, Place)]:
+            place.put(values.pop(place))
+        forms.keep_unchanged(watcher, shared and shared + objects, self.source)
+        self.paths.values.update(values)
+        self.lists.finish(trial.scope, is_sure)
+        self._account(trial)
+        return self._leaving(dict(zip(exits, results[len(results) - len(exits) :], strict=True)))
+
+    def _are_whole(self, step: _Step) -> bool:
+        """Whether the arrays that variables carry are held directly, and are no views."""
+        held = [
+            (self._first(slot), step.ends.get(slot))
+            for slot, form in step.forms.items()
+            if slot in step.fed and not isinstance(form, Number | Same)
+        ]
+        return all(type(x) is Tracer and not x.steps for pair in held for x in pair)
+
+    @staticmethod
+    def _renamed(value: Any, old: Cell, new: Cell) -> Any:
+        is_it = type(value) is Tracer and value.cell is old
+        return Tracer(new, (), value.type, value.kind, value.strides) if is_it else value
+
+    def _as_the_last_step_leaves(self, step: _Step, values: dict[Slot, Any]) -> dict[Slot, Any]:
+        """After a step for certain, a constant is one again, and a number has the type that steps give it."""
+        exact = {}
+        for slot, value in values.items():
+            form = step.end_forms.get(slot)
+            if (
+                isinstance(form, Same)
+                and isinstance(step.forms[slot], Number)
+                and type(form.value) is not Tracer
+            ):
+                exact[slot] = form.value
+            elif isinstance(form, Number) and form != step.forms[slot] and type(value) is Tracer:
+                atom = ops.cast(value.atom, form.dtype)
+                self.rolling.mixed.discard(atom)
+                exact[slot] = forms.built(self.watcher, form, iter([atom]), [], [])
+        return exact
+
+    def _loop(
+        self, inner: Scope, init: list[Atom], fed: list[int], after: list[Any], goes_on: Atom | None
+    ) -> list[Atom]:
+        """The last values of the carry. Without `goes_on` the loop takes every item."""
+        tape, free = inner.finish([x for x in [*after, goes_on] if x is not None])
+        length, zero = self.length, constant(0)
+
+        def body(counter: Atom, carry: list[Atom]) -> list[Atom]:
+            found = iter(inline(tape, [*free, counter, *(carry[k] for k in fed)]))
+            return [
+                old if new is None else next(found) for new, old in zip(after, carry, strict=True)
+            ] + list(found)
+
+        if goes_on is None and self.count is not None:
+            step = lambda carry, slices: (body(slices[0], carry), [])
+            return loop(step, init, [ops.iota((self.count,))], self.count)[0]
+        if goes_on is None:
+            assert length is not None
+            counted = lambda carry, _: ([carry[0] + 1, *body(carry[0], carry[1:])], [])
+            return loop(counted, [zero, *init], (), length)[0][1:]
+
+        def tested(carry: list[Atom], _: list[Atom]) -> tuple[list[Atom], list[Atom]]:
+            *new, more = body(carry[1], carry[2:])
+            return [more if length is None else both(more, carry[1] + 1 < length), carry[1] + 1, *new], []
+
+        starts = self.paths.flags[self.header]
+        if starts.fill is None and length is None:
+            watch_start(starts, init, self.rolling.tests.get(starts, (starts, self.source))[1])
+        starts = starts if length is None else both(starts, length > 0)
+        return loop(tested, [starts, zero, *init], (), Trips.WHILE)[0][2:]
+
+    def _account(self, trial: Trial) -> None:
+        inner = trial.scope
+        steps = _GUESSED_STEPS if math.isinf(self.most) else self.most
+        self.rolling.verdicts.append(Verdict(self.source, None, self.count))
+        trial.keep()
+        draws.finish(self.watcher, inner)
+        if not scope():
+            self.rolling.catches |= self.watcher.trace.is_inside_try()
+        self.rolling.note_rolled(self.source, steps * (len(inner.equations) + inner.work))
+
+    def _leaving(self, flags: dict[Block, Atom]) -> Paths:
+        paths = Paths(flags, self.paths.values)
+        if self.length is None:
+            return Paths(possible(flags), paths.values)
+        broken = FALSE
+        for flag in flags.values():
+            broken = either(broken, flag)
+        return exhausted(self.loop, paths, ~broken)

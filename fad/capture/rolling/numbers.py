@@ -1,0 +1,68 @@
+"""Arithmetic whose result Python would find by looking at values, which differ between the steps of a rolled loop."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fad import ops
+from fad.capture.rolling import forms
+from fad.capture.rolling.sequences import bounds
+from fad.capture.state.watcher import Watcher
+from fad.errors import DivisionError, UnsupportedError
+from fad.ops import table
+from fad.tape import INDEX
+from fad.trace.lifting import convert, is_weak, lift
+from fad.trace.trace import require
+from fad.trace.tracer import Kind, Tracer
+
+
+def note_mixed(watcher: Watcher, stem: str, a: Any, b: Any, result: Any) -> Any:
+    """A number that is Python's on some paths is traced as NumPy's. That must not hide what Python's would do."""
+    mixed = watcher.rolling.mixed
+    flags = [type(x) is Tracer and x.kind is Kind.SCALAR and x.cell.value in mixed for x in (a, b)]
+    if not any(flags) or watcher.promote:
+        return result
+    if all(flag or is_weak(x) for flag, x in zip(flags, (a, b), strict=True)):
+        if stem.endswith(("div", "mod")):
+            require(table.not_equal(lift(b).atom, 0), lambda _: DivisionError("division by zero."))
+        if type(result) is Tracer:
+            mixed.add(result.cell.value)
+    elif any(
+        not is_weak(x) and x.dtype.kind in "fc" and x.dtype.itemsize < 8 * (1 + (x.dtype.kind == "c"))
+        for x in (a, b)
+    ):
+        raise UnsupportedError("the dtype of a result depends on whether a number is Python's or NumPy's.")
+    return result
+
+
+def extreme(watcher: Watcher, beats: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
+    """`min` or `max` of numbers, some of which differ between steps. None for any other items."""
+    is_number = lambda x: (
+        type(x) in (int, float, bool)
+        or isinstance(x, np.number)
+        or (type(x) is Tracer and x.kind is not Kind.ARRAY)
+    )
+    if not all(map(is_number, items)) or not any(type(x) is Tracer and x.atom.depth > 0 for x in items):
+        return None
+    form = functools.reduce(
+        functools.partial(forms.joined, watcher), (forms.generalised(watcher, x) for x in items)
+    )
+    assert isinstance(form, forms.Number)
+    best, *others = (convert(x, form.dtype) for x in items)
+    is_least = beats(0, 1)
+    for other in others:
+        ends = (
+            [(min if is_least else max)(pair) for pair in zip(bounds(best), bounds(other), strict=True)]
+            if form.dtype == INDEX
+            else None
+        )
+        if ends:
+            best = (table.minimum if is_least else table.maximum)(best, other)
+            watcher.trace.ranges[best] = ends[0], ends[1]
+        else:
+            best = ops.where(beats(other, best), other, best)
+    return forms.built(watcher, form, iter([best]), [], [])

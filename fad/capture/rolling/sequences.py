@@ -1,0 +1,345 @@
+"""What a `for` loop goes through, as a length and a way to the item of any step, even a traced one."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fad import ops
+from fad.capture.rolling import lists
+from fad.capture.rolling.lists import Stacked
+from fad.capture.state.values import canonical
+from fad.capture.state.watcher import Watcher
+from fad.errors import ArgumentError, DTypeError
+from fad.ops import table
+from fad.tape import INDEX, Atom, constant
+from fad.tape.sizes import varies
+from fad.trace.lifting import lift, wrap
+from fad.trace.trace import require, this_trace
+from fad.trace.tracer import Kind, Tracer
+
+WIDEST = -(2**63), 2**63 - 1
+_LONG_GRID = 16
+
+
+def bounds(atom: Atom) -> tuple[int, int]:
+    return this_trace().range_of(atom) or WIDEST
+
+
+def _number(atom: Atom, least: int, most: int) -> Any:
+    if atom.fill is None:
+        known = bounds(atom)
+        this_trace().ranges[atom] = max(least, known[0]), min(most, known[1])
+    return canonical(wrap(atom, Kind.NUMBER))
+
+
+class Sequence:
+    @property
+    def length(self) -> Atom:
+        raise NotImplementedError
+
+    def item(self, watcher: Watcher, step: Atom) -> Any:
+        raise NotImplementedError
+
+    @property
+    def lists(self) -> list[Any]:
+        return []
+
+
+@dataclass
+class Counting(Sequence):
+    """Its numbers lie between `least` and `most`."""
+
+    start: Atom
+    stride: Atom
+    count: Atom
+    least: int = WIDEST[0]
+    most: int = WIDEST[1]
+
+    @staticmethod
+    def of(numbers: range) -> Counting:
+        ends = (numbers[0], numbers[-1]) if numbers else (0, 0)
+        return Counting(*map(constant, (ends[0], numbers.step, len(numbers))), min(ends), max(ends))
+
+    @property
+    def length(self) -> Atom:
+        return self.count
+
+    def item(self, watcher: Watcher, step: Atom) -> Any:
+        if None not in (step.fill, self.start.fill, self.stride.fill):
+            return self.start.fill + step.fill * self.stride.fill
+        moved = step if self.stride.fill == 1 else step * self.stride
+        value = moved if self.start.fill == 0 else moved + self.start
+        # A first step is `start` itself, whose range must not be taken from a loop that may have no step.
+        return (
+            canonical(wrap(value, Kind.NUMBER))
+            if step.fill is not None
+            else _number(value, self.least, self.most)
+        )
+
+
+@dataclass
+class Indexed(Sequence):
+    container: Any  # a tracer, a list or a tuple
+    positions: range
+
+    @property
+    def length(self) -> Atom:
+        """A list that an unrolled loop lengthens or shortens ends where Python finds its end."""
+        if type(self.container) is not list:
+            return constant(len(self.positions))
+        if self.positions.step > 0:
+            return constant(max(len(self.container) - self.positions.start, 0))
+        return constant(len(self.positions))
+
+    def item(self, watcher: Watcher, step: Atom) -> Any:
+        container = watcher.rolling.stacked.get(id(self.container), self.container)
+        if step.fill is not None:
+            return canonical(container[self.positions.start + step.fill * self.positions.step])
+        reach = (
+            range(self.positions.start, len(self.container)) if self.positions.step > 0 else self.positions
+        )
+        index = Counting.of(reach).item(watcher, step)
+        return (
+            canonical(container[index])
+            if type(container) in (Tracer, Stacked)
+            else lists.picked(watcher, container, index)
+        )
+
+    @property
+    def lists(self) -> list[Any]:
+        return [self.container] if type(self.container) is list else []
+
+
+@dataclass
+class Zipped(Sequence):
+    parts: list[Sequence]
+
+    @property
+    def length(self) -> Atom:
+        return functools.reduce(table.minimum, (part.length for part in self.parts))
+
+    def item(self, watcher: Watcher, step: Atom) -> Any:
+        return tuple(part.item(watcher, step) for part in self.parts)
+
+    @property
+    def lists(self) -> list[Any]:
+        return [found for part in self.parts for found in part.lists]
+
+
+@dataclass
+class Product(Zipped):
+    """Its parts have fixed lengths."""
+
+    @property
+    def length(self) -> Atom:
+        return functools.reduce(operator.mul, (part.length for part in self.parts), constant(1))
+
+    def item(self, watcher: Watcher, step: Atom) -> Any:
+        items = []
+        for part in reversed(self.parts):
+            count = part.length.fill
+            own = step if part is self.parts[0] else table.remainder(step, count)
+            if own.fill is None:
+                this_trace().ranges[own] = 0, count - 1
+            items.append(part.item(watcher, own))
+            step = table.floor_divide(step, count)
+        return tuple(items[::-1])
+
+
+class Walk:
+    """An iterator over a sequence. Python may step through it, or a rolled loop may take what is left."""
+
+    def __init__(self, watcher: Watcher, sequence: Sequence) -> None:
+        self.watcher, self.sequence, self.position = watcher, sequence, 0
+
+    def __iter__(self) -> Walk:
+        return self
+
+    def __next__(self) -> Any:
+        if self.position >= self._count():
+            raise StopIteration
+        self.position += 1
+        return self.sequence.item(self.watcher, constant(self.position - 1))
+
+    def _count(self) -> int:
+        length = self.sequence.length
+        return (
+            length.fill
+            if length.fill is not None
+            else int(this_trace().assume(length, "the length of a range"))
+        )
+
+
+@dataclass
+class Rest(Sequence):
+    whole: Sequence
+    skipped: int
+
+    @property
+    def length(self) -> Atom:
+        return table.maximum(self.whole.length - self.skipped, 0)
+
+    def item(self, watcher: Watcher, step: Atom) -> Any:
+        later = step + self.skipped
+        if later.fill is None:
+            this_trace().ranges[later] = self.skipped, bounds(self.whole.length)[1] - 1
+        return self.whole.item(watcher, later)
+
+    @property
+    def lists(self) -> list[Any]:
+        return self.whole.lists
+
+
+def rest(sequence: Sequence, skipped: int) -> Sequence:
+    return Rest(sequence, skipped) if skipped else sequence
+
+
+def _whole(value: Any) -> Atom:
+    if type(value) is not Tracer:
+        return constant(operator.index(value))
+    if value.shape or value.dtype.kind not in "iub":
+        raise DTypeError(f"a {value.type} cannot be used as an integer.")
+    return ops.cast(value.atom, INDEX)
+
+
+class Span:
+    """A `range` whose ends only a run knows. Any use but a loop needs their values."""
+
+    plain_type = range
+
+    def __init__(self, watcher: Watcher, *arguments: Any) -> None:
+        range(*(1 for _ in arguments))  # for its errors
+        self._arguments = arguments
+        given = [0, *arguments] if len(arguments) == 1 else arguments
+        start, stop, stride = map(_whole, [*given, 1][:3])
+        require(table.not_equal(stride, 0), lambda _: ArgumentError("range() arg 3 must not be zero"))
+        (low, high), (least, most) = bounds(start), bounds(stop)
+        if stride.fill in (1, -1):
+            count = stop - start if stride.fill == 1 else start - stop
+            longest = most - low if stride.fill == 1 else high - least
+        else:
+            count = -table.floor_divide(start - stop, stride)
+            longest = max(most - low, high - least) // abs(stride.fill or 1) + 1
+        count = table.maximum(count, 0)
+        this_trace().ranges[count] = 0, max(min(longest, WIDEST[1]), 0)
+        if stride.fill is None:
+            ends = min(low, least), max(high, most)
+        else:
+            ends = (low, most - 1) if stride.fill > 0 else (least + 1, high)
+        self._watcher, self._numbers = watcher, Counting(start, stride, count, *ends)
+
+    def __iter__(self) -> Walk:
+        return Walk(self._watcher, self._numbers)
+
+    def __reversed__(self) -> Walk:
+        n = self._numbers
+        last = n.start + (n.count - 1) * n.stride
+        return Walk(self._watcher, Counting(last, -n.stride, n.count, n.least, n.most))
+
+    def size(self) -> Any:
+        return canonical(wrap(self._numbers.count, Kind.NUMBER))
+
+    def __getattr__(self, name: str) -> Any:
+        return (
+            getattr(range(*self._arguments), name)
+            if hasattr(range, name)
+            else object.__getattribute__(self, name)
+        )
+
+
+for _name in ("__len__", "__bool__", "__getitem__", "__contains__", "__eq__", "__hash__", "__repr__"):
+    setattr(Span, _name, lambda span, *others, name=_name: span.__getattr__(name)(*others))
+
+
+@dataclass
+class Rows(Sequence):
+    """Those of an array whose length only a run knows."""
+
+    array: Tracer
+
+    @property
+    def length(self) -> Atom:
+        return lift(canonical(self.array.shape[0])).atom
+
+    def item(self, watcher: Watcher, step: Atom) -> Any:
+        return canonical(self.array[canonical(wrap(step, Kind.NUMBER))])  # type: ignore[index]
+
+
+def _rows_of(array: Tracer) -> Sequence:
+    return Rows(array) if varies(array.shape[:1]) else Indexed(array, range(len(array)))
+
+
+def rows(watcher: Watcher, array: Tracer) -> Walk:
+    return Walk(watcher, _rows_of(array))
+
+
+def of_collection(value: Any) -> Sequence | None:
+    if type(value) is range:
+        return Counting.of(value) if max(abs(value.start), abs(value.stop), abs(value.step)) < 2**62 else None
+    if type(value) is Tracer:
+        return _rows_of(value)
+    return Indexed(value, range(len(value))) if type(value) in (list, tuple) else None
+
+
+_FORWARD = {type(iter(x)) for x in ([], (), range(0))}
+_BACKWARD = {type(reversed([])), reversed}
+_OF_DICTS = {type(iter(view)) for view in ({}, {}.values(), {}.items())}
+
+
+def described(iterator: Any, parts: list[Any], takes_dicts: bool = False) -> Sequence | None:
+    """What an iterator has yet to give, if that can be told. Adds it, and the iterators inside it, to `parts`."""
+    kind = type(iterator)
+    if any(iterator is other for other in parts):
+        return None
+    parts.append(iterator)
+    if kind is Walk:
+        return rest(iterator.sequence, iterator.position)
+    if kind in _FORWARD or kind in _BACKWARD or (takes_dicts and kind in _OF_DICTS):
+        _, (source,), *state = iterator.__reduce__()
+        position = state[0] if state and state[0] is not None else 0
+        if type(source) is range:
+            return of_collection(source[position:])
+        if type(source) not in (list, tuple, Tracer):
+            return None
+        is_backward = kind in _BACKWARD and bool(state)
+        return Indexed(source, range(position, -1, -1) if is_backward else range(position, len(source)))
+    if kind is enumerate:
+        inner, start = iterator.__reduce__()[1]
+        found = described(inner, parts, takes_dicts)
+        if found is None or abs(start) > 2**61:
+            return None
+        most = start + min(bounds(found.length)[1], 2**62) - 1
+        return Zipped([Counting(constant(start), constant(1), constant(2**62), start, most), found])
+    if kind is zip:
+        _, inner, *is_strict = iterator.__reduce__()
+        each = [x for x in (described(x, parts, takes_dicts) for x in inner) if x is not None]
+        is_even = not any(is_strict) or len({x.length.key for x in each}) == 1
+        return Zipped(each) if each and len(each) == len(inner) and is_even else None
+    return None
+
+
+def pass_over(parts: list[Any], count: int) -> None:
+    """Advances iterators whose items a rolled loop has taken by another way."""
+    for iterator in parts:
+        if type(iterator) is Walk:
+            iterator.position += count
+        elif type(iterator) in _BACKWARD:
+            iterator.__setstate__(-1)
+        elif type(iterator) in _FORWARD:
+            collections.deque(itertools.islice(iterator, count), 0)
+
+
+def grid(watcher: Watcher, given: Any, repeat: Any = 1) -> Iterator[Any] | None:
+    """`itertools.product` of ranges, tuples and lists, if it is long."""
+    if type(repeat) is not int or not all(type(x) in (range, tuple, list) for x in given):
+        return None
+    parts: list[Any] = [of_collection(tuple(x) if type(x) is list else x) for x in given * repeat]
+    is_long = all(parts) and _LONG_GRID < math.prod(map(len, given * repeat)) < 2**62
+    return Walk(watcher, Product(parts)) if is_long else None

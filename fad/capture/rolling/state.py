@@ -1,0 +1,159 @@
+"""What one trace may roll, what it has rolled, and where in a nest of rolled loops and branches it is."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fad.errors import RollingError, Source, UnsupportedError
+from fad.tape import Atom, Builder
+from fad.tape.builder import MAX_EQUATIONS, state
+from fad.trace.views import Region
+
+_REPEATABLE = 20_000  # operations. Unrolling this many to meet an error in Python takes a second or two
+
+
+@dataclass(frozen=True)
+class Policy:
+    unrolled: tuple[
+        tuple[Source | None, str], ...
+    ] = ()  # loops and branches that are left to Python, and why
+    compiles_branches: bool = False  # outside loops too
+    detail: int = 0  # which of the values in an exception's text a failed run reports
+
+
+class Mismatch(UnsupportedError):
+    """Two values cannot share a variable of the program. After one more step of a loop, they might."""
+
+
+class TooLongToUnroll(UnsupportedError):
+    pass
+
+
+class Outgrown(UnsupportedError):
+    """A list has to be held in arrays, with room for these items. A loop around it will see to that."""
+
+    def __init__(self, real: list[Any], form: Any, growth: float = 0) -> None:
+        super().__init__("a list that is made inside the loop has a length or items that depend on values.")
+        self.real, self.form, self.growth = real, form, growth
+
+
+class Scope(Region):
+    """`least` and `most` say how often it runs each time that the scope around it does."""
+
+    def __init__(self, parent: Builder, least: int = 0, most: float = 1) -> None:
+        super().__init__(parent)
+        self.least, self.most = least, most
+        self.counter: Atom | None = None  # the number of a loop's step
+        self.blocks: Collection[Any] = ()  # a loop's
+        self.initial: dict[
+            Atom, Any
+        ] = {}  # for what a loop's variables carry into a step, their first values
+        self.growth: dict[Any, tuple[float, float]] = {}  # the least and the most that each list gains
+        self.is_lenient = False  # an arm that cannot be traced is refused only if it is reached
+        self.draws: list[Any] = []
+        self.work = 0.0  # the operations that the loops and branches inside would unroll into
+        self.unshown: set[int] = set()  # the texts made of values, which have yet to be printed or raised
+
+    def grow(self, stacked: Any, least: float, most: float) -> None:
+        before = self.growth.get(stacked, (0, 0))
+        self.growth[stacked] = before[0] + least, before[1] + most
+
+
+def scope() -> Scope | None:
+    builder = state.builder
+    return builder if type(builder) is Scope else None
+
+
+def scopes() -> Iterator[Scope]:
+    """From the innermost out, as far as the first builder of another kind."""
+    builder = state.builder
+    while type(builder) is Scope:
+        yield builder
+        builder = builder.parent
+
+
+def is_rolled_throughout() -> bool:
+    """Whether only Python's loops and branches lie between here and the top of the trace."""
+    return state.builder is not None and state.builder.depth == len(list(scopes())) > 0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    source: Source | None
+    reason: str | None  # None if it is rolled
+    steps: int | None = None
+
+    def __str__(self) -> str:
+        if self.reason is not None:
+            return f"The loop at {self.source} is unrolled, because {self.reason}"
+        return f"The loop at {self.source} is rolled" + (
+            "." if self.steps is None else f": {self.steps:,} steps."
+        )
+
+
+class Rolling:
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.forbidden = policy, dict(policy.unrolled)
+        self.verdicts: list[Verdict] = []
+        self.rolled: dict[Source | None, float] = {}  # the outermost loops and branches, with their work
+        self.tests: dict[Atom, tuple[Atom, Source | None]] = {}  # for a path's flag, the test that gave it
+        self.failures: collections.Counter[Any] = collections.Counter()
+        self.learnt: dict[Any, Any] = {}  # by an inner loop and the types that it met, what its steps change
+        self.snapshots: list[Any] = []  # those of the trials that are under way
+        self.stacked: dict[int, Any] = {}  # by the id of a list, what stands for it while a loop changes it
+        self.log: list[Any] = []  # stands for the numbers that rolled loops print
+        self.events: list[Any] = []
+        self.texts: list[tuple[Callable[..., str], list[Any]]] = []
+        self.copies: list[tuple[Callable[[], bool], Source | None]] = []  # tests that objects stay unchanged
+        self.mixed: set[Atom] = set()  # numbers that are Python's on some paths, and NumPy's on others
+        self.repeats = 1  # the steps of the unrolled loops around here
+        self.catches = False  # a `try` or a `with` may be around something that is rolled
+        self.outside: dict[Any, int] = {}  # the holders of the lists that the log appends to
+        self.untraceable: Exception | None = None  # the latest refusal of an arm
+        self.has_gaps = False  # such an arm has been left as an error for when it is reached
+        self.fatal: RollingError | None = None  # a trial that could not be undone
+
+    def note_rolled(self, source: Source | None, work: float) -> None:
+        if around := scope():
+            around.work += work
+        else:
+            self.rolled[source] = self.rolled.get(source, 0) + work
+
+    def is_for_outer(self, error: Exception) -> bool:
+        """Whether a refusal is no reason to unroll just the present loop, or to guard the present branch."""
+        if not isinstance(error, Outgrown) or not scope():
+            return self.fatal is not None
+        key = id(error.real)
+        return error.real is self.log or key in self.stacked or any(key in x.seen for x in self.snapshots)
+
+    def check_copies(self) -> None:
+        for is_unchanged, source in self.copies:
+            if not is_unchanged():
+                what = (
+                    "an object is changed while another name may stand for it, depending on the path taken."
+                )
+                raise RollingError(what, source)
+
+    def _without(self, sources: Any, reason: str) -> Policy | None:
+        added = tuple((source, reason) for source in sources if source not in self.forbidden)
+        return dataclasses.replace(self.policy, unrolled=self.policy.unrolled + added) if added else None
+
+    def after_refusal(self, error: Exception) -> Policy | None:
+        """For a trace that has failed: the policy to try next, if rolling may be to blame."""
+        error = self.fatal or error
+        if isinstance(error, TooLongToUnroll):
+            return None
+        reason = getattr(error, "what", None) or f"the function raises {type(error).__name__}."
+        if isinstance(error, RollingError) and error.culprit and error.culprit not in self.forbidden:
+            return self._without([error.culprit], reason)
+        return self._without([source for source, work in self.rolled.items() if work < MAX_EQUATIONS], reason)
+
+    def after_failure(self) -> Policy | None:
+        """Likewise for a run that has failed. Python then meets the error itself, with all that led up to it."""
+        is_worthwhile = self.catches or self.has_gaps or math.fsum(self.rolled.values()) <= _REPEATABLE
+        return self._without(self.rolled, "it raises an error.") if is_worthwhile else None
