@@ -58,9 +58,14 @@ def _mode_for(
 ) -> str:
     """A sweep starts from each element, so it must start on a real side, unless the function is holomorphic."""
     takes, gives = ([type.dtype.kind == "c" for type in types] for types in (inputs, outputs))
+    if holomorphic and any(takes) and not all(gives):
+        raise DTypeError(
+            f"{name_of(f)} has a real result, so it is not a holomorphic function of its complex argument.",
+            "For second derivatives of a real loss use fad.hvp, or pass the two parts as real arguments.",
+        )
     if not any(gives):
         return "reverse" if any(takes) else mode
-    if any(takes) and not (holomorphic and all(gives)):
+    if any(takes) and not holomorphic:
         raise DTypeError(
             f"{name_of(f)} maps complex numbers to complex numbers, so it has a Jacobian only if it is holomorphic.",
             "If all of its results are, pass holomorphic=True. Otherwise return the real and the imaginary part, "

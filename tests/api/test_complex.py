@@ -69,6 +69,8 @@ def test_jacobians(transform):
 
 def test_a_holomorphic_hessian():
     assert_close(fad.hessian(lambda z: z @ M @ z, holomorphic=True, backend="numpy")(Z), M + M.T, 1e-14)
+    with pytest.raises(fad.DTypeError, match="not a holomorphic"):
+        fad.hessian(lambda z: np.sum(abs(z) ** 2), holomorphic=True, backend="numpy")(Z)
 
 
 def loops(z):
@@ -184,7 +186,7 @@ def assigned(z):
         assigned,
         lambda z: np.sum(z),
         lambda z: abs(np.floor(z)).sum(),
-        lambda z: abs(scipy.special.gamma(z)).sum(),
+        lambda z: abs(scipy.special.elliprc(z, 1)).sum(),
         lambda z: abs(fad.nn.relu(z)).sum(),
         lambda z: abs(fad.nn.softmax(z)).sum(),
     ],

@@ -15,7 +15,14 @@ from tests.support.operators.complex import BESIDE_TORCH, arguments_for
 from tests.support.operators.table import ROWS
 
 pytestmark = pytest.mark.usefixtures("guard_bytes")
-REFUSED = {"maximum.at", "error functions", "wide svd", "tall qr"}  # the last two complete a basis
+REFUSED = {
+    "maximum.at",
+    "error functions",
+    "Carlson's",
+    "wide svd",
+    "tall qr",
+}  # the last two complete a basis
+UNBATCHED = {"gradient", "vander"}  # their values decide on a formula, or on a dtype
 
 
 def complex_arguments(row, dtype=np.complex128):
@@ -60,7 +67,7 @@ def test_values_and_gradients(row):
 
 @each_row(16)
 def test_forward_mode_second_order_and_batches(row):
-    assert_higher_orders(*usable(row), tolerance=1e-5)
+    assert_higher_orders(*usable(row), tolerance=1e-5, batches=row.name not in UNBATCHED)
 
 
 @each_row(40)
