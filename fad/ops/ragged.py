@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fad import config
 from fad.loops.arrays import Array, Limits, Lowering, Point, placeholders
 from fad.loops.exprs import Expr, Rewriter, apply, literal, position
 from fad.loops.index import ZERO
@@ -29,7 +30,9 @@ _T = TypeVar("_T")
 
 
 def slack(type: Type) -> np.ndarray:
-    """An array of values that would show in a result."""
+    """An array of values that would show in a result, unless NaNs are being followed to their source."""
+    if config.current.get().debug_nans:
+        return np.ones(type.shape, type.dtype)
     kind = type.dtype.kind
     return np.full(type.shape, np.nan if kind in "fc" else True if kind == "b" else 101, type.dtype)
 

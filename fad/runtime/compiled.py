@@ -18,7 +18,7 @@ from fad.runtime import collector, embedding, pickling
 from fad.runtime.conditions import Conditions, Retrace
 from fad.runtime.device.runner import DeviceRunner, device_for
 from fad.runtime.fast_path.signature import MISS
-from fad.runtime.lengths import History
+from fad.runtime.lengths import Attempt, History
 from fad.runtime.runners import CacheInfo, Programs, checked_backend, interpreted
 from fad.runtime.tracing import Definition, TracedCall, among, trace_call
 from fad.runtime.variant import Runner, Variant
@@ -233,7 +233,7 @@ class Compiled:
             assume_valid,
             None,
             self._evaluator(),
-            self._history,
+            Attempt(self._history),
             self._compiles_branches,
         )
 
@@ -259,7 +259,7 @@ class Compiled:
                 assume_valid,
                 conditions,
                 self._evaluator(),
-                self._history,
+                Attempt(self._history),
                 self._compiles_branches,
             )
         )

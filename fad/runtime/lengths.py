@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,16 @@ import numpy as np
 from fad.errors import Source
 from fad.tape.sizes import Extent, Size, capacity, reduced
 from fad.trace.inputs import Inputs
-from fad.trace.sizes.symbols import Policy
+from fad.trace.sizes.symbols import LEAST_CAPACITY, Policy, next_capacity
 
 _EXACT_LENGTHS = 2  # of one axis, compiled as they are
 _NEAR = 4  # a length that differs by this factor from all others would share a program with none of them
 _MOST_TRIES = 3  # to let an axis vary that the function then needs exactly
+
+
+def may_vary(leaf: Any) -> bool:
+    """Whether an argument is of a kind that can have a length at run time."""
+    return type(leaf) is np.ndarray and leaf.dtype.kind in "biufc"
 
 
 class ArgumentAxis(NamedTuple):
@@ -76,6 +82,11 @@ class Attempt:
                 found[d] = length, frozenset(others)
         return found
 
+    def bracket(self, length: int) -> tuple[int, int]:
+        """The least and the greatest length that the program for this one serves."""
+        high = next_capacity(length)
+        return 2 if high == LEAST_CAPACITY else high // 2 + 1, high
+
     def shared(self, key: Any) -> Extent | None:
         return self._shared.get(key)
 
@@ -113,3 +124,18 @@ class Attempt:
                 f"A length that may vary is needed exactly, so each value has a program of its own{where}"
             )
         return notes
+
+
+class AnyLength(Attempt):
+    """For a program that cannot be followed by another. It lets the first axes of some lengths vary, up to `most`."""
+
+    def __init__(self, lengths: Collection[int], most: int) -> None:
+        super().__init__(History())
+        self._chosen, self.most = lengths, most
+
+    def varying_axes(self, argument: str, array: np.ndarray) -> dict[int, Any]:
+        is_barred = self.history is None or ArgumentAxis(argument, array.ndim, 0) in self.excluded
+        return {0: len(array)} if array.ndim and len(array) in self._chosen and not is_barred else {}
+
+    def bracket(self, length: int) -> tuple[int, int]:
+        return 1, self.most

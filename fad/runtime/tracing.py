@@ -16,7 +16,7 @@ from fad.ops.notice import Concern
 from fad.runtime.conditions import Conditions, Retrace, Untraceable, memory_limit
 from fad.runtime.fast_path.results import Results
 from fad.runtime.fast_path.signature import Signature
-from fad.runtime.lengths import Attempt, History
+from fad.runtime.lengths import Attempt
 from fad.schedule.job import Job, match_donations
 from fad.tape import Tape
 from fad.trace.demand import Evaluate
@@ -71,19 +71,21 @@ def trace_call(
     assume_valid: bool = False,
     conditions: Conditions | None = None,
     compiled: Evaluate | None = None,
-    history: History | None = None,
+    attempt: Attempt | None = None,
     compiles_branches: bool = False,
 ) -> TracedCall:
     """A trace whose loops together keep to the memory limit. Each try gives them less, until one cannot fit.
 
-    `compiled` runs a long loop whose result Python asks for. The `history` says which sizes to leave to run time.
+    `compiled` runs a long loop whose result Python asks for. The `attempt` says which sizes to leave to run time.
     """
     # A call that has run out of room cannot be made again if it donates, so under a limit it takes no chances.
     is_careful = bool(definition.donated and config.current.get().memory_limit)
     conditions = conditions or Conditions(
         levels=int(is_careful), rolling=Policy(compiles_branches=compiles_branches)
     )
-    attempt = Attempt(history if config.current.get().dynamic_shapes else None)
+    options = config.current.get()
+    if attempt is None or options.debug_nans or not options.dynamic_shapes:  # NaNs in slack would mislead
+        attempt = Attempt(None)
     while True:
         report, rolling = Report(memory_limit()), Rolling(conditions.rolling)
         trace = Trace(assume_valid, compiled, conditions.runs_loops)

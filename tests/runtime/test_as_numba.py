@@ -75,3 +75,29 @@ def test_numba_does_not_cache_a_caller_for_another_process(tmp_path):
     first = subprocesses.start(tmp_path, script)
     assert subprocesses.finish(first) == "[0. 2. 4.]"
     assert subprocess.check_output(first.args, text=True, stderr=subprocess.DEVNULL) == "[0. 2. 4.]\n"
+
+
+def test_other_lengths_and_masks():
+    def loss(w, x, y):
+        return np.mean((x @ w - y) ** 2), y[y > 0]
+
+    random = np.random.default_rng(0)
+    w, data = random.normal(size=6), lambda n: (random.normal(size=(n, 6)), random.normal(size=n))
+    compiled = fad.grad(loss, (0, 2), has_aux=True).as_numba(w, *data(10))
+    for n in (10, 1, 777, 50_000):
+        x, y = data(n)
+        by_w, by_y, positive = compiled(w, x, y)
+        np.testing.assert_allclose(by_y, 2 * (y - x @ w) / n, strict=True)
+        np.testing.assert_allclose(by_w, -by_y @ x)
+        np.testing.assert_array_equal(positive, y[y > 0], strict=True)
+    with pytest.raises(ValueError, match="argument 2"):
+        compiled(w, x, y[1:])
+
+
+def test_a_program_that_needs_its_length_keeps_it():
+    compiled = fad.jit(lambda x: sum(x[i] * i for i in range(len(x))) + np.linalg.det(np.diag(x))).as_numba(
+        np.ones(5)
+    )
+    assert compiled(np.ones(5)) == 11
+    with pytest.raises(ValueError, match="as in the example"):
+        compiled(np.ones(6))

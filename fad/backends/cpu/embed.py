@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,18 @@ class Parameter:
     leaves: Sequence[tuple[str, Type, bool]]  # a name for messages, the type, and whether it is an array
     is_tuple: bool
     static: Any = None
+
+
+@dataclass(frozen=True)
+class Form:
+    """One program that the njit function may run."""
+
+    program: Native
+    fixed: Sequence[np.ndarray]  # the inputs that follow the arguments
+    results: Sequence[tuple[Type, bool]]  # each one's type, and whether it is an array
+    ragged: Sequence[Sequence[bool]]  # of each result, the axes whose lengths are among the last `results`
+    errors: Mapping[int, tuple[type[Exception], str]]  # by the program's status
+    capacities: Mapping[int, int]  # of the first axes that may vary, by their lengths in the example
 
 
 def _misfit(given: Any, type: Type, is_array: bool) -> type[Exception] | None:
@@ -137,43 +150,73 @@ def _read_inputs(
             if error := _misfit(own, type, is_array):
                 return [source.failure(_ALWAYS, error, f"{message}, not {own}")], None
             if is_array:
-                lines.append(source.failure(f"{leaf}.shape != {type.shape}", ValueError, message))
                 leaves.append(leaf if own.layout == "C" and own.aligned else f"{leaf}.copy()")
             else:
                 leaves.append(f"{source.constant(numba.from_dtype(type.dtype))}({leaf})")
     return lines, leaves
 
 
-def as_numba(
-    program: Native,
-    parameters: Sequence[Parameter],
-    fixed: Sequence[np.ndarray],
-    results: Sequence[tuple[Type, bool]],
-    is_tuple: bool,
-    errors: Mapping[int, tuple[type[Exception], str]],
-) -> Any:
-    """`results` are each result's type and whether it is an array. `errors` are by the program's status."""
-    _kept_for_good.append((program, fixed))
-    run = _runner(program, fixed, [None if is_array else type for type, is_array in results])
+def _with_lengths(
+    source: _Source, form: Form, parameters: Sequence[Parameter], leaves: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """Lines that check the shapes, and the program's inputs: a length comes before the first array that has it."""
+    lines, inputs, lengths = [], [], dict[int, str]()
+    for (name, type, is_array), leaf in zip((x for p in parameters for x in p.leaves), leaves, strict=True):
+        shape, message = list(map(str, type.shape)), f"{name} must be {type} as in the example"
+        if shape and (most := form.capacities.get(type.shape[0])):
+            message += f", but for a first axis of 1 to {most:,} that matches the others of that length"
+            if type.shape[0] not in lengths:
+                inputs.append(lengths.setdefault(type.shape[0], f"{leaf}.shape[0]"))
+                lines.append(source.failure(f"not 1 <= {inputs[-1]} <= {most}", ValueError, message))
+            shape[0] = lengths[type.shape[0]]
+        if is_array:
+            lines.append(source.failure(f"{leaf}.shape != ({listed(shape)})", ValueError, message))
+        inputs.append(leaf)
+    return lines, inputs
+
+
+def _call(source: _Source, form: Form, inputs: Sequence[str], is_tuple: bool, prefix: str) -> list[str]:
+    """Lines that run the program and return its results."""
+    program, results = form.program, form.results
+    run = _runner(program, form.fixed, [None if is_array else type for type, is_array in results])
+    arrays = [j for j, (_, is_array) in enumerate(results) if is_array]
+    scalars = [j for j in range(len(results)) if j not in arrays]
+    lines = [
+        f"{prefix}{j} = np.empty({results[j][0].shape}, {source.constant(results[j][0].dtype.type)})"
+        for j in arrays
+    ]
+    heap = f"np.empty({program.scratch_bytes}, np.uint8)" if program.scratch_bytes > _ON_STACK else "None"
+    named = lambda numbers: listed(f"{prefix}{j}" for j in numbers)
+    lines.append(
+        f"status, {named(scalars)} = {source.constant(run)}(({listed(inputs)}), ({named(arrays)}), {heap})"
+    )
+    lines += [source.failure(f"status == {status}", *error) for status, error in form.errors.items()]
+    ends, values = itertools.count(len(form.ragged)), []
+    for j, axes in enumerate(form.ragged):
+        key = listed(f":{prefix}{next(ends)}" if is_ragged else ":" for is_ragged in axes)
+        values.append(f"{prefix}{j}[{key}].copy()" if any(axes) else f"{prefix}{j}")
+    return [*lines, f"return ({listed(values)})" if is_tuple else f"return {values[0]}"]
+
+
+def as_numba(forms: Sequence[Form], parameters: Sequence[Parameter], is_tuple: bool) -> Any:
+    """The first of `forms` is for the example's shapes. A second one serves other lengths."""
+    _kept_for_good.append(forms)
 
     def implementation(*given: Any) -> Any:
         source = _Source()
         lines, leaves = _read_inputs(source, parameters, given)
-        arrays = [j for j, (_, is_array) in enumerate(results) if is_array]
-        for j in arrays:
-            lines.append(
-                f"r{j} = np.empty({results[j][0].shape}, {source.constant(results[j][0].dtype.type)})"
-            )
-        scalars = [j for j in range(len(results)) if j not in arrays]
-        heap = f"np.empty({program.scratch_bytes}, np.uint8)" if program.scratch_bytes > _ON_STACK else "None"
-        named = lambda numbers: listed(f"r{j}" for j in numbers)
-        # After a misfit the call is never reached, but numba still takes the result's type from it.
-        lines.append(
-            f"status, {named(scalars)} = {source.constant(run)}(({listed(leaves or ())}), ({named(arrays)}), {heap})"
+        if leaves is None:  # the call is never reached, but numba still takes the result's type from it
+            return source.function(len(parameters), lines + _call(source, forms[0], (), is_tuple, "r"))
+        lines += [f"x{k} = {leaf}" for k, leaf in enumerate(leaves)]
+        names = [f"x{k}" for k in range(len(leaves))]
+        if len(forms) > 1:
+            types = zip(names, (type for p in parameters for _, type, _ in p.leaves), strict=True)
+            lines.append(f"if {' and '.join(f'{x}.shape == {t.shape}' for x, t in types if t.shape)}:")
+            lines += [f"    {line}" for line in _call(source, forms[0], names, is_tuple, "e")]
+        checks, inputs = _with_lengths(source, forms[-1], parameters, names)
+        return source.function(
+            len(parameters), lines + checks + _call(source, forms[-1], inputs, is_tuple, "r")
         )
-        lines += [source.failure(f"status == {status}", *error) for status, error in errors.items()]
-        lines.append(f"return ({named(range(len(results)))})" if is_tuple else "return r0")
-        return source.function(len(parameters), lines)
 
     source, names = _Source(), ", ".join(f"a{i}" for i in range(len(parameters)))
     stub = source.function(len(parameters), ["raise NotImplementedError"])

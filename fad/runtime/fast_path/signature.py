@@ -16,12 +16,11 @@ from fad.capture.state.kinds import is_inert
 from fad.capture.state.script import Script
 from fad.errors import DTypeError, TreeError
 from fad.runtime.fast_path.spending import Buffers
-from fad.runtime.lengths import ArgumentAxis, Attempt
+from fad.runtime.lengths import ArgumentAxis, Attempt, may_vary
 from fad.tape.sizes import capacities
 from fad.trace.inputs import Inputs
 from fad.trace.leaves import subclass_of
 from fad.trace.methods import BoundCompiled, Opaque
-from fad.trace.sizes.symbols import LEAST_CAPACITY, next_capacity
 from fad.trace.spendable import Spendable
 from fad.trace.statics import method_parts, static_key
 from fad.trace.tracer import Tracer
@@ -161,8 +160,7 @@ class Signature:
 
     def _leaf(self, name: str, leaf: Any, where: str, static: bool, donated: bool) -> Any:
         script = self.script
-        is_plain = type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" and not (static or donated)
-        if is_plain and (axes := self._attempt.varying_axes(where, leaf)):
+        if may_vary(leaf) and not (static or donated) and (axes := self._attempt.varying_axes(where, leaf)):
             return self._ragged(name, leaf, where, axes)
         if tree.is_numeric(leaf) and not static:
             is_array = isinstance(leaf, np.ndarray) or (isinstance(leaf, DeviceArray) and not leaf._is_scalar)
@@ -189,8 +187,7 @@ class Signature:
         for d, key in axes.items():
             if (size := self._attempt.shared(key)) is None:
                 length = self._lengths[key] = f"length{len(self._lengths)}"
-                high = next_capacity(shape[d])
-                low = 2 if high == LEAST_CAPACITY else high // 2 + 1
+                low, high = self._attempt.bracket(shape[d])
                 script.miss_if(f"not {low} <= ({length} := {name}.shape[{d}]) <= {high}")
                 self.leaves.append(length)
                 size = self.inputs.trace.sizes.symbol(self.inputs.read(shape[d], where).atom, low, high)
