@@ -17,6 +17,7 @@ import time
 
 import numpy as np
 
+LONGEST = 60  # seconds for one process. XLA may take minutes over Adam's step
 RANDOM = np.random.default_rng(0)
 
 
@@ -150,7 +151,11 @@ def measure(tool, name):
 def in_process(tool, name, cache):
     command = [sys.executable, "-m", "bench.studies.first_call", "--tool", tool, name]
     environment = {**os.environ, "FAD_CACHE_DIR": cache}
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, env=environment).stdout)
+    try:
+        done = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=environment, timeout=LONGEST)
+    except subprocess.TimeoutExpired:
+        return None
+    return json.loads(done.stdout)
 
 
 def main(names):
@@ -159,8 +164,10 @@ def main(names):
     for name in names or PROGRAMS:
         with tempfile.TemporaryDirectory() as cache:
             runs = [in_process(tool, name, cache) for tool in tools]
-        np.testing.assert_allclose([run[0] for run in runs], runs[0][0], rtol=1e-3, err_msg=name)
-        print(f"| {name} |", *(f"{wall:.1f} ({cpu:.1f}) |" for _, wall, cpu in runs), flush=True)
+        answers = np.array([run[0] for run in runs if run])
+        assert np.allclose(answers, answers[:1], rtol=1e-3), (name, answers)
+        cells = (f"{run[1]:.1f} ({run[2]:.1f}) |" if run else f"stopped at {LONGEST} |" for run in runs)
+        print(f"| {name} |", *cells, flush=True)
 
 
 if __name__ == "__main__":

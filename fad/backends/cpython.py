@@ -26,9 +26,8 @@ def capsule_address(capsule: Any) -> int:
 
 def link_python(symbols: Iterable[str]) -> None:
     """Gives LLVM those `symbols` that are "fad_" and the name of a function of Python's or NumPy's."""
-    slots = ctypes.cast(
-        capsule_address(np._core._multiarray_umath._ARRAY_API), ctypes.POINTER(ctypes.c_size_t)
-    )  # type: ignore[attr-defined]
+    table = capsule_address(np._core._multiarray_umath._ARRAY_API)  # type: ignore[attr-defined]
+    slots = ctypes.cast(table, ctypes.POINTER(ctypes.c_size_t))
     for name in (symbol.removeprefix("fad_") for symbol in symbols if symbol.startswith("fad_Py")):
         function = slots[_NUMPY_SLOTS[name]] if name in _NUMPY_SLOTS else getattr(ctypes.pythonapi, name)
         binding.add_symbol(f"fad_{name}", ctypes.cast(function, ctypes.c_void_p).value)

@@ -221,9 +221,8 @@ def _axes(kernel: Statement) -> set[Axis]:
 def _fields(part: object) -> Hashable:
     """Statements are compared by identity, and these by all that they do."""
     if isinstance(part, Statement):
-        return type(part), *(
-            _fields(getattr(part, name)) for name in type(part).__match_args__ if name != "source"
-        )  # type: ignore[attr-defined]
+        names = type(part).__match_args__  # type: ignore[attr-defined]
+        return type(part), *(_fields(getattr(part, name)) for name in names if name != "source")
     return tuple(map(_fields, part)) if type(part) is tuple else part
 
 
