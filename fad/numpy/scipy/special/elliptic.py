@@ -76,7 +76,7 @@ def _second_kind_slope(sine: Any, cosine_squared: Any, delta_squared: Atom) -> A
 
 
 def _delta_squared(phi: Atom, m: Atom) -> Atom:
-    return cos(phi) ** 2 + (1 - m) * sin(phi) ** 2
+    return where(m < 0.5, 1 - m * sin(phi) ** 2, cos(phi) ** 2 + (1 - m) * sin(phi) ** 2)
 
 
 def _incomplete(name: str, power: float, slope: Callable[..., Atom]) -> Smooth:
