@@ -22,7 +22,7 @@ FROM_SCIPY = [
     "special.spherical_jn(1, {u}) + special.spherical_yn(0, {v}) + special.spherical_kn(2, {u})",
     "special.gammainc({u}, {v}) + special.gammaincinv(2, {u}) + special.gammainccinv(3, {v})",
     "special.betainc(2, {u}, {v}) + special.betaincinv(2, 3, {u}) + special.betainccinv(1, 2, {v})",
-    "stats.t.ppf({u}, 4) + stats.t.isf({v}, 3) + stats.f.ppf({u}, 3, 4) + stats.f.isf({v}, 2, 5)",
+    "special.stdtrit(4, {u}) + stats.t.isf({v}, 3) + stats.f.ppf({u}, 3, 4) + stats.f.isf({v}, 2, 5)",
     "stats.poisson.ppf(0.3, {u}) + stats.poisson.isf(0.3, {v})",
     "stats.binom.ppf(0.3, 9, {u}) + stats.binom.isf(0.3, 5, {v})",
     "special.expi({u}) + special.exp1({v}) + special.expn(2, {u}) + special.wrightomega({v}) + special.zeta(2 + {u})",
