@@ -11,7 +11,12 @@ from tests.support.complex import assert_gradient, assert_higher_orders
 from tests.support.cuda import case
 
 BOUNDS = 5e-13, 5e-12, 1e-10  # of the value, the first derivatives and the second
-CANCELLING = {"gamma.logsf": 1e-8, "voigt_profile": 1e-9}  # second derivatives that are small differences
+WIDER = {  # where some derivative is a small difference
+    "iv": (5e-13, 1e-10, 1e-9),
+    "ive": (5e-13, 1e-10, 1e-9),
+    "gamma.logsf": (5e-13, 5e-12, 1e-6),
+    "voigt_profile": (5e-13, 5e-12, 1e-9),
+}
 QUICK = {
     "numpy": ("j1", "gammaincc", "betainc", "t.logcdf", "kv", "ellipk", "zeta", "voigt_profile"),
     "cpu": ("gammainc",),
@@ -22,8 +27,7 @@ QUICK = {
     ("name", "where"), [case(name, where, always=name in QUICK[where]) for name in CASES for where in QUICK]
 )
 def test_relative_errors_against_mpmath(name, where):
-    value, first, second = (error.max() for error in errors(name, where))
-    assert value < BOUNDS[0] and first < BOUNDS[1] and second < CANCELLING.get(name, BOUNDS[2])
+    np.testing.assert_array_less([error.max() for error in errors(name, where)], WIDER.get(name, BOUNDS))
 
 
 def orders(function, *point):

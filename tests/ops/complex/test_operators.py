@@ -16,9 +16,9 @@ from tests.support.operators.table import ROWS
 
 pytestmark = pytest.mark.usefixtures("guard_bytes")
 REFUSED = {
+    "Carlson's",
     "maximum.at",
     "error functions",
-    "Carlson's",
     "wide svd",
     "tall qr",
 }  # the last two complete a basis

@@ -130,14 +130,14 @@ def _scaled_by_a_part(
         return mean - sign(x) * y if part is real else mean
 
     frozen_slope = lambda y, v, z: _mean_of_neighbours(frozen, 1, above, v, z)
-    frozen = complex_form(name, "dD", [no_rule(name, "its order, at complex arguments"), frozen_slope])
+    frozen: Any = complex_form(name, "dD", [no_rule(name, "its order, at complex arguments"), frozen_slope])
     COMPLEX_FORMS[name] = with_divisor
     return library_row(name, by_order.partial(0) if by_order else no_rule(name, "its order"), slope)
 
 
 def _hankel(name: str, rate: complex = 0) -> Callable[[Atom, Atom], Atom]:
     slope = lambda y, v, z: _mean_of_neighbours(form, 1, -1, v, z) + times(y, rate)
-    form = complex_form(name, "dD", [no_rule(name, "its order"), slope])
+    form: Any = complex_form(name, "dD", [no_rule(name, "its order"), slope])
     return form
 
 
@@ -156,16 +156,16 @@ def _j2(x: Atom) -> Atom:
 
 
 j0 = library_row("j0", lambda y, x: -j1(x))
-j1 = library_row("j1", lambda y, x: (j0(x) - j2(x)) / 2)
+j1: Any = library_row("j1", lambda y, x: (j0(x) - j2(x)) / 2)
 j2: Any = expanded_row("j2", _j2, lambda y, x: (j1(x) - jv(3, x)) / 2)
 y0 = library_row("y0", lambda y, x: -y1(x))
-y1 = library_row("y1", lambda y, x: where(equal(x, 0), math.inf, y0(x) - y / x))
+y1: Any = library_row("y1", lambda y, x: where(equal(x, 0), math.inf, y0(x) - y / x))
 k0 = library_row("k0", lambda y, x: -k1(x))
-k1 = library_row("k1", lambda y, x: -k0(x) - y / x)
+k1: Any = library_row("k1", lambda y, x: -k0(x) - y / x)
 k0e = library_row("k0e", lambda y, x: y - k1e(x))
-k1e = library_row("k1e", lambda y, x: y - k0e(x) - y / x)
-yn = library_row("yn", None, lambda y, n, x: _mean_of_neighbours(yn, 1, -1, n, x))
-kn = library_row("kn", None, lambda y, n, x: _mean_of_neighbours(kn, -1, -1, n, x))
+k1e: Any = library_row("k1e", lambda y, x: y - k0e(x) - y / x)
+yn: Any = library_row("yn", None, lambda y, n, x: _mean_of_neighbours(yn, 1, -1, n, x))
+kn: Any = library_row("kn", None, lambda y, n, x: _mean_of_neighbours(kn, -1, -1, n, x))
 
 define_ufuncs(
     j0=j0,
