@@ -225,7 +225,7 @@ def allreduce(buf: GradBuffer, comm: Any = None) -> GradBuffer:
         parts, factors = zip(*in_one_unit(list(map(Ledger.unpack, ledgers)), no_overwrite), strict=True)
         ledger = functools.reduce(lambda a, b: a.followed_by(b, no_overwrite), parts)
         own_sums = [rescaled(total, factors[comm.rank]) for total in buf._sums]
-    sums = []
+    sums: list[Any] = []
     for slot, own, is_present in zip(layout.slots, own_sums, ledger.present, strict=True):
         if slot.is_stored and slot.is_sparse:
             sums.append(_sum_of_rows(comm, slot, own or Rows.empty(slot.type)))

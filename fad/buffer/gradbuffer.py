@@ -210,7 +210,8 @@ class GradBuffer(Spendable):
         values = [entry.values if isinstance(entry, Terms) else entry for entry in entries]
         taken = all_finite(values) if skip_nonfinite else np.True_
         ledger, factor = self._with_room_for(weight, taken)
-        adds, relative, sums = taken & (weight > 0), weight / ledger.unit, []
+        adds, relative = taken & (weight > 0), weight / ledger.unit
+        sums: list[Any] = []
         for (_, slot, old), entry, value in zip(self._slots(), entries, values, strict=True):
             total = rescaled(old, factor)
             term = None if value is None else np.where(adds, value * as_dtype(relative, value.dtype), 0)

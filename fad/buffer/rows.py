@@ -61,8 +61,8 @@ class Terms(NamedTuple):
     @staticmethod
     def of(gradient: Any, dtype: np.dtype) -> Terms:
         if not active_trace():
-            rows = np.flatnonzero(_is_nonzero(gradient))
-            return Terms(rows, as_dtype(gradient[rows], dtype))
+            found = np.flatnonzero(_is_nonzero(gradient))
+            return Terms(found, as_dtype(gradient[found], dtype))
         whole = atom(gradient)
         pieces = lookups(whole) or [(ops.iota(whole.shape[:1]), whole)]
         rows, values = (wrap(ops.concatenate(column)) for column in zip(*pieces, strict=True))
@@ -142,7 +142,7 @@ class Rows:
 
     def fold(self, step: Callable[[Any, Any, Any], Any], carry: Any, when: Any = True) -> Any:
         """Runs `carry = step(slots, is_own, carry)` over the values. A last block is filled by repeating a slot."""
-        count = np.where(when, self.count, 0)
+        count: Any = np.where(when, self.count, 0)
         if not active_trace():
             return step(np.arange(count), np.ones(count, bool), carry)
         size = max(min(_BLOCK // math.prod(self.values.shape[1:]), len(self.values), 256), 1)
@@ -162,7 +162,8 @@ class Rows:
             places = _written(places, _read(rows, slots), 0)
             return _written(values, slots, 0), _written(rows, slots, 0), places
 
-        return Rows(*self.fold(step, self.arrays[:3], when), np.where(when, 0, self.count))
+        values, rows, places = self.fold(step, self.arrays[:3], when)
+        return Rows(values, rows, places, np.where(when, 0, self.count))
 
     def __mul__(self, factor: Any) -> Rows:
         own = self.copy()
@@ -198,7 +199,7 @@ class Rows:
 
     def dense(self) -> Any:
         if active_trace():
-            places = lift(self.places)[:-1]
+            places = self.places[:-1]
             return _only(places > 0, _read(self.values, np.maximum(places - 1, 0)))
         return _written(np.zeros(self.values.shape, self.dtype), *self.terms())
 

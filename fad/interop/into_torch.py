@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,11 @@ Needs = Sequence[
 
 
 def _array(tensor: Any) -> Any:
-    """The same memory. A GPU's tensor is read through DLPack."""
-    return tensor.numpy(force=True) if tensor.is_cpu else tensor.detach()
+    """The same memory, unless a change of sign is pending. A GPU's tensor is read through DLPack."""
+    try:
+        return (tensor.detach() if tensor.requires_grad else tensor).numpy()
+    except (RuntimeError, TypeError):
+        return tensor.numpy(force=True) if tensor.is_cpu else tensor.detach()
 
 
 def _replaced(leaves: Sequence[Any], places: Sequence[int], values: Sequence[Any]) -> list[Any]:
@@ -87,9 +90,14 @@ class _Trace:
             self.backward = Compiled(self._backward, name=f"the pullback of {name_of(f)}")
 
     def result(self, numbers: Sequence[Any]) -> Any:
-        return self._structure.unflatten(_replaced(self._statics, self.numbers, numbers))
+        is_whole = len(numbers) == len(self._statics)
+        return self._structure.unflatten(
+            numbers if is_whole else _replaced(self._statics, self.numbers, numbers)
+        )
 
-    def for_each_input(self, gradients: Sequence[Any]) -> list[Any]:
+    def for_each_input(self, gradients: Iterable[Any]) -> Iterable[Any]:
+        if all(self._needs_grad):
+            return gradients
         rest = iter(gradients)
         return [next(rest) if flag else None for flag in self._needs_grad]
 
@@ -147,55 +155,60 @@ def _check_repeated(first: Sequence[Any], second: Sequence[Any]) -> None:
 def _node_class() -> Any:
     import torch
 
-    def tensors(arrays: Sequence[Any]) -> list[Any]:
-        is_host = np.ndarray | np.generic
-        return [
-            torch.from_numpy(np.asarray(x)) if isinstance(x, is_host) else torch.from_dlpack(x)
-            for x in arrays
-        ]
+    def tensor(x: Any) -> Any:
+        if type(x) is np.ndarray:
+            return torch.from_numpy(x)
+        return torch.from_numpy(np.array(x)) if isinstance(x, np.generic) else torch.from_dlpack(x)
 
     class FadFunction(torch.autograd.Function):
         """Its first argument is the forward sweep's outcome, and the others are all tensors of the call."""
 
         @staticmethod
         def forward(ctx: Any, outcome: Any, *inputs: Any) -> Any:
-            results = tensors(outcome[1])
-            ctx.outcome, ctx.results = outcome, [y.detach() for y in results]
+            results = tuple(map(tensor, outcome[1]))
+            ctx.outcome, ctx.results = outcome, [*map(torch.Tensor.detach, results)]
             ctx.save_for_backward(*inputs)
-            return tuple(results)
+            return results
 
         @staticmethod
         def backward(ctx: Any, *cotangents: Any) -> Any:
-            (trace, _, residuals, call), inputs = ctx.outcome, ctx.saved_tensors
-            if not torch.is_grad_enabled():
-                given = [_array(x.contiguous()) for x in cotangents]
-                gradients = tensors(trace.backward(list(map(_array, inputs)), residuals, given))
-            else:
+            trace, _, residuals, inputs, call = ctx.outcome
+            _ = ctx.saved_tensors  # raises if an input has been updated in place since
+            if torch.is_grad_enabled():
                 results, gradients = trace.again(call, cotangents)
                 _check_repeated(ctx.results, results)
+            else:
+                given = [*map(_array, map(torch.Tensor.contiguous, cotangents))]
+                gradients = map(tensor, trace.backward(inputs, residuals, given))
             return None, *trace.for_each_input(gradients)
 
-    return torch, FadFunction, tensors
+    return torch, FadFunction.apply, tensor
 
 
 def to_torch(f: Function) -> Function:
     """`f`, compiled, as a function of torch tensors or trees of them, which torch's autograd can differentiate."""
     check_callable(f, "to_torch")
-    torch, node, tensors = _node_class()
-    forward = Compiled(f, _forward)
+    torch, apply, tensor = _node_class()
+    forward, plain_types = Compiled(f, _forward), {torch.Tensor, torch.nn.Parameter}
 
     @functools.wraps(f, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = tree.flatten((args, kwargs))
         is_recording = torch.is_grad_enabled()
-        needs_grad = [
-            is_recording and x.requires_grad if isinstance(x, torch.Tensor) else None for x in leaves
-        ]
-        arrays = structure.unflatten([_array(x) if isinstance(x, torch.Tensor) else x for x in leaves])
-        trace, results, residuals = forward(arrays, needs_grad)
+        if not kwargs and plain_types.issuperset(map(type, args)):  # the usual call needs no walk over a tree
+            inputs, arrays = args, tuple(map(_array, args))
+            needs_grad, given = [is_recording and x.requires_grad for x in args], (arrays, kwargs)
+        else:
+            leaves, structure = tree.flatten((args, kwargs))
+            places = [k for k, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
+            inputs = tuple(leaves[k] for k in places)
+            arrays = tuple(map(_array, inputs))
+            needs_grad = _replaced(
+                [None] * len(leaves), places, [is_recording and x.requires_grad for x in inputs]
+            )
+            given = structure.unflatten(_replaced(leaves, places, arrays))
+        trace, results, residuals = forward(given, needs_grad)
         if not any(needs_grad):
-            return trace.result(tensors(results))
-        inputs = [x for x in leaves if isinstance(x, torch.Tensor)]
-        return trace.result(node.apply((trace, results, residuals, (args, kwargs)), *inputs))
+            return trace.result([*map(tensor, results)])
+        return trace.result(apply((trace, results, residuals, arrays, (args, kwargs)), *inputs))
 
     return call

@@ -298,9 +298,9 @@ def scaled_dot_product_attention(
     if has_tracer([q, mask, dropout]):
         q, k, v, mask = (None if x is None else lift(x) for x in (q, k, v, mask))
     q, k, v = (np.broadcast_to(x, grid.batch + x.shape[-2:]) for x in (q, k, v))
-    if not (q.size and v.size and k.size):
-        return np.zeros_like(q, shape=(*q.shape[:-1], v.shape[-1])) if not k.size else q @ k.mT @ v
+    if not (v.size and grid.queries):
+        return q @ k.mT @ v  # zeros, or nothing
     with np.errstate(all="ignore"):
-        if min(grid.queries, grid.keys) <= _WHOLE:
+        if min(grid.queries, grid.keys) <= _WHOLE or not q.size:
             return _whole(grid, q, k, v, mask, dropout)
         return attention(grid, dropout, q, k, v, mask)

@@ -39,7 +39,8 @@ def _rows(targets: Array, lengths: Any, batch: int, steps: int) -> tuple[Array, 
     )
     check(total == len(targets), total, fault)
     places = (np.cumsum(lengths) - lengths)[:, None] + np.arange(min(steps, len(targets)))
-    return (lift(targets) if has_tracer(places) else targets)[np.minimum(places, len(targets) - 1)], lengths
+    targets = lift(targets) if has_tracer(places) else targets
+    return targets[np.minimum(places, len(targets) - 1)], lengths
 
 
 def _earlier(x: Array, by: int) -> Array:

@@ -198,7 +198,7 @@ def cross_entropy(
             scores, normaliser = log_parts(shifted, (axis,))
             surprises = normaliser - scores if weight is None else (normaliser - scores) * weight
             losses = np.sum(converted(labels, dtype) * surprises, axis=axis)
-            spread = np.mean(surprises, axis=axis) if is_smoothed else None
+            spread: Array = np.mean(surprises, axis=axis) if is_smoothed else None
             counts, count = None, losses.size
         else:
             numbers, counts = _counted_labels(labels, logits, axis, ignore_index)

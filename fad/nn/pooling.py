@@ -89,7 +89,7 @@ def max_pool1d(
     if not return_indices:
         return maxima
     op = MaxPool(rows, columns)
-    winners = wrap(emit(op, images.atom)[1]) if isinstance(x, Tracer) else op.evaluate(images)[1]
+    winners: Array = wrap(emit(op, images.atom)[1]) if isinstance(x, Tracer) else op.evaluate(images)[1]
     places = converted(winners[..., 0, :], INDEX) * s.dilation + np.array(s.elements(0))
     return maxima, np.where(
         places < 0, places % s.dilation, places

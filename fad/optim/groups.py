@@ -26,10 +26,13 @@ def checked_decays(weight_decay: Any) -> Any:
     )
 
 
+def _holds(structure: tree.Structure, kind: type) -> bool:
+    return structure.type is kind or any(_holds(part, kind) for part in structure.children())
+
+
 def _is_function(node: Any, structure: tree.Structure) -> bool:
     """A schedule may be a dataclass, and a model's dataclass may be callable."""
-    holds = lambda part: part.type is type(node) or any(map(holds, part.children()))
-    return callable(node) and not holds(structure)
+    return callable(node) and not _holds(structure, type(node))
 
 
 def by_leaf(setting: Any, structure: tree.Structure, places: Sequence[int], name: str) -> list[Any]:

@@ -1,5 +1,6 @@
 """Sparse leaves: they read as dense ones do, step as torch's sparse gradients do, and cost only their rows."""
 
+import itertools
 import pickle
 import warnings
 
@@ -68,6 +69,14 @@ def test_backward_adds_what_it_adds_to_a_dense_leaf(use, options):
     for ids, weight in zip(BATCHES, (1.0, 0.0, 3.0), strict=True):
         _, buf = backward(buf, PARAMS["table"], ids, weight=weight, **options)
     assert_same(buf.grads, (slope(PARAMS["table"], BATCHES[0]) + 3 * slope(PARAMS["table"], BATCHES[2])) / 4)
+
+
+def test_batches_of_many_sizes():
+    backward, buf = fad.backward(loss, donate=True), GradBuffer.like(PARAMS, sparse=SPARSE)
+    ids = BATCHES[0].ravel()
+    for start, stop in itertools.pairwise(np.cumsum([0, *range(33, 42)])):
+        _, buf = backward(buf, PARAMS, ids[start:stop])
+    assert_same(buf.grads, fad.grad(loss, backend="numpy")(PARAMS, ids[:stop]))
 
 
 def test_adam_is_torchs_sparse_adam():

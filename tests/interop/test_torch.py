@@ -42,6 +42,13 @@ def test_complex_gradients_and_strided_tensors_are_torchs():
     assert torch.autograd.gradcheck(lambda z: turned(z.conj().T), z)
 
 
+def test_lengths_that_vary():
+    f = fad.to_torch(lambda x: np.sin(np.cumsum(x[x > -1])))
+    for x in map(tensor, range(20, 27)):
+        own, theirs = f(x), x[x > -1].cumsum(0).sin()
+        torch.testing.assert_close(*(torch.autograd.grad(y, x, theirs.detach()) for y in (own, theirs)))
+
+
 def test_the_graph_is_not_cut_and_nothing_is_recorded_without_grad():
     w, f = torch.ones(3, requires_grad=True), fad.to_torch(lambda h: (h * h).sum())
     (w.sum() + f(2 * w)).backward()

@@ -43,6 +43,13 @@ def test_a_row_masked_with_the_least_float_is_a_mean_and_one_masked_with_false_i
     assert not slope(v, mask).any() and not attend(q, k, v, mask)[:, 0].any()
 
 
+def test_blocks_of_lengths_that_vary():
+    own = fad.grad(lambda x: np.sum(attend(*x, is_causal=True) ** 2), backend="numpy")
+    plain = fad.grad(lambda x, future: np.sum(written_out(*x, future) ** 2), backend="numpy")
+    for n in range(270, 276):
+        assert_same(own(operands(n, 1)), plain(operands(n, 1), np.triu(np.full((n, n), -np.inf), 1)))
+
+
 def test_blocks_in_forward_mode_to_second_order_and_under_vmap():
     qkv, future = operands(260, 1), np.triu(np.full((260, 260), -np.inf), 1)
     own, plain = lambda x: attend(*x, is_causal=True), lambda x: written_out(*x, future)
