@@ -18,8 +18,11 @@ from fad.runtime.decorator import checked_argnums, decorator
 from fad.runtime.recording import record, with_aux
 from fad.runtime.typed import Argnums, Function
 from fad.tape import Atom, Maybe, Type
+from fad.tape.sizes import ragged
 from fad.trace.flat import Flat
 from fad.trace.lifting import wrap
+from fad.trace.trace import this_trace
+from fad.trace.tracer import Tracer
 from fad.transforms.batch import over_lanes
 
 
@@ -78,7 +81,7 @@ def jacobian_of(
     argnums: Argnums, has_aux: bool, mode: str, f: Function, holomorphic: bool = False
 ) -> Function:
     def jacobian(*args: Any, **kwargs: Any) -> Any:
-        recording = record(f, args, kwargs, argnums, with_aux(has_aux, f))
+        recording = record(f, args, kwargs, argnums, with_aux(has_aux, f), is_padded=True)
         value, aux = recording.result.with_numbers(recording.result.numbers)
         result = Flat.of(value)
         for k, number in enumerate(result.numbers):
@@ -87,8 +90,11 @@ def jacobian_of(
                     f"{name_of(f)} returns {number.type} at {result.path(k)}, which has no Jacobian.",
                     "Return floats.",
                 )
-        inputs = [number.type for flat in recording.arguments for number in flat.numbers]
-        outputs = [number.type for number in result.numbers]
+        given = [number for flat in recording.arguments for number in flat.numbers]
+        inputs = [var.type for var in recording.tape.inputs[len(recording.outer) :]]
+        outputs = [atom.type for atom in recording.tape.outputs[: len(result.numbers)]]
+        for y, x in itertools.product(result.numbers, given):
+            this_trace().sizes.refuse_if_wasteful(y.shape + x.shape)
         is_wide = sum(type.size for type in outputs) < sum(type.size for type in inputs)
         way = _mode_for(inputs, outputs, mode, holomorphic, f)
         if way == "reverse" or (way == "cheaper" and is_wide):
@@ -106,12 +112,13 @@ def jacobian_of(
                 for j in range(len(outputs))
             ]
 
-        def by_argument(row: list[Atom]) -> Any:
+        def by_argument(row: list[Atom], y: Tracer) -> Any:
+            row = [ragged(block, y.shape + x.shape) for block, x in zip(row, given, strict=True)]
             pairs = zip(recording.arguments, recording.by_argument(row), strict=True)
             trees = tuple(flat.with_numbers(list(map(wrap, own)), keep_static=False) for flat, own in pairs)
             return trees if isinstance(argnums, Sequence) else trees[0]
 
-        matrix = result.with_numbers(list(map(by_argument, rows)), keep_static=False)
+        matrix = result.with_numbers(list(map(by_argument, rows, result.numbers)), keep_static=False)
         return (matrix, aux) if has_aux else matrix
 
     return jacobian

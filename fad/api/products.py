@@ -17,8 +17,10 @@ from fad.runtime.decorator import check_callable, decorator
 from fad.runtime.recording import record, with_aux
 from fad.runtime.typed import Function
 from fad.tape import Atom, Maybe, Tape, inline, subtape
+from fad.tape.sizes import agree
 from fad.trace.flat import Flat, traced
 from fad.trace.lifting import wrap
+from fad.trace.sizes.padding import fit
 from fad.transforms.control.nested import recompute
 
 
@@ -31,11 +33,11 @@ def matching(model: Flat, vector: Any, what: str, reference: str) -> list[Maybe]
         if leaf is None or number.dtype.kind not in "fc":
             found.append(None)
             continue
-        if not tree.is_numeric(leaf) or traced(leaf, what).shape != number.shape:
+        if not tree.is_numeric(leaf) or not agree(traced(leaf, what).shape, number.shape):
             raise ShapeError(
                 f"{what} does not fit {reference} at {model.path(k)}: it is {tree.describe(leaf)}, not {number.type}."
             )
-        found.append(ops.cast(traced(leaf).atom, number.dtype))
+        found.append(ops.cast(fit(traced(leaf).atom, number.shape), number.dtype))
     return found
 
 
@@ -46,12 +48,12 @@ def _jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: 
             "fad.jvp takes a tuple of arguments, and a tuple of as many tangents.",
             "Write (x,), (v,) for one.",
         )
-    recording = record(f, primals, {}, range(len(primals)), with_aux(has_aux, f))
+    recording = record(f, primals, {}, range(len(primals)), with_aux(has_aux, f), is_padded=True)
     pairs = enumerate(zip(recording.arguments, tangents, strict=True))
     outputs, slopes = recording.jvp(
         [t for i, (x, v) in pairs for t in matching(x, v, f"tangent {i}", f"argument {i}")]
     )
-    (value, aux), (slope, _) = recording.result.with_atoms(outputs), recording.result.derivatives(slopes)
+    (value, aux), (slope, _) = recording.result.with_padded(outputs), recording.result.derivatives(slopes)
     return (value, slope, aux) if has_aux else (value, slope)
 
 

@@ -15,7 +15,18 @@ from fad.loops.arrays import SHORT, TINY, Array, Lowering, Point
 from fad.loops.exprs import apply, literal, neutral
 from fad.loops.index import Index
 from fad.ops.elementwise import ROWS, cast, times, where
-from fad.ops.movement import broadcast, inverse, or_zeros, plus, reshape, transpose, with_batch
+from fad.ops.movement import (
+    broadcast,
+    inverse,
+    iota,
+    move_axis,
+    or_zeros,
+    plus,
+    reshape,
+    transpose,
+    with_batch,
+)
+from fad.ops.ragged import Take, Trim
 from fad.ops.table import equal, isnan
 from fad.ops.window import along, concatenate, window
 from fad.tape import FLOAT, Atom, Maybe, Primitive, Shape, Sweep, Type, full
@@ -64,7 +75,7 @@ class Reduce(Primitive):
         if self.kind == "multiply":
             return times(direction, self._product_of_others(x))
         winners = equal(x, self._spread(out, x.shape)) | isnan(x)
-        ties = reduce("add", cast(winners, x.dtype), self.axes)
+        ties = reduce("add", _trimmed_like(x, cast(winners, x.dtype)), self.axes)
         return where(winners, direction * self._spread(1 / ties, x.shape), 0)
 
     def _product_of_others(self, x: Atom) -> Atom:
@@ -79,7 +90,8 @@ class Reduce(Primitive):
 
     def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         assert tangents[0] is not None
-        return reduce("add", self._weighted(tangents[0], out, *inputs), self.axes)
+        terms = self._weighted(tangents[0], out, *inputs)
+        return reduce("add", _trimmed_like(inputs[0], terms), self.axes)
 
     def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         return plus(total, self._weighted(self._spread(cotangent, inputs[0].shape), out, *inputs))
@@ -94,7 +106,8 @@ class Reduce(Primitive):
             return Array.of(shape, lambda at: self._unrolled(x, at))
         wide = self.kind == "add" and x.dtype == np.float32 and math.prod(extents) > _NARROW_SUM
         dtype = FLOAT if wide else x.dtype
-        total = lowering.allocate(Type(shape, dtype), "the result of a reduction", None if wide else 0)
+        is_apart = wide or (any(x.limits) and not shape)  # threads would each copy all of a loop's stack
+        total = lowering.allocate(Type(shape, dtype), "the result of a reduction", None if is_apart else 0)
         lowering.assign(total, Array(shape, literal(neutral(self.kind, dtype), dtype), self._kept(x.limits)))
         lowering.assign(total.view(x.shape, self._kept), x, self.kind)
         return Array(shape, apply("cast", x.dtype, total.expr))
@@ -106,6 +119,12 @@ class Reduce(Primitive):
         return functools.reduce(lambda a, b: apply(self.kind, x.dtype, a, b), terms)
 
 
+def _trimmed_like(x: Atom, terms: Atom) -> Atom:
+    """With zeros in the slack that a reduction of `x` has left out, so that their sum stops there too."""
+    is_filled = isinstance(x.op, Trim) and x.op.fill is not None
+    return Trim(x.op.ragged, 0)(terms, *x.operands[1:]) if is_filled else terms  # type: ignore[union-attr]
+
+
 def reduce(kind: str, x: Atom, axes: Iterable[int] | None = None) -> Atom:
     chosen = tuple(range(x.ndim) if axes is None else sorted(axes))
     return Reduce(kind, chosen)(x) if chosen else x
@@ -113,6 +132,12 @@ def reduce(kind: str, x: Atom, axes: Iterable[int] | None = None) -> Atom:
 
 def flip(x: Atom, axis: int) -> Atom:
     return window(x, along(x.shape, axis, range(x.shape[axis])[::-1]))
+
+
+def _flipped_part(x: Atom, axis: int, length: Atom) -> Atom:
+    """Only the first `length` elements along the axis are read, and only as many are given."""
+    source = Trim((axis,))(x, length)
+    return move_axis(Take((axis,), (0,))(source, length - 1 - iota((x.shape[axis],)), length), 0, axis)
 
 
 def shifted(x: Atom, axis: int, first: Any) -> Atom:
@@ -133,11 +158,13 @@ def _run_along(lowering: Lowering, axis: int, start: Array, step: Any) -> Array:
         return x.view(shape, lambda at: [*at[1 : axis + 1], at[0] + first, *at[axis + 1 :]])
 
     count = start.shape[axis] - 1
-    lowering.assign(slabs(result, 0, 1), slabs(start, 0, 1))
+    limits = lowering.limits()
+    across, length = [limits[d] for d in others], limits[axis]
+    lowering.assign(slabs(result, 0, 1), slabs(start, 0, 1).within((None, *across)))
     if count:
         later = slabs(result, 1, count)
         value = step(slabs(result, 0, count).expr, lambda x: slabs(x, 1, count).expr)
-        lowering.assign(later, Array(later.shape, value), in_order=1)
+        lowering.assign(later, Array(later.shape, value, (length and length - 1, *across)), in_order=1)
     return result
 
 
@@ -174,6 +201,9 @@ class Cumulate(Primitive):
         return Recurrence(self.axis)(carried, times(tangents[0], own))
 
     def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
+        if self.kind == "add" and cotangent.op == Trim((self.axis,), 0):
+            backwards = functools.partial(_flipped_part, axis=self.axis, length=cotangent.operands[1])
+            return plus(total, backwards(self(backwards(cotangent))))
         if self.kind == "add":
             return plus(total, flip(self(flip(cotangent, self.axis)), self.axis))
         carried, own = self._partials(out, *inputs)

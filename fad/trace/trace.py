@@ -98,6 +98,11 @@ class Trace(Builder):
                 self.only_this_call("it catches an error of a compiled loop or branch")
                 raise failure.error() from None
 
+    def forget_from(self, start: int) -> None:
+        gone = {var for equation in self.equations[start:] for var in equation.outputs}
+        super().forget_from(start)
+        self.sizes.guard_again(gone)
+
     def is_static(self, atom: Atom) -> bool:
         """Whether the value is the same on every call."""
         return atom.depth < 0

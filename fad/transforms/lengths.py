@@ -82,6 +82,8 @@ class _Survey:
                 return [wanted] * len(inputs)
             case Trim():
                 return [own_lengths(op, inputs, wanted)]
+            case Sized() if equation.outputs[0].type.is_dynamic:  # it packs
+                return [own_lengths(op, inputs, (None,) * x.ndim)]
             case Broadcast():
                 return [wanted[len(wanted) - x.ndim :]]
             case Transpose(order):

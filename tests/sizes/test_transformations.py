@@ -59,6 +59,12 @@ def rearranged(w, x):
     return np.concatenate([np.repeat(y.T.ravel(), 2), np.median(y, axis=0), np.diag(np.tril(y @ y.T))])
 
 
+def linearised(w, x):
+    residuals = lambda v: np.tanh(x @ v)[x[:, 0] > -1]
+    slope = fad.jvp(lambda x: np.cumsum(np.sin(x), 0), (x,), (x @ w,))[1]
+    return np.cov(slope.T) + fad.jacfwd(residuals)(w[0]).sum(0) * fad.jacrev(residuals)(w[1]).sum(0)
+
+
 def assert_differentiated(function, w, shapes, backend):
     loss = lambda w, x: np.sum(np.sin(function(w, x)))
     compiled = fad.value_and_grad(loss, (0, 1), backend=backend)
@@ -90,3 +96,26 @@ def test_large_products_use_only_the_lengths():
 
     shapes = [(2, n, 70) for n in (130, 131, 203, 129, 256)]
     assert_differentiated(function, RANDOM.normal(size=(70, 150)) / 10, shapes, "cpu")
+
+
+def test_jacobians_and_tangents():
+    compiled, w = fad.jit(linearised, backend="numpy"), RANDOM.normal(size=(WIDTH, WIDTH)) / 3
+    for n in (20, 21, 25, 17, 32):
+        x = RANDOM.normal(size=(n, WIDTH))
+        kept = x[x[:, 0] > -1]
+        first, second = ((1 - np.tanh(kept @ v) ** 2) @ kept for v in w[:2])
+        expected = np.cov(np.cumsum(np.cos(x) * (x @ w), 0).T) + first * second
+        np.testing.assert_allclose(compiled(w, x), expected)
+    assert compiled.cache_info().traces == 3
+
+
+def test_pythons_own_loop_over_an_argument_whose_length_varies():
+    def function(w, x):
+        level, out = 0.0, np.zeros(len(x))
+        for i in range(len(x)):
+            level = 0.9 * level + np.tanh(x[i] @ w[0])
+            out[i] = level + x[:i, 1] @ x[:i, 2]
+        return out
+
+    shapes = [(n, WIDTH) for n in (200, 201, 250, 129, 256)]
+    assert_differentiated(function, RANDOM.normal(size=(WIDTH, WIDTH)) / 3, shapes, "numpy")

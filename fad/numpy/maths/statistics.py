@@ -13,7 +13,7 @@ from fad.numpy.protocol.core import as_array, as_dtype, as_inexact, axis_numbers
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.complex.parts import partwise
-from fad.tape import FLOAT, Type, full
+from fad.tape import FLOAT
 from fad.tape.dtypes import real_of
 from fad.trace.lifting import Array, atom, wrap
 from fad.trace.trace import require
@@ -80,7 +80,7 @@ def average(
     x = as_inexact(a)
     if weights is None:
         result = np.mean(x, axis, keepdims=keepdims)
-        total = wrap(full(Type((), x.dtype), element_count(x, axis, keepdims, True)))
+        total = wrap(ops.cast(atom(element_count(x, axis, keepdims, True)), x.dtype))
     else:
         w = _weights_along(as_array(weights), x, axis).astype(np.result_type(x.dtype, atom(weights).dtype))
         total = np.sum(w, axis, keepdims=keepdims)

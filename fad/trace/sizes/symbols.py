@@ -60,6 +60,7 @@ class Sizes:
         self.trace, self.policy = trace, Policy()
         self.symbols: dict[Atom, Symbol] = {}
         self.fixed_at: dict[Source | None, list[int]] = {}  # the integers that became sizes under guards
+        self._narrowed: dict[Symbol, None] = {}  # those whose bounds rest on guards
         self.fallbacks: dict[Source | None, None] = {}  # the lines that needed an exact length
 
     @property
@@ -138,6 +139,12 @@ class Sizes:
         if symbol.low < low or symbol.high > high:
             self.trace.assume((symbol.atom >= low) & (symbol.atom <= high), purpose)
             symbol.low, symbol.high = max(symbol.low, low), min(symbol.high, high)
+            self._narrowed[symbol] = None
+
+    def guard_again(self, gone: Collection[Atom]) -> None:
+        """After equations were taken back, among which such guards may have been."""
+        for symbol in [s for s in self._narrowed if s.atom not in gone and s.scope.is_open]:
+            self.trace.assume((symbol.atom >= symbol.low) & (symbol.atom <= symbol.high))
 
     def narrow(self, shape: Shape, operand: int) -> None:
         """Before an array is made whose capacity may be far more than any run needs, such as all pairs of a few."""
@@ -210,7 +217,7 @@ class Sizes:
         if atom in self.symbols and behind:
             symbol = self.symbols[atom]
             symbol.low = symbol.high = int(self.trace.peek(atom))
-            self.fallbacks[user_source()] = None
+            self.fallbacks[user_source()] = self._narrowed[symbol] = None
         elif len(behind) == 1 and atom.op in _ARITHMETIC:
             self.trace.assume(behind[0].atom)
 
@@ -230,6 +237,13 @@ class Sizes:
             self.trace.require(table.equal(as_atom(first), as_atom(second)), fault, own)
         rank = lambda n: (type(n) is Size, capacity(n), [s.serial for s in getattr(n, "symbols", ())])
         return min(reduced(first), reduced(second), key=rank)
+
+    def refuse_if_wasteful(self, shape: Shape) -> None:
+        """For an array that is too late to `narrow`. The function is then traced again, with exact sizes."""
+        room = math.prod(capacities(shape))
+        is_large = room > 4 * _ROOMY and all(getattr(n, "depth", 0) <= 0 for n in shape)
+        if self.may_retry and is_large and room > 4 * self.value(math.prod(shape)):
+            raise UnsupportedError("this array would be mostly slack.")
 
     def shown(self, size: Size) -> str:
         if size.depth > 0 or not self.trace.is_open:
