@@ -118,12 +118,9 @@ class ReverseStep:
         for j, chain in zip(undone, chains, strict=True):
             last = ready[step.forward.outputs[j]] = -1
             for undo in reversed(chain):
-                readers = (e for e in tape.readers.get(undo.after, ()) if e.op.subtapes)
-                done = (
-                    times[e.outputs[0]]
-                    for e in readers
-                    if e.outputs and e.outputs[0] not in self._only_undoing
-                )
+                made = [x for e in tape.readers.get(undo.after, ()) if e.op.subtapes for x in e.outputs]
+                made += present([self._restored.get(undo.before)])  # a branch on a constant is in line
+                done = (times[x] for x in made if x in times and x not in self._only_undoing)
                 last = ready[undo.before] = max(last, max(done, default=-1))
         for equation in step.equations if ready else ():
             sources = step.perishable.intersection(equation.inputs)

@@ -79,3 +79,16 @@ def test_explain_says_that_independent_steps_are_computed_again():
         return fad.fori_loop(0, len(data), lambda i, s: s + np.sin(np.exp(x * data[i])), 0.0)
 
     assert "saves nothing: its steps are independent" in str(fad.explain(fad.grad(f), 0.9, np.ones(100)))
+
+
+def test_a_branch_on_a_constant_puts_its_array_back(backend):
+    def inner(j, v):
+        v[j] = v[j] * v[j - 1]
+        return fad.cond(np.True_, lambda v: put(v, j, v[j] * v[j]), lambda v: v, v)
+
+    def f(x, n):
+        return fad.fori_loop(0, n, lambda i, v: fad.fori_loop(1, 3, inner, v), x)[2]
+
+    x, powers = np.array([0.9, 1.1, 0.8] + [1.0] * 20), np.array([4, 4, 2])
+    gradient = fad.grad(f, backend=backend)(x, np.int64(1))
+    np.testing.assert_allclose(gradient[:3], powers * np.prod(x[:3] ** powers) / x[:3])
