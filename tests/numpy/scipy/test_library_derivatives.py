@@ -18,8 +18,8 @@ WIDER = {  # where some derivative is a small difference
     "voigt_profile": (5e-13, 5e-12, 1e-9),
 }
 QUICK = {
-    "numpy": ("j1", "gammaincc", "betainc", "t.logcdf", "kv", "ellipk", "zeta", "voigt_profile"),
-    "cpu": ("gammainc",),
+    "numpy": ("j1", "gammaincc", "t.logcdf", "kv", "ellipk", "zeta", "voigt_profile"),
+    "cpu": ("k1",),
 }
 
 
@@ -105,7 +105,7 @@ HOLOMORPHIC = {
 Z = np.array([0.3 + 0.4j, -1.5 + 0.2j, 0.5 - 1.2j])
 
 
-@pytest.mark.parametrize("name", HOLOMORPHIC)
+@pytest.mark.parametrize("name", [case(name, always=name == "scaled") for name in HOLOMORPHIC])
 def test_complex_arguments(name):
     assert_gradient(HOLOMORPHIC[name], [Z])
     assert_higher_orders(HOLOMORPHIC[name], [Z])

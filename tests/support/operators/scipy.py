@@ -69,13 +69,13 @@ def from_scipy(row):
             (9,),
             **POSITIVE,
         ),
-        row(
+        slow(
             "Bessel, modified",
             lambda x: summed("k0", "k1", "k0e", "k1e")(x) + special.kn(2, x),
             (9,),
             **POSITIVE,
         ),
-        row("Bessel, any order", lambda x: summed("jv", "yv", "jve", "yve")(0.75, x), (9,), **POSITIVE),
+        slow("Bessel, any order", lambda x: summed("jv", "yv", "jve", "yve")(0.75, x), (9,), **POSITIVE),
         slow("iv and kve", summed("iv", "kve"), (9,), (9,), **POSITIVE),
         slow("ive and kv", summed("ive", "kv"), (3, 1), (5,), **POSITIVE),
         row(
@@ -84,7 +84,7 @@ def from_scipy(row):
             (5,),
             **POSITIVE,
         ),
-        row("incomplete gamma", summed("gammainc", "gammainccinv"), (9,), (9,), **UNIT),
+        slow("incomplete gamma", summed("gammainc", "gammainccinv"), (9,), (9,), **UNIT),
         slow("incomplete beta", summed("betaincc", "betaincinv"), (9,), (), (9,), low=0.3, high=0.8),
         slow(
             "t and F",
@@ -93,7 +93,7 @@ def from_scipy(row):
             (9,),
             **POSITIVE,
         ),
-        row(
+        slow(
             "exponential integrals",
             lambda x: (
                 summed("expi", "exp1", "wrightomega")(x) + special.expn(COUNTS, x) + special.lambertw(x).real
@@ -107,7 +107,7 @@ def from_scipy(row):
             (9,),
             **POSITIVE,
         ),
-        row("complete elliptic", summed("ellipk", "ellipe", "ellipkm1"), (9,), **UNIT),
+        slow("complete elliptic", summed("ellipk", "ellipe", "ellipkm1"), (9,), **UNIT),
         slow(
             "incomplete elliptic",
             lambda u, m: summed("ellipkinc", "ellipeinc")(5 * u, m) + sum(special.ellipj(5 * u, m)),
@@ -123,7 +123,7 @@ def from_scipy(row):
             **POSITIVE,
         ),
         slow("zeta", lambda s, q: special.zeta(1 + s, q) + special.zetac(-s), (9,), (9,), **POSITIVE),
-        row(
+        slow(
             "hypergeometric",
             lambda x: (
                 special.hyp0f1(2.5, x)
