@@ -21,7 +21,7 @@ from fad.capture.calls.substitutes import SUBSTITUTES
 from fad.capture.pandas import frames, queries
 from fad.capture.pandas.labelled import Labelled, is_pandas
 from fad.capture.rolling import reporting
-from fad.capture.state import attributes, origins, trees
+from fad.capture.state import attributes, jitclasses, origins, trees
 from fad.capture.state.attributes import Member, special
 from fad.capture.state.kinds import MISSING, class_entry, is_compiled
 from fad.capture.state.origins import Origin
@@ -106,6 +106,8 @@ class Caller(Watcher):
         return self._by_origin(method, origin)
 
     def _class(self, kind: type) -> Any:
+        if jitclasses.is_jitclass(kind):
+            return functools.partial(jitted.instantiate, self, kind)
         meta_call, origin = class_entry(type(kind), "__call__"), origins.of(kind)
         if _is_users(meta_call):
             return types.MethodType(self.hooked(meta_call), kind)

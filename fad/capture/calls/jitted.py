@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture.state import frozen
+from fad.capture.calls import gufuncs
+from fad.capture.state import frozen, jitclasses
 from fad.capture.state.kinds import is_compiled
-from fad.capture.state.values import canonical
+from fad.capture.state.values import canonical, inside
 from fad.capture.state.watcher import Watcher
 from fad.errors import UnsupportedError
 from fad.numpy.protocol.core import as_array
@@ -27,6 +28,8 @@ def route(watcher: Watcher, function: Any) -> Callable[..., Any] | None:
         return None
     if type(function).__name__ == "DUFunc":
         return functools.partial(_elementwise, watcher, function)
+    if type(function).__name__ == "GUFunc":
+        return functools.partial(_generalised, watcher, function)
     if not hasattr(function, "py_func"):
         return None
     body = functools.partial(_compiled, watcher, function)
@@ -37,11 +40,27 @@ def route(watcher: Watcher, function: Any) -> Callable[..., Any] | None:
 
 def _compiled(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     twin = frozen.frozen(watcher, function, args)
-    given = frozen.plain_values(watcher, (args, kwargs)) if twin.doubtful else None
+    has_instance = any(jitclasses.class_type_of(type(x)) for x in inside((args, kwargs)))
+    given = frozen.plain_values(watcher, (args, kwargs)) if twin.doubtful and not has_instance else None
     result = _as_in_numba(watcher, watcher.callee(twin.function), *args, **kwargs)
     if twin.doubtful:
-        frozen.confirm(watcher, function, given, (result, (args, kwargs)), twin.doubtful)
+        frozen.confirm(watcher, function, given, (result, (args, kwargs)), twin)
     return result
+
+
+def _generalised(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    twin = frozen.frozen(watcher, function.gufunc_builder.nb_func, ())
+    frozen.compare_constants(function, twin)
+    return gufuncs.call(
+        functools.partial(_as_in_numba, watcher, watcher.callee(twin.function)), function, *args, **kwargs
+    )
+
+
+def instantiate(watcher: Watcher, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The call of a class under `jitclass`."""
+    made: Any = watcher.own(object.__new__(jitclasses.twin(kind.class_type)))
+    watcher.callee(kind.class_type.jit_methods["__init__"])(made, *args, **kwargs)
+    return made
 
 
 def _as_in_numba(watcher: Watcher, body: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,7 +137,5 @@ def _elementwise(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) 
     converted = [x.astype(dtype) for x, dtype in zip(arrays, inputs, strict=True)]
     result = canonical(FUNCTIONS[np.vectorize.__call__](vectorized, *converted)[()])
     if twin.doubtful:
-        frozen.confirm(
-            watcher, function, frozen.plain_values(watcher, (converted, {})), [result], twin.doubtful
-        )
+        frozen.confirm(watcher, function, frozen.plain_values(watcher, (converted, {})), [result], twin)
     return result

@@ -17,7 +17,7 @@ import numpy as np
 from fad.capture.bytecode import lazy_imports
 from fad.capture.bytecode.rewrite import Site, is_hooked
 from fad.capture.pandas.labelled import Labelled
-from fad.capture.state import origins, subclasses
+from fad.capture.state import jitclasses, origins, subclasses
 from fad.capture.state.holders import Holder, Members, Namespace
 from fad.capture.state.kinds import (
     MISSING,
@@ -82,11 +82,11 @@ def _bound(watcher: Watcher, found: Any, instance: Any, kind: type, name: str = 
 
 def special(watcher: Watcher, value: Any, name: str) -> Callable[..., Any] | None:
     """A method that Python looks up on the type, such as `__add__`, ready to call."""
-    entry = class_entry(type(value), name)
+    kind = jitclasses.python_class(type(value))
+    entry = class_entry(kind, name)
     if entry is MISSING or entry is None:
         return None
-    found = in_classes(watcher, type(value).__mro__, name)
-    return watcher.callee(_bound(watcher, found, value, type(value)))
+    return watcher.callee(_bound(watcher, in_classes(watcher, kind.__mro__, name), value, kind))
 
 
 def _written_by_user(kind: type, name: str) -> bool:
@@ -110,6 +110,8 @@ def load(watcher: Watcher, owner: Any, name: str, site: Site | None = None) -> A
         return _of_tracer(watcher, owner, name)
     if kind is Labelled:
         return _of_labelled(watcher, owner, name)
+    if jitclasses.is_boxed(kind):
+        return _of_jitclass(watcher, owner, name, site)
     if kind is types.ModuleType:
         return load_of_module(watcher, owner, name, site)
     if name == "value" and issubclass(kind, enum.Enum) and class_entry(kind, name) is vars(enum.Enum)[name]:
@@ -225,6 +227,30 @@ def _of_tracer(watcher: Watcher, tracer: Tracer, name: str) -> Any:
     return watcher.callee(Member(name, False))(tracer)
 
 
+def _of_jitclass(watcher: Watcher, owner: Any, name: str, site: Site | None) -> Any:
+    if name in jitclasses.class_type_of(type(owner)).struct:
+        return _holder(watcher, owner).get(name, site)
+    kind = jitclasses.python_class(type(owner))
+    found = class_entry(kind, name)
+    return getattr(owner, name) if found is MISSING else _bound(watcher, found, owner, kind, name)
+
+
+def _store_field(watcher: Watcher, owner: Any, name: str, value: Any, fields: Any) -> None:
+    """A number takes the type that the `jitclass` declares."""
+    if name not in fields:
+        setter = getattr(class_entry(jitclasses.python_class(type(owner)), name), "fset", None)
+        if setter is None:
+            raise AttributeError(f"{type(owner).__name__!r} object has no field {name!r}")
+        watcher.callee(setter)(owner, value)
+        return
+    if (dtype := np.sctypeDict.get(str(fields[name]))) is not None:
+        value = watcher.callee(dtype)(value)
+    if watcher.is_owned(owner):
+        object.__setattr__(owner, name, value)
+    else:
+        _holder(watcher, owner).set(name, value)
+
+
 def _of_labelled(watcher: Watcher, owner: Labelled, name: str) -> Any:
     if name == "__class__":
         return owner.plain_type
@@ -331,7 +357,9 @@ def store(watcher: Watcher, owner: Any, name: str, value: Any) -> None:
         raise UnsupportedError(
             f"fad cannot trace an assignment to ndarray.{name}.", "Make a new array instead."
         )
-    if kind is Labelled:
+    if given and (class_type := jitclasses.class_type_of(kind)):
+        _store_field(watcher, owner, name, value, class_type.struct)
+    elif kind is Labelled:
         watcher.callee(Member(method, True))(owner, name, *given)
     elif origins.of(kind) is Origin.FAD:
         (setattr if given else delattr)(owner, name, *given)  # type: ignore[operator]

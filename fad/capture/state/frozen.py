@@ -6,10 +6,11 @@ attributes, and a function from numba's cache has no IR. There the compiled code
 
 from __future__ import annotations
 
+import re
 import types
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,9 +20,14 @@ from fad.capture.state.origins import Origin
 from fad.capture.state.values import inside, mapped
 from fad.capture.state.watcher import Watcher
 from fad.errors import UnsupportedError
+from fad.tape import current
 from fad.trace.trace import suspended
 from fad.trace.tracer import Tracer
 
+_CONSTANT = re.compile(
+    r"(?m)^@\.const\.array\S* .*? constant (.*?), align|(?:double|float|i64|,) (-?\d\.\d+e\S\d+|0x[0-9A-F]+|-?\d{1,9})\b"
+)
+_OPTIONS = origins.names("boundscheck error_model fastmath parallel")
 _MOST_COPIED = 10**6  # bytes. numba keeps only the address of a larger array, or of one with gaps
 
 
@@ -29,6 +35,7 @@ _MOST_COPIED = 10**6  # bytes. numba keeps only the address of a larger array, o
 class Frozen:
     function: types.FunctionType  # the Python function, with globals and cells of its own
     doubtful: list[str]  # the names whose values may not be those that numba has
+    unchecked: list[Any] = field(default_factory=list)  # the compilations whose constants may be others
 
 
 _known: weakref.WeakKeyDictionary[Any, tuple[tuple[int, ...], dict[Any, Frozen]]] = (
@@ -109,7 +116,7 @@ def _freeze(function: types.FunctionType, results: list[Any], may_compile: bool)
     closure = tuple(types.CellType(values[name]) for name in cells)
     twin = types.FunctionType(code, kept | values, function.__name__, function.__defaults__, closure)
     twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
-    return Frozen(twin, doubtful)
+    return Frozen(twin, doubtful, list(results) if doubtful else [])
 
 
 def _signature(dispatcher: Any, args: tuple[Any, ...]) -> Any:
@@ -149,15 +156,40 @@ def _state(dispatcher: Any) -> str:
 
 def plain_values(watcher: Watcher, values: Any) -> Any:
     """Copies of this call's values, or None inside a compiled loop."""
-    if watcher.trace.assume_valid or any(type(x) is Tracer and x.atom.depth > 0 for x in inside(values)):
+    if (
+        watcher.trace.assume_valid
+        or current().depth
+        or any(type(x) is Tracer and x.atom.depth > 0 for x in inside(values))
+    ):
         return None
     return mapped(lambda x: x.plain_copy(watcher.trace.peek(x.atom)) if type(x) is Tracer else x, values)
 
 
-def confirm(watcher: Watcher, compiled: Any, given: Any, outcome: Any, doubtful: list[str]) -> None:
+def _constants(result: Any) -> set[str]:
+    """The numbers and the arrays' contents in a compilation's LLVM code."""
+    return set(_CONSTANT.findall(str(result.library._get_module_for_linking())))
+
+
+def compare_constants(compiled: Any, twin: Frozen) -> None:
+    """For where there are no values to run numba's code on. Has numba compile the twin, and compares the code."""
+    import numba
+
+    while twin.unchecked:
+        old = twin.unchecked[-1]
+        options = {} if hasattr(compiled, "py_func") else {"error_model": "numpy"}
+        options |= {k: v for k, v in getattr(compiled, "targetoptions", {}).items() if k in _OPTIONS}
+        with suspended():
+            new = numba.njit(old.signature, **options)(twin.function).overloads[old.signature.args]
+        if not _constants(new) <= _constants(old):
+            _refuse(compiled, twin.doubtful, "seems to have changed")
+        twin.unchecked.pop()
+
+
+def confirm(watcher: Watcher, compiled: Any, given: Any, outcome: Any, twin: Frozen) -> None:
     """Refuses unless numba's code, on the arguments `given`, has the `outcome`: the result, and the arguments."""
     traced = plain_values(watcher, outcome)
     if given is None or traced is None or watcher.trace.volatile:
+        compare_constants(compiled, twin)
         return
     with suspended():
         actual = compiled(*given[0], **given[1]), given
@@ -167,4 +199,4 @@ def confirm(watcher: Watcher, compiled: Any, given: Any, outcome: Any, doubtful:
             slack = np.finfo(b.dtype).eps ** 0.5 if b.dtype.kind in "fc" else 0
             scale = np.max(np.abs(b[np.isfinite(b)] + 0.0), initial=0)
             if a.shape != b.shape or not np.allclose(a, b, 0, slack * scale, equal_nan=True):
-                _refuse(compiled, doubtful, "seems to have changed")
+                _refuse(compiled, twin.doubtful, "seems to have changed")

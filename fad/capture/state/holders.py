@@ -249,6 +249,13 @@ class Attributes(Holder):
         return shadow
 
 
+class Fields(Attributes):
+    """An instance of a class under numba's `jitclass`, which makes a new array each time that one is read."""
+
+    def peek(self, key: Any) -> Any:
+        return self.read[key][0] if key in self.read else getattr(self.real, key)
+
+
 class Members(Holder):
     """A class's own attributes. `name` stands for the live view of its namespace."""
 

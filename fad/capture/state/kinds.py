@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from fad.capture.state import origins
+from fad.capture.state import jitclasses, origins
 from fad.capture.state.origins import Origin
 from fad.errors import UnsupportedError
 from fad.tape.dtypes import is_supported
@@ -85,7 +85,7 @@ def is_watchable(kind: type) -> bool:
         is_known = origins.of(base) in (Origin.USER, Origin.NUMERIC) or base.__module__ in _PLAIN_BASES
         return is_python and is_known
 
-    return all(map(is_plain, kind.__mro__))
+    return all(map(is_plain, kind.__mro__)) or jitclasses.is_boxed(kind)
 
 
 def is_named_tuple(kind: type) -> bool:

@@ -16,8 +16,8 @@ import numpy as np
 from fad.capture.bytecode.rewrite import Site, is_hooked
 from fad.capture.calls.loans import Loan, outdated
 from fad.capture.rolling.state import Rolling, is_rolled_throughout, scope
-from fad.capture.state import kinds
-from fad.capture.state.holders import Attributes, Holder, Items, Members
+from fad.capture.state import jitclasses, kinds
+from fad.capture.state.holders import Attributes, Fields, Holder, Items, Members
 from fad.capture.state.kinds import CONTAINERS, MAPPINGS, describe
 from fad.capture.state.script import Script, listed
 from fad.errors import UnsupportedError
@@ -87,6 +87,8 @@ class Watcher:
                 kind = Items
             elif issubclass(type(real), type):
                 kind = Members
+            elif jitclasses.is_boxed(type(real)):
+                kind = Fields
             self.holders[id(real)] = kind(self, real, name or self.script.constant(real))
         return self.holders[id(real)]
 
