@@ -14,6 +14,8 @@ from bench.harness.tools import TOOLS
 from bench.harness.worker import WORKLOADS
 from bench.real import run as real
 from bench.real.models import MODELS
+from bench.studies import programs
+from bench.workloads.programs import PROGRAMS
 
 
 def _parse() -> argparse.Namespace:
@@ -41,12 +43,15 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "--steady", action="store_true", help="leave out the first calls, which halves the time"
     )
+    parser.add_argument(
+        "--loops", action="store_true", help="only the unchanged programs with loops, beside numba"
+    )
     parser.add_argument("--json", metavar="FILE", help="also write every figure here")
     parser.add_argument(
         "--chart", metavar="FILE", help="also draw the ratios, as PNG or SVG (needs matplotlib)"
     )
     options = parser.parse_args()
-    known = MODELS if options.real else WORKLOADS
+    known = PROGRAMS if options.loops else MODELS if options.real else WORKLOADS
     if options.real and (options.device == "cuda" or options.scale != [1]):
         parser.error("--real runs on the CPU, at the models' own sizes")
     for name in options.names:
@@ -87,6 +92,8 @@ def main() -> None:
     options = _parse()
     if options.device == "cuda":
         return cuda.main(options.names, options.tools, options.scale, options.seconds, options.json)
+    if options.loops:
+        return programs.main(options.names)
     if options.real:
         names = options.names or list(MODELS)
         everything = [r for n in options.threads for r in real.main(names, options.tools, n, options.seconds)]
@@ -97,6 +104,9 @@ def main() -> None:
         Path(options.json).write_text(json.dumps(figures, indent=1))
     if options.chart:
         report.chart(everything, options.chart)
+    if not (options.names or options.real or options.steady):
+        print()
+        programs.main()
 
 
 if __name__ == "__main__":

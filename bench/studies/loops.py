@@ -12,7 +12,7 @@ import fad
 from bench.harness.report import duration, header, row
 
 
-def unrolled(x: Any, steps: range) -> Any:
+def plain(x: Any, steps: range) -> Any:
     y = x[0]
     for _ in steps:
         y = y + 0.01 * np.sin(y * x[1]) - 0.001 * y
@@ -54,7 +54,7 @@ def main() -> None:
     _measure(scanned, x, range(3))  # the process's own start-up
     print(header("Gradient of", "Steps", "Compile", "Run", "Scratch bytes"))
     for f, lengths in (
-        (unrolled, (500, 1000, 2000, 4000)),
+        (plain, (100, 10**4, 10**6)),
         (scanned, (100, 10**4, 10**6)),
         (checkpointed, (10**4, 10**6)),
     ):

@@ -6,9 +6,9 @@ The work grows about in proportion to `scale`.
 
 import math
 
-import numba
 import numpy as np
 
+from bench.workloads.programs import PROGRAMS
 from fad import cond, fori_loop, while_loop
 
 NESTS = {}
@@ -19,13 +19,19 @@ def nest(make):
     return make
 
 
+def port(make):
+    """For one of the unchanged programs, whose function and data it shares."""
+    NESTS[make.__name__] = lambda scale=1: (make(scale), *PROGRAMS[make.__name__](scale))
+    return make
+
+
 def put(array, key, value):
     array[key] = value
     return array
 
 
-@nest
-def volatility(rng, scale):
+@port
+def volatility(scale):
     """GARCH's likelihood: a scalar recurrence over data."""
 
     def ported(p, r):
@@ -35,18 +41,11 @@ def volatility(rng, scale):
 
         return 0.5 * fori_loop(0, len(r), day, (r.var(), 0.0))[1] / len(r)
 
-    def plain(p, r):
-        h, nll, (floor, news, memory) = r.var(), 0.0, p
-        for t in range(len(r)):
-            nll += math.log(h) + r[t] * r[t] / h
-            h = floor + news * r[t] * r[t] + memory * h
-        return 0.5 * nll / len(r)
-
-    return ported, plain, np.array([0.05, 0.1, 0.85]), rng.normal(size=int(50_000 * scale))
+    return ported
 
 
-@nest
-def catchment(rng, scale):
+@port
+def catchment(scale):
     """A bucket model with two branches on each day."""
 
     def ported(p, rain, heat, gauge):
@@ -70,33 +69,11 @@ def catchment(rng, scale):
         seen = ~np.isnan(gauge)
         return np.mean((flow[seen] - gauge[seen]) ** 2)
 
-    def plain(p, rain, heat, gauge):
-        cap, rate, drain, power = p[0], p[1], p[2], p[3]
-        snow, soil, store, flow = 0.0, 0.5 * cap, 0.0, np.zeros(len(rain))
-        for t in range(len(rain)):
-            if heat[t] < 0:
-                snow, water = snow + rain[t], 0.0
-            else:
-                melt = min(snow, rate * heat[t])
-                snow, water = snow - melt, rain[t] + melt
-            shed = water * (soil / cap) ** power
-            soil += water - shed - 0.002 * max(heat[t], 0.0) * soil
-            if soil > cap:
-                shed, soil = shed + (soil - cap), cap
-            flow[t] = drain * (store + shed)
-            store = store + shed - flow[t]
-        seen = ~np.isnan(gauge)
-        return np.mean((flow[seen] - gauge[seen]) ** 2)
-
-    n = int(20_000 * scale)
-    heat = 8 + 12 * np.sin(2 * np.pi / 365 * np.arange(n)) + 3 * rng.normal(size=n)
-    gauge = np.where(rng.random(n) < 0.1, np.nan, rng.gamma(2, 1, n))
-    rain = rng.exponential(6, n) * (rng.random(n) < 0.4)
-    return ported, plain, np.array([150.0, 2.5, 0.1, 1.8]), rain, heat, gauge
+    return ported
 
 
-@nest
-def cutoff_pairs(rng, scale):
+@port
+def cutoff_pairs(scale):
     """Lennard-Jones energy over a triangle of pairs, in a periodic box."""
 
     def ported(x, side):
@@ -116,31 +93,14 @@ def cutoff_pairs(rng, scale):
 
         return fori_loop(0, len(x), lambda i, e: fori_loop(0, i, lambda j, e: pair(i, j, e), e), 0.0)
 
-    def plain(x, side):
-        energy = 0.0
-        for i in range(len(x)):
-            for j in range(i):
-                r2 = 0.0
-                for k in range(3):
-                    d = x[i, k] - x[j, k]
-                    d -= side * np.rint(d / side)
-                    r2 += d * d
-                if r2 <= 6.25:
-                    s = 1.0 / (r2 * r2 * r2)
-                    energy += 4 * s * (s - 1)
-        return energy
-
-    n = round(10 * scale ** (1 / 6))
-    lattice = np.indices((n, n, n)).reshape(3, -1).T
-    return ported, plain, np.ascontiguousarray(1.2 * lattice + 0.05 * rng.normal(size=lattice.shape)), 1.2 * n
+    return ported
 
 
-@nest
-def relaxation(rng, scale):
+@port
+def relaxation(scale):
     """Gauss-Seidel: each element is overwritten, and then read by the next."""
-    sweeps = max(int(20 * scale), 1)
 
-    def ported(f):
+    def ported(f, sweeps):
         n = len(f)
         cell = lambda i, j, u: put(
             u, (i, j), 0.25 * (u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1] + f[i, j])
@@ -149,28 +109,18 @@ def relaxation(rng, scale):
         u = fori_loop(0, sweeps, lambda _, u: fori_loop(1, n - 1, row, u), np.zeros((n, n)))
         return np.sum(u * u)
 
-    def plain(f):
-        n = len(f)
-        u = np.zeros((n, n))
-        for _ in range(sweeps):
-            for i in range(1, n - 1):
-                for j in range(1, n - 1):
-                    u[i, j] = 0.25 * (u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1] + f[i, j])
-        return np.sum(u * u)
-
-    return ported, plain, rng.normal(size=(200, 200) if scale >= 1 else (12, 12))
+    return ported
 
 
-@numba.extending.register_jitable
 def _leapfrog(old, now, new, c, kick):
     middle = now[1:-1, 1:-1]
     bend = now[2:, 1:-1] + now[:-2, 1:-1] + now[1:-1, 2:] + now[1:-1, :-2] - 4 * middle
     new[1:-1, 1:-1] = 2 * middle - old[1:-1, 1:-1] + c * bend
-    new[5, len(new) // 2] += kick
+    new[5, 64] += kick
 
 
-@nest
-def wave(rng, scale):
+@port
+def wave(scale):
     """Leapfrog steps on slices, with three buffers that take turns."""
 
     def ported(speed, pulse, seen):
@@ -186,23 +136,11 @@ def wave(rng, scale):
 
         return fori_loop(0, len(pulse), step, (*(np.zeros_like(speed) for _ in range(3)), 0.0))[3]
 
-    def plain(speed, pulse, seen):
-        c, misfit = (0.4 * speed[1:-1, 1:-1]) ** 2, 0.0
-        old, now, new = np.zeros_like(speed), np.zeros_like(speed), np.zeros_like(speed)
-        for t in range(len(pulse)):
-            _leapfrog(old, now, new, c, pulse[t])
-            if t % 4 == 0:
-                misfit += np.sum((new[3, ::8] - seen[t // 4]) ** 2)
-            old, now, new = now, new, old
-        return misfit
-
-    t, n = np.arange(4.0 * round(150 * scale)), 128 if scale >= 1 else 16
-    pulse = np.sin(0.3 * t) * np.exp(-(((t - 30) / 10) ** 2))
-    return ported, plain, 1 + 0.05 * rng.random((n, n)), pulse, 0.01 * rng.normal(size=(len(t) // 4, n // 8))
+    return ported
 
 
-@nest
-def cholesky(rng, scale):
+@port
+def cholesky(scale):
     """A factorisation in place, an element at a time."""
 
     def ported(matrix):
@@ -213,22 +151,11 @@ def cholesky(rng, scale):
         row = lambda i, a: fori_loop(0, i + 1, lambda j, a: element(i, j, a), a)
         return np.sum(np.log(np.diag(fori_loop(0, len(matrix), row, matrix))))
 
-    def plain(matrix):
-        a = matrix.copy()
-        for i in range(len(a)):
-            for j in range(i + 1):
-                for k in range(j):
-                    a[i, j] -= a[i, k] * a[j, k]
-                a[i, j] = np.sqrt(a[i, j]) if i == j else a[i, j] / a[j, j]
-        return np.sum(np.log(np.diag(a)))
-
-    n = round(200 * scale ** (1 / 3))
-    root = rng.normal(size=(n, n))
-    return ported, plain, root @ root.T + n * np.eye(n)
+    return ported
 
 
-@nest
-def implicit_heat(rng, scale):
+@port
+def implicit_heat(scale):
     """A tridiagonal solve in every time step."""
     steps = max(int(300 * scale), 1)
 
@@ -253,26 +180,11 @@ def implicit_heat(rng, scale):
 
         return np.sum((fori_loop(0, steps, step, u) - target) ** 2)
 
-    def plain(conductivity, u, target):
-        n = len(u)
-        for _ in range(steps):
-            k = conductivity * (1 + 0.1 * u * u)
-            side, b, u = -k, 1 + 2 * k, u.copy()
-            for i in range(1, n):
-                w = side[i] / b[i - 1]
-                b[i] -= w * side[i - 1]
-                u[i] -= w * u[i - 1]
-            u[-1] /= b[-1]
-            for i in range(n - 2, -1, -1):
-                u[i] = (u[i] - side[i] * u[i + 1]) / b[i]
-        return np.sum((u - target) ** 2)
-
-    n = 400 if scale >= 1 else 20
-    return ported, plain, 1 + rng.random(n), np.sin(np.linspace(0, 9, n)), rng.random(n)
+    return ported
 
 
-@nest
-def orbit(rng, scale):
+@port
+def orbit(scale):
     """Kepler's equation by Newton's method, for each of many observations."""
 
     def ported(p, times, seen):
@@ -289,23 +201,11 @@ def orbit(rng, scale):
 
         return fori_loop(0, len(times), observe, 0.0)
 
-    def plain(p, times, seen):
-        total = 0.0
-        for k in range(len(times)):
-            mean = p[1] * times[k]
-            angle, move = mean, 1.0
-            while abs(move) >= 1e-12:
-                move = (angle - p[0] * np.sin(angle) - mean) / (1 - p[0] * np.cos(angle))
-                angle -= move
-            total += (p[2] * np.cos(angle) - seen[k]) ** 2
-        return total
-
-    n = int(20_000 * scale)
-    return ported, plain, np.array([0.3, 0.7, 1.5]), 20 * rng.random(n), rng.normal(size=n)
+    return ported
 
 
-@nest
-def hidden_states(rng, scale):
+@port
+def hidden_states(scale):
     """The forward algorithm of a hidden Markov model: small arrays in every step."""
 
     def ported(scores, emission, symbols):
@@ -318,26 +218,11 @@ def hidden_states(rng, scale):
         start = np.ones(len(move)) / len(move), np.zeros(len(symbols))
         return -np.sum(np.log(fori_loop(0, len(symbols), step, start)[1]))
 
-    def plain(scores, emission, symbols):
-        move = np.exp(scores) / np.exp(scores).sum(axis=1).reshape(-1, 1)
-        belief, totals = np.ones(len(move)) / len(move), np.zeros(len(symbols))
-        for t in range(len(symbols)):
-            belief = (belief @ move) * emission[symbols[t]]
-            totals[t] = belief.sum()
-            belief /= totals[t]
-        return -np.sum(np.log(totals))
-
-    return (
-        ported,
-        plain,
-        rng.normal(size=(6, 6)),
-        rng.random((10, 6)),
-        rng.integers(0, 10, int(20_000 * scale)),
-    )
+    return ported
 
 
-@nest
-def network(rng, scale):
+@port
+def network(scale):
     """Rounds over a sparse graph, whose rows' bounds are read from an array."""
 
     def ported(weights, starts, columns):
@@ -353,25 +238,11 @@ def network(rng, scale):
         level = fori_loop(0, 20, spread, np.ones(n))
         return level @ level
 
-    def plain(weights, starts, columns):
-        level = np.ones(len(starts) - 1)
-        for _ in range(20):
-            out = np.empty_like(level)
-            for i in range(len(level)):
-                s = 0.0
-                for k in range(starts[i], starts[i + 1]):
-                    s += weights[k] * level[columns[k]]
-                out[i] = s / (1 + abs(s))
-            level = out
-        return level @ level
-
-    n = int(5000 * scale)
-    starts = np.concatenate([[0], np.cumsum(rng.integers(1, 20, n))])
-    return ported, plain, rng.random(starts[-1]), starts, rng.integers(0, n, starts[-1])
+    return ported
 
 
-@nest
-def alignment(rng, scale):
+@port
+def alignment(scale):
     """Dynamic time warping: a table in which each cell takes the least of three."""
 
     def ported(a, b):
@@ -381,20 +252,11 @@ def alignment(rng, scale):
         row = lambda i, d: fori_loop(0, len(b), lambda j, d: cell(i, j, d), d)
         return fori_loop(0, len(a), row, put(np.full((len(a) + 1, len(b) + 1), np.inf), (0, 0), 0.0))[-1, -1]
 
-    def plain(a, b):
-        d = np.full((len(a) + 1, len(b) + 1), np.inf)
-        d[0, 0] = 0.0
-        for i in range(len(a)):
-            for j in range(len(b)):
-                d[i + 1, j + 1] = (a[i] - b[j]) ** 2 + min(d[i, j], d[i, j + 1], d[i + 1, j])
-        return d[-1, -1]
-
-    walk = lambda n: np.cumsum(rng.normal(size=round(n * scale**0.5)))
-    return ported, plain, walk(600), walk(500)
+    return ported
 
 
-@nest
-def knock_out(rng, scale):
+@port
+def knock_out(scale):
     """A barrier option by Monte Carlo: independent paths, which may stop early."""
 
     def ported(p, shocks):
@@ -411,19 +273,7 @@ def knock_out(rng, scale):
 
         return np.exp(-rate) * fori_loop(0, paths, path, 0.0) / paths
 
-    def plain(p, shocks):
-        (paths, steps), sigma, rate, payoff = shocks.shape, p[1], p[2], 0.0
-        for i in range(paths):
-            price = p[0]
-            for t in range(steps):
-                price *= np.exp((rate - 0.5 * sigma**2) / steps + sigma * shocks[i, t] / math.sqrt(steps))
-                if shocks[i, t] < -2.8 or price > 1e4:
-                    break
-            else:
-                payoff += max(price - 100.0, 0.0)
-        return np.exp(-rate) * payoff / paths
-
-    return ported, plain, np.array([100.0, 0.2, 0.03]), rng.normal(size=(int(5000 * scale), 100))
+    return ported
 
 
 @nest

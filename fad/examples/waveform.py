@@ -95,21 +95,20 @@ def main(argv: list[str] | None = None) -> None:
     start = speed = np.repeat(gaussian_filter(truth[:, :1], 3), WIDTH, axis=1)
     error = lambda found: np.sqrt(np.mean((found - truth)[:-EDGE, EDGE:-EDGE] ** 2))
     print(f"At the start the speeds are off by {error(start):.3f}.")
+
+    def objective(flat: np.ndarray, *data: Any) -> tuple[float, np.ndarray]:
+        value, slope = misfit(flat.reshape(truth.shape), *data)
+        return 1e3 * value, 1e3 * slope.ravel()
+
+    def report(intermediate_result: Any) -> None:
+        off = error(intermediate_result.x.reshape(truth.shape))
+        print(f"  misfit {intermediate_result.fun / 1e3:.5f}, speeds off by {off:.3f}", flush=True)
+
     for frequency in (0.07, 0.14):  # long waves first, since short ones have many local minima
+        print(f"At a frequency of {frequency}:")
         data = frequency, fade, record(truth, frequency, fade)
-
-        def objective(flat: np.ndarray, data: Any = data) -> tuple[float, np.ndarray]:
-            value, slope = misfit(flat.reshape(truth.shape), *data)
-            return 1e3 * value, 1e3 * slope.ravel()
-
-        def report(intermediate_result: Any, frequency: float = frequency) -> None:
-            off = error(intermediate_result.x.reshape(truth.shape))
-            print(
-                f"frequency {frequency}: misfit {intermediate_result.fun / 1e3:.5f}, speeds off by {off:.3f}"
-            )
-
         limits = {"bounds": [(1.3, 3.0)] * truth.size, "options": {"maxiter": options.iterations}}
-        fit = minimize(objective, speed.ravel(), method="L-BFGS-B", jac=True, callback=report, **limits)
+        fit = minimize(objective, speed.ravel(), data, method="L-BFGS-B", jac=True, callback=report, **limits)
         speed = fit.x.reshape(truth.shape)
     print(
         f"{time.perf_counter() - started:.1f} s, compiling included. The true model, and the recovered one:"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fad
-from fad.examples import cifar10, digits, fit_ode, hmc
+from fad.examples import cifar10, digits, fit_ode, hmc, waveform
 
 
 def test_fit_ode(tmp_path, capsys):
@@ -15,6 +15,12 @@ def test_fit_ode(tmp_path, capsys):
     found, true = np.array(re.findall(r"(\S+) \(true (\S+)\)", capsys.readouterr().out), float).T
     np.testing.assert_allclose(found, true, rtol=0.05)
     assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_waveform(tmp_path, capsys):
+    waveform.main(["--iterations", "4", "--plot", str(tmp_path / "models.png")])
+    first, *_, last = map(float, re.findall(r"off by (\d\.\d+)", capsys.readouterr().out))
+    assert last < 0.8 * first and (tmp_path / "models.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_hmc_finds_the_weights(capsys):

@@ -123,7 +123,7 @@ class _Plain:
                 written = _hook("write_cell", 1 + (name == "STORE_DEREF"), arg)
                 return [Instr(LOAD, _variable(arg)), *written, Instr("POP_TOP")]
             case "RETURN_CONST":
-                return [Instr("LOAD_CONST", arg), Instr("RETURN_VALUE")]
+                return [Instr("LOAD_CONST", arg), *self._replaced(Instr("RETURN_VALUE"), ())]
             case "RETURN_GENERATOR":
                 return [Instr("LOAD_CONST", None)]
             case "RETURN_VALUE" if self.entry.is_generator:
@@ -144,8 +144,8 @@ class _Plain:
                 return [*_hook("iterator", 1), item.copy()]
             case "LIST_APPEND":
                 return [Instr("COPY", arg + 1), *_hook("collect", 2), Instr("POP_TOP")]
-            case "COPY" if following and following[0].name == "LOAD_SPECIAL":
-                return [*_hook("with_methods", 1), item.copy()]
+            case "BEFORE_WITH" | "COPY" if name != "COPY" or following[0].name == "LOAD_SPECIAL":
+                return [*_hook("managed", 1), item.copy()]
         if name == "LOAD_CONST" and _loads_super(arg) and "__class__" in self.entry.code.co_freevars:
             # The frame no longer shows `super()` its class and instance. The stack has the hook's empty operands.
             first = (*self.entry.arguments, "")[0]

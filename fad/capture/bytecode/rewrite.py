@@ -28,6 +28,7 @@ STEMS = {
     **{"@": "matmul", "&": "and", "|": "or", "^": "xor", "<<": "lshift", ">>": "rshift"},
 }
 _HOOKED = object()  # the last constant of every copy
+_HOOKED_CALL = object()
 
 HOOKS: dict[str, Callable[..., Any]] = {}  # each takes the site, and then the operands
 
@@ -321,6 +322,9 @@ def _hooks_for(
             return through(Site("binary", STEMS.get(symbol) or "i" + STEMS[symbol[:-1]]), 2)
         case "UNARY_NEGATIVE":
             return through(Site("negative"), 1)
+        case "LOAD_COMMON_CONSTANT" if "BUILTIN" in arg.name and _name(items[n + 1]) == "IS_OP":
+            # From Python 3.14, `any(x for ...)` and its kin skip the call if they find the builtin.
+            return [Instr("LOAD_CONST", _HOOKED_CALL)]
         case "IS_OP":
             return through(Site("identity", bool(arg)), 2)
         case "COMPARE_OP" | "CONTAINS_OP":

@@ -12,6 +12,7 @@ from fad.capture.bytecode.blocks import Block, Loop
 from fad.capture.bytecode.resumable import Resumable
 from fad.capture.rolling import branches, stepping
 from fad.capture.rolling.lists import Stacked
+from fad.capture.rolling.managers import unwind
 from fad.capture.rolling.paths import Paths
 from fad.capture.rolling.sequences import Span
 from fad.capture.rolling.state import scope, scopes
@@ -71,7 +72,13 @@ class Frame:
     def run(self, given: dict[str, Any]) -> Any:
         plan = self.plan
         self.rolling.catches |= plan.catches
-        return self.advance(Paths.at(plan.entry, plan.initial | given), None, math.inf).values[plan.end, 0]
+        entered = len(self.rolling.managers)
+        try:
+            return self.advance(Paths.at(plan.entry, plan.initial | given), None, math.inf).values[
+                plan.end, 0
+            ]
+        finally:
+            unwind(self.rolling.managers, entered)
 
     def advance(self, paths: Paths, loop: Loop | None, limit: float) -> Paths:
         """Runs the blocks that come before `limit`, as far as they belong to the present step of `loop`."""

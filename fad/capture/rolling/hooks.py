@@ -17,6 +17,7 @@ from fad.capture.bytecode.resumable import FOLD, TOTAL, Resumable, free, resumab
 from fad.capture.bytecode.rewrite import HOOKS, Entry, Site, is_hooked
 from fad.capture.rolling import sequences
 from fad.capture.rolling.frames import Frame, traced_truth
+from fad.capture.rolling.managers import Managed
 from fad.capture.rolling.stepping import SHORT
 from fad.capture.state.kinds import MISSING
 from fad.capture.state.values import OPERANDS, canonical
@@ -223,18 +224,8 @@ def collect(site: Site, item: Any, items: Any) -> None:
     items.append(item)
 
 
-class _Methods:
-    def __init__(self, manager: Any) -> None:
-        self.manager = manager
-
-    def __enter__(self) -> Any:
-        return type(self.manager).__enter__(self.manager)
-
-    def __exit__(self, *error: Any) -> Any:
-        return type(self.manager).__exit__(self.manager, *error)
-
-
 @_hook
-def with_methods(site: Site, manager: Any) -> Any:
-    """From Python 3.14, `with` leaves an empty entry on the stack unless `__exit__` is a plain function."""
-    return _Methods(manager) if all(hasattr(type(manager), x) for x in ("__enter__", "__exit__")) else manager
+def managed(site: Site, manager: Any) -> Any:
+    watcher = active_watcher()
+    is_manager = all(hasattr(type(manager), name) for name in ("__enter__", "__exit__"))
+    return Managed(watcher.rolling, manager) if watcher and is_manager else manager

@@ -105,6 +105,7 @@ class Rolling:
         self.failures: collections.Counter[Any] = collections.Counter()
         self.learnt: dict[Any, Any] = {}  # by an inner loop and the types that it met, what its steps change
         self.snapshots: list[Any] = []  # those of the trials that are under way
+        self.managers: list[Any] = []  # of the `with` blocks that have been entered
         self.stacked: dict[int, Any] = {}  # by the id of a list, what stands for it while a loop changes it
         self.log: list[Any] = []  # stands for the numbers that rolled loops print
         self.events: list[Any] = []

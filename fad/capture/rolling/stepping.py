@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 FEW = 4  # steps. A loop of no more is unrolled, unless the unrolled loops around it repeat it often
 SHORT = 32  # steps. Up to here a small, straight body is unrolled too
 _OFTEN = 64
+_MANY = 1000
 _SMALL = 300  # operations, in all the steps together
 _LONGEST_PLAIN = 10_000  # steps of a loop on constants alone, which Python runs exactly and once
 _MOST_PEELED = 3  # first steps that are unrolled, until the variables have the types that they keep
@@ -195,7 +196,8 @@ class _Stepper:
 
     def _needs_leniency(self, error: Exception, count: int | None) -> bool:
         """Whether to try once more, with an arm that cannot be traced left as an error for when it is reached."""
-        return count is not None and count > _OFTEN and not scope() and error is self.rolling.untraceable
+        is_long = count is not None and count * self.repeats > _MANY
+        return is_long and not (scope() or self.watcher.trace.volatile) and error is self.rolling.untraceable
 
     def _judge(self, trial: Trial, start: Paths, end: Paths, count: int | None, k: int) -> None:
         """Raises Declined for a loop that is better unrolled, going by the first trace of a step."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from fad.capture.rolling import forms
 from fad.capture.rolling.heap import Contents, Place, Snapshot, refill
+from fad.capture.rolling.managers import unwind
 from fad.capture.rolling.state import Mismatch, Outgrown, Scope
 from fad.capture.state.kinds import MISSING, describe
 from fad.errors import RollingError, Source, UnsupportedError, logging_refusals
@@ -32,7 +33,7 @@ class Trial:
         rolling, scope = self.rolling, self.scope
         if scope.depth > _DEEPEST:
             raise UnsupportedError("its loops, branches and calls are nested too deeply.")
-        verdicts, copies = len(rolling.verdicts), len(rolling.copies)
+        verdicts, copies, entered = map(len, (rolling.verdicts, rolling.copies, rolling.managers))
         rolling.snapshots.append(self.snapshot)
         try:
             with building(scope), logging_refusals() as refusals:
@@ -42,6 +43,7 @@ class Trial:
                 except RecursionError:
                     raise UnsupportedError("its loops, branches and calls are nested too deeply.") from None
                 finally:
+                    unwind(rolling.managers, entered)
                     if refusals:
                         raise refusals[0]
         finally:

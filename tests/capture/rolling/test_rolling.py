@@ -1,6 +1,7 @@
 """Python's loops and branches: what is rolled gives the plain function's values, errors and effects."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -232,10 +233,40 @@ def inside_with_and_try(x):
 @rolled
 def arm_that_cannot_be_traced(x):
     total = 0.0
-    for value in x:
+    for value in np.tile(x, 13):
         if value > 100:
             total += float(str(value)[::-1])
         total += value**2
+    return total
+
+
+@rolled
+def leaving_a_with_block_early(x):
+    total = 0.0
+    for value in x:
+        with np.errstate(all="ignore"):
+            if value > 1:
+                continue
+            if total > 25:
+                return -total
+            total += value**2
+    return total
+
+
+@unrolled
+def leaving_a_manager_of_its_own_early(x):
+    exits, total = [], 0.0
+
+    @contextlib.contextmanager
+    def counted():
+        yield
+        exits.append(1.0)
+
+    for value in x:
+        with counted():
+            if value > 1:
+                continue
+            total += value * len(exits)
     return total
 
 
