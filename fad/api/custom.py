@@ -27,7 +27,7 @@ from fad.errors import (
     UnsupportedError,
     logging_refusals,
 )
-from fad.ops.complex.parts import conjugates
+from fad.ops.complex.parts import conj, conjugates
 from fad.ops.movement import Mark
 from fad.runtime import pickling, typed
 from fad.runtime.compiled import forget_traces, name_of
@@ -333,7 +333,7 @@ class _CustomVjp(_WithRule):
 
         def apply(residuals: Sequence[Atom], vector: Sequence[Atom]) -> list[Maybe]:
             closed, fixed, rest = split(residuals, len(reach.atoms), len(site.fixed.numbers))
-            cotangent = result.derivatives(_marked(conjugates(vector)))
+            cotangent = result.derivatives(_marked([*map(conj, vector)]))
             given = *site.fixed.with_atoms(fixed), kept.with_atoms(rest), cotangent
             with _tracing_rule(reach, closed):
                 shares = attempt(bwd, *given) if rule is bwd else REFUSED

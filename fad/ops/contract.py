@@ -29,9 +29,9 @@ def multiplied(a: np.ndarray, b: np.ndarray, zero_wins: bool) -> np.ndarray:
     if not (zero_wins and np.isnan(plain).any()):
         return plain
     if a.dtype.kind == "c":
-        (p, q), (r, s) = (a.real, a.imag), (b.real, b.imag)
-        plain.real = multiplied(p, r, True) - multiplied(q, s, True)
-        plain.imag = multiplied(p, s, True) + multiplied(q, r, True)
+        (p, q), (x, y) = (a.real, a.imag), (b.real, b.imag)
+        plain.real = multiplied(p, x, True) - multiplied(q, y, True)
+        plain.imag = multiplied(p, y, True) + multiplied(q, x, True)
         return plain
     any_product = lambda left, right: np.matmul(left.astype(np.float32), right.astype(np.float32)) > 0
     result = np.matmul(*(np.where(np.isfinite(x), x, 0) for x in (a, b)))

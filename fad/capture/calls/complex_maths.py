@@ -116,7 +116,7 @@ def _rect(r: Any, phi: Any) -> Tracer:
 
 def _isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Tracer:
     x, y = (wrap(_value(z)) for z in (a, b))
-    near = abs(x - y) <= np.maximum(rel_tol * np.maximum(abs(x), abs(y)), abs_tol)
+    near = abs(np.subtract(x, y)) <= np.maximum(rel_tol * np.maximum(abs(x), abs(y)), abs_tol)
     return number(((x == y) | (near & np.isfinite(x) & np.isfinite(y))).atom)
 
 

@@ -70,16 +70,18 @@ def roots(p: Array) -> Atom:
         raise ArgumentError(f"np.roots needs a vector of coefficients, not an array of shape {given.shape}.")
     (coefficients,) = in_common(given.atom)
     is_present = table.not_equal(coefficients, 0)
+    present: Array = wrap(is_present)
     if is_present.depth > 0 and given.size:
         advice = "Inside a compiled loop or fad.vmap, the number of roots cannot change."
-        require(atom(wrap(is_present)[0]), lambda _: ArgumentError("the first coefficient is zero.", advice))
+        require(atom(present[0]), lambda _: ArgumentError("the first coefficient is zero.", advice))
         first, last = 0, given.size
     elif given.size and assume(ops.reduce("maximum", is_present), "the number of roots"):
-        first, after = (int(np.argmax(wrap(is_present)[::way])) for way in (1, -1))
+        first, after = (int(np.argmax(present[::way])) for way in (1, -1))
         last = given.size - after
     else:
         return atom(np.zeros(0))
-    core: Array = wrap(StopGradient()(coefficients))[first:last]
+    fixed: Array = wrap(StopGradient()(coefficients))
+    core = fixed[first:last]
     n = len(core) - 1
     companion = np.concatenate([-core[None, 1:] / core[0], np.eye(n, k=-1)[1:]])[:n]
     w = ops.concatenate([eigensystem(atom(companion))[0], atom(np.zeros(given.size - last, complex))])

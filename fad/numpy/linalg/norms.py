@@ -52,7 +52,7 @@ def _matrix_norm(x: Atom, order: Any, axes: tuple[int, ...], keepdims: bool) -> 
         return _vector_norm(x, 2, axes, keepdims)
     stack = ops.transpose(x, [*(d for d in range(x.ndim) if d not in axes), *axes])
     if order in (2, -2, "nuc"):
-        s = singular_system(*in_common(stack))[1]
+        s = singular_system(in_common(stack)[0])[1]
         s = ops.cast(ops.where(table.equal(s, 0), 0, s), real_of(x.dtype))  # a kink, like that of abs
         result = reduction("add", s, -1) if order == "nuc" else _extreme(s, -1, order > 0)
     elif order in (1, -1, math.inf, -math.inf):

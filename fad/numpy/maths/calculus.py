@@ -152,8 +152,10 @@ def interp(
     x: Array, xp: Array, fp: Array, left: Array = None, right: Array = None, period: Any = None
 ) -> Atom:
     if lift(fp).dtype.kind == "c":
-        taken = lambda part: [v if v is None else part(as_array(v)) for v in (fp, left, right)]
-        return from_parts(*(lift(interp(x, xp, *taken(part), period)).atom for part in (np.real, np.imag)))
+        reals, imags = (
+            [v if v is None else of(as_array(v)) for v in (fp, left, right)] for of in (np.real, np.imag)
+        )
+        return from_parts(*(lift(interp(x, xp, f, a, b, period)).atom for f, a, b in (reals, imags)))
     x, xp, fp = (as_floats(a).astype(FLOAT) for a in (x, xp, fp))
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise ShapeError(f"np.interp needs two vectors of one length, not shapes {xp.shape} and {fp.shape}.")

@@ -22,7 +22,8 @@ def _pick(row: Callable[[Atom, Atom], Atom], way: int) -> Callable[[Atom, Atom],
     def extreme(a: Atom, b: Atom) -> Atom:
         if not a.is_complex:
             return row(a, b)
-        return ops.where(less(*(a, b)[::way], or_equal=True) | table.isnan(a), a, b)
+        low, high = (a, b)[::way]
+        return ops.where(less(low, high, or_equal=True) | table.isnan(a), a, b)
 
     return extreme
 

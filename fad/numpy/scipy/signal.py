@@ -46,7 +46,7 @@ def _circular(a: Array, b: Array, least: list[int], axes: list[int]) -> Array:
     is_real = "c" not in (a.dtype.kind, b.dtype.kind)
     lengths, kind = [scipy.fft.next_fast_len(n, is_real) for n in least], "rfft" if is_real else "fft"
     first, second = (wrap(fourier.transform(kind, x, lengths, axes, None)) for x in (a, b))
-    return wrap(fourier.transform(f"i{kind}", first * second, lengths, axes, None))
+    return wrap(fourier.transform(f"i{kind}", np.multiply(first, second), lengths, axes, None))
 
 
 @implements(scipy.signal.hilbert)

@@ -160,8 +160,9 @@ class Riccati(Formula):
     def formula(self, *inputs: Atom) -> Atom:
         return inputs[4]
 
-    def _closed_loops(self, h: Atom, a: Atom, g: Atom, x: Atom) -> tuple[Atom, Atom, Atom, Atom]:
+    def _closed_loops(self, inputs: Sequence[Atom], x: Atom) -> tuple[Atom, Atom, Atom, Atom]:
         """Those of h and of a, and the factors that a change of g has on its left and on its right."""
+        h, a, g = inputs[:3]
         if not self.is_discrete:
             return h - contract(x, g), a - contract(g, x), x, x
         one = identity(*x.type)
@@ -174,13 +175,13 @@ class Riccati(Formula):
 
     def improved(self, h: Atom, a: Atom, g: Atom, q: Atom, x: Atom) -> tuple[Atom, Atom]:
         """x after a step of Newton's method, and that step."""
-        left, right, _, after = self._closed_loops(h, a, g, x)
+        left, right, _, after = self._closed_loops((h, a, g), x)
         residual = contract(h, after, q) + (-x if self.is_discrete else contract(x, right))
         step = self._response(left, right, residual)
         return x + step, step
 
     def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
-        (dh, da, dg, dq, _), (left, right, before, after) = tangents, self._closed_loops(*inputs[:3], out)
+        (dh, da, dg, dq, _), (left, right, before, after) = tangents, self._closed_loops(inputs, out)
         for term in (
             dh and contract(dh, after),
             da and contract(before, da),
@@ -190,6 +191,6 @@ class Riccati(Formula):
         return dq and self._response(left, right, dq)
 
     def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
-        left, right, before, after = map(swap, self._closed_loops(*inputs[:3], out))
+        left, right, before, after = map(swap, self._closed_loops(inputs, out))
         y = self._response(left, right, cotangent)
         return plus(total, (contract(y, after), contract(before, y), -product(before, y, after), y)[i])

@@ -27,6 +27,10 @@ def elements(a: Atom) -> list[list[Atom]]:
     return [_entries(row) for row in _rows(a)]
 
 
+def _over(z: Atom, divisor: Atom) -> Atom:
+    return partwise(lambda x: x / divisor, z)
+
+
 def cholesky(a: Atom) -> Sequence[Atom]:
     m, n = elements(a), a.shape[-1]
     info: Atom = full(Type(m[0][0].shape, INT), 0)
@@ -35,7 +39,7 @@ def cholesky(a: Atom) -> Sequence[Atom]:
         root = sqrt(real(m[j][j]))
         m[j][j] = cast(root, a.dtype)
         for i in range(j + 1, n):
-            m[i][j], m[j][i] = partwise(lambda x, root=root: x / root, m[i][j]), full(m[j][j].type, 0)
+            m[i][j], m[j][i] = _over(m[i][j], root), full(m[j][j].type, 0)
             for k in range(j + 1, i + 1):
                 m[i][k] = m[i][k] - m[i][j] * conj(m[k][j])
     return from_blocks(m), reshape(info, a.shape[:-2])
