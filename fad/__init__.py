@@ -17,6 +17,7 @@ with versions.importing():
     from fad.api.opaque import opaque
     from fad.api.products import hvp, jvp, vjp
     from fad.api.profile import profile
+    from fad.api.roots import custom_root
     from fad.api.rules import checkpoint, stop_gradient
     from fad.backends.cuda.array import DeviceArray
     from fad.buffer.backward import backward
@@ -43,6 +44,7 @@ with versions.importing():
         PerformanceWarning,
         RangeError,
         ShapeError,
+        SolverError,
         StaleGradientError,
         TreeError,
         UnsupportedError,
@@ -76,6 +78,7 @@ __all__ = [
     "PerformanceWarning",
     "RangeError",
     "ShapeError",
+    "SolverError",
     "StaleGradientError",
     "TreeError",
     "UnsupportedError",
@@ -83,6 +86,7 @@ __all__ = [
     "checkpoint",
     "cond",
     "custom_jvp",
+    "custom_root",
     "custom_vjp",
     "distributed",
     "explain",

@@ -127,6 +127,10 @@ class LinAlgError(FadError, np.linalg.LinAlgError):
     """A matrix is singular or not positive definite, or a factorisation did not converge."""
 
 
+class SolverError(FadError, RuntimeError):
+    """One of SciPy's solvers has failed, where SciPy raises a RuntimeError or returns shorter arrays."""
+
+
 class NanError(FadError, FloatingPointError):
     """With `debug_nans`, a NaN reached a result."""
 
@@ -231,6 +235,12 @@ def warn_slow(what: str, advice: str, source: Source | None) -> None:
 
 
 _shown: dict[str, dict[Any, Any]] = {}  # by file, what Python's default filter has let through
+
+
+def warn_as(category: type[Warning], message: str, source: Source | None) -> None:
+    """Gives a library's warning at the user's line."""
+    file, line = _place(source)
+    warnings.warn_explicit(message, category, file, line, registry=_shown.setdefault(file, {}))
 
 
 _ownerless: list[Any] = [None, set()]  # the warning filters, and what has been said under them

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from fad.errors import Source, user_source
+from fad.errors import GradientWarning, Source, user_source, warn_as, warn_gradient
 from fad.ops.annotations import Annotation
 from fad.tape import BOOL, Atom, Type, current, emit, full
 
 
 class Concern(NamedTuple):
-    """The parts of a GradientWarning."""
+    """The parts of a GradientWarning, or of a library's own, which comes on every call."""
 
     what: str
     advice: str
     source: Source | None
+    category: type[Warning] = GradientWarning
+
+    def warn(self, warned: set[Any] | None) -> None:
+        if self.category is GradientWarning:
+            warn_gradient(self.what, self.advice, self.source, warned)
+        else:
+            warn_as(self.category, self.what, self.source)
 
 
 @dataclass(eq=False)

@@ -70,10 +70,13 @@ def implementation(function: Any) -> Callable[..., Any]:
     return found
 
 
+_FILLED_LATE = ("cell", "steps", "strides", "type")
+
+
 class Tracer(Typed):
     """A view onto a cell. `strides`, in elements, are those that NumPy's array would have, if known."""
 
-    __slots__ = ("__weakref__", "cell", "kind", "steps", "strides", "type", "undecided")
+    __slots__ = ("__weakref__", "cell", "kind", "pending", "steps", "strides", "type", "undecided")
     __array_priority__ = 1000
 
     def __init__(
@@ -81,6 +84,7 @@ class Tracer(Typed):
     ) -> None:
         strides = None if len(type.shape) > 1 and varies(type.shape) else strides
         self.cell, self.steps, self.type, self.kind, self.strides = cell, steps, type, kind, strides
+        self.pending: Any = None  # for an array that is traced only when it is used: see fad.trace.pending
         self.undecided: Any = (
             None  # for a number whose type depends on values: see fad.numpy.protocol.undecided
         )
@@ -129,11 +133,20 @@ class Tracer(Typed):
         return implementation(function)(*arguments, **options)
 
     def __getattr__(self, name: str) -> Any:
+        if name in _FILLED_LATE:
+            whole, self.pending = self.pending.whole(), None
+            for slot in _FILLED_LATE:
+                setattr(self, slot, getattr(whole, slot))
+            return getattr(self, name)
         if name in ATTRIBUTES:
             return ATTRIBUTES[name](self)
         if not name.startswith("_") and hasattr(np.ndarray, name):
             raise UnsupportedAttributeError(f"fad cannot trace ndarray.{name}.", REWRITE)
         raise AttributeError(f"{self.kind.value} has no attribute {name!r}")
+
+    def __getitem__(self, key: Any) -> Any:
+        part = self.pending and self.pending.item(key)
+        return implementation(operator.getitem)(self, key) if part is None else part
 
     def __len__(self) -> int:
         if not self.shape:
@@ -141,6 +154,8 @@ class Tracer(Typed):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
+        if self.pending and self.pending.shape[0]:
+            return (self[i] for i in range(self.pending.shape[0]))
         return (FUNCTIONS[operator.getitem](self, i) for i in range(len(self)))
 
     # ---- Python asks for a value. Whole numbers and truth values get a guard.
@@ -277,7 +292,6 @@ for _name in (
     "pos",
     "abs",
     "invert",
-    "getitem",
     "setitem",
     "delitem",
     "contains",

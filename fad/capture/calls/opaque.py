@@ -16,6 +16,7 @@ from fad.capture.state.watcher import Watcher
 from fad.errors import ShapeError, Source, UnsupportedError, user_source
 from fad.ops.check import Check
 from fad.tape import BOOL, Atom, Type, current, emit
+from fad.tape.sizes import exact
 from fad.trace.examples import examples
 from fad.trace.flat import Flat
 from fad.trace.leaves import as_host, kind_of, type_of
@@ -201,7 +202,7 @@ def call(
     """
     trace = watcher.trace
     parts, tracers = template(watcher, (function, tuple(args), dict(kwargs)), label)
-    atoms, kinds = [x.atom for x in tracers], [x.kind for x in tracers]
+    atoms, kinds = [exact(x.atom) for x in tracers], [x.kind for x in tracers]
     orders = ["F" if x.ndim > 1 and x.strides and x.strides[0] < x.strides[-1] else "C" for x in tracers]
     real = _Call(label, parts, kinds, orders, user_source())
     is_caught = current() is trace and trace.is_inside_try()

@@ -103,7 +103,7 @@ class Reach:
         kind = type(value)
         inside: Sequence[Any] = ()
         if kind is Tracer:
-            if value.cell.scope.is_open:
+            if not value.pending and value.cell.scope.is_open:
                 self._cells[value.cell] = value.cell.value, value.cell.version
         elif kind is types.FunctionType and is_owned:
             defaults = [(value.__defaults__, name), (value.__kwdefaults__, name)]
@@ -131,6 +131,12 @@ class Reach:
             self._iterators.append((value, _position(value), name))
             inside = [x for x in gc.get_referents(value) if type(x) is tuple or hasattr(type(x), "__next__")]
         return [(item, name) for item in inside if type(item) not in _LEAVES]
+
+    def undo_changes(self) -> None:
+        """Puts back the contents of variables, containers and objects."""
+        for holder, contents, _ in self._holders:
+            if not _holds(holder, contents) and (contents or type(holder) is not types.CellType):
+                _fill(holder, contents)
 
     def check_unchanged(self, inside: str, advice: str) -> None:
         changed = [name for holder, contents, name in self._holders if not _holds(holder, contents)]

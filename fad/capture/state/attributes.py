@@ -206,6 +206,8 @@ def _holder(watcher: Watcher, owner: Any) -> Holder:
 def _of_tracer(watcher: Watcher, tracer: Tracer, name: str) -> Any:
     if tracer.undecided:
         return load(watcher, tracer.decided(), name)
+    if tracer.pending and name == "T":
+        return tracer.pending.transposed()
     kind = plain_type(tracer)
     if name == "__class__":
         return class_of(watcher, tracer)

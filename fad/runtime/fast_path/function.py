@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from fad.capture.state.script import listed
-from fad.errors import warn_gradient
 from fad.runtime.conditions import Retrace
 from fad.runtime.tracing import TracedCall
 from fad.trace.tracer import Kind
@@ -51,7 +50,7 @@ def fast_path(call: TracedCall, failure: Callable[[Any], Exception | None]) -> C
         plain = [f"{name}.item()" if tracer.kind is Kind.NUMBER else name for name, tracer in pairs]
         script.lines.append(f"{script.constant(captured.replay)}({listed(signature.watched + plain)})")
     for j, concern in zip(flags, call.concerns, strict=True):
-        warn = functools.partial(warn_gradient, *concern, call.definition.warned)
+        warn = functools.partial(concern.warn, call.definition.warned)
         script.lines.append(f"if r{j}: {script.constant(warn)}()")
     script.references = references
     return script.function("args, kwargs, run, load", [*script.lines, "return result"])

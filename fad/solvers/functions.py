@@ -1,0 +1,224 @@
+"""The function that a solver is given, as a tape with its parameters apart, and its derivatives."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fad.capture.control.reach import Reach
+from fad.errors import UnsupportedError
+from fad.ops.gather import Gather
+from fad.ops.linalg.matrices import identity
+from fad.ops.movement import or_zeros
+from fad.ops.window import Window
+from fad.runtime.compiled import Compiled
+from fad.solvers.base import for_each, row, scan, stack
+from fad.tape import Atom, Const, Equation, Maybe, Tape, Type, current, emit, inline, subtape
+from fad.tape.builder import Names, close, keeping_source, replay, state
+from fad.tape.caching import cached_property
+from fad.trace.lifting import atom, wrap
+from fad.trace.trace import suspended, this_trace
+from fad.transforms import vjp
+from fad.transforms.control.callback import Callback
+from fad.transforms.control.cond import cond
+from fad.transforms.jvp import jvp
+
+_LARGE = 32  # elements
+MOST_PATHS = 64  # through the `if`s of one function
+
+
+@dataclass(frozen=True)
+class Function:
+    """A tape of one result. Its first `count` inputs are parameters, and the others its arguments."""
+
+    tape: Tape
+    count: int
+
+    @staticmethod
+    def of(body: Callable[..., Atom], params: Sequence[Atom], *types: Type) -> Function:
+        """`body(parameters, *arguments)`, which reads nothing else."""
+        count = len(params)
+        tape, free = subtape(lambda *xs: [body(xs[:count], *xs[count:])], [*(p.type for p in params), *types])
+        assert not free
+        return Function(tape, count)
+
+    @property
+    def result(self) -> Type:
+        return self.tape.outputs[0].type
+
+    @property
+    def is_opaque(self) -> bool:
+        return any(isinstance(e.op, Callback) for tape in self.tape.walk() for e in tape.equations)
+
+    @cached_property
+    def program(self) -> Compiled:
+        """Of the parameters and the arguments, as arrays. It is compiled when it is first called."""
+        return Compiled(_Inlined(self.tape), name="a solver's function")
+
+    def __call__(self, params: Sequence[Atom], *arguments: Atom) -> Atom:
+        return inline(self.tape, [*params, *arguments])[0]
+
+    def bound(self, params: Sequence[Atom]) -> Callable[..., Atom]:
+        """The function of its arguments alone. What depends only on the parameters is emitted now, once."""
+        rest, values = self.hoisted(params, lambda e: not any(var.type.is_dynamic for var in e.outputs))
+        return functools.partial(rest, values)
+
+    def hoisted(
+        self, params: Sequence[Atom], is_wanted: Callable[[Equation], bool]
+    ) -> tuple[Function, list[Atom]]:
+        """Emits the wanted equations that depend only on the parameters. Gives the rest, and its parameters."""
+        names, rest = Names(zip(self.tape.inputs[: self.count], params, strict=True)), []
+        for equation in replay(self.tape):
+            if all(x in names or isinstance(x, Const) for x in equation.inputs) and is_wanted(equation):
+                names.bind(equation.outputs, emit(equation.op, *names.read(equation.inputs)))
+            else:
+                rest.append(equation)
+        tape, free = close(self.tape.inputs[self.count :], rest, self.tape.outputs)
+        return Function(tape, len(free)), names.read(free)
+
+    def tangent(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Atom:
+        """`inputs` are the parameters and the arguments."""
+        return or_zeros(jvp(self.tape, inputs, tangents)[1][0], self.result)
+
+    def cotangents(self, inputs: Sequence[Atom], active: Sequence[bool], cotangent: Atom) -> list[Maybe]:
+        """None for just those inputs that are not `active`."""
+        found = vjp.forward(self.tape, inputs, active).reverse([cotangent])
+        return [or_zeros(x, own.type) if a else None for x, own, a in zip(found, inputs, active, strict=True)]
+
+    def transposed_jacobian(self, inputs: Sequence[Atom]) -> Atom:
+        """By the last argument, a vector: row i is the derivative by its element i."""
+        (n,) = inputs[-1].shape
+        return for_each(
+            lambda unit: self.tangent(inputs, [*[None] * (len(inputs) - 1), unit]), identity((n, n))
+        )
+
+
+class _Inlined:
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+
+    def __call__(self, *arrays: Any) -> Any:
+        return wrap(inline(self._tape, [atom(x) for x in arrays])[0])
+
+
+def compiled(f: Function, params: Sequence[Any]) -> Callable[..., Any]:
+    """A plain function of real arguments, for real parameters."""
+    program, given, models = f.program, [np.asarray(p, order="C") for p in params], f.tape.inputs[f.count :]
+
+    def call(*arguments: Any) -> Any:
+        arrays = [
+            np.asarray(x, model.dtype, order="C").reshape(model.shape)
+            for x, model in zip(arguments, models, strict=True)
+        ]
+        if state.builder is None:
+            return program(*given, *arrays)
+        with suspended():  # Python has asked for a solver's result while it traces
+            return program(*given, *arrays)
+
+    return call
+
+
+def _picks_a_part(equation: Equation) -> bool:
+    """Of a large array, whose other elements then need no derivative. Or it is work on indices."""
+    if not any(x.is_inexact for x in (*equation.inputs, *equation.outputs)):
+        return not equation.op.subtapes
+    is_pick = isinstance(equation.op, Window | Gather) and equation.inputs[0].size > _LARGE
+    return is_pick and 4 * equation.outputs[0].size <= equation.inputs[0].size
+
+
+class _Fork(BaseException):
+    """Python needs a truth value that differs from one evaluation to the next."""
+
+    def __init__(self, test: Atom) -> None:
+        self.test = test
+
+
+def record(
+    body: Callable[..., Atom], starts: Sequence[Atom], used: Any, label: str
+) -> tuple[Function, list[Atom]]:
+    """Traces `body`, which calls the user's functions and objects in `used`. Also gives its parameters.
+
+    `starts` are typical arguments. An `if` on the arguments becomes a branch: the body runs once for each path.
+    """
+    trace, reach, paths = this_trace(), Reach(used), [1]
+
+    def explore(arguments: Sequence[Atom], outcomes: tuple[bool, ...]) -> list[Any]:
+        builder, ahead, known = current(), list(outcomes), dict[Atom, bool]()
+
+        def choose(test: Atom) -> bool | None:
+            if current() is not builder:
+                return None
+            if test not in known and not ahead:
+                raise _Fork(test)
+            return known[test] if test in known else known.setdefault(test, ahead.pop(0))
+
+        outer, trace.choose = trace.choose, choose
+        try:
+            return [body(*arguments)]
+        except _Fork as fork:
+            test = fork.test
+        except Exception as error:
+            if not outcomes or isinstance(error, UnsupportedError):
+                raise
+            emit(Callback("raise", _Raise(error), (), ("", "")))
+            return [None]
+        finally:
+            trace.choose = outer
+            try:
+                reach.check_unchanged(
+                    f"the function given to {label}, whose Python runs only once", "Keep it pure."
+                )
+            finally:
+                reach.undo_changes()
+        paths[0] += 1
+        if paths[0] > MOST_PATHS:
+            raise UnsupportedError(
+                f"the function given to {label} has more than {MOST_PATHS} paths that depend on its arguments.",
+                "Decide with np.where, fad.cond or fad.while_loop.",
+            )
+        types = set()
+
+        def arm(outcome: bool) -> list[Any]:
+            current().inherit()
+            results = explore(arguments, (*outcomes, outcome))
+            types.update(x.type for x in results if x)
+            if len(types) > 1:
+                raise UnsupportedError(
+                    f"the function given to {label} returns arrays of different shapes or dtypes."
+                )
+            return results
+
+        return cond(test, lambda: arm(True), lambda: arm(False))
+
+    def whole(*arguments: Atom) -> list[Atom]:
+        trace.starts.update(zip(arguments, starts, strict=True))
+        (result,) = explore(arguments, ())
+        if result is None:
+            raise UnsupportedError(f"the function given to {label} raises on every path.")
+        return [result]
+
+    with keeping_source() as builder:
+        builder.source = None  # its equations belong to its own lines
+        tape, free = subtape(whole, [x.type for x in starts])
+    return Function(tape, len(free)).hoisted(free, _picks_a_part)
+
+
+class _Raise:
+    """What a path that ends in an exception does when it is taken."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error.with_traceback(None)
+
+    def __call__(self) -> list[Any]:
+        raise copy.copy(self._error)
+
+
+def each_in_turn(function: Callable[..., Atom], *points: Atom) -> list[Atom]:
+    """The function at a few points, from one copy of its code."""
+    values = scan(lambda _, x: (None, function(x)), None, stack(points), len(points))[1]
+    return [row(values, k) for k in range(len(points))]

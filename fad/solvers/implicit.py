@@ -1,0 +1,122 @@
+"""The implicit function theorem: a root's derivative comes from its equations, however it was found."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fad import ops
+from fad.ops.linalg.square import Solve, factors
+from fad.ops.movement import or_zeros, plus
+from fad.solvers.base import largest, solved, unless_failed
+from fad.solvers.functions import Function
+from fad.solvers.krylov import gmres
+from fad.tape import Atom, Duals, Maybe, Sweep, Type, constant, full
+from fad.transforms.control.lanes import LaneByLane
+
+Equations = Callable[[Sequence[Atom], Atom], Atom]  # of the parameters and x. They read nothing else
+
+MOST_DENSE = 1500  # unknowns. More are solved for without their Jacobian
+
+
+@dataclass(frozen=True)
+class Root(LaneByLane):
+    """Takes a root x, whether it was found, and the parameters of its equations. Gives x, with its derivative.
+
+    The equations are emitted only when it is differentiated. Unless each involves only its own element of x,
+    as they then `are_separate`, x is a vector.
+    """
+
+    label: str
+    equations: Equations = field(repr=False)
+    are_separate: bool
+    may_be_close: bool  # its solver may report a failure at a point that is as good as a root
+
+    def result(self, *inputs: Type) -> Type:
+        return inputs[0]
+
+    def compute(self, *inputs: Any) -> Any:
+        return inputs[0]
+
+    def expand(self, *inputs: Atom) -> Sequence[Atom] | None:
+        return inputs[:1]
+
+    def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
+        return [any(active[2:])]
+
+    def _solve(self, f: Function, at: Sequence[Atom], b: Atom, transposed: bool) -> tuple[Atom, Atom]:
+        """For the Jacobian by x. Also says whether that went well."""
+        x = at[-1]
+        if self.are_separate:
+            return b / f.tangent(at, [*[None] * f.count, full(x.type, 1)]), constant(True)
+        if x.size > MOST_DENSE:
+            return _solve_iteratively(self.label, f, at, b, transposed)
+        matrix = f.transposed_jacobian(at)
+        found = Solve(not transposed)(matrix, *factors(matrix), ops.reshape(b, (b.size, 1)))
+        return ops.reshape(found, b.shape), constant(True)
+
+    def _is_root(self, f: Function, at: Sequence[Atom], succeeded: Atom) -> Atom:
+        if not self.may_be_close or (at[-1].size > MOST_DENSE and not self.are_separate):
+            return succeeded
+        step = self._solve(f, at, f(at[:-1], at[-1]), False)[0]
+        return succeeded | (largest(step) <= 1e-5 * largest(at[-1]) + 1e-10)
+
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
+        x, (succeeded, *params) = self(*inputs), inputs[1:]
+        f = Function.of(self.equations, params, x.type)
+        succeeded = self._is_root(f, [*params, x], succeeded)
+        slope, is_solved = self._solve(
+            f, [*params, x], -f.tangent([*params, x], [*tangents[2:], None]), False
+        )
+        return (x,), unless_failed(succeeded & is_solved, self.label, tangents[2:], [slope])
+
+    def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
+        (x,), (succeeded, *params), (cotangent,) = sweep.outputs, sweep.inputs[1:], cotangents
+        assert cotangent is not None
+        f = Function.of(self.equations, params, x.type)
+        succeeded = self._is_root(f, [*params, x], succeeded)
+        weights, is_solved = self._solve(f, [*params, x], -cotangent, True)
+        if self.are_separate:  # a root that nothing uses may be singular
+            weights = ops.where(ops.table.equal(cotangent, 0) & ~ops.table.isfinite(weights), 0, weights)
+        shares = f.cotangents([*params, x], [*sweep.active[2:], False], weights)[:-1]
+        return list(
+            map(
+                plus,
+                totals,
+                [None, None, *unless_failed(succeeded & is_solved, self.label, cotangents, shares)],
+            )
+        )
+
+
+def root(
+    label: str,
+    equations: Equations,
+    params: Sequence[Atom],
+    x: Atom,
+    succeeded: Atom,
+    are_separate: bool = False,
+    may_be_close: bool = False,
+) -> Atom:
+    """`x`, which solves `equations(params, x) == 0` if it `succeeded`, with the derivative that follows from that."""
+    return (
+        Root(label, equations, are_separate or not x.shape, may_be_close)(x, succeeded, *params)
+        if x.size
+        else x
+    )
+
+
+def _solve_iteratively(
+    label: str, f: Function, at: Sequence[Atom], b: Atom, transposed: bool
+) -> tuple[Atom, Atom]:
+    """The solution of a linear system is a root too, so it can be differentiated in turn."""
+
+    def product(at: Sequence[Atom], v: Atom) -> Atom:
+        if not transposed:
+            return f.tangent(at, [*[None] * f.count, v])
+        return or_zeros(f.cotangents(at, [*[False] * f.count, True], v)[-1], v.type)
+
+    x, converged = solved(lambda: gmres(Function.of(product, at, b.type).bound(at), b))
+    return root(
+        label, lambda params, v: product(params[:-1], v) - params[-1], [*at, b], x, converged
+    ), converged

@@ -1,0 +1,1 @@
+"""Initial value problems: the methods, the walk along a solution, and its derivatives."""

@@ -1,0 +1,265 @@
+"""The solution of an initial value problem as a primitive, with its derivatives.
+
+Tangents are further rows of the state, so their errors are controlled like its own. A reverse sweep takes such
+tangents too, for every parameter, if there are few. For many it solves the adjoint equations.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fad import ops
+from fad.ops.elementwise import times, where
+from fad.ops.linalg.matrices import identity
+from fad.ops.movement import or_zeros, plus
+from fad.ops.table import absolute, equal, maximum
+from fad.solvers import jumps
+from fad.solvers.base import Solver, flat, for_each, rows, scan, solved, unless_failed, unravel, zeros
+from fad.solvers.functions import Function
+from fad.solvers.ode.adjoint import pull_back
+from fad.solvers.ode.explicit import Explicit
+from fad.solvers.ode.march import FINISHED, Equation, Problem, Solution, solve
+from fad.solvers.ode.method import Segment
+from fad.tape import Atom, Duals, Maybe, Sweep, Type, constant, emit, subtape
+from fad.transforms import vjp
+from fad.transforms.control.nested import chosen, present, split, spread
+
+# The most directions for which tangents beat the adjoint. A stiff adjoint has a transient after every output.
+_FEW, _FEW_IF_STIFF = 8, 32
+_MOST_TANGENTS = 2**22  # elements, at all outputs together
+
+
+def _primitive(
+    key: Any, equation: Equation, given: Any, algorithm: Callable[[Any], Any], make: Callable[..., Any]
+) -> Any:
+    """Emits `make(the tape of the algorithm)`, which is the same primitive for all inputs of the same types."""
+    inputs, as_given = flat(given)
+    key = key, *(x.type for x in inputs), repr(as_given([None] * len(inputs)))
+    if key not in equation.made:
+        makers = []
+
+        def body(*atoms: Atom) -> list[Atom]:
+            outputs, rebuild = flat(algorithm(as_given(atoms)))
+            makers.append(rebuild)
+            return outputs
+
+        equation.made[key] = make(subtape(body, [x.type for x in inputs])[0], equation, as_given), makers[0]
+    op, as_result = equation.made[key]
+    return as_result(emit(op, *inputs))
+
+
+def flow(equation: Equation, problem: Problem) -> Solution:
+    return _primitive(Flow, equation, problem, lambda given: solve(equation, given), Flow)
+
+
+def _with_tangents(
+    equation: Equation, params: Sequence[Atom], tangents: Sequence[Maybe], size: int
+) -> Equation:
+    """The equation for the state, and below it `size` tangents. The parameters' tangents are further parameters."""
+    moving = tuple(t is not None for t in tangents)
+    if (moving, size) not in equation.made:
+        time, (k, n) = equation.slope.tape.inputs[-2].type, equation.slope.result.shape
+
+        def slope(given: Sequence[Atom], t: Atom, state: Atom) -> Atom:
+            own, directions = split(given, len(moving))
+            at = [*own, t, rows(state, 0, k)]
+            along = lambda dy, *dp: equation.slope.tangent(at, [*spread(dp, moving), None, dy])
+            slopes = for_each(along, ops.reshape(rows(state, k, k + size * k), (size, k, n)), *directions)
+            return ops.concatenate([equation.slope(own, *at[-2:]), ops.reshape(slopes, (size * k, n))])
+
+        whole = Function.of(slope, [*params, *present(tangents)], time, Type((k + size * k, n), time.dtype))
+        equation.made[moving, size] = dataclasses.replace(equation, slope=whole, made={})
+    return equation.made[moving, size]
+
+
+def _sensitivities(
+    equation: Equation, problem: Problem, of_params: Sequence[Maybe], of_y0: Atom
+) -> tuple[Atom, Atom]:
+    """The outputs' tangents, for the directions along the first axis of those given, and whether they were found."""
+    (size, k, n), controls = of_y0.shape, problem.controls
+    reach = zeros(size)
+    for value, tangent in zip([*problem.params, problem.y0], [*of_params, of_y0], strict=True):
+        if tangent is not None and tangent.size:
+            relative = ops.cast(absolute(tangent) / maximum(absolute(value), 1), reach.dtype)
+            reach = maximum(reach, ops.reduce("maximum", relative, range(1, relative.ndim)))
+    below = lambda own, more: ops.concatenate(
+        [own, ops.reshape(ops.broadcast(more, (size, k, n)), (size * k, n))]
+    )
+    atol = where(controls.atol > 0, controls.atol, 1e-6 * controls.rtol)
+    controls = controls._replace(
+        rtol=below(controls.rtol, controls.rtol),
+        atol=below(controls.atol, ops.reshape(where(reach > 0, reach, 1), (size, 1, 1)) * atol),
+        first_step=controls.first_step or 1e-6 * absolute(problem.t1 - problem.t0),
+        most_attempts=ops.table.minimum(controls.most_attempts, 2**50) * 100,
+    )
+    larger = problem._replace(
+        params=[*problem.params, *present(of_params)], y0=below(problem.y0, of_y0), controls=controls
+    )
+    found = flow(_with_tangents(equation, problem.params, of_params, size), larger)
+    tangents = ops.window(found.ys, [range(problem.times.size), range(k, k + size * k), range(n)])
+    return ops.reshape(tangents, (problem.times.size, size, k, n)), equal(found.status, FINISHED)
+
+
+def _warn_of_jumps(equation: Equation, problem: Problem, found: Solution, moving: Sequence[bool]) -> None:
+    f, active = equation.slope, [*moving, False, True]
+    if problem.y0.shape[0] > 1 or not jumps.may_jump(f.tape, active):
+        return
+
+    def look(has_jumped: Atom, segment: Segment) -> tuple[Atom, None]:
+        length = segment.end - segment.start
+        path = lambda x: (
+            segment.start + x * length,
+            where(equal(length, 0), segment.y, segment.at_fraction(x)),
+        )
+        slack = (
+            1e-6 * (problem.controls.atol + problem.controls.rtol * absolute(segment.y)) / absolute(length)
+        )
+        return has_jumped | jumps.jumps_along(f, problem.params, active, path, slack), None
+
+    jumps.warn_of_jump(
+        f"the right-hand side given to {equation.label}",
+        "End the integration there, with a terminal event or with the span, and start another. Or smooth the jump.",
+        solved(lambda: scan(look, constant(False), found.segments, found.attempts)[0]),
+    )
+
+
+@dataclass(frozen=True)
+class Flow(Solver):
+    """Takes a `Problem` and gives a `Solution`, of which the outputs have derivatives."""
+
+    equation: Equation = field(repr=False)
+    problem: Callable[[Sequence[Any]], Problem] = field(repr=False)  # from a list of the inputs
+
+    def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
+        params, *others = self.problem(active)[:4]
+        return [any(params) or any(others), *[False] * (len(outputs) - 1)]  # type: ignore[arg-type]
+
+    def _slopes(self, problem: Problem, ys: Atom) -> Atom:
+        return for_each(lambda t, y: self.equation.slope(problem.params, t, y), problem.times, ys)
+
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
+        problem, given, equation = self.problem(inputs), self.problem(tangents), self.equation
+        found = flow(equation, problem)
+        is_sound, of_y0, slopes = equal(found.status, FINISHED) & problem.controls.is_sound, given.y0, None
+        if given.t0 is not None:
+            of_y0 = plus(of_y0, times(-equation.slope(problem.params, problem.t0, problem.y0), given.t0))  # type: ignore[assignment]
+        if of_y0 is not None or any(given.params):
+            one = lambda x: x and ops.reshape(x, (1, *x.shape))
+            slopes, is_found = _sensitivities(
+                equation, problem, [*map(one, given.params)], one(or_zeros(of_y0, problem.y0.type))
+            )
+            slopes, is_sound = ops.reshape(slopes, found.ys.shape), is_sound & is_found
+            _warn_of_jumps(equation, problem, found, [t is not None for t in given.params])
+        if given.times is not None:
+            slopes = plus(
+                slopes,
+                times(self._slopes(problem, found.ys), ops.reshape(given.times, (problem.times.size, 1, 1))),
+            )
+        outputs = flat(found)[0]
+        return outputs, [
+            *unless_failed(is_sound, equation.label, tangents, [slopes]),
+            *[None] * (len(outputs) - 1),
+        ]
+
+    def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
+        problem, active, equation, cotangent = (
+            self.problem(sweep.inputs),
+            self.problem(sweep.active),
+            self.equation,
+            cotangents[0],
+        )
+        assert cotangent is not None
+        found = flow(
+            equation, problem
+        )  # in the reverse of a loop this solves again, so that no step saves a path
+        wanted = [bool(flag and p.size) for flag, p in zip(active.params, problem.params, strict=True)]
+        is_sound = equal(found.status, FINISHED) & problem.controls.is_sound
+        to_params: list[Maybe] = [None] * len(wanted)
+        to_y0 = to_t0 = to_times = None
+        if any(wanted) or active.y0 or active.t0:
+            problem = problem._replace(controls=problem.controls._replace(is_sound=is_sound))
+            to_y0, shares, is_found = self._pulled_back(
+                problem, found, wanted, bool(active.y0 or active.t0), cotangent
+            )
+            to_params, is_sound = spread(shares, wanted), is_sound & is_found
+            _warn_of_jumps(equation, problem, found, wanted)
+        if active.t0 and to_y0:
+            to_t0 = -ops.reduce("add", times(to_y0, equation.slope(problem.params, problem.t0, problem.y0)))
+        if active.times:
+            to_times = ops.reduce("add", times(cotangent, self._slopes(problem, found.ys)), [1, 2])
+        shares = unless_failed(
+            is_sound, equation.label, [cotangent], [*to_params, to_y0 if active.y0 else None, to_t0, to_times]
+        )
+        return [*map(plus, totals, shares), *totals[len(shares) :]]
+
+    def _pulled_back(
+        self, problem: Problem, found: Solution, wanted: Sequence[bool], wants_y0: bool, cotangent: Atom
+    ) -> tuple[Maybe, list[Any], Atom]:
+        equation, moving = self.equation, [*chosen(problem.params, wanted), *[problem.y0] * wants_y0]
+        size, few = (
+            sum(x.size for x in moving),
+            _FEW if isinstance(equation.method, Explicit) else _FEW_IF_STIFF,
+        )
+        if size > few or size * cotangent.size > _MOST_TANGENTS:
+            given = problem, cotangent, found.attempts, found.segments
+            make = lambda *parts: Pullback(*parts, tuple(wanted))
+            return _primitive(
+                (Pullback, *wanted),
+                equation,
+                given,
+                lambda x: pull_back(equation, x[0], wanted, *x[1:]),
+                make,
+            )
+        units = unravel(identity((size, size)), moving)
+        of_y0 = units[-1] if wants_y0 else zeros(size, *problem.y0.shape)
+        tangents, is_found = _sensitivities(equation, problem, spread(units, wanted), of_y0)
+        weights = ops.reshape(cotangent, (cotangent.shape[0], 1, *cotangent.shape[1:]))
+        shares = unravel(ops.reduce("add", times(tangents, weights), [0, 2, 3]), moving)
+        return shares.pop() if wants_y0 else None, shares, is_found
+
+
+@dataclass(frozen=True)
+class Pullback(Solver):
+    """Takes a problem, cotangents c and the path. Gives the gradient of c . ys by y0 and the `wanted` parameters.
+
+    A Hessian is symmetric, so both of its own derivatives are gradients of a tangent of ys.
+    """
+
+    equation: Equation = field(repr=False)
+    given: Callable[[Sequence[Any]], Any] = field(repr=False)
+    wanted: tuple[bool, ...]
+
+    def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
+        return [*[any(active)] * (len(outputs) - 1), False]
+
+    def _gradient(
+        self, inputs: Sequence[Atom], directions: Sequence[Maybe], of_ys: Maybe, by: Sequence[bool]
+    ) -> tuple[Maybe, list[Maybe]]:
+        """The tangent dy of the outputs, and the gradient of c . dy + of_ys . ys, `by` some of the problem's atoms."""
+        problem, cotangent, *_ = self.given(inputs)
+        atoms, as_problem = flat(problem)
+
+        def both(*own: Atom) -> list[Atom]:
+            ys = flow(self.equation, as_problem(own)).ys
+            assert ys.op is not None
+            tangent = ys.op.jvp(own, directions)[1][0] if any(directions[: len(self.wanted) + 3]) else None
+            return [ys, or_zeros(tangent, ys.type)]
+
+        tape, free = subtape(both, [x.type for x in atoms])
+        run = vjp.forward(tape, [*free, *atoms], [*[False] * len(free), *by])
+        return run.outputs[1], run.reverse([of_ys, cotangent])[len(free) :]
+
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
+        size, count = len(flat(self.given(inputs)[0])[0]), len(self.wanted)
+        by = [*self.wanted, True, *[False] * (size - count - 1)]
+        shares = self._gradient(inputs, tangents[:size], tangents[size], by)[1]
+        return emit(self, *inputs), [shares[count], *chosen(shares, self.wanted), None]
+
+    def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
+        size, count = len(flat(self.given(sweep.inputs)[0])[0]), len(self.wanted)
+        directions = [*spread(cotangents[1:], self.wanted), cotangents[0], *[None] * (size - count - 1)]
+        tangent, shares = self._gradient(sweep.inputs, directions, None, sweep.active[:size])
+        return [*map(plus, totals, [*shares, tangent]), *totals[size + 1 :]]

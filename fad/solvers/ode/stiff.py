@@ -1,0 +1,253 @@
+"""Methods for stiff problems: Radau IIA of order 5, and one that changes between that and an explicit method."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fad import ops
+from fad.ops.elementwise import where
+from fad.ops.linalg.matrices import identity, swap
+from fad.ops.linalg.square import factors, lu_solve
+from fad.ops.table import absolute, equal, isfinite, maximum, minimum, sqrt
+from fad.solvers.base import (
+    EPS,
+    argmax,
+    branch,
+    clip,
+    combined,
+    repeat,
+    row,
+    rows,
+    scan,
+    select,
+    stack,
+    with_row,
+    zeros,
+)
+from fad.solvers.ode.explicit import RK45
+from fad.solvers.ode.method import Attempt, Counts, System, change_at, mean_square, nested_form
+from fad.tape import FLOAT, INDEX, Atom, Maybe, constant
+
+MOST_STATES = 2000  # the matrices are dense
+_OWN_INVERSE = 48  # up to this many rows, calling LAPACK costs more than the work
+_ITERATIONS = 6
+
+# The method is collocation at these nodes, and all of its constants follow from them.
+_NODES = np.array([(4 - 6**0.5) / 10, (4 + 6**0.5) / 10, 1])
+_POWERS = np.linalg.inv(_NODES[:, None] ** [1, 2, 3])  # from the changes at the nodes to the polynomial
+_TO_SLOPES = ([1, 2, 3] * _NODES[:, None] ** [0, 1, 2]) @ _POWERS  # the inverse of Butcher's matrix
+_FROM_SLOPES = np.linalg.inv(_TO_SLOPES)
+_DEFECT = -_POWERS[0]  # with the slope at the start, how far the polynomial's misses it
+_DENSE = np.vstack([[0, 0, 1], nested_form(_POWERS)[1:]])
+
+
+def _spectrum() -> tuple[float, complex, np.ndarray]:
+    """The real eigenvalue, one of the complex pair, and the weights of the three real inverses in the whole."""
+    values, vectors = np.linalg.eig(_TO_SLOPES)
+    real, upper = np.argmin(abs(values.imag)), np.argmax(values.imag)
+    projector = lambda k: np.outer(vectors[:, k], np.linalg.inv(vectors)[k])
+    weights = [projector(real).real, 2 * projector(upper).real, -2 * projector(upper).imag]
+    return values[real].real, values[upper], np.array(weights)
+
+
+_REAL, _COMPLEX, _PROJECTORS = _spectrum()
+
+
+def _inverse(a: Atom) -> Atom:
+    n = a.shape[0]
+    if n > _OWN_INVERSE:
+        both, pivots = factors(a)
+        return lu_solve(both, pivots, identity((n, n)), False)
+
+    def eliminate(carry: tuple[Atom, Atom], j: Atom) -> tuple[tuple[Atom, Atom], Atom]:
+        table, is_free = carry
+        column = row(swap(table), j)
+        pivot = argmax(where(is_free, absolute(column), -1))
+        scaled = row(table, pivot) / row(column, pivot)
+        table = with_row(table - ops.reshape(column, (n, 1)) * scaled, pivot, scaled)
+        return (table, is_free & ~equal(ops.iota((n,)), pivot)), pivot
+
+    first = ops.concatenate([a, identity((n, n))], 1), constant(np.ones(n, bool))
+    (table, _), order = scan(eliminate, first, ops.iota((n,)), n)
+    return ops.gather(ops.window(table, [range(n), range(n, 2 * n)]), [order], [0])
+
+
+def _inverses(jacobian: Atom, h: Atom) -> tuple[Atom, Atom]:
+    """The inverse of Newton's matrix for all stages together, and that for the real eigenvalue.
+
+    The inverse of A + ib has the real part R = (A + b**2 X)**-1 and the imaginary part -b X R, where X = A**-1.
+    """
+    n, b = jacobian.shape[0], _COMPLEX.imag / h
+
+    def invert(last: Atom, given: tuple[Atom, Atom]) -> tuple[Atom, Atom]:
+        shift, adds_last = given
+        found = _inverse(identity((n, n)) * (shift / h) - jacobian + where(adds_last, b * b * last, 0))
+        return found, found
+
+    table = np.array([_REAL, _COMPLEX.real, _COMPLEX.real]), np.array([False, False, True])
+    found = scan(invert, zeros(n, n), table, 3)[1]
+    parts = row(found, 0), row(found, 2), -b * ops.contract(row(found, 1), row(found, 2))
+    blocks = [
+        constant(w.T.reshape(3, 1, 3, 1)) * ops.reshape(x, (n, 1, n))
+        for w, x in zip(_PROJECTORS, parts, strict=True)
+    ]
+    return ops.reshape(blocks[0] + blocks[1] + blocks[2], (3 * n, 3 * n)), parts[0]
+
+
+class _Matrices(NamedTuple):
+    jacobian: Atom
+    newton: Atom
+    filter: Atom
+
+
+class _Memory(NamedTuple):
+    matrices: _Matrices
+    inverted_for: Any  # the step
+    needs_jacobian: Any
+    is_fresh: Any  # the Jacobian is that of this point
+    dense: Atom  # of the last step that was accepted, as are the next two
+    h: Any
+    error: Any
+
+
+class _Iterate(NamedTuple):
+    changes: Atom  # of y at the nodes
+    count: Any
+    size: Any  # of the last correction
+    rate: Any
+    is_converged: Any
+    has_failed: Any
+    slope: Atom  # at the start of the step
+    integrands: Maybe
+
+
+class Radau:
+    order = 3
+
+    def memory(self, y: Atom) -> Any:
+        n = y.shape[1]
+        matrices = _Matrices(zeros(n, n), zeros(3 * n, 3 * n), zeros(n, n))
+        return _Memory(matrices, 0.0, True, True, zeros(3, *y.shape), np.inf, 0.0)
+
+    def attempt(
+        self, system: System, t: Atom, y: Atom, q: Maybe, h: Atom, remaining: Atom, memory: Any
+    ) -> Attempt:
+        def refresh() -> _Matrices:
+            jacobian = branch(
+                memory.needs_jacobian, lambda: system.jacobian(t, y), lambda: memory.matrices.jacobian
+            )
+            return _Matrices(jacobian, *_inverses(jacobian, h))
+
+        is_stale = memory.needs_jacobian | (absolute(h - memory.inverted_for) > 1e-3 * absolute(h))
+        matrices, is_fresh = (
+            branch(is_stale, refresh, lambda: memory.matrices),
+            memory.is_fresh | memory.needs_jacobian,
+        )
+        ahead = ops.reshape(1 + constant(_NODES) * (h / memory.h), (3, 1, 1))
+        found = self._collocate(
+            system, t, y, q, h, matrices.newton, change_at(memory.dense, ahead) - row(memory.dense, 0)
+        )
+
+        following = y + row(found.changes, 2)
+        defect = ops.contract(found.slope + combined(_DEFECT, found.changes) / h, matrices.filter)
+        square = mean_square(defect / system.scale(y, following))
+        if q is not None and found.integrands is not None:
+            q, before = q + h * combined(np.append(0, _FROM_SLOPES[2]), found.integrands), q
+            defect = h * combined(np.append(1, _DEFECT @ _FROM_SLOPES) / _REAL, found.integrands)
+            square = maximum(square, system.q_error(defect, before, q))
+        error = sqrt(square)
+        is_accepted = found.is_converged & (error <= 1)
+
+        # Gustafsson's controller, which looks at the trend of the error too.
+        trend = where((memory.error > 0) & (error > 0), h / memory.h * sqrt(sqrt(memory.error / error)), 1)
+        safety = 0.9 * (2 * _ITERATIONS + 1) / (2 * _ITERATIONS + ops.cast(found.count, FLOAT))
+        factor = clip(safety * minimum(trend, 1) / sqrt(sqrt(error)), 0.2, 10.0)
+        is_slow = is_accepted & (found.count > 2) & (found.rate > 1e-3)
+        factor = where(is_accepted & ~is_slow & (factor < 1.2), 1, factor)
+        factor = where(found.is_converged, factor, select(is_fresh, 0.5, 1.0))
+
+        dense = combined(_DENSE, found.changes)
+        last = select(is_accepted, (dense, h, error), (memory.dense, memory.h, memory.error))
+        needs_jacobian = is_slow | ~(found.is_converged | is_fresh)
+        inverted_for = where(is_stale, h, memory.inverted_for)
+        counts = Counts(
+            4 * found.count, ops.cast(memory.needs_jacobian, INDEX), 2 * ops.cast(is_stale, INDEX)
+        )
+        memory = _Memory(matrices, inverted_for, needs_jacobian, is_fresh & ~is_accepted, *last)
+        return Attempt(is_accepted, following, q, dense, factor, memory, counts)
+
+    def _collocate(
+        self, system: System, t: Atom, y: Atom, q: Maybe, h: Atom, inverse: Atom, guess: Atom
+    ) -> _Iterate:
+        """Newton's method, with one matrix for all iterations."""
+        rtol, (k, n), scale = ops.reduce("minimum", system.rtol), y.shape, system.scale(y, y)
+        enough = maximum(10 * EPS / rtol, minimum(sqrt(rtol), 0.03))
+
+        def iterate(state: _Iterate) -> _Iterate:
+            points = np.append(0, _NODES), ops.concatenate([zeros(1, k, n), state.changes])
+            slopes, integrands = scan(
+                lambda _, x: (None, system.slope(t + x[0] * h, y + x[1])), None, points, 4
+            )[1]
+            residual = rows(slopes, 1, 4) - combined(_TO_SLOPES, state.changes) / h
+            correction = ops.contract(ops.reshape(ops.move_axis(residual, 0, 1), (k, 3 * n)), inverse)
+            correction = ops.move_axis(ops.reshape(correction, (k, 3, n)), 1, 0)
+            scaled = correction / scale
+            size = sqrt(ops.reduce("maximum", ops.reduce("add", scaled * scaled, [0, 2])) / (3 * n))
+            rate = size / state.size
+            left = where((state.count > 0) & (rate < 1), rate / (1 - rate) * size, size * 100)
+            # The integrands are from before the correction, so that has to be small itself.
+            is_converged = left < enough if q is None else size < 0.03
+            has_failed = ~(rate < 1) | ~isfinite(size) | (state.count + 1 >= _ITERATIONS)
+            found = size, rate, is_converged, has_failed, row(slopes, 0), integrands
+            return _Iterate(state.changes + correction, state.count + 1, *found)
+
+        first = _Iterate(guess, 0, np.inf, 0.0, False, False, zeros(k, n), q and zeros(4, *q.shape))
+        return repeat(lambda state: ~(state.is_converged | state.has_failed), iterate, first)
+
+
+RADAU = Radau()
+
+
+class _Choice(NamedTuple):
+    is_stiff: Any
+    evidence: Any  # for stiffness: about the number of steps in a row that stability has limited
+    explicit: Any
+    implicit: _Memory
+
+
+class Switching:
+    """Explicit until stability rather than accuracy limits the step, and implicit for as long as it would."""
+
+    order = RK45.order
+
+    def memory(self, y: Atom) -> Any:
+        return _Choice(False, 0, RK45.memory(y), RADAU.memory(y))
+
+    def attempt(
+        self, system: System, t: Atom, y: Atom, q: Maybe, h: Atom, remaining: Atom, memory: Any
+    ) -> Attempt:
+        def explicit() -> Attempt:
+            found, slopes = RK45.with_slopes(system, t, y, q, h, memory.explicit)
+            # The last two stages are at one time, so their differences give h times the dominant eigenvalue.
+            scale = system.scale(y, found.y)
+            rise = mean_square((row(slopes, -1) - row(slopes, -2)) / scale)
+            run = mean_square(combined(RK45.stages[-1] - RK45.stages[-2], slopes) / scale)
+            is_limited = (rise > 4 * run) & (remaining > 50 * absolute(h))
+            change = where(found.is_accepted, select(is_limited, 2, -1), 0)
+            evidence = maximum(memory.evidence + change, 0)
+            implicit = memory.implicit._replace(needs_jacobian=True, h=np.inf, error=0.0)
+            return found._replace(memory=_Choice(evidence >= 8, evidence, found.memory, implicit))
+
+        def implicit() -> Attempt:
+            found = RADAU.attempt(system, t, y, q, h, remaining, memory.implicit)
+            bound = ops.reduce("maximum", ops.reduce("add", absolute(found.memory.matrices.jacobian), [0]))
+            is_stiff = ~(found.is_accepted & (bound * absolute(h) * found.factor < 0.5))
+            dense = ops.concatenate([found.dense, stack([zeros(*y.shape)])])
+            return found._replace(dense=dense, memory=_Choice(is_stiff, 0, False, found.memory))
+
+        return branch(memory.is_stiff, implicit, explicit)
+
+
+SWITCHING = Switching()

@@ -1,0 +1,351 @@
+"""Adaptive Gauss-Kronrod quadrature, and its derivative by Leibniz's rule.
+
+The derivative is an integral of its own, with its own subdivision. Where bisection does not converge, as at a
+singularity, the integral is handed to QUADPACK, which extrapolates, or says what is wrong.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.polynomial import legendre
+from scipy import integrate
+
+from fad import ops
+from fad.errors import Source, UnsupportedError, warn_as
+from fad.ops.elementwise import times, where
+from fad.ops.movement import plus
+from fad.ops.notice import warn
+from fad.ops.table import absolute, equal, isfinite, maximum, minimum, not_equal, sign, sqrt
+from fad.solvers import jumps
+from fad.solvers.base import (
+    EPS,
+    Solver,
+    argmax,
+    branch,
+    combined,
+    flat,
+    for_each,
+    largest,
+    ravel,
+    repeat,
+    row,
+    scan,
+    select,
+    solved,
+    stack,
+    unravel,
+    with_row,
+    zeros,
+)
+from fad.solvers.functions import Function, compiled
+from fad.tape import BOOL, FLOAT, Atom, Duals, Maybe, Sweep, Type, constant, emit, subtape
+from fad.transforms.control.callback import Callback
+from fad.transforms.control.nested import chosen, present, split, spread
+
+_MOST_INTERVALS = 200
+_PROBES = 32  # stretches of each piece that are searched for a jump
+
+
+def _kronrod(n: int) -> tuple[np.ndarray, np.ndarray]:
+    """The 2n + 1 nodes, their weights, and those less the weights of the Gauss rule among them."""
+    gauss, weights = legendre.leggauss(n)
+    # The new nodes are the roots of the polynomial that is orthogonal to P_n times each one of lower degree.
+    x, w = legendre.leggauss(2 * n + 2)
+    values = legendre.legvander(x, n + 1)
+    products = (values[:, : n + 1].T * (w * values[:, n])) @ values
+    new = legendre.legroots(np.append(np.linalg.solve(products[:, :-1], -products[:, -1]), 1))
+    nodes = np.sort(np.append(gauss, new))
+    nodes = (nodes - nodes[::-1]) / 2
+    whole = np.linalg.solve(legendre.legvander(nodes, 2 * n).T, 2 * np.eye(2 * n + 1)[0])
+    difference = whole.copy()
+    difference[1::2] -= weights
+    return nodes, np.array([whole, difference])
+
+
+_FINITE, _INFINITE = (
+    _kronrod(10),
+    _kronrod(7),
+)  # QUADPACK's choices, so that both see the same of an integrand
+
+
+@dataclass(frozen=True)
+class Method:
+    label: str
+    limit: int  # of the intervals
+    is_finite: bool | None  # both limits. None if only the program knows
+    source: Source | None
+    is_quiet: bool = False  # it does not warn if it fails
+    weight: tuple[tuple[str, Any], ...] = ()  # QUADPACK's options for a weight function
+
+
+class Problem(NamedTuple):
+    params: Sequence[Atom]
+    edges: Sequence[Atom]  # numbers in increasing order: the limits, and any points between them
+    wvar: Maybe
+    epsabs: Atom
+    epsrel: Atom
+
+
+class Integral(NamedTuple):
+    value: Atom
+    error: Atom
+    has_converged: Atom
+
+
+def _pieces(method: Method, edges: Sequence[Atom]) -> tuple[Atom, Atom, Callable[[Atom], tuple[Atom, Atom]]]:
+    """The intervals to start from, and the map from their variable to x and its derivative."""
+    lows, highs = stack(edges[:-1]), stack(edges[1:])
+    if method.is_finite or len(edges) > 2:
+        return lows, highs, lambda t: (t, constant(1.0))
+    low, high = edges
+    below, above, zero = ~isfinite(low), ~isfinite(high), zeros()
+    centre, is_mapped = where(below, where(above, zero, high), low), (below | above) & (low < high)
+    lows = stack([where(is_mapped, zero, low), where(is_mapped & below, -1, zero)])
+    highs = stack([where(is_mapped, where(above, 1, zero), high), zero])
+    return (
+        lows,
+        highs,
+        lambda t: select(is_mapped, (centre + (sign(t) - t) / absolute(t), 1 / (t * t)), (t, 1.0)),
+    )
+
+
+class _Table(NamedTuple):
+    lows: Atom
+    highs: Atom
+    values: Atom
+    errors: Atom
+    size: Any
+    due: Any  # the next interval to evaluate
+    later: Any  # the one after that
+    is_doubtful: Any  # a first estimate has shown no convergence at all
+    is_done: Any
+    has_converged: Any
+
+
+def _bisect(method: Method, f: Function, problem: Problem) -> Integral:
+    integrand, (lows, highs, place) = f.bound(problem.params), _pieces(method, problem.edges)
+    nodes, weights = _INFINITE if method.is_finite is False else _FINITE
+    count, capacity = lows.size, max(min(method.limit, _MOST_INTERVALS), lows.size)
+
+    def weighted(t: Atom) -> Atom:
+        x, stretch = place(t)
+        return integrand(x) * stretch
+
+    def estimate(low: Atom, high: Atom) -> tuple[Atom, Atom, Atom]:
+        half = (high - low) * 0.5
+        samples = for_each(weighted, (low + high) * 0.5 + half * constant(nodes))
+        value, gap = combined(weights[0], samples), absolute(combined(weights[1], samples))
+        variation = combined(weights[0], absolute(samples - value * 0.5))
+        ratio, is_rounding = 200 * gap / variation, gap <= 50 * EPS * (variation + absolute(value))
+        error = where(is_rounding, 0, variation * minimum(ratio * sqrt(ratio), 1))
+        return value * half, error * half, ops.reduce("maximum", (ratio >= 1) & ~is_rounding)
+
+    def decide(table: _Table) -> _Table:
+        value, error = (ops.reduce("add", x, [0]) for x in (table.values, table.errors))
+        tolerance = maximum(problem.epsabs, problem.epsrel * maximum(absolute(value), 1e-6 * largest(value)))
+        has_converged = (
+            ops.reduce("minimum", error <= tolerance) & ~table.is_doubtful & isfinite(largest(value))
+        )
+
+        def halve() -> _Table:
+            worst = argmax(ops.reduce("maximum", table.errors / maximum(tolerance, 1e-300), [1]))
+            low, high, new = (
+                row(table.lows, worst),
+                row(table.highs, worst),
+                minimum(table.size, capacity - 1),
+            )
+            is_stuck = (
+                (table.size >= capacity)
+                | ~(high - low > 1e-11 * absolute(low + high))
+                | ~isfinite(largest(error))
+            )
+            ends = (
+                with_row(table.lows, new, middle := (low + high) * 0.5),
+                with_row(with_row(table.highs, new, high), worst, middle),
+            )
+            return _Table(
+                *ends, table.values, table.errors, table.size + 1, worst, new, False, is_stuck, False
+            )
+
+        return branch(has_converged, lambda: table._replace(is_done=True, has_converged=True), halve)
+
+    def step(table: _Table) -> _Table:
+        low, high = row(table.lows, table.due), row(table.highs, table.due)
+        nothing = lambda: (zeros(*f.result.shape), zeros(*f.result.shape), False)
+        value, error, is_doubtful = branch(equal(low, high), nothing, lambda: estimate(low, high))
+        table = table._replace(
+            values=with_row(table.values, table.due, value),
+            errors=with_row(table.errors, table.due, error),
+            due=table.later,
+            later=table.later + 1,
+            is_doubtful=table.is_doubtful | (is_doubtful & equal(table.size, count)),
+        )
+        return branch(table.due < table.size, lambda: table, lambda: decide(table))
+
+    padded = lambda x: ops.concatenate([x, zeros(capacity - count)])
+    blank = zeros(capacity, *f.result.shape)
+    first = _Table(padded(lows), padded(highs), blank, blank, count, 0, 1, False, False, False)
+    table = repeat(lambda table: ~table.is_done, step, first)
+    value, error = (ops.reduce("add", x, [0]) for x in (table.values, table.errors))
+    return Integral(value, maximum(error, 50 * EPS * absolute(value)), table.has_converged)
+
+
+@dataclass(frozen=True, eq=False)
+class _Quadpack:
+    """Integrates each element of the compiled integrand by SciPy."""
+
+    method: Method
+    f: Function
+    as_problem: Callable[[Sequence[Any]], Any]
+
+    def __call__(self, *arrays: np.ndarray) -> list[Any]:
+        params, (low, *points, high), wvar, epsabs, epsrel = self.as_problem(arrays)
+        f, options = compiled(self.f, params), dict(self.method.weight, epsabs=epsabs, epsrel=epsrel)
+        options |= {"points": points} if points else {} if wvar is None else {"wvar": wvar.tolist()}
+        found = [
+            integrate.quad(
+                lambda x, j=j: f(x)[j], low, high, full_output=1, limit=self.method.limit, **options
+            )
+            for j in range(self.f.result.size)
+        ]
+        complaints = [own[3] for own in found if len(own) > 3]
+        if complaints and not self.method.is_quiet:
+            warn_as(integrate.IntegrationWarning, complaints[0], self.method.source)
+        return [[own[0] for own in found], [own[1] for own in found], not complaints]
+
+
+def integral(method: Method, f: Function, problem: Problem) -> Integral:
+    """Of a function from a number to a vector."""
+    inputs, as_problem = flat(problem)
+
+    def body(*atoms: Atom) -> list[Atom]:
+        op = Callback(
+            "quad", _Quadpack(method, f, as_problem), (f.result, f.result, Type((), BOOL)), ("", "")
+        )
+        by_quadpack = lambda: Integral(*emit(op, *atoms))
+        if method.weight:
+            return list(by_quadpack())
+        found = _bisect(method, f, as_problem(atoms))
+        return list(branch(found.has_converged, lambda: found, by_quadpack))
+
+    return Integral(
+        *emit(Quadrature(subtape(body, [x.type for x in inputs])[0], method, f, as_problem), *inputs)
+    )
+
+
+@dataclass(frozen=True)
+class Quadrature(Solver):
+    """Takes a `Problem` and gives an `Integral`, whose value has derivatives."""
+
+    method: Method = field(repr=False)
+    f: Function = field(repr=False)
+    problem: Callable[[Sequence[Any]], Problem] = field(repr=False)  # from a list of the inputs
+
+    def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
+        params, edges, wvar = self.problem(active)[:3]
+        return [any([*params, *edges, wvar]), False, False]
+
+    def _by_parameters(
+        self, problem: Problem, moving: Sequence[bool], vector: Sequence[Atom], integrand: Callable[..., Atom]
+    ) -> tuple[Atom, Atom]:
+        """The integral of `integrand(parameters, vector, x)`, which is linear in the vector, and whether it converged."""
+        params, size = [*problem.params, *vector], largest(ravel(*vector))
+        g = Function.of(lambda given, x: integrand(*split(given, self.f.count), x), params, Type((), FLOAT))
+        method = dataclasses.replace(self.method, is_quiet=True)
+        found = integral(
+            method, g, problem._replace(params=params, epsabs=problem.epsabs * where(size > 0, size, 1))
+        )
+        self._warn_of_jumps(problem, [*moving, False])
+        return found.value, found.has_converged
+
+    def _warn_of_jumps(self, problem: Problem, active: Sequence[bool]) -> None:
+        if not jumps.may_jump(self.f.tape, active):
+            return
+
+        def search() -> Atom:
+            lows, highs, place = _pieces(self.method, problem.edges)
+
+            def look(has_jumped: Atom, k: Atom) -> tuple[Atom, None]:
+                piece = ops.table.floor_divide(k, _PROBES)
+                low, width = row(lows, piece), row(highs, piece) - row(lows, piece)
+                fraction = lambda s: 1e-9 + (1 - 2e-9) * (ops.cast(k - piece * _PROBES, FLOAT) + s) / _PROBES
+                along = lambda: jumps.jumps_along(
+                    self.f,
+                    problem.params,
+                    active,
+                    lambda s: place(low + width * fraction(s))[:1],
+                    1e-3 * problem.epsabs,
+                )
+                return has_jumped | branch(width > 0, along, lambda: constant(False)), None
+
+            return scan(look, constant(False), ops.iota((lows.size * _PROBES,)), lows.size * _PROBES)[0]
+
+        advice = "Name that place in `points`, or make it a limit of the integral."
+        jumps.warn_of_jump(f"the integrand given to {self.method.label}", advice, solved(search))
+
+    def _by_edges(self, problem: Problem, given: Problem) -> list[Maybe]:
+        """For each edge that is `given`, the integrand below it less that above it."""
+        if self.method.weight and (any(given.edges) or given.wvar):
+            raise UnsupportedError(
+                f"{self.method.label} with a weight has no derivative by its limits or by wvar.",
+                "Multiply the integrand by the weight function instead.",
+            )
+        last = len(problem.edges) - 1
+
+        def drop(i: int, x: Atom) -> Atom:
+            if 0 < i < last:
+                gap = 8 * EPS * maximum(absolute(x), 1e-100)
+                return self.f(problem.params, x - gap) - self.f(problem.params, x + gap)
+            value = branch(
+                isfinite(x), lambda: self.f(problem.params, x), lambda: zeros(*self.f.result.shape)
+            )
+            return value if i else -value
+
+        return [drop(i, x) if given.edges[i] else None for i, x in enumerate(problem.edges)]
+
+    def _warn_unless(self, has_converged: Atom) -> None:
+        warn(
+            f"{self.method.label} has not converged, for the value or for its derivative, so the derivative is unreliable.",
+            "Raise `limit`, name the difficult places in `points`, or remove a singularity by a substitution.",
+            where=~has_converged,
+        )
+
+    def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
+        problem, given, outputs = self.problem(inputs), self.problem(tangents), emit(self, *inputs)
+        slope, has_converged = None, outputs[2]
+        if any(moving := [t is not None for t in given.params]):
+            integrand = lambda own, vector, x: self.f.tangent([*own, x], [*spread(vector, moving), None])
+            slope, also = self._by_parameters(problem, moving, present(given.params), integrand)
+            has_converged &= also
+        for drop, tangent in zip(self._by_edges(problem, given), given.edges, strict=True):
+            slope = plus(slope, drop and times(drop, tangent))
+        self._warn_unless(has_converged)
+        return outputs, [slope, None, None]
+
+    def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
+        problem, active, cotangent = self.problem(sweep.inputs), self.problem(sweep.active), cotangents[0]
+        assert cotangent is not None
+        moving, has_converged = (
+            [bool(a and p.size) for a, p in zip(active.params, problem.params, strict=True)],
+            sweep.outputs[2],
+        )
+        shares: list[Maybe] = [None] * len(moving)
+        if any(moving):
+            integrand = lambda own, vector, x: ravel(
+                *present(self.f.cotangents([*own, x], [*moving, False], *vector))
+            )
+            gradient, also = self._by_parameters(problem, moving, [cotangent], integrand)
+            shares, has_converged = (
+                spread(unravel(gradient, chosen(problem.params, moving)), moving),
+                has_converged & also,
+            )
+        shares += [
+            drop and ops.reduce("add", times(drop, cotangent)) for drop in self._by_edges(problem, active)
+        ]
+        self._warn_unless(has_converged | ~not_equal(largest(cotangent), 0))
+        return [*map(plus, totals, shares), *totals[len(shares) :]]

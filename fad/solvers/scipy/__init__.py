@@ -1,0 +1,1 @@
+"""SciPy's signatures, checks and result objects around the solvers."""

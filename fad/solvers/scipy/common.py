@@ -1,0 +1,285 @@
+"""What SciPy's solvers share: their registration, their functions' results, their checks and their result objects."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from fad import ops, tree
+from fad.capture.calls import opaque
+from fad.capture.calls.libraries import Solving
+from fad.capture.state.values import canonical
+from fad.capture.state.watcher import Watcher, active_watcher
+from fad.errors import ArgumentError, DTypeError, FadError, ShapeError, UnsupportedError, user_source
+from fad.ops.complex.parts import from_parts, parts
+from fad.ops.notice import Concern, Notice
+from fad.solvers.base import expect, ravel, rows, solved
+from fad.solvers.functions import Function, compiled, record
+from fad.tape import FLOAT, INDEX, Atom, Shape, emit
+from fad.tape.sizes import exact
+from fad.trace.lifting import lift, wrap
+from fad.trace.tracer import FUNCTIONS, Kind, Tracer
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def solves(function: Any, has_traceable_source: bool = False) -> Callable[[_F], _F]:
+    """Registers the traced form of a solver. It gets the user's functions and objects as they are."""
+
+    def register(form: _F) -> _F:
+        FUNCTIONS[function] = Solving(form, has_traceable_source)
+        return form
+
+    return register
+
+
+def watcher() -> Watcher:
+    found = active_watcher()
+    if found is None:
+        raise UnsupportedError("a solver cannot be traced here.")
+    return found
+
+
+def refuse(label: str, option: str) -> NoReturn:
+    raise UnsupportedError(
+        f"fad cannot trace {label} with {option}.",
+        "Leave that out, or call it inside fad.custom_root or a function with a custom rule.",
+    )
+
+
+def attribute(owner: Any, name: str, default: Any = None) -> Any:
+    return watcher().callee(getattr)(owner, name, default)
+
+
+def as_tuple(args: Any) -> tuple[Any, ...]:
+    return args if isinstance(args, tuple) else (args,)
+
+
+# ---- Numbers
+
+
+def atom(x: Any) -> Atom:
+    """A solver is compiled for the exact lengths of its arrays."""
+    return exact(lift(x).atom)
+
+
+def reals(x: Any, what: str) -> Atom:
+    value = atom(x)
+    if value.is_complex:
+        raise UnsupportedError(
+            f"{what} is complex, which fad's form of this solver does not take.", "Pass its parts."
+        )
+    return ops.cast(value, FLOAT)
+
+
+def real(x: Any, what: str) -> Atom:
+    if x is None:
+        raise DTypeError(f"{what} must be a real number, not None.")
+    value = reals(x, what)
+    if value.size != 1:
+        raise DTypeError(f"{what} must be one real number, not {value.type}.")
+    return ops.reshape(value, ())
+
+
+def vector(x: Any, size: int, what: str) -> Atom:
+    value = reals(x, what)
+    if value.size != size:
+        raise ShapeError(f"{what} has {value.size} elements, but {size} are needed.")
+    return ops.reshape(value, (size,))
+
+
+def packed(x: Atom) -> Atom:
+    """A vector of doubles: the real parts of a complex array, and then its imaginary parts."""
+    return ravel(*parts(x)) if x.is_complex else ravel(x)
+
+
+def unpacked(x: Atom, shape: Shape, is_complex: bool) -> Atom:
+    """The inverse, along the first axis."""
+    half = x.shape[0] // 2
+    whole = from_parts(rows(x, 0, half), rows(x, half, 2 * half)) if is_complex else x
+    return ops.reshape(whole, shape + x.shape[1:])
+
+
+def number(x: Atom) -> Any:
+    """As a Python number."""
+    return canonical(wrap(x, Kind.NUMBER))
+
+
+def insist(holds: Atom, message: str, kind: type[FadError] = ArgumentError) -> None:
+    """Raises an error of SciPy's, now if it is known already and else when the program runs."""
+    if holds.fill is False and holds.size:
+        raise kind(message)
+    if holds.fill is None:
+        solved(lambda: expect(holds, lambda _: kind(message)))
+
+
+def caution(category: type[Warning], message: str, where: Atom) -> None:
+    """Gives a warning of SciPy's on each call in which any element of `where` is true."""
+    if where.fill is not False:
+        emit(Notice(Concern(message, "", user_source(), category), True), where)
+
+
+# ---- The user's functions
+
+
+def traced(
+    label: str,
+    function: Any,
+    starts: Sequence[Atom],
+    arguments: Callable[..., Sequence[Any]],
+    result: Callable[[Any], Atom],
+    extra: Sequence[Any] = (),
+) -> tuple[Function, list[Atom]]:
+    """`result(function(*arguments(*atoms), *extra))`, for atoms like `starts`, and its parameters."""
+    if not callable(function):
+        raise DTypeError(f"{label} needs a function, not {tree.describe(function)}.")
+    own = watcher()
+    effects = own.effects
+    try:
+        body = lambda *atoms: result(own.callee(function)(*arguments(*atoms), *extra))
+        return record(body, starts, (function, tuple(extra)), label)
+    finally:
+        own.effects = effects  # each was refused, so another way of calling would repeat none
+
+
+class Later:
+    """A traced function as an argument of `by_scipy`. SciPy gets it compiled, and its results through `convert`."""
+
+    def __init__(
+        self, function: Function, params: Sequence[Atom], convert: Callable[[Any], Any] | None = None
+    ) -> None:
+        self.function, self.params, self.convert = function, params, convert
+
+
+class Part:
+    """One of the values of a function that returns its derivatives too."""
+
+    def __init__(self, function: Any, k: int) -> None:
+        self.__wrapped__, self._k = function, k
+
+    def __call__(self, *args: Any) -> Any:
+        return watcher().callee(self.__wrapped__)(*args)[self._k]
+
+
+def by_scipy(label: str, solver: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Has the program call `solver`. The results have no derivatives, and are refused any."""
+    stand_in = lambda x: (
+        functools.partial(_compiled, x.function, x.convert, *map(wrap, x.params)) if type(x) is Later else x
+    )
+    args, options = tuple(map(stand_in, args)), {name: stand_in(x) for name, x in options.items()}
+    refusal = (
+        f"this result of {label} has no derivative.",
+        "Compute it from the solution, or use fad.stop_gradient.",
+    )
+    return _decoded(
+        opaque.call(watcher(), _encoded, (solver, *args), options, label, refusal=refusal, may_vary=True)
+    )
+
+
+def _compiled(function: Function, convert: Callable[[Any], Any] | None, *arguments: Any) -> Any:
+    result = compiled(function, arguments[: function.count])(*arguments[function.count :])
+    return convert(result) if convert else result
+
+
+# ---- Results
+
+_TEXTS: dict[str, int] = {}  # each message that a solver has given, with its number
+_numbering = threading.Lock()
+
+
+def code_of(text: str) -> int:
+    with _numbering:
+        return _TEXTS.setdefault(text, len(_TEXTS))
+
+
+class Text:
+    """A message that only the running program knows. Reading it puts a guard on which it is."""
+
+    def __init__(self, code: Any) -> None:
+        self.code = code
+
+    @staticmethod
+    def of(status: Atom, messages: dict[int, str]) -> Any:
+        code: Any = 0
+        for key, message in messages.items():
+            code = ops.where(ops.table.equal(status, key), ops.cast(atom(code_of(message)), INDEX), code)
+        return _text(None, [number(code)])
+
+    def __str__(self) -> str:
+        return list(_TEXTS)[int(self.code)]
+
+    __repr__ = __str__
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self), spec)
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == other
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+
+def _text(_: None, children: Sequence[Any]) -> Any:
+    (code,) = children
+    return str(Text(code)) if isinstance(code, int | np.integer) else Text(code)
+
+
+tree.register(Text, lambda text: ([text.code], None, None), _text)
+
+
+@functools.cache
+def _traced_kind(kind: Any) -> Any:
+    """A subclass that is a tree, and whose messages are read only when they are asked for."""
+
+    def item(self: Any, key: str) -> Any:
+        value = dict.__getitem__(self, key)
+        return str(value) if type(value) is Text else value
+
+    def join(keys: Sequence[str], values: Sequence[Any]) -> Any:
+        is_traced = any(type(x) is Tracer for x in tree.flatten(values)[0])
+        record = dict.__new__(subclass if is_traced else kind)
+        record.update(zip(keys, values, strict=True))
+        return record
+
+    subclass = type(kind.__name__, (kind,), {"__getitem__": item, "__module__": __name__})
+    tree.register(subclass, lambda node: (list(dict.values(node)), tuple(node), tuple(node)), join)
+    return subclass
+
+
+def result(kind: type, **fields: Any) -> Any:
+    """One of SciPy's result objects."""
+    record = dict.__new__(_traced_kind(kind))
+    record.update(fields)
+    return record
+
+
+def _encoded(solver: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """The result, with numbers for its messages. What a program cannot hold is left out of a result object."""
+
+    def encode(x: Any) -> Any:
+        if isinstance(x, dict):
+            kept = {
+                key: own
+                for key, own in x.items()
+                if own is None or isinstance(own, str | bool) or tree.is_numeric(own)
+            }
+            record = dict.__new__(type(x))
+            record.update({key: encode(own) for key, own in kept.items()})
+            return record
+        if type(x) is tuple:
+            return tuple(map(encode, x))
+        return [code_of(x)] if isinstance(x, str) else int(x) if isinstance(x, np.integer) else x
+
+    return encode(solver(*args, **options))
+
+
+def _decoded(x: Any) -> Any:
+    if isinstance(x, dict):
+        fields = {key: _decoded(own) for key, own in x.items()}
+        return fields if type(x) is dict else result(type(x), **fields)
+    return tuple(map(_decoded, x)) if type(x) is tuple else Text(x[0]) if type(x) is list else x

@@ -1,0 +1,3 @@
+"""scipy.integrate."""
+
+from fad.solvers.scipy import integrals, odes  # noqa: F401

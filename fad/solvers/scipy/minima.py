@@ -1,0 +1,273 @@
+"""minimize, minimize_scalar and least_squares. SciPy finds the minimum, with the user's function compiled.
+
+Its derivative is that of the root of the gradient. A variable that a bound holds moves with that bound instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import optimize
+
+from fad import ops
+from fad.errors import ArgumentError
+from fad.ops.elementwise import where
+from fad.ops.linalg.matrices import diagonal
+from fad.ops.table import absolute, arctan, equal, log1p, maximum, sqrt
+from fad.solvers import implicit
+from fad.solvers.base import ravel, row, solved, stack
+from fad.solvers.functions import Function
+from fad.solvers.scipy.common import (
+    Later,
+    Part,
+    as_tuple,
+    atom,
+    attribute,
+    by_scipy,
+    real,
+    reals,
+    refuse,
+    solves,
+    traced,
+    watcher,
+)
+from fad.solvers.scipy.systems import gradient, of_vector
+from fad.tape import Atom, constant
+from fad.trace.lifting import wrap
+
+Bounds = tuple[Atom, Atom]
+
+_LOSSES: dict[str, Callable[[Atom], Atom]] = {
+    "linear": lambda z: z,
+    "soft_l1": lambda z: 2 * (sqrt(1 + z) - 1),
+    "huber": lambda z: where(z <= 1, z, 2 * sqrt(maximum(z, 0.5)) - 1),
+    "cauchy": log1p,
+    "arctan": arctan,
+}
+_UNBOUNDED = (
+    "cg",
+    "bfgs",
+    "newton-cg",
+    "dogleg",
+    "trust-ncg",
+    "trust-exact",
+    "trust-krylov",
+)  # they ignore bounds
+
+
+def _minimum(
+    label: str,
+    slope: implicit.Equations,
+    params: Sequence[Atom],
+    x: Atom,
+    succeeded: Any,
+    bounds: Bounds | None,
+) -> Atom:
+    """The vector `x`, with its derivative. `slope` gives the gradient that vanishes there."""
+    if bounds is None:
+        return implicit.root(label, slope, params, x, atom(succeeded), may_be_close=True)
+
+    def equations(given: Sequence[Atom], x: Atom) -> Atom:
+        *own, low, high = given
+        g = Function.of(slope, own, x.type)
+
+        def held() -> tuple[Atom, Atom]:
+            """Some methods stop short of a bound. It holds if a Newton step along that axis would cross it."""
+            push = g(own, x)
+            is_dense = x.size <= implicit.MOST_DENSE
+            curvature = diagonal(g.transposed_jacobian([*own, x])) if is_dense else absolute(push) * 1e6 + 1
+            reaches = lambda gap, towards: (
+                (towards > 0)
+                & (gap * maximum(curvature, 0) <= towards)
+                & (gap <= 1e-3 * maximum(absolute(x), 1))
+            )
+            return reaches(x - low, push) | equal(low, high), reaches(high - x, -push)
+
+        at_low, at_high = solved(held)
+        return where(at_low, x - low, where(at_high, x - high, g(own, x)))
+
+    ends = [ops.broadcast(end, x.shape) for end in bounds]
+    return implicit.root(label, equations, [*params, *ends], x, atom(succeeded), may_be_close=True)
+
+
+def _slope_of(f: Function) -> implicit.Equations:
+    return lambda params, x: gradient(f, params, x, constant(1.0))
+
+
+def _ends(bounds: Any) -> Bounds:
+    return reals(attribute(bounds, "lb"), "a bound"), reals(attribute(bounds, "ub"), "a bound")
+
+
+def _within(solver: Callable[..., Any], *args: Any, bounds: Any, **options: Any) -> Any:
+    return solver(*args, bounds=bounds and optimize.Bounds(*bounds), **options)
+
+
+def _given(bounds: Bounds | None, keeps: Any = False) -> Any:
+    return bounds and (wrap(bounds[0]), wrap(bounds[1]), keeps)
+
+
+@solves(optimize.minimize)
+def minimize(
+    fun: Any,
+    x0: Any,
+    args: Any = (),
+    method: Any = None,
+    jac: Any = None,
+    hess: Any = None,
+    hessp: Any = None,
+    bounds: Any = None,
+    constraints: Any = (),
+    tol: Any = None,
+    callback: Any = None,
+    options: Any = None,
+) -> Any:
+    if constraints or callback is not None or callable(method):
+        refuse(
+            "minimize", "constraints" if constraints else "a callback" if callback else "a method of your own"
+        )
+    given, args = reals(x0, "x0"), as_tuple(args)
+    if given.ndim > 1:
+        raise ArgumentError("'x0' must only have one dimension.")
+    if jac is True:
+        fun, jac = Part(fun, 0), Part(fun, 1)
+    start, scalar = ravel(given), lambda y: real(y, "the result of the function given to minimize")
+    f = Later(*traced("minimize", fun, [start], lambda x: [wrap(x)], scalar, args))
+    jac = of_vector("minimize", jac, start, args) if callable(jac) else jac
+    hess = of_vector("minimize", hess, start, args, is_flat=False) if callable(hess) else hess
+    if hessp is not None:
+        hessp = Later(
+            *traced(
+                "minimize",
+                hessp,
+                [start, start],
+                lambda x, v: [wrap(x), wrap(v)],
+                lambda y: ravel(reals(y, "hessp")),
+                args,
+            )
+        )
+    ends, keeps = None, False
+    if isinstance(bounds, optimize.Bounds):
+        ends, keeps = _ends(bounds), attribute(bounds, "keep_feasible")
+    elif bounds is not None:
+        side = lambda k, default: stack(
+            [real(default if pair[k] is None else pair[k], "a bound") for pair in bounds]
+        )
+        ends = side(0, -np.inf), side(1, np.inf)
+    chosen = {"method": method, "jac": jac, "hess": hess, "hessp": hessp, "tol": tol, "options": options}
+    found = by_scipy(
+        "minimize", _within, optimize.minimize, f, wrap(start), bounds=_given(ends, keeps), **chosen
+    )
+    slope, params = (
+        (jac.function, jac.params)
+        if f.function.is_opaque and type(jac) is Later
+        else (_slope_of(f.function), f.params)
+    )
+    x = _minimum(
+        "minimize",
+        slope,
+        params,
+        atom(found.x),
+        found.success,
+        None if str(method).lower() in _UNBOUNDED else ends,
+    )
+    found.update(x=wrap(x), fun=wrap(f.function(f.params, x), found.fun.kind))
+    return found
+
+
+@solves(optimize.minimize_scalar)
+def minimize_scalar(
+    fun: Any,
+    bracket: Any = None,
+    bounds: Any = None,
+    args: Any = (),
+    method: Any = None,
+    tol: Any = None,
+    options: Any = None,
+) -> Any:
+    if callable(method):
+        refuse("minimize_scalar", "a method of your own")
+    ends = None if bounds is None else (real(bounds[0], "a bound"), real(bounds[1], "a bound"))
+    start = 0.5 * (ends[0] + ends[1]) if ends else real(1.0 if bracket is None else bracket[1], "the bracket")
+    scalar = lambda y: real(y, "the result of the function given to minimize_scalar")
+    f = Later(*traced("minimize_scalar", fun, [start], lambda x: [wrap(x)], scalar, as_tuple(args)))
+    found = by_scipy(
+        "minimize_scalar",
+        optimize.minimize_scalar,
+        f,
+        bracket,
+        bounds,
+        method=method,
+        tol=tol,
+        options=options,
+    )
+    slope = lambda params, x: ravel(_slope_of(f.function)(params, row(x, 0)))
+    x = row(_minimum("minimize_scalar", slope, f.params, ravel(atom(found.x)), found.success, ends), 0)
+    found.update(x=wrap(x), fun=wrap(f.function(f.params, x)))
+    return found
+
+
+class _WithKeywords:
+    def __init__(self, function: Any, keywords: Any) -> None:
+        self.__wrapped__ = function, dict(keywords or {})
+
+    def __call__(self, *args: Any) -> Any:
+        return watcher().callee(self.__wrapped__[0])(*args, **self.__wrapped__[1])
+
+
+@solves(optimize.least_squares)
+def least_squares(
+    fun: Any,
+    x0: Any,
+    jac: Any = "2-point",
+    bounds: Any = (-np.inf, np.inf),
+    *more: Any,
+    args: Any = (),
+    kwargs: Any = None,
+    **options: Any,
+) -> Any:
+    options |= dict(zip(("method", "ftol", "xtol", "gtol", "x_scale", "loss", "f_scale"), more, strict=False))
+    loss, given = options.get("loss", "linear"), reals(x0, "x0")
+    for is_refused, option in (
+        (len(more) > 7, "so many arguments by position"),
+        (callable(loss), "a loss of your own"),
+        (jac == "cs", "jac='cs'"),
+        (options.get("callback"), "a callback"),
+        (options.get("workers"), "workers"),
+    ):
+        if is_refused:
+            refuse("least_squares", option)
+    if given.ndim > 1:
+        raise ArgumentError("`x0` must have at most 1 dimension.")
+    start = ravel(given)
+    f = of_vector("least_squares", _WithKeywords(fun, kwargs), start, tuple(args))
+    jac = (
+        of_vector("least_squares", _WithKeywords(jac, kwargs), start, tuple(args), is_flat=False)
+        if callable(jac)
+        else jac
+    )
+    low, high = (
+        _ends(bounds) if isinstance(bounds, optimize.Bounds) else (reals(end, "a bound") for end in bounds)
+    )
+    found = by_scipy(
+        "least_squares", optimize.least_squares, f, wrap(start), jac, (wrap(low), wrap(high)), **options
+    )
+
+    def cost(params: Sequence[Atom], x: Atom) -> Atom:
+        *own, scale = params
+        scaled = f.function(own, x) / scale
+        return 0.5 * scale * scale * ops.reduce("add", _LOSSES[loss](scaled * scaled))
+
+    params = [*f.params, real(options.get("f_scale", 1.0), "f_scale")]
+    ends = None if (low.fill, high.fill) == (-np.inf, np.inf) else (low, high)
+    x = _minimum(
+        "least_squares",
+        _slope_of(Function.of(cost, params, start.type)),
+        params,
+        atom(found.x),
+        found.success,
+        ends,
+    )
+    found.update(x=wrap(x), fun=wrap(f.function(f.params, x)), cost=wrap(cost(params, x)))
+    return found

@@ -1,0 +1,319 @@
+"""odeint and solve_ivp: their arguments and their checks."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import integrate
+
+from fad import ops
+from fad.errors import ArgumentError, DTypeError, ShapeError, SolverError, UnsupportedError
+from fad.numpy.protocol.core import guarded
+from fad.ops.elementwise import where
+from fad.ops.table import absolute, equal, isfinite, maximum
+from fad.solvers.base import EPS, ravel, row, rows, stack
+from fad.solvers.functions import Function
+from fad.solvers.ode import explicit, stiff
+from fad.solvers.ode.events import Events
+from fad.solvers.ode.flow import flow
+from fad.solvers.ode.march import STEP_TOO_SMALL, TOO_MANY_STEPS, Controls, Equation, Problem
+from fad.solvers.ode.method import Method
+from fad.solvers.scipy.common import (
+    Later,
+    atom,
+    attribute,
+    by_scipy,
+    caution,
+    insist,
+    packed,
+    real,
+    reals,
+    refuse,
+    solves,
+    traced,
+    unpacked,
+)
+from fad.solvers.scipy.trajectory import Trajectory
+from fad.tape import FLOAT, INDEX, Atom, Type, constant
+from fad.trace.lifting import wrap
+from fad.trace.tracer import Kind
+
+_COMMON = ("first_step", "max_step", "rtol", "atol")
+_IMPLICIT = (*_COMMON, "jac", "jac_sparsity")
+_METHODS: dict[str, tuple[Method, tuple[str, ...]]] = {
+    "RK23": (explicit.RK23, _COMMON),
+    "RK45": (explicit.RK45, _COMMON),
+    "DOP853": (explicit.DOP853, _COMMON),
+    "Radau": (stiff.RADAU, _IMPLICIT),
+    "BDF": (stiff.RADAU, _IMPLICIT),
+    "LSODA": (stiff.SWITCHING, (*_COMMON, "min_step", "jac", "lband", "uband")),
+}
+_ODEINT_TOLERANCE = 1.49012e-8
+_NO_LIMIT = 2**62
+
+
+def _equation(label: str, method: Method, base: Function, params: Sequence[Atom]) -> Equation:
+    (n,) = base.result.shape
+    if n == 0:
+        refuse(label, "an empty state")
+    if n > stiff.MOST_STATES and not isinstance(method, explicit.Explicit):
+        raise UnsupportedError(
+            f"{label} has {n:,} states here, but fad's stiff methods take at most {stiff.MOST_STATES:,}.",
+            "Call solve_ivp with RK45 or DOP853 if the problem is not stiff.",
+        )
+    slope = lambda params, t, y: ops.reshape(base(params, t, row(y, 0)), (1, n))
+    return Equation(label, method, Function.of(slope, params, Type((), FLOAT), Type((1, n), FLOAT)), base)
+
+
+def _tolerance(value: Any, name: str, n: int, copies: int = 1) -> Atom:
+    given = reals(value, name)
+    if given.shape not in ((), (n,)):
+        raise ArgumentError(f"`{name}` has wrong shape.")
+    return ops.reshape(ops.broadcast(given, (copies, n)), (1, copies * n))
+
+
+def _gaps(times: Atom) -> Atom:
+    return rows(times, 1, times.size) - rows(times, 0, times.size - 1) if times.size else times
+
+
+@solves(integrate.odeint)
+def odeint(
+    func: Any,
+    y0: Any,
+    t: Any,
+    args: Any = (),
+    Dfun: Any = None,
+    col_deriv: Any = 0,
+    full_output: Any = 0,
+    ml: Any = None,
+    mu: Any = None,
+    rtol: Any = None,
+    atol: Any = None,
+    tcrit: Any = None,
+    h0: Any = 0.0,
+    hmax: Any = 0.0,
+    hmin: Any = 0.0,
+    ixpr: Any = 0,
+    mxstep: Any = 0,
+    mxhnil: Any = 0,
+    mxordn: Any = 12,
+    mxords: Any = 5,
+    printmessg: Any = 0,
+    tfirst: Any = False,
+) -> Any:
+    """The Jacobian is fad's own. The options that describe it, or LSODA's orders, change nothing beyond the tolerance."""
+    start, times = reals(y0, "y0"), reals(t, "t")
+    if start.ndim > 1 or times.ndim != 1 or not times.size:
+        raise ArgumentError(
+            "Initial condition y0 must be one-dimensional."
+            if start.ndim > 1
+            else "Output times t must be one-dimensional, and not empty."
+        )
+    if not isinstance(args, tuple):
+        raise DTypeError("Extra arguments must be in a tuple.")
+    if printmessg or ixpr:
+        refuse("odeint", "printmessg" if printmessg else "ixpr")
+    is_sorted = (
+        ops.reduce("minimum", _gaps(times) >= 0) | ops.reduce("minimum", _gaps(times) <= 0)
+        if times.size > 1
+        else constant(True)
+    )
+    insist(
+        is_sorted,
+        "The values in t must be monotonically increasing or monotonically decreasing; repeated values are allowed.",
+    )
+    n, start, t0 = start.size, ravel(start), row(times, 0)
+
+    def slope(value: Any) -> Atom:
+        found = reals(value, "the result of func")
+        if found.ndim > 1:
+            raise SolverError(f"The array return by func must be one-dimensional, but got ndim={found.ndim}.")
+        if found.size != n:
+            raise SolverError(
+                f"The size of the array returned by func ({found.size}) does not match the size of y0 ({n})."
+            )
+        return ravel(found)
+
+    order = 1 if tfirst else -1
+    base, params = traced(
+        "odeint", func, [t0, start], lambda t, y: [wrap(t, Kind.NUMBER), wrap(y)][::order], slope, args
+    )
+    first, longest, steps = real(h0, "h0"), real(hmax, "hmax"), ops.cast(atom(mxstep), INDEX)
+    controls = Controls(
+        maximum(_tolerance(_ODEINT_TOLERANCE if rtol is None else rtol, "rtol", n), 100 * EPS),
+        _tolerance(_ODEINT_TOLERANCE if atol is None else atol, "atol", n),
+        None if first.fill == 0 else absolute(first),
+        real(hmin, "hmin"),
+        where(longest > 0, longest, np.inf),
+        where(steps > 0, 2 * steps, 10_000),  # these steps are not LSODA's, so its limit has a margin
+        None if tcrit is None or not np.size(tcrit) else ravel(reals(tcrit, "tcrit")),
+        constant(True),
+    )
+    found = flow(
+        _equation("odeint", stiff.SWITCHING, base, params),
+        Problem(params, stack([start]), t0, times, row(times, -1), controls),
+    )
+    for status, cause in (
+        (TOO_MANY_STEPS, "Excess work done on this call (perhaps wrong Dfun type)."),
+        (STEP_TOO_SMALL, "Repeated error test failures (internal error)."),
+    ):
+        caution(
+            integrate.ODEintWarning,
+            f"{cause} Run with full_output = 1 to get quantitative information.",
+            equal(found.status, status),
+        )
+    ys = wrap(ops.reshape(found.ys, (times.size, n)))
+    if not full_output:
+        return ys
+    options = {
+        "rtol": rtol,
+        "atol": atol,
+        "tcrit": tcrit,
+        "h0": h0,
+        "hmax": hmax,
+        "hmin": hmin,
+        "mxstep": mxstep,
+        "mxordn": mxordn,
+        "mxords": mxords,
+    }
+    return ys, by_scipy("odeint", _statistics, Later(base, params), wrap(start), wrap(times), **options)
+
+
+def _statistics(*args: Any, **options: Any) -> Any:
+    with warnings.catch_warnings(action="ignore", category=integrate.ODEintWarning):
+        return integrate.odeint(*args, full_output=True, tfirst=True, **options)[1]
+
+
+def _controls(options: dict[str, Any], n: int, copies: int, length: Atom) -> Controls:
+    rtol, atol = (
+        _tolerance(options.get(name, default), name, n, copies)
+        for name, default in (("rtol", 1e-3), ("atol", 1e-6))
+    )
+    caution(
+        UserWarning,
+        f"At least one element of `rtol` is too small. Setting `rtol = np.maximum(rtol, {100 * EPS})`.",
+        rtol < 100 * EPS,
+    )
+    insist(~(atol < 0), "`atol` must be positive.")
+    longest, shortest = (
+        real(options.get("max_step", np.inf), "max_step"),
+        real(options.get("min_step", 0.0), "min_step"),
+    )
+    insist(longest > 0, "`max_step` must be positive.")
+    insist(shortest >= 0, "`min_step` must be nonnegative.")
+    first = None if options.get("first_step") is None else real(options["first_step"], "first_step")
+    if first is not None:
+        insist(first > 0, "`first_step` must be positive.")
+        insist(first <= length, "`first_step` exceeds bounds.")
+    return Controls(
+        maximum(rtol, 100 * EPS), atol, first, shortest, longest, constant(_NO_LIMIT), None, constant(True)
+    )
+
+
+def _events(
+    events: Any, starts: Sequence[Atom], arguments: Callable[..., Any], args: Sequence[Any]
+) -> Events:
+    parts, limits = [], []
+    for event in events:
+        terminal = guarded(attribute(event, "terminal"), "whether an event is terminal")
+        if terminal and not (int(terminal) == terminal and terminal > 0):
+            raise ArgumentError(
+                "The `terminal` attribute of each event must be a boolean or positive integer."
+            )
+        limits.append(int(terminal or _NO_LIMIT))
+        parts.append(
+            traced("solve_ivp", event, starts, arguments, lambda g: real(g, "the value of an event"), args)
+        )
+    params = list(dict.fromkeys(p for _, own in parts for p in own))
+
+    def values(given: Sequence[Atom], t: Atom, y: Atom) -> Atom:
+        return stack([g([given[params.index(p)] for p in own], t, row(y, 0)) for g, own in parts])
+
+    directions = stack([real(attribute(event, "direction", 0), "an event's direction") for event in events])
+    return Events(
+        Function.of(values, params, starts[0].type, Type((1, starts[1].size), FLOAT)),
+        params,
+        directions,
+        np.array(limits),
+    )
+
+
+@solves(integrate.solve_ivp, has_traceable_source=True)
+def solve_ivp(
+    fun: Any,
+    t_span: Any,
+    y0: Any,
+    method: Any = "RK45",
+    t_eval: Any = None,
+    dense_output: Any = False,
+    events: Any = None,
+    vectorized: Any = False,
+    args: Any = None,
+    **options: Any,
+) -> Any:
+    name = next((name for name in _METHODS if method is getattr(integrate, name) or method == name), None)
+    if name is None and isinstance(method, type):
+        refuse("solve_ivp", f"the method {method.__name__}")
+    if name is None:
+        raise ArgumentError(f"`method` must be one of {list(_METHODS)} or OdeSolver class.")
+    stepper, known = _METHODS[name]
+    t0, t1 = (real(t, "an end of t_span") for t in t_span)
+    try:
+        args = () if args is None else tuple(args)
+    except TypeError:
+        raise DTypeError("Supplied 'args' cannot be unpacked. Please supply `args` as a tuple.") from None
+    start = atom(y0)
+    n, is_complex = start.size, start.is_complex
+    if is_complex and name in ("Radau", "LSODA"):
+        raise ArgumentError(
+            "`y0` is complex, but the chosen solver does not support integration in a complex domain."
+        )
+    if start.ndim != 1:
+        raise ArgumentError("`y0` must be 1-dimensional.")
+    start = packed(start)
+    insist(isfinite(start), "All components of the initial state `y0` must be finite.")
+    if unknown := ", ".join(f"`{key}`" for key in options if key not in known):
+        caution(
+            UserWarning,
+            f"The following arguments have no effect for a chosen solver: {unknown}.",
+            constant(True),
+        )
+    controls = _controls(
+        {key: options[key] for key in known if key in options}, n, 1 + is_complex, absolute(t1 - t0)
+    )
+    problem = Problem((), stack([start]), t0, stack([t1]), t1, controls)
+
+    times = None if t_eval is None else reals(t_eval, "t_eval")
+    if times is not None:
+        if times.ndim != 1:
+            raise ArgumentError("`t_eval` must be 1-dimensional.")
+        insist(
+            ((times - t0) * problem.direction >= 0) & ((t1 - times) * problem.direction >= 0),
+            "Values in `t_eval` are not within `t_span`.",
+        )
+        insist(_gaps(times) * problem.direction > 0, "Values in `t_eval` are not properly sorted.")
+
+    def slope(value: Any) -> Atom:
+        found = ops.cast(atom(value), np.dtype(complex)) if is_complex else reals(value, "the result of fun")
+        if found.size != n and (found.size != 1 or vectorized):
+            raise ShapeError(f"fun returns {found.type}, but the state has {n} elements.")
+        return packed(ops.broadcast(ops.reshape(found, (found.size,)), (n,)))
+
+    arguments = lambda t, y, shape=(n,): [wrap(t), wrap(unpacked(y, shape, is_complex))]
+    base, params = traced(
+        "solve_ivp",
+        fun,
+        [t0, start],
+        lambda t, y: arguments(t, y, (n, 1) if vectorized else (n,)),
+        slope,
+        args,
+    )
+    events = [events] if callable(events) else events
+    watched = _events(events, [t0, start], arguments, args) if events else None
+    equation = _equation("solve_ivp", stepper, base, params)
+    return Trajectory(equation, problem._replace(params=params), times, watched, is_complex).result(
+        bool(dense_output), events is not None
+    )

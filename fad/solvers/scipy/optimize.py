@@ -1,0 +1,3 @@
+"""scipy.optimize."""
+
+from fad.solvers.scipy import minima, systems, zeros  # noqa: F401

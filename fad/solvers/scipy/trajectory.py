@@ -1,0 +1,279 @@
+"""The result of solve_ivp, whose arrays have lengths that only a run knows.
+
+Each is traced when it is used, and only as far as it is: `sol.y[:, -1]` needs no length, and so no guard.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import integrate
+from scipy.integrate._ivp.ivp import MESSAGES, OdeResult
+
+from fad import ops
+from fad.errors import ArgumentError, IndexingError, SolverError
+from fad.numpy.protocol.core import as_array
+from fad.ops.elementwise import where
+from fad.ops.table import absolute, equal
+from fad.solvers.base import count, expect, ravel, row, rows, scan, solved, stack, with_row, zeros
+from fad.solvers.ode.events import TERMINATED, Events, locate, timed
+from fad.solvers.ode.flow import flow
+from fad.solvers.ode.march import FINISHED, Equation, Problem
+from fad.solvers.ode.method import Segment
+from fad.solvers.scipy.common import Text, atom, insist, number, reals, result, unpacked
+from fad.tape import INDEX, Atom, constant, current
+from fad.trace.lifting import wrap
+from fad.trace.pending import pending
+from fad.trace.trace import this_trace
+from fad.trace.tracer import Tracer
+
+_MESSAGES = {**MESSAGES, -1: integrate.OdeSolver.TOO_SMALL_STEP}
+_FIRST_CROSSINGS = 16  # of each event, that are kept without knowing how many there are
+
+
+def _failure(_: float) -> SolverError:
+    return SolverError(
+        f"solve_ivp has failed: {_MESSAGES[-1]} Its arrays would be shorter than they were compiled for.",
+        "Read them only where sol.success holds.",
+    )
+
+
+class Trajectory:
+    def __init__(
+        self,
+        equation: Equation,
+        problem: Problem,
+        t_eval: Atom | None,
+        events: Events | None,
+        is_complex: bool,
+    ) -> None:
+        self._equation, self._problem, self._t_eval, self._events, self._is_complex = (
+            equation,
+            problem,
+            t_eval,
+            events,
+            is_complex,
+        )
+        self._may_stop = bool(events and events.limits.min() < 2**62)
+        self._crossings = events and locate(equation, problem, events, _FIRST_CROSSINGS)
+        times = problem.times if t_eval is None or self._may_stop else ravel(t_eval, problem.times)
+        self._whole = flow(equation, problem._replace(times=times))  # dropped if nothing needs it
+        self._status = self._crossings.status if self._crossings and self._may_stop else self._whole.status
+        self._has_failed = self._settle_failure()
+
+    def _settle_failure(self) -> bool | None:
+        """Outside compiled loops the solver is taken to succeed. If it does not, the function is traced again."""
+        trace, succeeded = this_trace(), self._status >= 0
+        if current() is not trace:
+            return None
+        if (trace.runs_loops or trace.volatile) and not trace.assume_valid:
+            has_failed = not trace.assume(succeeded)
+        else:
+            trace.catches, has_failed = True, False
+            expect(succeeded, _failure)
+        if has_failed:
+            self._problem = self._problem._replace(
+                controls=self._problem.controls._replace(is_sound=constant(False))
+            )
+        return has_failed
+
+    def result(self, has_dense_output: bool, has_events: bool) -> Any:
+        status = self._status
+        if self._has_failed or (self._has_failed is False and not self._may_stop):
+            status = constant(-1 if self._has_failed else FINISHED)
+        counts = self._whole.counts if not self._may_stop else flow(self._equation, self._until_end).counts
+        each = range(len(self._events.limits) if self._events else 0)
+        times = functools.cache(self._times)
+        return result(
+            OdeResult,
+            t=self._pending(times, self._time, lambda t: t, 0, 1),
+            y=self._pending(times, self._time, self._states, 1, 2),
+            sol=DenseOutput(self) if has_dense_output else None,
+            t_events=[self._of_event(j, lambda t: t, 1) for j in each] if has_events else None,
+            y_events=[self._of_event(j, self._event_states, 2) for j in each] if has_events else None,
+            nfev=number(counts.slopes),
+            njev=number(counts.jacobians),
+            nlu=number(counts.factorisations),
+            status=number(status),
+            message=Text.of(status, _MESSAGES),
+            success=number(status >= 0) if self._has_failed is None else not self._has_failed,
+        )
+
+    def _pending(
+        self,
+        times: Callable[[], Atom],
+        time: Callable[[int], Atom | None],
+        values: Callable[[Atom], Atom],
+        axis: int,
+        ndim: int,
+    ) -> Tracer:
+        """The `values` at all `times`, or at one `time`."""
+
+        def pick(k: int) -> Tracer | None:
+            found = time(k)
+            return found and wrap(row(ops.move_axis(values(found), axis, 0), 0))
+
+        def check() -> None:
+            if self._has_failed is None:
+                expect(self._status >= 0, _failure)
+
+        size = self._problem.y0.size // (1 + self._is_complex)
+        shape = [None if d == axis else size for d in range(ndim)]
+        return pending(shape, lambda: wrap(values(times()), ordered=False), pick, check)
+
+    # ---- The outputs
+
+    @property
+    def _until_end(self) -> Problem:
+        end = self._crossings.end if self._crossings and self._may_stop else self._whole.reached
+        return (
+            self._problem._replace(times=stack([end]))
+            if self._may_stop or self._has_failed
+            else self._problem
+        )
+
+    def end(self) -> Atom:
+        """The last time, in an array. It has its derivative."""
+        found, times = self._crossings, self._until_end.times
+        if not (found and self._events and self._may_stop):
+            return times
+        return timed(
+            self._equation,
+            self._problem,
+            self._events,
+            found.terminal,
+            times,
+            equal(found.status, TERMINATED),
+        )
+
+    def _time(self, k: int) -> Atom | None:
+        if self._t_eval is not None:
+            return None
+        return self.end() if k == -1 else stack([self._problem.t0]) if k == 0 else None
+
+    def _times(self) -> Atom:
+        if self._t_eval is None:
+            return self.steps()
+        if not (self._may_stop or self._has_failed):
+            return self._t_eval
+        reached = count((self._until_end.times - self._t_eval) * self._problem.direction >= 0)
+        return rows(
+            self._t_eval, 0, int(this_trace().assume(reached, "the number of times before a terminal event"))
+        )
+
+    def steps(self) -> Atom:
+        """Those between the ends count as constants."""
+        found = flow(self._equation, self._until_end)
+        size = int(this_trace().assume(found.steps, "the number of a solver's steps"))
+
+        def note(carry: tuple[Atom, Atom], segment: Segment) -> tuple[tuple[Atom, Atom], None]:
+            return (
+                with_row(*carry, segment.end),
+                carry[1] + ops.cast(~equal(segment.start, segment.end), INDEX),
+            ), None
+
+        if size == 0 and self._has_failed:
+            return stack([self._problem.t0])
+        inner = solved(
+            lambda: scan(note, (zeros(size + 1), constant(0)), found.segments, found.attempts)[0][0]
+        )
+        return ravel(self._problem.t0, rows(inner, 0, max(size - 1, 0)), self.end())
+
+    def _states(self, times: Atom) -> Atom:
+        """With the times along the last axis."""
+        size = self._problem.y0.size
+        if times is self._t_eval and not self._may_stop:
+            ys = (
+                rows(self._whole.ys, 0, times.size)
+                if not self._has_failed
+                else flow(self._equation, self._problem._replace(times=times)).ys
+            )
+        else:
+            ys = (
+                flow(self._equation, self._problem._replace(times=times)).ys
+                if times.size
+                else zeros(0, 1, size)
+            )
+        return unpacked(
+            ops.move_axis(ops.reshape(ys, (times.size, size)), 0, 1),
+            (size // (1 + self._is_complex),),
+            self._is_complex,
+        )
+
+    def at(self, t: Any) -> Tracer:
+        times, problem = reals(t, "t"), self._problem
+        if times.ndim > 1:
+            raise ArgumentError("`t` must be a float or a 1-D array.")
+        direction, end, given = problem.direction, row(self._until_end.times, 0), ravel(times)
+        slack = 1e-9 * (absolute(problem.t0) + absolute(end))
+        is_inside = ((given - problem.t0) * direction >= -slack) & ((end - given) * direction >= -slack)
+        insist(
+            is_inside,
+            "fad's dense output of solve_ivp does not extrapolate beyond the times that were integrated.",
+        )
+        nearest = where(
+            (given - problem.t0) * direction < 0,
+            problem.t0,
+            where((given - problem.t1) * direction > 0, problem.t1, given),
+        )
+        if times.size <= 1:
+            ys = self._states(nearest)
+            return wrap(ops.reshape(ys, ys.shape[:1] + times.shape))
+        order = np.argsort(wrap(nearest * direction))
+        ys = self._states(ops.gather(nearest, [atom(order)], [0]))
+        return as_array(wrap(ys))[:, np.argsort(order)]
+
+    # ---- Events
+
+    def _event_states(self, times: Atom) -> Atom:
+        return ops.move_axis(self._states(times), 1, 0) if times.size else times
+
+    def _of_event(self, j: int, values: Callable[[Atom], Atom], ndim: int) -> Tracer:
+        events, found = self._events, self._crossings
+        assert events and found
+        with_derivatives = lambda times: timed(
+            self._equation, self._problem, events, constant(j), times, constant(True)
+        )
+
+        def time(k: int) -> Atom | None:
+            if not -1 <= k < _FIRST_CROSSINGS:
+                return None
+            insist(
+                row(found.counts, j) > max(k, 0),
+                f"index {k} is out of bounds: the event has not occurred so often.",
+                IndexingError,
+            )
+            return with_derivatives(stack([row(found.latest, j) if k < 0 else row(row(found.times, j), k)]))
+
+        def times() -> Atom:
+            size = int(this_trace().assume(row(found.counts, j), "the number of times that an event occurs"))
+            every = found if size <= _FIRST_CROSSINGS else locate(self._equation, self._problem, events, size)
+            return with_derivatives(rows(row(every.times, j), 0, size))
+
+        return self._pending(times, time, values, 0, ndim)
+
+
+class DenseOutput:
+    """Stands for SciPy's OdeSolution. Each call integrates again, over the same steps."""
+
+    def __init__(self, trajectory: Trajectory) -> None:
+        self._trajectory, self._t0 = trajectory, wrap(trajectory._problem.t0)
+
+    def __call__(self, t: Any) -> Tracer:
+        self._t0.cell.check_alive()
+        return self._trajectory.at(t)
+
+    @property
+    def ts(self) -> Tracer:
+        return wrap(self._trajectory.steps())
+
+    @property
+    def t_min(self) -> Any:
+        return np.minimum(self._t0, wrap(row(self._trajectory.end(), 0)))
+
+    @property
+    def t_max(self) -> Any:
+        return np.maximum(self._t0, wrap(row(self._trajectory.end(), 0)))
