@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -25,6 +27,7 @@ from fad.transforms.control.nested import Wrapper, present, spread
 from fad.transforms.control.trips import Length, Trips
 
 _T = TypeVar("_T")
+_FEW_TERMS = 16
 EPS = float(np.finfo(float).eps)
 
 
@@ -141,9 +144,15 @@ def unravel(vector: Atom, models: Sequence[Atom]) -> list[Atom]:
 
 def combined(weights: Any, terms: Atom) -> Atom:
     """The sum of the rows of `terms` with these weights, or one such sum for each row of a matrix of weights."""
-    weights = weights if isinstance(weights, Atom) else constant(weights)
-    spread_out = ops.reshape(weights, weights.shape + (1,) * (terms.ndim - 1))
-    return ops.reduce("add", spread_out * terms, [weights.ndim - 1])
+    weights, size = weights if isinstance(weights, Atom) else constant(weights), terms.shape[0]
+    lines = ops.reshape(terms, (size, terms.size // size))
+    if size > _FEW_TERMS:
+        total = ops.reduce("add", ops.reshape(weights, (*weights.shape, 1)) * lines, [weights.ndim - 1])
+    else:  # written out, so that the vector lanes run along the rows
+        columns = ops.move_axis(ops.reshape(weights, (*weights.shape, 1)), -2, 0)
+        products = [row(columns, j) * row(lines, j) for j in range(size) if row(columns, j).fill != 0]
+        total = functools.reduce(operator.add, products)
+    return ops.reshape(total, weights.shape[:-1] + terms.shape[1:])
 
 
 def largest(x: Atom) -> Atom:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,25 +10,22 @@ from typing import Any
 import numpy as np
 
 from fad.capture.control.reach import Reach
-from fad.errors import UnsupportedError
 from fad.ops.gather import Gather
 from fad.ops.linalg.matrices import identity
 from fad.ops.movement import or_zeros
 from fad.ops.window import Window
 from fad.runtime.compiled import Compiled
 from fad.solvers.base import for_each, row, scan, stack
-from fad.tape import Atom, Const, Equation, Maybe, Tape, Type, current, emit, inline, subtape
+from fad.tape import Atom, Const, Equation, Maybe, Tape, Type, emit, inline, subtape
 from fad.tape.builder import Names, close, keeping_source, replay, state
 from fad.tape.caching import cached_property
 from fad.trace.lifting import atom, wrap
 from fad.trace.trace import suspended, this_trace
 from fad.transforms import vjp
 from fad.transforms.control.callback import Callback
-from fad.transforms.control.cond import cond
 from fad.transforms.jvp import jvp
 
 _LARGE = 32  # elements
-MOST_PATHS = 64  # through the `if`s of one function
 
 
 @dataclass(frozen=True)
@@ -131,91 +127,36 @@ def _picks_a_part(equation: Equation) -> bool:
     return is_pick and 4 * equation.outputs[0].size <= equation.inputs[0].size
 
 
-class _Fork(BaseException):
-    """Python needs a truth value that differs from one evaluation to the next."""
-
-    def __init__(self, test: Atom) -> None:
-        self.test = test
-
-
 def record(
     body: Callable[..., Atom], starts: Sequence[Atom], used: Any, label: str
 ) -> tuple[Function, list[Atom]]:
     """Traces `body`, which calls the user's functions and objects in `used`. Also gives its parameters.
 
-    `starts` are typical arguments. An `if` on the arguments becomes a branch: the body runs once for each path.
+    `starts` are typical arguments.
     """
-    trace, reach, paths = this_trace(), Reach(used), [1]
-
-    def explore(arguments: Sequence[Atom], outcomes: tuple[bool, ...]) -> list[Any]:
-        builder, ahead, known = current(), list(outcomes), dict[Atom, bool]()
-
-        def choose(test: Atom) -> bool | None:
-            if current() is not builder:
-                return None
-            if test not in known and not ahead:
-                raise _Fork(test)
-            return known[test] if test in known else known.setdefault(test, ahead.pop(0))
-
-        outer, trace.choose = trace.choose, choose
-        try:
-            return [body(*arguments)]
-        except _Fork as fork:
-            test = fork.test
-        except Exception as error:
-            if not outcomes or isinstance(error, UnsupportedError):
-                raise
-            emit(Callback("raise", _Raise(error), (), ("", "")))
-            return [None]
-        finally:
-            trace.choose = outer
-            try:
-                reach.check_unchanged(
-                    f"the function given to {label}, whose Python runs only once", "Keep it pure."
-                )
-            finally:
-                reach.undo_changes()
-        paths[0] += 1
-        if paths[0] > MOST_PATHS:
-            raise UnsupportedError(
-                f"the function given to {label} has more than {MOST_PATHS} paths that depend on its arguments.",
-                "Decide with np.where, fad.cond or fad.while_loop.",
-            )
-        types = set()
-
-        def arm(outcome: bool) -> list[Any]:
-            current().inherit()
-            results = explore(arguments, (*outcomes, outcome))
-            types.update(x.type for x in results if x)
-            if len(types) > 1:
-                raise UnsupportedError(
-                    f"the function given to {label} returns arrays of different shapes or dtypes."
-                )
-            return results
-
-        return cond(test, lambda: arm(True), lambda: arm(False))
+    reach = Reach(used)
 
     def whole(*arguments: Atom) -> list[Atom]:
-        trace.starts.update(zip(arguments, starts, strict=True))
-        (result,) = explore(arguments, ())
-        if result is None:
-            raise UnsupportedError(f"the function given to {label} raises on every path.")
+        this_trace().starts.update(zip(arguments, starts, strict=True))
+        try:
+            result = body(*arguments)
+            reach.check_unchanged(
+                f"the function given to {label}, whose Python runs only once", "Keep it pure."
+            )
+        finally:
+            reach.undo_changes()  # the solver may yet be called in another way
         return [result]
 
     with keeping_source() as builder:
         builder.source = None  # its equations belong to its own lines
         tape, free = subtape(whole, [x.type for x in starts])
+        sizes = this_trace().sizes
+        if lengths := [x for x in free if x in sizes.symbols and x.depth <= 0]:
+            # A rule reads whole parameters and their cotangents, so those must have no slack.
+            for length in lengths:
+                int(sizes.of(length))
+            tape, free = subtape(whole, [x.type for x in starts])
     return Function(tape, len(free)).hoisted(free, _picks_a_part)
-
-
-class _Raise:
-    """What a path that ends in an exception does when it is taken."""
-
-    def __init__(self, error: Exception) -> None:
-        self._error = error.with_traceback(None)
-
-    def __call__(self) -> list[Any]:
-        raise copy.copy(self._error)
 
 
 def each_in_turn(function: Callable[..., Atom], *points: Atom) -> list[Atom]:

@@ -45,11 +45,6 @@ class Builder:
         """The builder for a sub-tape."""
         return Builder(self)
 
-    def inherit(self) -> None:
-        """Work that the builder around this one has done is not done again."""
-        assert self.parent is not None
-        self._known.update(self.parent._known)
-
     def new_input(self, type: Type) -> Var:
         type = type._replace(shape=tuple(map(int, type.shape))) if varies(type.shape) else type
         self.inputs.append(Var(type, self.depth))

@@ -15,7 +15,6 @@ from fad import ops
 from fad.errors import Source, UnsupportedError, is_library, logging_refusals, user_source
 from fad.ops import table
 from fad.ops.check import Check, Failed, Fault
-from fad.ops.movement import reshape
 from fad.tape import Atom, Builder, Var, building, constant, current, emit
 from fad.tape.builder import Names, state
 from fad.tape.sizes import Ragged, capacity, exact
@@ -49,9 +48,6 @@ class Trace(Builder):
         self.underived: set[Atom] = set()  # known to carry no derivative
         self.widenings: set[Source] = set()  # the lines where a scalar makes a float32 array float64
         self.untraceable: frozenset[object] = frozenset()  # code that an earlier attempt has failed in
-        self.choose: Callable[[Atom], bool | None] | None = (
-            None  # answers for a solver's function, path by path
-        )
         self.decisions: list[Decision] = []
         self.volatile: Volatility | None = None
         # Inside a rolled loop, gives a token for the text that a function will make of some values.
@@ -149,9 +145,6 @@ class Trace(Builder):
 
     def assume(self, atom: Atom, purpose: str = "a Python value") -> np.ndarray:
         """The value on this call, with a guard that sends a call with any other to a trace of its own."""
-        is_open = atom.depth > 0 and atom.dtype == bool and atom.size == 1
-        if is_open and self.choose and (outcome := self.choose(reshape(atom, ()))) is not None:
-            return np.full(atom.shape, outcome)
         value, atom = self.peek(atom, purpose), exact(atom)
         if not self.is_static(atom):
             with self._at_root(atom) as same:

@@ -213,7 +213,6 @@ REFUSED = [
     ("return np.fft.fft(x).real.sum()", "numpy.fft.fft"),
     ("return math.nextafter(x[0], 0)", "math.nextafter"),
     ("return np.random.gamma(x[0])", "gamma"),
-    ("from scipy.integrate import quad; return quad(lambda t: t * x[0], 0, 1)[0]", "quad"),
     ("return {x[0]: 1.0}[x[0]]", "dict key"),
     ("return len(x.tobytes()) * x[0]", "tobytes"),
     ("with np.errstate(all='raise'): return x[0]", "errstate"),

@@ -7,7 +7,10 @@ import fad
 
 def differences(f, p, step=1e-5):
     """Of the plain function. The last axis is that of `p`."""
-    slopes = [(np.asarray(f(p + e)) - np.asarray(f(p - e))) / (2 * e.sum()) for e in np.diag(step * np.maximum(abs(p), 1e-3))]
+    slopes = [
+        (np.asarray(f(p + e)) - np.asarray(f(p - e))) / (2 * e.sum())
+        for e in np.diag(step * np.maximum(abs(p), 1e-3))
+    ]
     return np.stack(slopes, -1)
 
 

@@ -68,7 +68,9 @@ def test_odeint():
         return odeint(slope, [p[1], 1], np.array([0, 1, 1, 2]) + p[2], args=(p[0],)).sum()
 
     times = np.array([0, 1, 1, 2])
-    g = check_first(f, lambda p: np.sum(closed(*p[:3], times + p[2]) + np.exp(-p[3] * times)), [1.5, 0.2, 0.3, 0.9])
+    g = check_first(
+        f, lambda p: np.sum(closed(*p[:3], times + p[2]) + np.exp(-p[3] * times)), [1.5, 0.2, 0.3, 0.9]
+    )
     for scale in (0.5, 2.0):
         g(scale * np.array([1.5, 0.2, 0.3, 1e5]))
     assert g.cache_info().compiles + g.cache_info().disk_hits == g.cache_info().traces == 1
@@ -79,13 +81,31 @@ def test_odeint():
 def test_compositions(how, is_wide):
     def f(p):
         slope = padded(p) if is_wide else lambda t, y: logistic(t, y, p[0])
-        return solve_ivp(slope, (0, p[2]), [p[1]], "DOP853" if is_wide else "RK45", rtol=1e-7, atol=1e-9).y[0, -1] ** 2
+        return (
+            solve_ivp(slope, (0, p[2]), [p[1]], "DOP853" if is_wide else "RK45", rtol=1e-7, atol=1e-9).y[
+                0, -1
+            ]
+            ** 2
+        )
 
-    check_composed(f, lambda p: closed(p[0], p[1], 0, p[2]) ** 2, [1.5, 0.2, 1.1], how, backend="cpu" if is_wide else "numpy")
+    check_composed(
+        f,
+        lambda p: closed(p[0], p[1], 0, p[2]) ** 2,
+        [1.5, 0.2, 1.1],
+        how,
+        backend="cpu" if is_wide else "numpy",
+    )
 
 
 @pytest.mark.parametrize("is_wide", some([False, True], [False]))
-@pytest.mark.parametrize(("method", "rate"), [("RK45", 20), pytest.param("Radau", 1e6, marks=exhaustive), pytest.param("LSODA", 1e6, marks=exhaustive)])
+@pytest.mark.parametrize(
+    ("method", "rate"),
+    [
+        ("RK45", 20),
+        pytest.param("Radau", 1e6, marks=exhaustive),
+        pytest.param("LSODA", 1e6, marks=exhaustive),
+    ],
+)
 def test_the_error_falls_with_the_tolerance_at_rest(method, rate, is_wide):
     def f(p, rtol):
         forcing = p * np.ones(40 if is_wide else 1)
@@ -97,7 +117,10 @@ def test_the_error_falls_with_the_tolerance_at_rest(method, rate, is_wide):
         assert g(float(rate), rtol) == pytest.approx(expected, rel=10 * rtol, abs=1e-3 * rtol / rate)
 
 
-@pytest.mark.parametrize(("method", "width"), [("LSODA", 1), *(pytest.param(*x, marks=exhaustive) for x in [("BDF", 1), ("Radau", 20), ("LSODA", 20)])])
+@pytest.mark.parametrize(
+    ("method", "width"),
+    [("LSODA", 1), *(pytest.param(*x, marks=exhaustive) for x in [("BDF", 1), ("Radau", 20), ("LSODA", 20)])],
+)
 def test_robertsons_kinetics(method, width):
     def f(logs, method=method, rtol=1e-7):
         rates = np.exp(logs) * np.ones((width, 1))
@@ -107,7 +130,9 @@ def test_robertsons_kinetics(method, width):
             flows = np.array([k[0] * y[0], k[1] * y[1] * y[2], k[2] * y[1] ** 2])
             return np.array([[-1, 1, 0], [1, -1, -1], [0, 0, 1]]) @ flows
 
-        y = solve_ivp(slope, (0, 1e5), [1, 0, 0], method, np.logspace(-3, 5, 9), rtol=rtol, atol=1e-6 * rtol).y
+        y = solve_ivp(
+            slope, (0, 1e5), [1, 0, 0], method, np.logspace(-3, 5, 9), rtol=rtol, atol=1e-6 * rtol
+        ).y
         return np.sum(y[0] + 1e4 * y[1])
 
     logs = np.log([0.04, 1e4, 3e7])
@@ -121,16 +146,24 @@ def test_robertsons_kinetics(method, width):
 def test_a_stiff_system_of_many_states():
     a = 1e3 * (np.eye(60, k=1) + np.eye(60, k=-1) - 2 * np.eye(60))
     f = lambda y0: odeint(lambda y, t: a @ y, y0, [0, 0.1, 1])[1:, 20].sum()
-    np.testing.assert_allclose(fad.grad(f)(np.ones(60)), (linalg.expm(0.1 * a) + linalg.expm(a))[20], atol=1e-7)
+    np.testing.assert_allclose(
+        fad.grad(f)(np.ones(60)), (linalg.expm(0.1 * a) + linalg.expm(a))[20], atol=1e-7
+    )
 
 
 def test_a_neural_ode():
     random = np.random.default_rng(0)
-    params, direction = ({"a": random.normal(size=(400, 3)), "b": random.normal(size=(3, 400)) / 20} for _ in range(2))
-    f = lambda p: np.sum(solve_ivp(lambda t, y: p["b"] @ np.tanh(p["a"] @ y), (0, 2), np.ones(3), t_eval=TIMES, **TIGHT).y ** 2)
+    params, direction = (
+        {"a": random.normal(size=(400, 3)), "b": random.normal(size=(3, 400)) / 20} for _ in range(2)
+    )
+    f = lambda p: np.sum(
+        solve_ivp(lambda t, y: p["b"] @ np.tanh(p["a"] @ y), (0, 2), np.ones(3), t_eval=TIMES, **TIGHT).y ** 2
+    )
     gradient = fad.grad(f)(params)
     moved = lambda s: f({key: params[key] + s[0] * direction[key] for key in params})
-    assert sum(np.sum(gradient[key] * direction[key]) for key in params) == pytest.approx(differences(moved, np.zeros(1), 1e-2)[0], rel=1e-5)
+    assert sum(np.sum(gradient[key] * direction[key]) for key in params) == pytest.approx(
+        differences(moved, np.zeros(1), 1e-2)[0], rel=1e-5
+    )
 
 
 def fall(p, end=10.0, **options):
@@ -150,7 +183,10 @@ USES = {
     "no event": (lambda p: fall(p, 1.0).y[0][-1] + fall(p, 1.0).t_events[0].size, lambda p: p[0] - p[1] / 2),
     "the times before it": (lambda p: fall(p, t_eval=[0.5, 1, 5]).y[1].sum(), lambda p: -1.5 * p[1]),
     "every step": (lambda p: np.trapezoid(fall(p).y[1], fall(p).t), lambda p: -p[0]),
-    "dense output": (lambda p: fall(p, dense_output=True).sol([1, p[0] / 20])[1] @ [1, 2], lambda p: -p[1] * (1 + p[0] / 10)),
+    "dense output": (
+        lambda p: fall(p, dense_output=True).sol([1, p[0] / 20])[1] @ [1, 2],
+        lambda p: -p[1] * (1 + p[0] / 10),
+    ),
 }
 
 
@@ -171,7 +207,14 @@ def test_several_events():
     def f(p):
         rising, third = (lambda t, y: y[0]), (lambda t, y: y[1] - 0.5)
         rising.direction, third.terminal = 1, 41
-        found = solve_ivp(lambda t, y: [p[0] * y[1], -p[0] * y[0]], (0, 100), [0, 1], "DOP853", events=[rising, third], **TIGHT)
+        found = solve_ivp(
+            lambda t, y: [p[0] * y[1], -p[0] * y[0]],
+            (0, 100),
+            [0, 1],
+            "DOP853",
+            events=[rising, third],
+            **TIGHT,
+        )
         assert found.status == 1 and found.message == "A termination event occurred."
         return found.t_events[0].sum() + found.t_events[1][-1]
 
@@ -205,7 +248,9 @@ def test_a_failure_in_a_lane():
 
 @exhaustive
 def test_odeint_warns_of_a_failure():
-    g = fad.value_and_grad(lambda p: odeint(lambda y, t: p * y * y, 1.0, TIMES, hmax=0.5, tcrit=[0.7], full_output=True)[0].sum())
+    g = fad.value_and_grad(
+        lambda p: odeint(lambda y, t: p * y * y, 1.0, TIMES, hmax=0.5, tcrit=[0.7], full_output=True)[0].sum()
+    )
     assert g(0.1)[0] == pytest.approx(np.sum(1 / (1 - 0.1 * TIMES)))
     with pytest.warns(fad.GradientWarning, match="odeint has failed"), pytest.warns(ODEintWarning):
         assert np.isnan(g(0.9)).all()
@@ -242,7 +287,10 @@ class Model:
 
 def test_objects_are_watched():
     model, other = Model(1.0), Model(2.0)
-    g = fad.grad(lambda y0: solve_ivp(model, (0, 1), y0, args=(other,), vectorized=True, rtol=1e-6).y[0, -1], backend="numpy")
+    g = fad.grad(
+        lambda y0: solve_ivp(model, (0, 1), y0, args=(other,), vectorized=True, rtol=1e-6).y[0, -1],
+        backend="numpy",
+    )
     for model.rate in (1.0, 0.5):
         assert g(np.ones(1)) == pytest.approx(np.exp(-2 * model.rate), rel=1e-4)
     assert g.cache_info().traces == 1
@@ -250,7 +298,15 @@ def test_objects_are_watched():
 
 @pytest.mark.parametrize(
     "options",
-    [{"method": "Euler"}, {"t_eval": [0, 3]}, {"t_eval": [1, 0.5]}, {"atol": [1, 1]}, {"atol": -1}, {"max_step": 0}, {"first_step": 5}],
+    [
+        {"method": "Euler"},
+        {"t_eval": [0, 3]},
+        {"t_eval": [1, 0.5]},
+        {"atol": [1, 1]},
+        {"atol": -1},
+        {"max_step": 0},
+        {"first_step": 5},
+    ],
 )
 def test_bad_arguments_are_scipys_errors(options):
     f = lambda p: solve_ivp(lambda t, y: -y, (0, p), [1.0], **options).y[0, -1]
@@ -263,3 +319,18 @@ def test_bad_arguments_are_scipys_errors(options):
 def test_scipys_warnings():
     with pytest.warns(UserWarning, match="no effect for a chosen solver: `jac`"):
         fad.jit(lambda p: solve_ivp(lambda t, y: -y, (0, 1), [p], jac=[[-1]]).y[0, -1], backend="numpy")(1.0)
+
+
+@exhaustive
+def test_the_number_of_steps_may_vary():
+    def f(p):
+        found = solve_ivp(
+            lambda t, y: [y[1], -p * p * y[0]], (0, 10), [0, 1], events=lambda t, y: y[1], rtol=1e-6
+        )
+        return np.trapezoid(found.y[1] ** 2 + (p * found.y[0]) ** 2, found.t) + found.t_events[0].sum()
+
+    g = fad.value_and_grad(f)
+    for p in np.linspace(1.2, 1.9, 30):
+        turns = np.arange(0.5, 10 * p / np.pi).sum() * np.pi
+        np.testing.assert_allclose(g(p), [f(p), -turns / p**2], rtol=1e-3)
+    assert g.cache_info().traces <= 8

@@ -15,26 +15,73 @@ FAR = np.inf
 
 # Each is a function and its closed form.
 INTEGRALS = {
-    "finite": (lambda p: integrate.quad(lambda t: math.exp(-p[0] * t * t), 0, p[1])[0], lambda p: bell(p) * erf(np.sqrt(p[0]) * p[1])),
-    "infinite": (lambda p: integrate.quad(lambda t, a: np.exp(-a * t * t), p[1], np.inf, p[0])[0], lambda p: bell(p) * (1 - erf(np.sqrt(p[0]) * p[1]))),
-    "the whole line, backwards": (lambda p: integrate.quad(lambda t: np.exp(-p[0] * (t - p[1]) ** 2), FAR, -FAR)[0], lambda p: -2 * bell(p)),
-    "a jump at a point": (lambda p: integrate.quad(lambda t: p[0] if t < p[1] else t, 0, 2, points=[p[1]])[0], lambda p: p[0] * p[1] + 2 - p[1] ** 2 / 2),
-    "a kink": (lambda p: integrate.quad(lambda t: np.where(t < p[1], p[1], t), 0, p[0])[0], lambda p: (p[0] ** 2 + p[1] ** 2) / 2),
-    "singular": (lambda p: integrate.quad(lambda t: (1 - t) ** (p[1] - 1.5), 0, 1)[0], lambda p: 1 / (p[1] - 0.5)),
-    "flat but for its derivative": (lambda p: integrate.quad(lambda t: 1 + (p[0] - 2) * np.cos(90 * t), 0, 1)[0], lambda p: 1 + (p[0] - 2) * np.sin(90) / 90),
-    "no width": (lambda p: integrate.quad(lambda t: p[1] * t, 2, p[0])[0], lambda p: p[1] * (p[0] ** 2 - 4) / 2),
-    "a weight": (lambda p: integrate.quad(lambda t: np.exp(-p[0] * t), 0, np.inf, weight="cos", wvar=3)[0], lambda p: p[0] / (p[0] ** 2 + 9)),
-    "in full": (lambda p: integrate.quad(lambda t: p[0] * t, 0, p[1], full_output=1)[0], lambda p: p[0] * p[1] ** 2 / 2),
-    "complex": (lambda p: integrate.quad(lambda t: np.exp(1j * p[0] * t), 0, p[1], complex_func=True)[0].imag, lambda p: (1 - np.cos(p[0] * p[1])) / p[0]),
-    "quad_vec": (lambda p: integrate.quad_vec(lambda t: np.exp(-np.outer(p, [1, 2]) * t), 0, np.inf)[0].sum(), lambda p: np.sum(1.5 / p)),
-    "dblquad": (lambda p: integrate.dblquad(lambda y, x, a: a * x * y * y, 0, p[1], 0, lambda x: p[0] * x, (3,))[0], lambda p: p[0] ** 3 * p[1] ** 5 / 5),
-    "tplquad": (lambda p: integrate.tplquad(lambda z, y, x: z, 0, p[1], 0, lambda x: x, 0, lambda x, y: p[0] * y)[0], lambda p: p[0] ** 2 * p[1] ** 4 / 24),
-    "fixed_quad": (lambda p: integrate.fixed_quad(lambda t: p[0] * t**3, 0, p[1], n=3)[0], lambda p: p[0] * p[1] ** 4 / 4),
+    "finite": (
+        lambda p: integrate.quad(lambda t: math.exp(-p[0] * t * t), 0, p[1])[0],
+        lambda p: bell(p) * erf(np.sqrt(p[0]) * p[1]),
+    ),
+    "infinite": (
+        lambda p: integrate.quad(lambda t, a: np.exp(-a * t * t), p[1], np.inf, p[0])[0],
+        lambda p: bell(p) * (1 - erf(np.sqrt(p[0]) * p[1])),
+    ),
+    "the whole line, backwards": (
+        lambda p: integrate.quad(lambda t: np.exp(-p[0] * (t - p[1]) ** 2), FAR, -FAR)[0],
+        lambda p: -2 * bell(p),
+    ),
+    "a jump at a point": (
+        lambda p: integrate.quad(lambda t: p[0] if t < p[1] else t, 0, 2, points=[p[1]])[0],
+        lambda p: p[0] * p[1] + 2 - p[1] ** 2 / 2,
+    ),
+    "a kink": (
+        lambda p: integrate.quad(lambda t: np.where(t < p[1], p[1], t), 0, p[0])[0],
+        lambda p: (p[0] ** 2 + p[1] ** 2) / 2,
+    ),
+    "singular": (
+        lambda p: integrate.quad(lambda t: (1 - t) ** (p[1] - 1.5), 0, 1)[0],
+        lambda p: 1 / (p[1] - 0.5),
+    ),
+    "flat but for its derivative": (
+        lambda p: integrate.quad(lambda t: 1 + (p[0] - 2) * np.cos(90 * t), 0, 1)[0],
+        lambda p: 1 + (p[0] - 2) * np.sin(90) / 90,
+    ),
+    "no width": (
+        lambda p: integrate.quad(lambda t: p[1] * t, 2, p[0])[0],
+        lambda p: p[1] * (p[0] ** 2 - 4) / 2,
+    ),
+    "a weight": (
+        lambda p: integrate.quad(lambda t: np.exp(-p[0] * t), 0, np.inf, weight="cos", wvar=3)[0],
+        lambda p: p[0] / (p[0] ** 2 + 9),
+    ),
+    "in full": (
+        lambda p: integrate.quad(lambda t: p[0] * t, 0, p[1], full_output=1)[0],
+        lambda p: p[0] * p[1] ** 2 / 2,
+    ),
+    "complex": (
+        lambda p: integrate.quad(lambda t: np.exp(1j * p[0] * t), 0, p[1], complex_func=True)[0].imag,
+        lambda p: (1 - np.cos(p[0] * p[1])) / p[0],
+    ),
+    "quad_vec": (
+        lambda p: integrate.quad_vec(lambda t: np.exp(-np.outer(p, [1, 2]) * t), 0, np.inf)[0].sum(),
+        lambda p: np.sum(1.5 / p),
+    ),
+    "dblquad": (
+        lambda p: integrate.dblquad(lambda y, x, a: a * x * y * y, 0, p[1], 0, lambda x: p[0] * x, (3,))[0],
+        lambda p: p[0] ** 3 * p[1] ** 5 / 5,
+    ),
+    "tplquad": (
+        lambda p: integrate.tplquad(lambda z, y, x: z, 0, p[1], 0, lambda x: x, 0, lambda x, y: p[0] * y)[0],
+        lambda p: p[0] ** 2 * p[1] ** 4 / 24,
+    ),
+    "fixed_quad": (
+        lambda p: integrate.fixed_quad(lambda t: p[0] * t**3, 0, p[1], n=3)[0],
+        lambda p: p[0] * p[1] ** 4 / 4,
+    ),
 }
 SLOW = ("dblquad", "tplquad", "singular", "a kink")
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name == "tplquad")) for name in INTEGRALS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name == "tplquad")) for name in INTEGRALS]
+)
 def test_value_and_gradient(name):
     check_first(*INTEGRALS[name], [2, 0.8], 1e-7, "cpu" if name in SLOW else "numpy")
 
@@ -46,7 +93,9 @@ def test_compositions(how):
 
 def test_one_for_each_of_many_points():
     ends = np.linspace(0.1, 3, 500)
-    f = lambda p: np.sum(fad.vmap(lambda end: integrate.quad(lambda t: math.exp(-p[0] * t * t), 0, end)[0])(ends))
+    f = lambda p: np.sum(
+        fad.vmap(lambda end: integrate.quad(lambda t: math.exp(-p[0] * t * t), 0, end)[0])(ends)
+    )
     check_first(f, lambda p: np.sum(bell(p) * erf(np.sqrt(p[0]) * ends)), [2])
 
 
@@ -54,7 +103,10 @@ def test_a_divergent_integral_is_reported():
     g = fad.value_and_grad(lambda p: integrate.quad(lambda t: p / t, 0, 1)[0])
     with pytest.warns(integrate.IntegrationWarning) as expected:
         value = integrate.quad(lambda t: 2 / t, 0, 1)[0]
-    with pytest.warns(fad.GradientWarning, match="not converged"), pytest.warns(integrate.IntegrationWarning) as found:
+    with (
+        pytest.warns(fad.GradientWarning, match="not converged"),
+        pytest.warns(integrate.IntegrationWarning) as found,
+    ):
         assert g(2.0)[0] == pytest.approx(value)
     assert (str(found[0].message), found[0].filename) == (str(expected[0].message), __file__)
 

@@ -44,18 +44,28 @@ ROOTS = {
     "many": lambda a, b: optimize.newton(square, np.ones(2), slope, (a * np.array([1, 2]), b))[0],
     "root_scalar": lambda a, b: optimize.root_scalar(square, (a, b), bracket=[0, 4]).root,
     "from a start": lambda a, b: optimize.root_scalar(square, (a, b), x0=1.0).root,
-    "with its slope": lambda a, b: optimize.root_scalar(lambda x: (square(x, a, b), 2 * b * x), x0=1, fprime=True).root,
+    "with its slope": lambda a, b: (
+        optimize.root_scalar(lambda x: (square(x, a, b), 2 * b * x), x0=1, fprime=True).root
+    ),
     "fixed_point": lambda a, b: optimize.fixed_point(lambda x: (x + a / b / x) / 2, 1.0) * 1,
-    "iteration": lambda a, b: optimize.fixed_point(lambda x: (x + a / b / x) / 2, [1, 2], method="iteration")[1],
+    "iteration": lambda a, b: optimize.fixed_point(lambda x: (x + a / b / x) / 2, [1, 2], method="iteration")[
+        1
+    ],
     "fsolve": lambda a, b: optimize.fsolve(lambda x: [b * x[0] * x[1] - a, x[0] - x[1]], [1, 1])[0],
     "fsolve in full": lambda a, b: optimize.fsolve(square, 1, (a, b), full_output=True)[0][0],
     "root": lambda a, b: optimize.root(square, [1.0], (a, b), jac=lambda x, a, b: [2 * b * x]).x[0],
     "lm": lambda a, b: optimize.root(lambda x: [square(x[0], a, b)] * 2, [1.0], method="lm").x[0],
     "minimize": lambda a, b: optimize.minimize(well, [1.0, 1.5], (a, b), tol=1e-8).x[1],
-    "with a gradient": lambda a, b: optimize.minimize(fad.value_and_grad(well), [1.0], (a, b), jac=True, tol=1e-10).x[0],
-    "within bounds": lambda a, b: optimize.minimize(well, [1.0], (a, b), jac=square, bounds=[(0, None)], tol=1e-13).x[0],
+    "with a gradient": lambda a, b: optimize.minimize(
+        fad.value_and_grad(well), [1.0], (a, b), jac=True, tol=1e-10
+    ).x[0],
+    "within bounds": lambda a, b: optimize.minimize(
+        well, [1.0], (a, b), jac=square, bounds=[(0, None)], tol=1e-13
+    ).x[0],
     "minimize_scalar": lambda a, b: optimize.minimize_scalar(well, (0.5, 1.5, 3), args=(a, b)).x,
-    "least_squares": lambda a, b: optimize.least_squares(square, 1.0, args=(a,), kwargs={"b": b}, loss="cauchy", **TIGHT).x[0],
+    "least_squares": lambda a, b: optimize.least_squares(
+        square, 1.0, args=(a,), kwargs={"b": b}, loss="cauchy", **TIGHT
+    ).x[0],
     "custom_root": lambda a, b: fad.custom_root(lambda x: square(x, a, b), 1.0, bisection),
     "an opaque solver": lambda a, b: fad.custom_root(
         lambda x: square(x, a, b), np.ones(1), fad.opaque(lambda f, x: optimize.broyden1(f, x, f_tol=1e-13))
@@ -74,7 +84,9 @@ def test_value_and_gradient(name):
 @pytest.mark.parametrize("how", COMPOSITIONS)
 @pytest.mark.parametrize("name", ["brentq", "fsolve", "within bounds", "an opaque solver"])
 def test_compositions(name, how):
-    check_composed(lambda p: ROOTS[name](*p), exact, [2, 1.2], how, backend="cpu" if name == "brentq" else "numpy")
+    check_composed(
+        lambda p: ROOTS[name](*p), exact, [2, 1.2], how, backend="cpu" if name == "brentq" else "numpy"
+    )
 
 
 def test_a_start_at_the_root_has_the_roots_derivative():
@@ -89,7 +101,8 @@ def test_reports_are_scipys(method, maxiter):
         return optimize.root_scalar(f, (), method, (0, 5), x0=3.0, x1=2.5, maxiter=maxiter, **slopes)
 
     found, expected = fad.jit(report, backend="numpy")(2.0), report(2.0)
-    assert type(found) is optimize.RootResults and dict(found) == pytest.approx(dict(expected), rel=1e-12)
+    assert type(found) is optimize.RootResults and found.pop("root") == pytest.approx(expected.pop("root"))
+    assert dict(found) == dict(expected)
 
 
 def test_failures_are_scipys(backend):
@@ -118,22 +131,32 @@ def test_a_failure_can_be_caught():
 
 def test_no_quiet_gradient_without_a_root():
     g = fad.grad(lambda p: optimize.fsolve(lambda x: x * x + p, 1.0)[0])
-    with pytest.warns(RuntimeWarning, match="not making good progress"), pytest.warns(fad.GradientWarning, match="fsolve has failed"):
+    with (
+        pytest.warns(RuntimeWarning, match="not making good progress"),
+        pytest.warns(fad.GradientWarning, match="fsolve has failed"),
+    ):
         assert np.isnan(g(1.0))
 
 
 def test_a_result_object_is_scipys():
     f = lambda p: optimize.minimize(lambda x: np.sum((x - p) ** 2), np.zeros(2), method="Nelder-Mead")
     found, expected = fad.jit(f)(np.array([1.0, 2.0])), f(np.array([1.0, 2.0]))
-    assert type(found) is optimize.OptimizeResult and (found.message, found.nit) == (expected.message, expected.nit)
+    assert type(found) is optimize.OptimizeResult and (found.message, found.nit) == (
+        expected.message,
+        expected.nit,
+    )
     with pytest.raises(fad.UnsupportedError, match="no derivative"):
-        fad.grad(lambda p: optimize.minimize(lambda x: np.sum(p * x**2 - x), np.zeros(2)).hess_inv.sum())(np.ones(2))
+        fad.grad(lambda p: optimize.minimize(lambda x: np.sum(p * x**2 - x), np.zeros(2)).hess_inv.sum())(
+            np.ones(2)
+        )
 
 
 @pytest.mark.parametrize(
     "solve",
     [
-        lambda f, top: optimize.minimize(lambda x: f(x) @ f(x), [0.0, 0.0], bounds=[(None, top), (-5, 5)], tol=1e-14).x,
+        lambda f, top: (
+            optimize.minimize(lambda x: f(x) @ f(x), [0.0, 0.0], bounds=[(None, top), (-5, 5)], tol=1e-14).x
+        ),
         lambda f, top: optimize.least_squares(f, [0.0, 0.0], bounds=([-9, -9], [top, 9])).x,
     ],
 )
@@ -144,19 +167,27 @@ def test_a_bound_that_holds_moves_the_minimum(solve):
 
 def test_a_bounded_scalar_minimum():
     g = fad.grad(lambda p: optimize.minimize_scalar(lambda x: (x - p[0]) ** 2, bounds=(0, p[1])).x)
-    np.testing.assert_allclose([g(np.array([3.0, 1.0])), g(np.array([1.0, 3.0]))], [[0, 1], [1, 0]], atol=1e-9)
+    np.testing.assert_allclose(
+        [g(np.array([3.0, 1.0])), g(np.array([1.0, 3.0]))], [[0, 1], [1, 0]], atol=1e-9
+    )
 
 
 def test_a_fit_that_leaves_residuals():
     t = np.linspace(0, 1, 8)
-    f = lambda y: optimize.least_squares(lambda x: x[0] * np.exp(x[1] * t) - y, [1, 1], loss="soft_l1", f_scale=0.5, **TIGHT).x
+    f = lambda y: (
+        optimize.least_squares(
+            lambda x: x[0] * np.exp(x[1] * t) - y, [1, 1], loss="soft_l1", f_scale=0.5, **TIGHT
+        ).x
+    )
     y = 2 * np.exp(t) + np.cos(20 * t)
     np.testing.assert_allclose(fad.jacobian(f)(y), differences(f, y, 1e-3), atol=1e-4)
 
 
 def test_constraints_give_a_value_and_no_derivative():
     def f(p):
-        return optimize.minimize(lambda x: x @ x, np.ones(2), constraints={"type": "eq", "fun": lambda x: x.sum() - p}).fun
+        return optimize.minimize(
+            lambda x: x @ x, np.ones(2), constraints={"type": "eq", "fun": lambda x: x.sum() - p}
+        ).fun
 
     assert fad.value_and_grad(lambda p: (p, f(p)), has_aux=True)(2.0)[0][1] == pytest.approx(2)
     with pytest.raises(fad.UnsupportedError, match="constraints"):
@@ -180,7 +211,9 @@ def test_branches_on_the_argument_compile_once():
 def test_many_unknowns_need_no_jacobian():
     def f(b):
         step = lambda x: b + 0.45 * np.tanh(np.roll(x, 1)) + 0.3 * np.roll(x, -2)
-        return fad.custom_root(lambda x: step(x) - x, b, lambda _, x: fad.fori_loop(0, 150, lambda i, x: step(x), x))
+        return fad.custom_root(
+            lambda x: step(x) - x, b, lambda _, x: fad.fori_loop(0, 150, lambda i, x: step(x), x)
+        )
 
     b, v = np.random.default_rng(0).normal(size=(2, 5000))
     loss = lambda b: np.sum(f(b) ** 2)

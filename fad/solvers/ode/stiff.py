@@ -49,7 +49,7 @@ def _spectrum() -> tuple[float, complex, np.ndarray]:
     real, upper = np.argmin(abs(values.imag)), np.argmax(values.imag)
     projector = lambda k: np.outer(vectors[:, k], np.linalg.inv(vectors)[k])
     weights = [projector(real).real, 2 * projector(upper).real, -2 * projector(upper).imag]
-    return values[real].real, values[upper], np.array(weights)
+    return values[real].real, values[upper], np.hstack(weights)
 
 
 _REAL, _COMPLEX, _PROJECTORS = _spectrum()
@@ -74,8 +74,8 @@ def _inverse(a: Atom) -> Atom:
     return ops.gather(ops.window(table, [range(n), range(n, 2 * n)]), [order], [0])
 
 
-def _inverses(jacobian: Atom, h: Atom) -> tuple[Atom, Atom]:
-    """The inverse of Newton's matrix for all stages together, and that for the real eigenvalue.
+def _inverses(jacobian: Atom, h: Atom) -> Atom:
+    """The inverse of Newton's matrix for the real eigenvalue, and the two parts of that for the complex one.
 
     The inverse of A + ib has the real part R = (A + b**2 X)**-1 and the imaginary part -b X R, where X = A**-1.
     """
@@ -88,18 +88,12 @@ def _inverses(jacobian: Atom, h: Atom) -> tuple[Atom, Atom]:
 
     table = np.array([_REAL, _COMPLEX.real, _COMPLEX.real]), np.array([False, False, True])
     found = scan(invert, zeros(n, n), table, 3)[1]
-    parts = row(found, 0), row(found, 2), -b * ops.contract(row(found, 1), row(found, 2))
-    blocks = [
-        constant(w.T.reshape(3, 1, 3, 1)) * ops.reshape(x, (n, 1, n))
-        for w, x in zip(_PROJECTORS, parts, strict=True)
-    ]
-    return ops.reshape(blocks[0] + blocks[1] + blocks[2], (3 * n, 3 * n)), parts[0]
+    return stack([row(found, 0), row(found, 2), -b * ops.contract(row(found, 1), row(found, 2))])
 
 
 class _Matrices(NamedTuple):
     jacobian: Atom
-    newton: Atom
-    filter: Atom
+    inverses: Atom
 
 
 class _Memory(NamedTuple):
@@ -128,7 +122,7 @@ class Radau:
 
     def memory(self, y: Atom) -> Any:
         n = y.shape[1]
-        matrices = _Matrices(zeros(n, n), zeros(3 * n, 3 * n), zeros(n, n))
+        matrices = _Matrices(zeros(n, n), zeros(3, n, n))
         return _Memory(matrices, 0.0, True, True, zeros(3, *y.shape), np.inf, 0.0)
 
     def attempt(
@@ -138,7 +132,7 @@ class Radau:
             jacobian = branch(
                 memory.needs_jacobian, lambda: system.jacobian(t, y), lambda: memory.matrices.jacobian
             )
-            return _Matrices(jacobian, *_inverses(jacobian, h))
+            return _Matrices(jacobian, _inverses(jacobian, h))
 
         is_stale = memory.needs_jacobian | (absolute(h - memory.inverted_for) > 1e-3 * absolute(h))
         matrices, is_fresh = (
@@ -147,11 +141,11 @@ class Radau:
         )
         ahead = ops.reshape(1 + constant(_NODES) * (h / memory.h), (3, 1, 1))
         found = self._collocate(
-            system, t, y, q, h, matrices.newton, change_at(memory.dense, ahead) - row(memory.dense, 0)
+            system, t, y, q, h, matrices.inverses, change_at(memory.dense, ahead) - row(memory.dense, 0)
         )
 
         following = y + row(found.changes, 2)
-        defect = ops.contract(found.slope + combined(_DEFECT, found.changes) / h, matrices.filter)
+        defect = ops.contract(found.slope + combined(_DEFECT, found.changes) / h, row(matrices.inverses, 0))
         square = mean_square(defect / system.scale(y, following))
         if q is not None and found.integrands is not None:
             q, before = q + h * combined(np.append(0, _FROM_SLOPES[2]), found.integrands), q
@@ -179,7 +173,7 @@ class Radau:
         return Attempt(is_accepted, following, q, dense, factor, memory, counts)
 
     def _collocate(
-        self, system: System, t: Atom, y: Atom, q: Maybe, h: Atom, inverse: Atom, guess: Atom
+        self, system: System, t: Atom, y: Atom, q: Maybe, h: Atom, inverses: Atom, guess: Atom
     ) -> _Iterate:
         """Newton's method, with one matrix for all iterations."""
         rtol, (k, n), scale = ops.reduce("minimum", system.rtol), y.shape, system.scale(y, y)
@@ -191,8 +185,8 @@ class Radau:
                 lambda _, x: (None, system.slope(t + x[0] * h, y + x[1])), None, points, 4
             )[1]
             residual = rows(slopes, 1, 4) - combined(_TO_SLOPES, state.changes) / h
-            correction = ops.contract(ops.reshape(ops.move_axis(residual, 0, 1), (k, 3 * n)), inverse)
-            correction = ops.move_axis(ops.reshape(correction, (k, 3, n)), 1, 0)
+            products = ops.contract(ops.broadcast(ops.reshape(residual, (3 * k, n)), (3, 3 * k, n)), inverses)
+            correction = combined(_PROJECTORS, ops.reshape(products, (9, k, n)))
             scaled = correction / scale
             size = sqrt(ops.reduce("maximum", ops.reduce("add", scaled * scaled, [0, 2])) / (3 * n))
             rate = size / state.size

@@ -60,7 +60,7 @@ def _integrate(
     low, high = select(is_reversed, (b, a), (a, b))
     known = [bool(np.isfinite(x.value)) if isinstance(x, Const) else None for x in (a, b)]
     edges = [low, high]
-    if points is not None and np.size(points):
+    if points is not None and atom(points).size:
         insist(isfinite(a) & isfinite(b), "Infinity inputs cannot be used with break points.")
         inner = atom(np.sort(wrap(ravel(reals(points, "points")))))
         inner = where(inner <= low, low, where(inner >= high, high, inner))
@@ -160,7 +160,9 @@ def quad_vec(
     if full_output or norm not in ("2", "max") or quadrature not in (None, "gk21", "gk15", "trapezoid"):
         refuse("quad_vec", "full_output" if full_output else "this norm or quadrature")
     low, high, models = real(a, "a"), real(b, "b"), []
-    if points is not None and not guarded(wrap(isfinite(low) & isfinite(high)), "whether a limit is infinite"):
+    if points is not None and not guarded(
+        wrap(isfinite(low) & isfinite(high)), "whether a limit is infinite"
+    ):
         refuse("quad_vec", "both points and an infinite limit")
 
     def convert(y: Any) -> Atom:

@@ -149,7 +149,7 @@ def odeint(
         real(hmin, "hmin"),
         where(longest > 0, longest, np.inf),
         where(steps > 0, 2 * steps, 10_000),  # these steps are not LSODA's, so its limit has a margin
-        None if tcrit is None or not np.size(tcrit) else ravel(reals(tcrit, "tcrit")),
+        None if tcrit is None or not atom(tcrit).size else ravel(reals(tcrit, "tcrit")),
         constant(True),
     )
     found = flow(

@@ -17,7 +17,7 @@ from fad import ops
 from fad.errors import ArgumentError, IndexingError, SolverError
 from fad.numpy.protocol.core import as_array
 from fad.ops.elementwise import where
-from fad.ops.table import absolute, equal
+from fad.ops.table import absolute, equal, maximum, minimum
 from fad.solvers.base import count, expect, ravel, row, rows, scan, solved, stack, with_row, zeros
 from fad.solvers.ode.events import TERMINATED, Events, locate, timed
 from fad.solvers.ode.flow import flow
@@ -25,10 +25,14 @@ from fad.solvers.ode.march import FINISHED, Equation, Problem
 from fad.solvers.ode.method import Segment
 from fad.solvers.scipy.common import Text, atom, insist, number, reals, result, unpacked
 from fad.tape import INDEX, Atom, constant, current
+from fad.tape.sizes import Extent, capacity, ragged
 from fad.trace.lifting import wrap
 from fad.trace.pending import pending
+from fad.trace.sizes.padding import trimmed
 from fad.trace.trace import this_trace
 from fad.trace.tracer import Tracer
+
+Times = tuple[Atom, Extent]  # in order, with room for the most there can be; and how many there are
 
 _MESSAGES = {**MESSAGES, -1: integrate.OdeSolver.TOO_SMALL_STEP}
 _FIRST_CROSSINGS = 16  # of each event, that are kept without knowing how many there are
@@ -39,6 +43,18 @@ def _failure(_: float) -> SolverError:
         f"solve_ivp has failed: {_MESSAGES[-1]} Its arrays would be shorter than they were compiled for.",
         "Read them only where sol.success holds.",
     )
+
+
+def _length(count: Atom) -> Extent:
+    """A guard at first. Once it has had a few values, a length that varies within one program."""
+    if count.depth > 0:
+        this_trace().peek(count, "the number of a solver's steps, events or outputs")
+    return this_trace().sizes.extent(count)
+
+
+def _with_length(x: Atom, axis: int, length: Extent) -> Tracer:
+    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+    return wrap(ragged(trimmed(x, shape), shape), ordered=False)
 
 
 class Trajectory:
@@ -86,11 +102,17 @@ class Trajectory:
             status = constant(-1 if self._has_failed else FINISHED)
         counts = self._whole.counts if not self._may_stop else flow(self._equation, self._until_end).counts
         each = range(len(self._events.limits) if self._events else 0)
-        times = functools.cache(self._times)
+        if self._t_eval is not None and self._has_failed is False and not self._may_stop:
+            t, y = wrap(self._t_eval), wrap(self._states(self._t_eval), ordered=False)
+        else:
+            t, y = (
+                self._pending(self._times, self._time, lambda t: t, 0, 1),
+                self._pending(self._times, self._time, self._states, 1, 2),
+            )
         return result(
             OdeResult,
-            t=self._pending(times, self._time, lambda t: t, 0, 1),
-            y=self._pending(times, self._time, self._states, 1, 2),
+            t=t,
+            y=y,
             sol=DenseOutput(self) if has_dense_output else None,
             t_events=[self._of_event(j, lambda t: t, 1) for j in each] if has_events else None,
             y_events=[self._of_event(j, self._event_states, 2) for j in each] if has_events else None,
@@ -104,13 +126,15 @@ class Trajectory:
 
     def _pending(
         self,
-        times: Callable[[], Atom],
+        times: Callable[[], Times],
         time: Callable[[int], Atom | None],
         values: Callable[[Atom], Atom],
         axis: int,
         ndim: int,
     ) -> Tracer:
         """The `values` at all `times`, or at one `time`."""
+
+        times = functools.cache(times)
 
         def pick(k: int) -> Tracer | None:
             found = time(k)
@@ -122,7 +146,7 @@ class Trajectory:
 
         size = self._problem.y0.size // (1 + self._is_complex)
         shape = [None if d == axis else size for d in range(ndim)]
-        return pending(shape, lambda: wrap(values(times()), ordered=False), pick, check)
+        return pending(shape, lambda: _with_length(values(times()[0]), axis, times()[1]), pick, check)
 
     # ---- The outputs
 
@@ -154,33 +178,31 @@ class Trajectory:
             return None
         return self.end() if k == -1 else stack([self._problem.t0]) if k == 0 else None
 
-    def _times(self) -> Atom:
+    def _times(self) -> Times:
         if self._t_eval is None:
             return self.steps()
         if not (self._may_stop or self._has_failed):
-            return self._t_eval
-        reached = count((self._until_end.times - self._t_eval) * self._problem.direction >= 0)
-        return rows(
-            self._t_eval, 0, int(this_trace().assume(reached, "the number of times before a terminal event"))
-        )
+            return self._t_eval, self._t_eval.size
+        end = self._until_end.times
+        is_reached = (end - self._t_eval) * self._problem.direction >= 0
+        length = _length(minimum(maximum(count(is_reached), 0), self._t_eval.size))
+        return rows(where(is_reached, self._t_eval, end), 0, min(capacity(length), self._t_eval.size)), length
 
-    def steps(self) -> Atom:
+    def steps(self) -> Times:
         """Those between the ends count as constants."""
-        found = flow(self._equation, self._until_end)
-        size = int(this_trace().assume(found.steps, "the number of a solver's steps"))
+        found, t0 = flow(self._equation, self._until_end), self._problem.t0
+        last = maximum(found.steps, 0 if self._has_failed else 1)
+        length = _length(last + 1)
+        size = capacity(length)
 
         def note(carry: tuple[Atom, Atom], segment: Segment) -> tuple[tuple[Atom, Atom], None]:
-            return (
-                with_row(*carry, segment.end),
-                carry[1] + ops.cast(~equal(segment.start, segment.end), INDEX),
-            ), None
+            times, i = carry
+            following = minimum(i + ops.cast(~equal(segment.start, segment.end), INDEX), size - 1)
+            return (with_row(times, following, segment.end), following), None
 
-        if size == 0 and self._has_failed:
-            return stack([self._problem.t0])
-        inner = solved(
-            lambda: scan(note, (zeros(size + 1), constant(0)), found.segments, found.attempts)[0][0]
-        )
-        return ravel(self._problem.t0, rows(inner, 0, max(size - 1, 0)), self.end())
+        inner = solved(lambda: scan(note, (zeros(size), constant(0)), found.segments, found.attempts)[0][0])
+        places = ops.iota((size,))
+        return where(equal(places, 0), t0, where(places < last, inner, self.end())), length
 
     def _states(self, times: Atom) -> Atom:
         """With the times along the last axis."""
@@ -248,10 +270,13 @@ class Trajectory:
             )
             return with_derivatives(stack([row(found.latest, j) if k < 0 else row(row(found.times, j), k)]))
 
-        def times() -> Atom:
-            size = int(this_trace().assume(row(found.counts, j), "the number of times that an event occurs"))
+        def times() -> Times:
+            size = capacity(length := _length(maximum(row(found.counts, j), 0)))
             every = found if size <= _FIRST_CROSSINGS else locate(self._equation, self._problem, events, size)
-            return with_derivatives(rows(row(every.times, j), 0, size))
+            is_found = ops.iota((size,)) < row(found.counts, j)
+            return with_derivatives(
+                where(is_found, rows(row(every.times, j), 0, size), row(found.latest, j))
+            ), length
 
         return self._pending(times, time, values, 0, ndim)
 
@@ -268,7 +293,7 @@ class DenseOutput:
 
     @property
     def ts(self) -> Tracer:
-        return wrap(self._trajectory.steps())
+        return _with_length((found := self._trajectory.steps())[0], 0, found[1])
 
     @property
     def t_min(self) -> Any:

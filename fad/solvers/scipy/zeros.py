@@ -308,7 +308,7 @@ def root_scalar(
         raise ArgumentError(f"x0 must not be None for {name}")
     if name == "halley" and not (fprime and fprime2):
         raise ArgumentError(f"{'fprime2' if fprime else 'fprime'} must be specified for {name}")
-    if np.size(x0) != 1:
+    if atom(x0).size != 1:
         refuse("root_scalar", "several starting points")
     chosen |= {"tol": chosen.pop("xtol")} if "xtol" in chosen else {}
     slopes = {

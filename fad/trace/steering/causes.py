@@ -10,5 +10,5 @@ ONLY_COMPARED = (
     "a differentiated value acts here only through comparisons, as in a bisection or in an iteration that had "
     "converged before its first step. No derivative passes through a comparison, so its effect is missed.",
     "Solve with fad.stop_gradient of the value and end with one Newton step on the value itself, "
-    "or give the solver a rule with fad.custom_jvp. If no derivative is meant, fad.stop_gradient says so.",
+    "or wrap the solver in fad.custom_root. If no derivative is meant, fad.stop_gradient says so.",
 )
