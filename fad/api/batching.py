@@ -77,18 +77,18 @@ def _mapped(in_axes: Any, out_axes: Any, f: Function) -> Function:
         updated: list[int] = []
 
         def lane(*slices: Atom) -> list[Atom]:
-            own = {k: wrap(ragged(x, whole[k].shape[1:])) for k, x in zip(arrays, slices, strict=True)}
+            own = {k: wrap(ragged(x, batched[k].shape[1:])) for k, x in zip(arrays, slices, strict=True)}
             given = structure.unflatten(own.get(k, x) for k, x in enumerate(leaves))
             results.append(Flat.of(capture.call(f, *given, **kwargs)).leaving())
             updated.extend(k for k, x in own.items() if x.cell.version)
             return results[0].padded + [padded(own[k].atom) for k in updated]
 
         size = reduced(size if type(size) is not Size or size > 0 else int(size))
-        whole = {k: ops.move_axis(x.atom, axes[k], 0) for k, x in arrays.items()}
+        batched = {k: ops.move_axis(x.atom, axes[k], 0) for k, x in arrays.items()}
         lanes = capacity(size)
-        outputs, has_lanes = over_lanes(lanes, lane, [_all_valid(x, size) for x in whole.values()])
+        outputs, has_lanes = over_lanes(lanes, lane, [_all_valid(x, size) for x in batched.values()])
         (result,) = results
-        shapes = [x.shape for x in result.numbers] + [whole[k].shape[1:] for k in updated]
+        shapes = [x.shape for x in result.numbers] + [batched[k].shape[1:] for k in updated]
         pairs = zip(with_batch(lanes, has_lanes, outputs), shapes, strict=True)
         values, written = split(
             [ragged(trimmed(x, (size,)), (size, *shape)) for x, shape in pairs], len(result.numbers)

@@ -69,7 +69,7 @@ def scan(
     outputs: list[Flat] = []
 
     def step(carry: Any, control: list[Atom], slices: list[Atom]) -> tuple[Any, list[Atom], list[Atom]]:
-        slices = [ops.gather(x, control, [0]) for x in whole] if control else slices
+        slices = [ops.gather(x, control, [0]) for x in arrays] if control else slices
         given = [wrap(ragged(atom, x.shape[1:])) for atom, x in zip(slices, rows.numbers, strict=True)]
         for x in given:
             x.cell.read_only = True
@@ -77,7 +77,7 @@ def scan(
         outputs[:] = [Flat.of(y, with_bools=True).leaving()]
         return carry, [i + (-1 if reverse else 1) for i in control], outputs[0].padded
 
-    used, whole = [f, *rows.statics], rows.padded
+    used, arrays = [f, *rows.statics], rows.padded
     if type(count := reduced(count)) is Size:  # a counter picks the rows
         first, steps = [as_atom(count - 1 if reverse else 0)], as_atom(count)
         carry, ys = traced_loop(used, step, init, lambda _: first, (), steps, bool(reverse))

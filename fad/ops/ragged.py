@@ -262,7 +262,7 @@ class Put(Sized):
 
 def _apart_from(lowering: Lowering, base: Array, value: Array, place: Expr | None) -> Array:
     """`value`, with copies of what it reads of `base` but the `place` that it goes to. A row is copied only once."""
-    copies = {}
+    copies: dict[Expr, Expr] = {}
     for load in value.expr.loads:
         if load.buffer in base.expr.buffers and load is not place:
             shape = tuple(axis.extent if axis in load.axes else 1 for axis in placeholders(value.shape))

@@ -228,7 +228,7 @@ def capacity(n: Extent) -> int:
     return max(bounds(n)[1], 0) if type(n) is Size else n
 
 
-def capacities(shape: Shape) -> Shape:
+def capacities(shape: Iterable[Extent]) -> Shape:
     return tuple(map(capacity, shape))
 
 
@@ -248,6 +248,10 @@ def as_atom(n: Extent) -> Atom:
 
 def varies(shape: Iterable[Extent]) -> bool:
     return Size in map(type, shape)
+
+
+def sizes_in(shape: Iterable[Extent]) -> list[Size]:
+    return [n for n in shape if type(n) is Size]
 
 
 def is_same(first: Extent, second: Extent) -> bool:
@@ -300,7 +304,7 @@ class Ragged(Atom):
     def __init__(self, padded: Atom, shape: Shape) -> None:
         self.padded, self.type = padded, Type(shape, padded.dtype)
         self.in_place: Any = None  # see fad.trace.sizes.selection
-        self.depth = max(0, padded.depth, *(n.depth for n in shape if type(n) is Size))
+        self.depth = max(0, padded.depth, *(n.depth for n in sizes_in(shape)))
 
     @property
     def operands(self) -> tuple[Atom, ...]:
@@ -328,7 +332,7 @@ def settled(x: Atom) -> Atom:
     """`x` with what guards have since found out about its lengths."""
     if type(x) is not Ragged:
         return x
-    is_open = all(symbol.low < symbol.high for n in x.shape if type(n) is Size for symbol in n.symbols)
+    is_open = all(symbol.low < symbol.high for n in sizes_in(x.shape) for symbol in n.symbols)
     return x if is_open and capacities(x.shape) == x.padded.shape else ragged(x.padded, x.shape)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from fad import tree
 from fad.ops.movement import or_zeros
 from fad.tape import Atom, Maybe, current
-from fad.tape.sizes import Size, exact, padded, ragged, varies
+from fad.tape.sizes import exact, padded, ragged, sizes_in, varies
 from fad.trace.leaves import as_host
 from fad.trace.lifting import lift, wrap
 from fad.trace.sizes.padding import fit
@@ -97,7 +97,7 @@ class Flat:
 
     def leaving(self) -> Flat:
         """For the results of a sub-tape. A size that only the sub-tape knows has to be exact."""
-        for n in (n for number in self.numbers for n in number.shape if type(n) is Size):
+        for n in (n for number in self.numbers for n in sizes_in(number.shape)):
             if any(symbol.scope is current() or not symbol.scope.is_open for symbol in n.symbols):
                 operator.index(n)
         return self

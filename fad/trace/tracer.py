@@ -21,7 +21,7 @@ from fad import versions
 from fad.errors import DTypeError, UnsupportedAttributeError, UnsupportedError
 from fad.ops import table
 from fad.tape import Atom, Shape, Type
-from fad.tape.sizes import Ragged, settled, varies
+from fad.tape.sizes import Ragged, capacities, settled, varies
 from fad.tape.types import Typed
 from fad.trace.decisions import decision
 from fad.trace.trace import active_trace, this_trace
@@ -118,9 +118,13 @@ class Tracer(Typed):
         order = np.argsort([-abs(stride) for stride in self.strides], kind="stable")
         return self.as_plain(value.transpose(order).copy().transpose(np.argsort(order)).copy("K"))
 
-    def blank(self) -> Any:
-        """A plain value of this type, shape and dtype, for questions about those."""
-        return self.as_plain(np.broadcast_to(np.zeros((), self.dtype), self.shape))
+    def blank(self, of_any_length: bool = False) -> Any:
+        """A plain value of this type, shape and dtype, for questions about those. A size at run time gets a guard,
+        unless the question is not about it.
+        """
+        return self.as_plain(
+            np.broadcast_to(np.zeros((), self.dtype), capacities(self.shape) if of_any_length else self.shape)
+        )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "__call__":

@@ -56,7 +56,9 @@ def own_lengths(op: Sized, inputs: Sequence[Atom], others: Sequence[Length | Non
 
 class _Survey:
     def __init__(self, equations: Sequence[Equation], uses_fills: bool) -> None:
-        self.producers = {var: e for e in equations for var in e.outputs} if uses_fills else {}
+        self.producers: dict[Atom, Equation] = (
+            {var: e for e in equations for var in e.outputs} if uses_fills else {}
+        )
 
     def filled(self, x: Atom, fill: object) -> Lengths:
         """The lengths beyond which `x` is known to hold `fill`."""
@@ -128,7 +130,7 @@ def used_lengths(
     survey = _Survey(equations, uses_fills)
     found: dict[Atom, Lengths] = {atom: (None,) * atom.ndim for atom in outputs}
     for equation in reversed(equations):
-        op, wanted = equation.op, ()
+        op, wanted = equation.op, Lengths()
         for var in equation.outputs[:1]:
             wanted = found.get(var, (None,) * var.ndim)
             if isinstance(op, Take | Argument) or (isinstance(op, Trim) and op.fill is None):

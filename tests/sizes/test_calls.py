@@ -225,3 +225,8 @@ def test_a_sum_over_a_selection_moves_nothing_together():
         gradient = fad.grad(loss, backend="numpy")(w, x)
     logs = np.log(x[4:])
     np.testing.assert_allclose(gradient, (x[4:, 1] / np.linalg.norm(logs * w, axis=1)) @ logs**2 * w / 5)
+
+
+def test_a_length_is_returned_as_a_python_int():
+    count, (rows,) = fad.jit(lambda x: (len(x[x > 1]), x[x > 2].shape), backend="numpy")(np.arange(6))
+    assert (type(count), count, type(rows), rows) == (int, 4, int, 3)

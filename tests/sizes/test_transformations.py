@@ -51,7 +51,7 @@ def recurrent(w, x):
 
 def convolved(w, x):
     images = nn.conv2d(x.reshape(-1, 1, 2, 4), w[:4, :4].reshape(4, 1, 2, 2), w[0, :4], padding=1)
-    return images.sum((1, 2, 3)) + np.convolve(x[:, 0], w[0, :3], "same")
+    return nn.max_pool2d(images, 2).sum((1, 2, 3)) + np.convolve(x[:, 0], w[0, :3], "same")
 
 
 def rearranged(w, x):

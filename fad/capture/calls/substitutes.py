@@ -90,7 +90,7 @@ def _blank(watcher: Watcher, value: Any) -> Any:
     value = undecided.decided(value)
     if type(value) is Labelled:
         value = frames.unlabelled(watcher, value)
-    return value.blank() if type(value) is Tracer else value
+    return value.blank(of_any_length=True) if type(value) is Tracer else value
 
 
 def _question(ask: Callable[..., Any], watcher: Watcher, /, *args: Any, **kwargs: Any) -> Any:

@@ -25,7 +25,7 @@ from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.window import along
 from fad.tape import INDEX, Atom, constant
-from fad.tape.sizes import Size
+from fad.tape.sizes import Size, varies
 from fad.trace.lifting import Array, atom
 from fad.trace.tracer import FUNCTIONS
 
@@ -87,7 +87,7 @@ def repeat(a: Array, repeats: Any, axis: Any = None) -> Atom:
     x, axis = along_one_axis(a, axis)
     before, n, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     counts = guarded(repeats, "the number of repeats")
-    if type(counts) is int and counts > 0 and type(n) is Size:
+    if type(counts) is int and counts > 0 and varies([n]):
         spread = ops.broadcast(ops.reshape(x, (*before, n, 1, *after)), (*before, n, counts, *after))
         return ops.reshape(spread, (*before, n * counts, *after))
     with numpy_errors():

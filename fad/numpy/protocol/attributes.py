@@ -164,7 +164,7 @@ implements(np.shares_memory, np.may_share_memory)(_shares_memory)
 
 def _about_dtypes(function: Any) -> Any:
     return lambda *arguments, **options: function(
-        *(x.blank() if isinstance(x, Tracer) else x for x in arguments), **options
+        *(x.blank(of_any_length=True) if isinstance(x, Tracer) else x for x in arguments), **options
     )
 
 

@@ -12,7 +12,7 @@ from fad import ops
 from fad.errors import ArgumentError, DTypeError, FadError
 from fad.numpy.protocol.core import as_extent
 from fad.tape import FLOAT, INDEX, Shape, Type
-from fad.tape.sizes import Size
+from fad.tape.sizes import Extent, Size
 from fad.trace.leaves import as_host
 from fad.trace.lifting import has_tracer, is_weak, lift, wrap
 from fad.trace.trace import require
@@ -78,7 +78,7 @@ def whole(value: Any, name: str, least: int | None = None) -> int:
     return found
 
 
-def extent(value: Any, name: str, least: int | None = None) -> int:
+def extent(value: Any, name: str, least: int | None = None) -> Extent:
     """Like `whole`, but a length that varies stays a size at run time."""
     size = as_extent(value) if isinstance(value, Tracer) and value.type == Type((), INDEX) else value
     return size if type(size) is Size and (least is None or size >= least) else whole(size, name, least)

@@ -68,7 +68,7 @@ def _is_pythons(operands: tuple[Any, ...]) -> bool:
     is_complex = is_weak(first) and (
         first.dtype.kind == "c" if isinstance(first, Tracer) else type(first) is complex
     )
-    return is_complex and isinstance(lift(last).blank(), float)
+    return is_complex and isinstance(lift(last).blank(of_any_length=True), float)
 
 
 def is_masked(x: Any) -> bool:

@@ -104,7 +104,9 @@ class Results:
         if keep_arguments and id(node) in self._signature.names:
             return self._signature.names[id(node)]
         if isinstance(node, Tracer | np.ndarray | Size):
-            return self._result(lift(node))
+            x = lift(node)
+            is_length = x.kind is Kind.NUMBER and this_trace().sizes.is_from_a_length(x.atom)
+            return self._result(x) + ".item()" * is_length  # as it is where the length is fixed
         if isinstance(node, Spendable):
             node._check_owned()
             arrays = listed([self.build(array) for array in node._arrays])

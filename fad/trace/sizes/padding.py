@@ -25,6 +25,7 @@ from fad.ops.elementwise import Pointwise
 from fad.ops.gather import Gather, Scatter
 from fad.ops.movement import Broadcast, Iota, Mark, Reshape, Transpose
 from fad.ops.notice import Notice
+from fad.ops.pooling import Pool
 from fad.ops.ragged import Put, Take, Trim
 from fad.ops.reduce import Cumulate, Reduce
 from fad.ops.softmax import Anchored, Sloped
@@ -46,6 +47,7 @@ from fad.tape.sizes import (
     ragged,
     reduced,
     settled,
+    sizes_in,
     varies,
 )
 from fad.trace.sizes.selection import with_in_place
@@ -124,8 +126,7 @@ def trimmed(data: Atom, shape: Shape, among: Iterable[int] | None = None, fill: 
 
 def _make_room(shape: Shape, *operands: Atom) -> None:
     """For a result that may be far larger than its operands."""
-    size = next((n for n in shape if type(n) is Size), None)
-    if size is not None:
+    for size in sizes_in(shape)[:1]:
         size.judge.narrow(shape, max(padded(x).size for x in operands))
 
 
@@ -178,18 +179,19 @@ def _broadcast(op: Broadcast, x: Atom) -> Atom:
 def _reshape(op: Reshape, x: Atom) -> Atom:
     """Elements keep their places if, among the axes that change, only the first has slack. Else they are moved."""
     old, new = ([n for n in shape if not is_same(n, 1)] for shape in (x.shape, op.shape))
-    front, back = [], []
+    front: list[Extent] = []
+    back: list[Extent] = []
     while old and new and is_same(old[0], new[0]):
         front.append((old.pop(0), new.pop(0))[0])
     while old and new and is_same(old[-1], new[-1]):
         back.insert(0, (old.pop(), new.pop())[0])
     data = ops.reshape(padded(x), capacities((*front, *old, *back)))
     if not (varies(old[1:]) or varies(new[1:])):
-        flat = [capacities(front) + (math.prod(capacities(tuple(s))),) + capacities(back) for s in (old, new)]
+        flat = [capacities(front) + (math.prod(capacities(s)),) + capacities(back) for s in (old, new)]
         return ragged(ops.reshape(fit(ops.reshape(data, flat[0]), flat[1]), capacities(op.shape)), op.shape)
-    old, new = old or [1], tuple(new or [1])
-    place = sum(ops.iota(new, d) * stride for d, stride in enumerate(row_major(new)))
-    indices = []
+    old, new = old or [1], new or [1]
+    place = functools.reduce(table.add, (ops.iota(tuple(new), d) * n for d, n in enumerate(row_major(new))))
+    indices: list[Atom] = []
     for extent in old[:0:-1]:
         divisor = table.maximum(as_atom(extent), 1)
         indices.insert(0, table.remainder(place, divisor))
@@ -257,6 +259,16 @@ def _convolution(op: Convolution, x: Atom, weight: Atom, *total: Atom) -> Atom |
     data = trimmed(padded(x), x.shape, fill=0)
     result = op(data, weight, *(fit(y, (x.shape[0], *y.shape[1:])) for y in total))
     return ragged(trimmed(result, x.shape[:1]), (x.shape[0], *result.shape[1:]))
+
+
+@rule(Pool)
+def _pool(op: Pool, *inputs: Atom) -> list[Atom] | None:
+    """For a batch whose size varies."""
+    front = common(*(x.shape[:-2] for x in inputs))
+    if any(varies(x.shape[-2:]) for x in inputs):
+        return None
+    results = emit(op, *(fit(x, front + x.shape[-2:]) for x in inputs))
+    return [ragged(y, front + y.shape[-2:]) for y in results]
 
 
 def _others(shape: Shape, axes: Sequence[int]) -> Shape:

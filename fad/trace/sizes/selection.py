@@ -75,7 +75,7 @@ def with_in_place(op: Primitive, inputs: Sequence[Atom], result: Atom) -> Atom:
         operands = [x.in_place.values if x.in_place else _repeated(x, mask, values.shape) for x in ragged]
         if len(operands) < len(inputs) or not all(operands):
             return result
-        (values,) = emit(op, *operands)
+        (values,) = emit(op, *filter(None, operands))
     else:
         return result
     if type(result) is Ragged:

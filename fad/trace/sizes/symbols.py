@@ -13,7 +13,18 @@ from fad import ops
 from fad.errors import IndexingError, ShapeError, Source, UnsupportedError, user_source
 from fad.ops import table
 from fad.tape import INDEX, Atom, Shape, current
-from fad.tape.sizes import Extent, Size, Symbol, as_atom, bounds, capacities, capacity, of_symbol, reduced
+from fad.tape.sizes import (
+    Extent,
+    Size,
+    Symbol,
+    as_atom,
+    bounds,
+    capacities,
+    capacity,
+    of_symbol,
+    reduced,
+    sizes_in,
+)
 from fad.trace.sizes.padding import emit_padded
 
 if TYPE_CHECKING:
@@ -112,6 +123,9 @@ class Sizes:
         self.fixed_at.setdefault(line, []).extend(int(self.trace.peek(x)) for x in atoms)
         return False
 
+    def is_from_a_length(self, atom: Atom) -> bool:
+        return any(self._behind(atom))
+
     def _behind(self, atom: Atom) -> Iterator[Symbol]:
         """The symbols that a number is computed from."""
         level = {atom}
@@ -150,7 +164,7 @@ class Sizes:
         """Before an array is made whose capacity may be far more than any run needs, such as all pairs of a few."""
         if math.prod(capacities(shape)) <= max(_ROOMY, 4 * operand):
             return
-        for symbol in dict.fromkeys(s for n in shape if type(n) is Size for s in n.symbols):
+        for symbol in dict.fromkeys(s for n in sizes_in(shape) for s in n.symbols):
             if symbol.atom.depth <= 0 and symbol.high > 4 * int(self.trace.peek(symbol.atom)):
                 self._bracket(symbol, "a bound of an array's length", headroom=2)
         if math.prod(capacities(shape)) > max(_MOST_ROOM, operand):
