@@ -173,8 +173,12 @@ def cavity(rng, size):
             pressure(p, b, h)
             un, vn = u.copy(), v.copy()
             for new, old, slope in ((u, un, ddx(p)), (v, vn, ddy(p))):
-                lap = (old[1:-1, 2:] + old[1:-1, :-2] + old[2:, 1:-1] + old[:-2, 1:-1] - 4 * old[inner]) / h**2
-                new[inner] = old[inner] + dt * (nu * lap - un[inner] * ddx(old) - vn[inner] * ddy(old) - slope)
+                lap = (
+                    old[1:-1, 2:] + old[1:-1, :-2] + old[2:, 1:-1] + old[:-2, 1:-1] - 4 * old[inner]
+                ) / h**2
+                new[inner] = old[inner] + dt * (
+                    nu * lap - un[inner] * ddx(old) - vn[inner] * ddy(old) - slope
+                )
             u[-1, :] = lid
         return 0.5 * np.sum(u[inner] ** 2 + v[inner] ** 2)
 

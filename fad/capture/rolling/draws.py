@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import math
-from collections.abc import Iterator, Sequence
+import random
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +41,7 @@ class _Draw:
     kwargs: dict[str, Any]
     table: (
         np.ndarray
-    )  # a row for each time that it is reached, which is filled once the outermost loop is rolled
+    )  # a row for each time that it is reached, which is filled before the outermost loop is emitted
     count: int
     done: int = 0
 
@@ -95,13 +98,30 @@ def _make(entries: Sequence[Any]) -> None:
                 _make(entry[1])
 
 
-def finish(watcher: Watcher, inner: Scope) -> None:
-    if not inner.draws:
-        return
-    entry = inner.least, inner.draws
-    if around := scope():
+def _rewinder(generator: Any) -> Callable[[], None]:
+    if isinstance(generator, np.random.Generator):
+        return functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if isinstance(generator, random.Random):
+        return functools.partial(generator.setstate, generator.getstate())
+    return functools.partial(generator.set_state, generator.get_state(legacy=False))
+
+
+@contextlib.contextmanager
+def drawn(watcher: Watcher, inner: Scope) -> Iterator[None]:
+    """Around the emission of a loop, which may run it to learn a length. A loop that is given up has drawn nothing."""
+    entry, around = (inner.least, inner.draws), scope()
+    with contextlib.ExitStack() as undo:
+        if inner.draws and not around:
+            for x in _each([entry]):
+                undo.callback(_rewinder(x.function.__self__))
+            _fill(watcher, entry)
+        yield
+        undo.pop_all()
+    if inner.draws and around:
         around.draws.append(entry)
-        return
+
+
+def _fill(watcher: Watcher, entry: Any) -> None:
     each = list(_each([entry]))
     if any(id(x.function.__self__) not in watcher.seeded for x in each):
         watcher.only_this_call("it draws from a random generator that it did not seed itself")

@@ -258,7 +258,7 @@ class Roll:
         ]
         fed = [*range(len(step.given)), *range(len(types), len(types) + len(step.cells))]
         start = len(current().equations)
-        with at(self.source):
+        with at(self.source), draws.drawn(watcher, trial.scope):
             results = self._loop(
                 trial.scope, init, fed, after, None if is_whole and goes_on is TRUE else goes_on
             )
@@ -360,7 +360,6 @@ class Roll:
         steps = _GUESSED_STEPS if math.isinf(self.most) else self.most
         self.rolling.verdicts.append(Verdict(self.source, None, self.count))
         trial.keep()
-        draws.finish(self.watcher, inner)
         if not scope():
             self.rolling.catches |= self.watcher.trace.is_inside_try()
         self.rolling.note_rolled(self.source, steps * (len(inner.equations) + inner.work))

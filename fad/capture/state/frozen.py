@@ -81,9 +81,7 @@ def _holds_data(value: Any, names: set[str]) -> bool:
 
 def _recorded(result: Any) -> dict[str, Any]:
     blocks = getattr(result.type_annotation, "blocks", {}).values()
-    sources: Iterator[Any] = (
-        getattr(statement, "value", None) for block in blocks for statement in block.body
-    )
+    sources: Iterator[Any] = (vars(statement).get("value") for block in blocks for statement in block.body)
     return {x.name: x.value for x in sources if type(x).__name__ in ("Global", "FreeVar")}
 
 

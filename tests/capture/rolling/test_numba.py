@@ -31,6 +31,22 @@ def test_prange():
     assert_like(f)
 
 
+def test_a_parallel_function_that_numba_has_compiled():
+    gain = 0.5
+
+    @numba.njit(parallel=True)
+    def f(x):
+        y = np.zeros(len(x))
+        for i in numba.prange(len(x)):
+            y[i] = np.sin(gain * x[i])
+        return np.sum(y * x)
+
+    f(X)
+    assert_like(f)
+    gain = 2.0  # numba keeps the old one
+    assert_like(f, X[:50])
+
+
 @jitclass([("level", numba.float64), ("steps", numba.int64), ("trail", numba.float64[:])])
 class Filter:
     def __init__(self, level):
