@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fad import ops
+from fad.api.sparse_jacobians import sparse_jacobian_of
 from fad.errors import DTypeError
 from fad.ops.complex.parts import conj
 from fad.ops.movement import or_zeros, with_batch
@@ -129,6 +130,12 @@ def _last(x: Atom, count: int) -> Atom:
     return ops.transpose(x, [*range(count, x.ndim), *range(count)])
 
 
+def _transformation(argnums: Argnums, has_aux: bool, mode: str, holomorphic: bool, sparse: bool) -> Callable[..., Function]:
+    if sparse:
+        return functools.partial(sparse_jacobian_of, checked_argnums(argnums), has_aux, mode)
+    return functools.partial(jacobian_of, checked_argnums(argnums), has_aux, mode, holomorphic=holomorphic)
+
+
 @typed.as_a(typed.Jacobian)
 @decorator
 def jacfwd(
@@ -138,16 +145,13 @@ def jacfwd(
     *,
     backend: str | None = None,
     holomorphic: bool = False,
+    sparse: bool = False,
 ) -> Compiled:
     """The Jacobian of `f` by forward mode, compiled. It has the result's axes and tree, then the argument's.
 
     A function from complex numbers to complex numbers has one only if `holomorphic` promises that it is.
     """
-    return Compiled(
-        f,
-        functools.partial(jacobian_of, checked_argnums(argnums), has_aux, "forward", holomorphic=holomorphic),
-        backend,
-    )
+    return Compiled(f, _transformation(argnums, has_aux, "forward", holomorphic, sparse), backend)
 
 
 @typed.as_a(typed.Jacobian)
@@ -159,13 +163,10 @@ def jacrev(
     *,
     backend: str | None = None,
     holomorphic: bool = False,
+    sparse: bool = False,
 ) -> Compiled:
     """The same Jacobian as `jacfwd`, by reverse mode."""
-    return Compiled(
-        f,
-        functools.partial(jacobian_of, checked_argnums(argnums), has_aux, "reverse", holomorphic=holomorphic),
-        backend,
-    )
+    return Compiled(f, _transformation(argnums, has_aux, "reverse", holomorphic, sparse), backend)
 
 
 @typed.as_a(typed.Jacobian)
@@ -177,16 +178,18 @@ def jacobian(
     *,
     backend: str | None = None,
     holomorphic: bool = False,
+    sparse: bool = False,
 ) -> Compiled:
-    """`jacrev` if `f` returns fewer numbers than it takes, and else `jacfwd`."""
-    return Compiled(
-        f,
-        functools.partial(jacobian_of, checked_argnums(argnums), has_aux, "cheaper", holomorphic=holomorphic),
-        backend,
-    )
+    """`jacrev` if `f` returns fewer numbers than it takes, and else `jacfwd`.
+
+    With `sparse` it is a `scipy.sparse.csr_array`, for one array and one result, both flattened.
+    """
+    return Compiled(f, _transformation(argnums, has_aux, "cheaper", holomorphic, sparse), backend)
 
 
-def _hessian_of(argnums: Argnums, has_aux: bool, holomorphic: bool, f: Function) -> Function:
+def _hessian_of(argnums: Argnums, has_aux: bool, holomorphic: bool, sparse: bool, f: Function) -> Function:
+    if sparse:
+        return sparse_jacobian_of(argnums, has_aux, "symmetric", jacobian_of(argnums, has_aux, "reverse", f))
     gradient = jacobian_of(argnums, has_aux, "reverse", f, holomorphic)
     return jacobian_of(argnums, has_aux, "forward", gradient, holomorphic)
 
@@ -200,8 +203,9 @@ def hessian(
     *,
     backend: str | None = None,
     holomorphic: bool = False,
+    sparse: bool = False,
 ) -> Compiled:
     """The Hessian of `f`, compiled: forward mode over reverse."""
     return Compiled(
-        f, functools.partial(_hessian_of, checked_argnums(argnums), has_aux, holomorphic), backend
+        f, functools.partial(_hessian_of, checked_argnums(argnums), has_aux, holomorphic, sparse), backend
     )

@@ -31,6 +31,7 @@ from fad.capture.state.kinds import describe, is_inert
 from fad.capture.state.script import listed
 from fad.capture.state.watcher import active_watcher, running
 from fad.errors import UnsupportedError
+from fad.numpy.scipy import objects
 from fad.trace.inputs import Inputs
 from fad.trace.tracer import Tracer
 
@@ -76,7 +77,7 @@ class Capture:
         watcher = self._watcher
         self.rolling.check_copies()
         for leaf in tree.flatten(result, tree.is_sealed)[0]:
-            if not tree.is_numeric(leaf) and has_state(watcher, leaf):
+            if not (tree.is_numeric(leaf) or objects.is_traced(leaf)) and has_state(watcher, leaf):
                 watcher.only_this_call(f"it returns {describe(leaf)} that it has made")
         if any(array.tobytes() != before for array, before in (watcher.snapshots or {}).values()):
             raise UnsupportedError(

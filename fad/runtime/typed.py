@@ -59,6 +59,7 @@ class Jacobian(Protocol):
         has_aux: bool = False,
         *,
         holomorphic: bool = False,
+        sparse: bool = False,
         backend: str | None = None,
     ) -> CompiledFunction[P, Any]: ...
 
@@ -69,6 +70,7 @@ class Jacobian(Protocol):
         argnums: Argnums = 0,
         has_aux: bool = False,
         holomorphic: bool = False,
+        sparse: bool = False,
         backend: str | None = None,
     ) -> _Decorator: ...
 

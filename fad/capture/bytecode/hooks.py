@@ -13,7 +13,7 @@ import numpy as np
 from fad.capture.bytecode import lazy_imports, operators
 from fad.capture.bytecode.operators import SIMPLE
 from fad.capture.bytecode.rewrite import HOOKS, Site
-from fad.capture.calls import reflection
+from fad.capture.calls import objects, reflection
 from fad.capture.state import attributes, origins
 from fad.capture.state.attributes import special
 from fad.capture.state.holders import Holder, Items
@@ -238,4 +238,6 @@ def examined(site: Site, value: Any) -> Any:
     """An operand of a comparison or of an f-string. A search in a dict does not look at its values."""
     if (watcher := active_watcher()) and not (site.name == "CONTAINS_OP" and type(value) is dict):
         reflection.note_contents(watcher, value)
+        if type(value) not in SIMPLE and site.name == "COMPARE_OP":
+            return objects.compared(watcher, value)
     return value

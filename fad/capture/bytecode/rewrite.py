@@ -327,7 +327,9 @@ def _hooks_for(
             return [Instr("LOAD_CONST", _HOOKED_CALL)]
         case "IS_OP":
             return through(Site("identity", bool(arg)), 2)
-        case "COMPARE_OP" | "CONTAINS_OP":
+        case "COMPARE_OP":
+            return [*_replacing(Site("examined", name), 2), *_replacing(Site("examined", name), 1), item]
+        case "CONTAINS_OP":
             return [*_replacing(Site("examined"), 2), *_replacing(Site("examined", name), 1), item]
         case "FORMAT_WITH_SPEC":
             return [*_replacing(Site("examined"), 2), item]

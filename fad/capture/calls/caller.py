@@ -118,6 +118,7 @@ class Caller(Watcher):
         if (kind.__module__, kind.__name__) == ("numba.misc.special", "prange"):
             return self.callee(range)
         is_record = origin is Origin.NUMERIC and issubclass(kind, dict | tuple)  # such as OptimizeResult
+        is_record &= not origins.module_name(kind).startswith("scipy.sparse")
         return self._by_origin(kind, Origin.STRUCTURAL if origin is Origin.USER or is_record else origin)
 
     def _wrapper(self, function: Any) -> Any:

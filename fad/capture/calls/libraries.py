@@ -14,7 +14,7 @@ import numpy as np
 from numpy._globals import _CopyMode
 
 from fad import errors
-from fad.capture.calls import opaque, sparse, trusted, untraced
+from fad.capture.calls import objects, opaque, sparse, trusted, untraced
 from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
 from fad.capture.rolling import lists
@@ -55,6 +55,10 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return frames.call(watcher, function, args, kwargs, source)
     if any(map(undecided.is_undecided, given)):
         return _with_undecided(watcher, function, (args, kwargs))
+    args, refusals = objects.unwrapped(function, args), []
+    if form := objects.traced_form(watcher, function, args, kwargs):
+        with logging_refusals() as refusals, contextlib.suppress(UnsupportedError):
+            return form()
     if args and type(function) is type(np.sum):  # which may hand the work to the method of the same name
         subclasses.check_inherited(watcher, args[0], function.__name__)
     is_ufunc = type(function) is np.ufunc and function.nout == 1 and function in FUNCTIONS
@@ -63,6 +67,7 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     bound = getattr(function, "__self__", None) if inspect.isroutine(function) else function
     held = fields_of(bound) if watcher.is_owned(bound) and is_watchable(type(bound)) else ()
     found = list(inside((args, kwargs, bound, held)))
+    found += objects.held_by(watcher, found)
     watcher.refuse_stale(found)
     tracers = [item for item in found if issubclass(type(item), Tracer)]
     varies = not all(watcher.trace.is_static(tracer.atom) for tracer in tracers)
@@ -100,7 +105,10 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_traced = tracers or outside or has_callback or any(function is creator for creator in _CREATORS)
     if is_traced and (traced := _traced_form(watcher, function, bound, args)):
         ways.insert(0, by_traced_form)  # type: ignore[arg-type]
-    return _first_that_works(watcher, function, ways, tracers, (args, kwargs) if can_wait else None)
+    if refusals:
+        ways.insert(0, lambda: errors.logged_refusals().extend(refusals))  # type: ignore[arg-type]
+    arguments = (args, kwargs) if can_wait else None
+    return objects.note_made(_first_that_works(watcher, function, ways, tracers, arguments))
 
 
 def _with_undecided(watcher: Watcher, function: Any, arguments: Any) -> Any:

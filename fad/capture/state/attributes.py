@@ -35,6 +35,7 @@ from fad.capture.state.origins import Origin
 from fad.capture.state.values import canonical, mapped, plain_type
 from fad.capture.state.watcher import Watcher
 from fad.errors import UnsupportedError
+from fad.numpy.scipy import objects
 from fad.trace.tracer import ATTRIBUTES, Kind, Tracer
 
 _SETTABLE = ("data", "dtype", "strides")  # beside shape, flat, real and imag, which a tracer has too
@@ -114,6 +115,11 @@ def load(watcher: Watcher, owner: Any, name: str, site: Site | None = None) -> A
         return _of_jitclass(watcher, owner, name, site)
     if kind is types.ModuleType:
         return load_of_module(watcher, owner, name, site)
+    if objects.is_immutable(owner) and not callable(getattr(owner, name)):
+        return watcher.asked(getattr, owner, name)
+    if (check := objects.hook(objects.ON_READ, owner)) and watcher.is_owned(owner):
+        check(owner, name)
+        return load_generic(watcher, owner, name, site)
     if name == "value" and issubclass(kind, enum.Enum) and class_entry(kind, name) is vars(enum.Enum)[name]:
         name = "_value_"
     if kind is super:

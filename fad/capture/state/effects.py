@@ -18,6 +18,7 @@ from fad.capture.state.script import listed
 from fad.capture.state.watcher import Watcher
 from fad.errors import Source, UnsupportedError
 from fad.numpy.protocol import steps
+from fad.numpy.scipy import objects
 from fad.ops import table
 from fad.trace.lifting import wrap
 from fad.trace.tracer import Kind, Tracer
@@ -155,6 +156,11 @@ class Replay:
         is_object = (
             id(value) in watcher.owned and kinds.is_watchable(kind) and origins.of(kind) is not Origin.NUMERIC
         )
+        if id(value) in watcher.owned and objects.is_traced(value):
+            name, fields = f"m{len(self._made)}", kinds.fields_of(value)
+            self._made[id(value)] = value, name
+            self.lines.append(f"{name} = {constant(objects.plain)}({constant(kind)}, {self.build(fields)})")
+            return name
         if is_object or kind in (*CONTAINERS, Tracer) or kinds.is_buffer(value):
             name = f"m{len(self._made)}"
             self._made[id(value)] = value, name

@@ -21,6 +21,7 @@ import numpy as np
 from fad.capture.state import jitclasses, origins
 from fad.capture.state.origins import Origin
 from fad.errors import UnsupportedError
+from fad.numpy.scipy import objects
 from fad.tape.dtypes import is_supported
 from fad.trace.spendable import Spendable
 from fad.trace.tracer import Tracer
@@ -63,6 +64,8 @@ def is_inert(value: Any) -> bool:
     if issubclass(kind, _VALUES + _MARKERS + _CODE + _SERVICES) or kind is object or origin is Origin.FAD:
         return kind is not np.void  # which is a view of a record
     if (kind.__module__, kind.__name__) == ("uarray", "_Function"):  # those of scipy.fft
+        return True
+    if objects.is_immutable(value):
         return True
     if origin is Origin.USER or kind is decimal.Context:
         return False

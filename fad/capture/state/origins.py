@@ -104,6 +104,8 @@ def _module_of_class(kind: type) -> str:
     name = type.__getattribute__(kind, "__module__")
     if type(name) is not str:
         return "_cython"
+    if name == "builtins" and kind.__name__ == "SuperLU" and not is_mutable(kind):  # which names no module
+        return "scipy.sparse.linalg"
     # A class that is made by `exec` or by a factory may claim a module that has never heard of it.
     if name in ("builtins", "types", "abc") and is_mutable(kind):
         return name if vars(sys.modules[name]).get(kind.__name__) is kind else "__main__"

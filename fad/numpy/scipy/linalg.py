@@ -16,7 +16,7 @@ from fad.numpy.linalg.exponential import exponential
 from fad.numpy.linalg.solvers import apply_solver, cholesky_factor, matrices, require_regular, rounded
 from fad.numpy.protocol.core import as_array, common_shape, promoted
 from fad.numpy.protocol.registry import implements
-from fad.numpy.scipy import matrix_functions  # noqa: F401
+from fad.numpy.scipy import banded, matrix_functions  # noqa: F401
 from fad.numpy.scipy.dtypes import with_lapack_dtypes
 from fad.ops import table
 from fad.ops.complex.parts import conj, partwise

@@ -14,6 +14,7 @@ from fad.numpy.maths import fourier
 from fad.numpy.protocol.core import as_array, as_inexact, axis_number, axis_numbers, numpy_errors
 from fad.numpy.protocol.operands import choice
 from fad.numpy.protocol.registry import implements
+from fad.numpy.scipy import filters  # noqa: F401
 from fad.numpy.scipy.fft import plain
 from fad.trace.lifting import Array, wrap
 from fad.trace.tracer import REWRITE

@@ -13,6 +13,7 @@ from fad.errors import ArgumentError, ShapeError, UnsupportedError
 from fad.numpy.linalg.norms import norm
 from fad.numpy.protocol.core import doubles, is_fixed
 from fad.numpy.protocol.registry import implements
+from fad.numpy.scipy import neighbours, rotations  # noqa: F401
 from fad.ops import table
 from fad.ops.linalg.matrices import diagonal, swap
 from fad.tape import Atom, Shape, Type, constant, full

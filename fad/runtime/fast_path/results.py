@@ -10,8 +10,10 @@ import numpy as np
 from fad import tree
 from fad.capture.pandas.labelled import Labelled
 from fad.capture.state.script import listed
+from fad.capture.state.kinds import fields_of
 from fad.errors import Source, UnsupportedError
 from fad.numpy.protocol.operators import is_masked
+from fad.numpy.scipy import objects
 from fad.runtime.fast_path.signature import Signature, contents, instance
 from fad.tape.sizes import Size, as_atom, padded, varies
 from fad.trace.lifting import lift, wrap
@@ -115,6 +117,10 @@ class Results:
         if kind is Labelled:
             this_trace().only_this_call(f"it returns a {node.plain_type.__name__}")
             return script.constant(node.plain(to_show=True))
+        if objects.is_traced(node):
+            return f"{script.constant(objects.plain)}({script.constant(kind)}, {self.build(fields_of(node))})"
+        if kind in objects.ARRAYS:
+            return f"{self.build(objects.ARRAYS[kind](node))}.view({script.constant(node.plain_type)})"
         if is_masked(node):
             raise UnsupportedError("fad cannot return a masked array.", "Return its .filled(value) instead.")
         if tree.children(node)[1].is_leaf():

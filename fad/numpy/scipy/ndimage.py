@@ -1,0 +1,213 @@
+"""scipy.ndimage's linear filters and its spline interpolation. As in SciPy, sums are taken in double precision."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+
+from fad.numpy.protocol.core import axis_numbers
+from fad.numpy.scipy.objects import doubles, fixed, form, fresh, operand, refuse, refuse_options
+from fad.numpy.scipy.sparse.solvers import solve_entries
+from fad.numpy.scipy.windows import correlated, padded, weighted
+from fad.trace.lifting import writable
+from fad.trace.tracer import Tracer
+
+_PADDING = {
+    "reflect": "symmetric", "grid-mirror": "symmetric", "mirror": "reflect", "nearest": "edge",
+    "wrap": "wrap", "grid-wrap": "wrap", "constant": "constant", "grid-constant": "constant",
+}  # fmt: skip
+_DATA = ("input", "weights", "sigma", "cval", "coordinates")  # the arguments that may be differentiated
+_MARGIN = 12  # what SciPy adds to an image whose extension has no exact spline
+_DENSE = 128  # up to this length, a spline's coefficients are one matrix product
+
+
+def _image_form(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """SciPy checks the call on one pixel. The body gets every argument by name, and need not serve `output`."""
+
+    def traced(function: Any, body: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        given, name = bound.arguments, f"scipy.ndimage.{function.__name__}"
+        output, extra = given.pop("output"), given.pop("kwargs", {})
+        given = {key: operand(x) if key in _DATA else fixed(x, f"`{key}`") for key, x in (given | extra).items()}
+        small = {key: np.ones(*x.type) if key in _DATA else x for key, x in given.items()}
+        small.update({key: small[key][()] for key in ("sigma", "cval") if key in small})
+        small["input"] = np.ones((1,) * given["input"].ndim, given["input"].dtype)
+        if "coordinates" in small:
+            small["coordinates"] = small["coordinates"][(slice(None), *[slice(1)] * (given["coordinates"].ndim - 1))]
+        is_array = isinstance(output, Tracer | np.ndarray)
+        dtype = function(**small, output=output.dtype if is_array else output).dtype
+        if dtype.kind not in "fc":
+            refuse(f"{name} with a result of {dtype}", "Convert the image to floats first.")
+        result = fresh(body(doubles(given.pop("input")), **given).astype(dtype))
+        if is_array:
+            writable(output)[...] = result
+        return output if is_array else result
+
+    def register(body: Callable[..., Any]) -> Callable[..., Any]:
+        for function in functions:
+            form(function)(functools.partial(traced, function, body))
+        return body
+
+    return register
+
+
+def _by_axis(x: Any, axes: Any, *settings: Any) -> Iterator[tuple[Any, ...]]:
+    """Each setting is one for all axes, or a sequence."""
+    chosen = axis_numbers(axes, x.ndim)
+    each = lambda s: list(s) if isinstance(s, list | tuple) or getattr(s, "ndim", 0) else [s] * len(chosen)
+    return zip(chosen, *map(each, settings), strict=True)
+
+
+def _slide(x: Any, weights: Any, axes: Sequence[int], origins: Sequence[int], mode: str, cval: Any) -> Any:
+    shape, widths = [1] * x.ndim, [(0, 0)] * x.ndim
+    for axis, n, origin in zip(axes, weights.shape, origins, strict=True):
+        shape[axis], widths[axis] = n, (n // 2 + origin, (n - 1) // 2 - origin)
+    dtype = np.result_type(x.dtype, weights.dtype)
+    return correlated(padded(x.astype(dtype), widths, _PADDING[mode], cval), weights.reshape(shape).astype(dtype))
+
+
+def _along(x: Any, weights: Any, axis: int, mode: str, cval: Any, origin: int = 0) -> Any:
+    return _slide(x, operand(weights), [axis % x.ndim], [origin], mode, cval)
+
+
+@_image_form(ndimage.correlate)
+def correlate(x: Any, weights: Any, mode: str, cval: Any, origin: Any, axes: Any, is_flipped: bool = False) -> Any:
+    chosen, origins = zip(*_by_axis(x, axes, origin), strict=True)
+    refuse_options("an image filter", axes=list(chosen) != sorted(chosen))
+    if is_flipped:
+        origins = tuple(n % 2 - 1 - shift for n, shift in zip(weights.shape, origins, strict=True))
+    return _slide(x, np.flip(weights) if is_flipped else weights.conj(), chosen, origins, mode, cval)
+
+
+_image_form(ndimage.convolve)(functools.partial(correlate, is_flipped=True))
+_image_form(ndimage.correlate1d)(lambda x, axis, **rest: correlate(x, axes=axis, **rest))
+_image_form(ndimage.convolve1d)(lambda x, axis, **rest: correlate(x, axes=axis, is_flipped=True, **rest))
+
+
+def _gaussian_weights(sigma: Any, order: int, radius: int) -> Any:
+    """A derivative of the bell is a Hermite polynomial times the bell."""
+    u = np.arange(radius, -radius - 1.0, -1) / sigma
+    bell, polynomials = np.exp(-0.5 * u * u), [0.0, 1.0]
+    for k in range(order):
+        polynomials.append(u * polynomials[-1] - k * polynomials[-2])
+    return polynomials[-1] * (-1 / sigma) ** order * bell / np.sum(bell)
+
+
+@_image_form(ndimage.gaussian_filter)
+def gaussian_filter(x: Any, sigma: Any, mode: Any, cval: Any, axes: Any, order: Any = 0, truncate: Any = 4.0, radius: Any = None) -> Any:
+    for axis, width, degree, edge, reach in _by_axis(x, axes, doubles(sigma), order, mode, radius):
+        if reach is None:
+            reach = int(fixed(np.trunc(truncate * width + 0.5).astype(int), "the radius of a Gaussian filter, unless it is given,"))
+        if (reach or degree) and (width.atom.fill is None or width.atom.fill > 1e-15):
+            is_sharp = width <= 1e-15
+            weights = _gaussian_weights(np.where(is_sharp, 1.0, width), degree, reach)
+            x = _along(x, np.where(is_sharp, np.arange(-reach, reach + 1) == 0, weights), axis, edge, cval)
+    return x
+
+
+_image_form(ndimage.gaussian_filter1d)(lambda x, axis, **rest: gaussian_filter(x, axes=axis, **rest))
+
+
+@_image_form(ndimage.uniform_filter)
+def uniform_filter(x: Any, size: Any, mode: Any, cval: Any, origin: Any, axes: Any) -> Any:
+    for axis, n, edge, shift in _by_axis(x, axes, size, mode, origin):
+        x = _along(x, np.ones(int(n)), axis, edge, cval, shift) / int(n) if n > 1 else x
+    return x
+
+
+_image_form(ndimage.uniform_filter1d)(lambda x, axis, **rest: uniform_filter(x, axes=axis, **rest))
+
+
+@_image_form(ndimage.laplace)
+def laplace(x: Any, mode: Any, cval: Any, axes: Any) -> Any:
+    terms = [_along(x, [1, -2, 1], axis, edge, cval) for axis, edge in _by_axis(x, axes, mode)]
+    return sum(terms[1:], terms[0]) if terms else x
+
+
+def _edges(smoothing: list[int], x: Any, axis: int, mode: Any, cval: Any) -> Any:
+    for d, edge in sorted(_by_axis(x, None, mode), key=lambda pair: pair[0] != axis % x.ndim):
+        x = _along(x, [-1, 0, 1] if d == axis % x.ndim else smoothing, d, edge, cval)
+    return x
+
+
+_image_form(ndimage.sobel)(functools.partial(_edges, [1, 2, 1]))
+_image_form(ndimage.prewitt)(functools.partial(_edges, [1, 1, 1]))
+
+
+# ---- Interpolation
+
+
+def _folded(t: Any, n: int, mode: str) -> Any:
+    """Positions, whole or not, brought into an axis by its symmetry."""
+    if mode == "nearest" or n == 1:
+        return np.where(t < 0, 0, np.where(t > n - 1, n - 1, t))
+    if mode in ("wrap", "grid-wrap"):
+        below = n - 1 - (-t) % (n - 1) if mode == "wrap" else t % n
+        return np.where(t < 0, below, np.where(t > n - 1, t % (n - (mode == "wrap")), t))
+    period = 2 * n - 2 if mode == "mirror" else 2 * n
+    turned = t % period
+    is_back = (turned >= n) | ((t < 0) & (turned > n - 1) & (mode == "mirror"))
+    return np.where(is_back, period - turned - (mode != "mirror"), turned)
+
+
+def _symmetry(mode: str) -> str:
+    """That of a spline's coefficients."""
+    return "reflect" if mode in ("reflect", "grid-mirror", "nearest") else mode if mode == "grid-wrap" else "mirror"
+
+
+def _spline_weights(fraction: Any, order: int) -> list[Any]:
+    """The B-splines on whole knots, at a point from 0 to 1."""
+    weights: list[Any] = [np.ones_like(fraction)]
+    for k in range(1, order + 1):
+        pairs = enumerate(zip([0.0, *weights], [*weights, 0.0], strict=True))
+        weights = [((fraction + (k - j)) * left + (j + 1 - fraction) * right) / k for j, (left, right) in pairs]
+    return weights
+
+
+@_image_form(ndimage.spline_filter1d)
+def spline_filter1d(x: Any, order: int, axis: int, mode: str) -> Any:
+    n, x = x.shape[axis], np.moveaxis(x, axis, 0)
+    if order > 1 and 1 < n <= _DENSE:
+        x = np.tensordot(ndimage.spline_filter1d(np.eye(n), order, 0, mode=mode), x, 1)
+    elif order > 1 and n > 1:
+        weights = np.array(_spline_weights(np.array(0.5 * (1 - order % 2)), order))[: order + 1 - order % 2]
+        rows, offsets = np.indices((n, len(weights))).reshape(2, -1)
+        x = solve_entries(weights[offsets], rows, _folded(rows + offsets - order // 2, n, _symmetry(mode)), x)
+    return np.moveaxis(x, 0, axis)
+
+
+@_image_form(ndimage.spline_filter)
+def spline_filter(x: Any, order: int, mode: str) -> Any:
+    return functools.reduce(lambda y, axis: spline_filter1d(y, order, axis, mode), range(x.ndim), x)
+
+
+@_image_form(ndimage.map_coordinates)
+def map_coordinates(x: Any, coordinates: Any, order: int, mode: str, cval: Any, prefilter: bool) -> Any:
+    points = doubles(coordinates).reshape(x.ndim, math.prod(coordinates.shape[1:]))
+    if prefilter and order > 1:
+        if mode in ("nearest", "grid-constant"):
+            x, points = padded(x, [(_MARGIN, _MARGIN)] * x.ndim, _PADDING[mode], cval), points + _MARGIN
+        x = spline_filter(x, order, mode)
+    axes, is_inside = [], ~np.any(np.isnan(points), 0)
+    for t, n in zip(points, x.shape, strict=True):
+        if mode == "constant":
+            is_inside = is_inside & (t >= 0) & (t <= n - 1)
+        elif mode == "wrap" or (order == 0 and mode != "grid-constant"):
+            t = _folded(t, n, mode)
+        t = np.where(is_inside & (abs(t) < 2.0**52), t, 0.0) + 0.5 * (1 - order % 2)
+        start = np.floor(t)
+        index = start.astype(np.int64)[:, None] + (np.arange(order + 1) - order // 2)
+        if mode == "grid-constant":
+            index = np.where((index < 0) | (index >= n), n, index)
+        else:
+            index = _folded(index, n, mode if mode == "nearest" else _symmetry(mode))
+        axes.append((index, np.stack(_spline_weights(t - start, order), 1)))
+    y = weighted(padded(x, [(0, 1)] * x.ndim, "constant", cval) if mode == "grid-constant" else x, axes)
+    return np.where(is_inside, y, cval if mode == "constant" else np.nan).reshape(coordinates.shape[1:])

@@ -1,0 +1,81 @@
+"""SciPy's Krylov solvers. The derivative is that of the exact solution, found by the same method."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.sparse import linalg
+
+from fad.errors import ShapeError
+from fad.numpy.scipy.objects import fixed, form, operand, refuse_options
+from fad.numpy.scipy.sparse.operators import as_operator, dtype_in
+from fad.numpy.scipy.systems import floating, solved
+from fad.ops.movement import StopGradient
+from fad.tape import Atom, Type, inline
+from fad.trace.lifting import wrap
+from fad.trace.tracer import Kind
+from fad.transforms.control.linear_solve import LinearSolve, System, closed
+from fad.transforms.control.nested import split
+
+_HERMITIAN = (linalg.cg, linalg.minres)
+_RTOL = 1e-5  # SciPy's default
+
+
+def _krylov(method: Callable[..., Any], A: Any, b: Any, x0: Any = None, *, M: Any = None, **options: Any) -> Any:
+    name, right = method.__name__, operand(b)
+    refuse_options(name, **{key: options.pop(key, None) for key in ("callback", "show", "shift")})
+    dtype = floating(dtype_in(A), right.dtype if right.dtype.kind in "fc" else float)
+    matrix, helper = as_operator(A, dtype, name), None if M is None else as_operator(M, dtype, name)
+    if right.shape not in (matrix.vector.shape, (*matrix.vector.shape, 1)):
+        raise ShapeError(f"{name} has a matrix of {matrix.vector.size} rows, but b has shape {right.shape}.")
+    # These may change from call to call.
+    numbers = {key: options.pop(key) for key in ("rtol", "atol") if key in options}
+    (options if x0 is None or isinstance(x0, str) else numbers)["x0"] = x0
+    options = {key: fixed(x, f"an option of {name}") for key, x in options.items()}
+    extra = [*(helper.parameters if helper else ()), *(operand(x).atom for x in numbers.values())]
+    parameters = [*matrix.parameters, *map(StopGradient(), extra)]
+    counts = len(matrix.parameters), len(extra) - len(numbers)
+
+    def given(values: Any) -> tuple[Any, Any, dict[str, Any]]:
+        own, helpers, rest = split(values, *counts)
+        settings = options | {key: x[()] for key, x in zip(numbers, rest, strict=True)}
+        return matrix.plain(*own), helper and helper.plain(*helpers), settings
+
+    def for_value(is_transposed: bool, *values: np.ndarray) -> Any:
+        a, m, settings = given(values[:-1])
+        return tuple(zip(*(method(a, row, M=m, **settings) for row in values[-1]), strict=True))
+
+    def for_derivative(is_transposed: bool, *values: np.ndarray) -> Any:
+        a, m, settings = given(values[:-1])
+        if is_transposed and (method not in _HERMITIAN or dtype.kind == "c"):
+            a, m = a.T, None if m is None else m.T
+        kept = {key: x for key, x in settings.items() if key not in ("x0", "atol", "rtol", "maxiter")}
+        # A start or an `atol` may be what made a loose `rtol` enough.
+        rtol = max(min(settings.get("rtol", _RTOL) or 1e-10, _RTOL), 10 * float(np.finfo(dtype).eps))
+        most = max(settings.get("maxiter") or 0, 10 * matrix.vector.size)
+        return tuple(zip(*(_scaled(method, a, row, M=m, rtol=rtol, maxiter=most, **kept) for row in values[-1]), strict=True))
+
+    def times(*inputs: Atom) -> Atom:
+        return inline(matrix.product, [*inputs[: counts[0]], inputs[-1]])[0]
+
+    product = closed(times, [*(x.type for x in parameters), Type(*matrix.vector)])
+    derived = System(name, product, for_derivative)
+    derived.for_derivatives = derived
+    x, status = solved(LinearSolve(System(name, product, for_value, None, derived)), parameters, right.reshape(-1), dtype)
+    return x, wrap(wrap(status)[0].atom, Kind.NUMBER)  # type: ignore[index]
+
+
+def _scaled(method: Callable[..., Any], a: Any, b: np.ndarray, **options: Any) -> tuple[np.ndarray, int]:
+    """Some methods test for a breakdown in absolute terms, and a cotangent may have any size."""
+    size = np.max(abs(b), initial=0)
+    if not 0 < size < np.inf:
+        return b * size, 0
+    x, status = method(a, b / size, **options)
+    return x * size, status
+
+
+for _method in (linalg.cg, linalg.gmres, linalg.bicgstab, linalg.minres, linalg.cgs, linalg.bicg, linalg.tfqmr):
+    form(_method)(functools.partial(_krylov, _method))

@@ -1,0 +1,104 @@
+"""Whatever SciPy's solvers take as a matrix: a sparse or a dense one, or a LinearOperator."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import linalg
+
+from fad import ops
+from fad.errors import ShapeError
+from fad.numpy.scipy.objects import Access, field, fixed, operand
+from fad.numpy.scipy.sparse.dense import plain_array
+from fad.numpy.scipy.sparse.storage import entries, is_sparse
+from fad.numpy.scipy.sparse.structure import dtype_of
+from fad.numpy.scipy.systems import Pattern
+from fad.tape import Atom, Tape, Type, interpreter, subtape
+from fad.trace.lifting import wrap
+from fad.transforms.control.linear_solve import closed, transposed_tape
+
+
+def _size(shape: Sequence[int], name: str) -> int:
+    if len(shape) != 2 or shape[0] != shape[1]:
+        raise ShapeError(f"{name} needs a square matrix, not one of shape {tuple(shape)}.")
+    return int(shape[0])
+
+
+def square(matrix: Any, name: str) -> tuple[Pattern, Atom]:
+    found = entries(plain_array(matrix))
+    return Pattern(_size(found.shape, name), *found.coords), found.values
+
+
+class Compressor:
+    """Makes plain CSC matrices with one pattern. Zeros are left out, since a pattern may have many."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        self._order, self._shape = np.lexsort((pattern.rows, pattern.columns)), (pattern.size, pattern.size)
+        starts = np.searchsorted(pattern.columns[self._order], np.arange(pattern.size + 1))
+        self._indices = pattern.rows[self._order].astype(np.intc), starts.astype(np.intc)
+
+    def __call__(self, values: np.ndarray) -> Any:
+        matrix = sparse.csc_array((values[self._order], *map(np.copy, self._indices)), shape=self._shape)
+        if 2 * np.count_nonzero(values) < values.size:
+            matrix.eliminate_zeros()
+        return matrix
+
+
+@dataclass(frozen=True)
+class Operator:
+    """`product` takes the parameters and a vector. `plain` takes their values, and gives what SciPy can use."""
+
+    parameters: Sequence[Atom]
+    product: Tape
+    plain: Callable[..., Any]
+
+    @property
+    def vector(self) -> Type:
+        return self.product.outputs[0].type
+
+
+def _is_matrix_free(matrix: Any) -> bool:
+    return issubclass(type(matrix), linalg.LinearOperator)
+
+
+def dtype_in(matrix: Any) -> Any:
+    if _is_matrix_free(matrix):
+        return field(matrix, "dtype") or float
+    return dtype_of(matrix) if is_sparse(matrix) else operand(plain_array(matrix)).dtype
+
+
+def as_operator(matrix: Any, dtype: np.dtype, name: str) -> Operator:
+    if is_sparse(matrix):
+        pattern, values = square(matrix, name)
+        values = ops.cast(values, dtype)
+        return Operator([values], pattern.product(values.type), Compressor(pattern))
+    if _is_matrix_free(matrix):
+        return _of_function(Access.method(matrix, "_matvec"), _size(fixed(field(matrix, "shape"), "a shape"), name), dtype)
+    array = ops.cast(operand(plain_array(matrix)).atom, dtype)
+    vector = Type((_size(array.shape, name),), dtype)
+    return Operator([array], closed(lambda a, x: ops.reduce("add", a * x, [1]), [array.type, vector]), np.asarray)
+
+
+def _of_function(function: Callable[..., Any], size: int, dtype: np.dtype) -> Operator:
+    """The solver is SciPy's, so it runs the traced product on the interpreter."""
+
+    def times(x: Atom) -> list[Atom]:
+        y = operand(plain_array(function(wrap(x))))
+        if y.size != size:
+            raise ShapeError(f"a LinearOperator of {size} rows returns an array of shape {y.shape}.")
+        return [ops.cast(ops.reshape(y.atom, (size,)), dtype)]
+
+    product, parameters = subtape(times, [Type((size,), dtype)])
+    transposed = functools.cache(lambda: transposed_tape(product))
+
+    def plain(*values: np.ndarray) -> Any:
+        run = lambda tape, x: np.array(interpreter.run(tape, [*values, np.asarray(x, dtype).reshape(size)])[0])
+        adjoint = lambda x: run(transposed(), np.conj(x)).conj()
+        return linalg.LinearOperator((size, size), functools.partial(run, product), adjoint, dtype=dtype)
+
+    return Operator(parameters, product, plain)
