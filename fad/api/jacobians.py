@@ -130,7 +130,9 @@ def _last(x: Atom, count: int) -> Atom:
     return ops.transpose(x, [*range(count, x.ndim), *range(count)])
 
 
-def _transformation(argnums: Argnums, has_aux: bool, mode: str, holomorphic: bool, sparse: bool) -> Callable[..., Function]:
+def _transformation(
+    argnums: Argnums, has_aux: bool, mode: str, holomorphic: bool, sparse: bool
+) -> Callable[..., Function]:
     if sparse:
         return functools.partial(sparse_jacobian_of, checked_argnums(argnums), has_aux, mode)
     return functools.partial(jacobian_of, checked_argnums(argnums), has_aux, mode, holomorphic=holomorphic)

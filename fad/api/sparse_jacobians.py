@@ -50,7 +50,7 @@ def _pattern(recording: Recording, x: Type, y: Type) -> Any:
     """It is read off the tangent's tape, in which custom rules and stopped gradients have had their say."""
     from scipy import sparse  # slow to import
 
-    found = []
+    found: list[np.ndarray] = []
 
     def analyse(tangent: Atom) -> list[Atom]:
         image = or_zeros(recording.jvp([tangent])[1][0], y)
@@ -59,7 +59,9 @@ def _pattern(recording: Recording, x: Type, y: Type) -> Any:
 
     subtape(analyse, [x])
     load_deferred()
-    starts, columns = (index.astype(sparse.get_index_dtype(maxval=max(x.size, y.size, found[1].size))) for index in found)
+    starts, columns = (
+        index.astype(sparse.get_index_dtype(maxval=max(x.size, y.size, found[1].size))) for index in found
+    )
     return sparse.csr_array((np.ones(columns.size, bool), columns, starts), shape=(y.size, x.size))
 
 
@@ -69,14 +71,23 @@ def _compact(index: np.ndarray) -> Atom:
 
 
 def _entries(
-    linear: Callable[[Atom], Maybe], source: Type, image: Type, colours: np.ndarray, lanes: np.ndarray, places: np.ndarray
+    linear: Callable[[Atom], Maybe],
+    source: Type,
+    image: Type,
+    colours: np.ndarray,
+    lanes: np.ndarray,
+    places: np.ndarray,
 ) -> Atom:
     """Sweeps a linear map once for each colour of its source, and picks places in those lanes of its image."""
     if not places.size:
         return full(Type((0,), image.dtype), 0)
     count = int(colours.max()) + 1
-    seeds = ops.table.equal(ops.iota((count,) + (1,) * len(source.shape)), _compact(colours.reshape(source.shape)))
-    outputs, mapped = over_lanes(count, lambda v: [or_zeros(linear(v), image)], [ops.cast(seeds, source.dtype)])
+    seeds = ops.table.equal(
+        ops.iota((count,) + (1,) * len(source.shape)), _compact(colours.reshape(source.shape))
+    )
+    outputs, mapped = over_lanes(
+        count, lambda v: [or_zeros(linear(v), image)], [ops.cast(seeds, source.dtype)]
+    )
     swept = ops.reshape(with_batch(count, mapped, outputs)[0], (count * image.size,))
     return ops.gather(swept, [_compact(lanes * image.size + places)], [0])
 
@@ -115,7 +126,10 @@ def sparse_jacobian_of(argnums: Argnums, has_aux: bool, mode: str, f: Function) 
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         recording = record(f, args, kwargs, argnums, with_aux(has_aux, f))
         (value, aux), (given,) = recording.result.with_numbers(recording.result.numbers), recording.arguments
-        x, y = _one_array(given.with_numbers(given.numbers), "the argument"), _one_array(value, f"the result of {name_of(f)}")
+        x, y = (
+            _one_array(given.with_numbers(given.numbers), "the argument"),
+            _one_array(value, f"the result of {name_of(f)}"),
+        )
         pattern = _pattern(recording, x, y)
         indices = {name: wrap(constant(getattr(pattern, name))) for name in ("indices", "indptr")}
         matrix = objects.with_fields(pattern, data=wrap(_data(recording, pattern, x, y, mode)), **indices)

@@ -1,5 +1,7 @@
 """Sparse Jacobians and Hessians: their values, their patterns and their sweeps."""
 
+import functools
+
 import numpy as np
 import pytest
 from scipy import integrate, ndimage, optimize, sparse
@@ -53,7 +55,9 @@ swapped_rule.defjvp(lambda primals, tangents: (primals[0], tangents[0][::-1]))
 EXACT = {
     "stencil": stencil,
     "a Python loop": by_elements,
-    "a compiled loop": lambda x: fad.fori_loop(1, 12, lambda i, r: np.where(np.arange(12) == i, x[i] * x[i - 1], r), x),
+    "a compiled loop": lambda x: fad.fori_loop(
+        1, 12, lambda i, r: np.where(np.arange(12) == i, x[i] * x[i - 1], r), x
+    ),
     "scan": lambda x: fad.scan(lambda last, now: (now, last * now), 1.0, x)[1],
     "while": until_small,
     "indices from outside": flows,
@@ -84,7 +88,15 @@ def test_the_pattern_has_what_it_needs_and_no_more(name):
         assert found.nnz == np.count_nonzero(abs(expected) > 1e-9)
 
 
-@pytest.mark.parametrize("f", [lambda x: np.sort(x) ** 2, lambda x: np.where(x > 1, x, x[::-1]), lambda x: x[np.argmax(x)] * x, lambda x: abs(np.fft.fft(x))])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: np.sort(x) ** 2,
+        lambda x: np.where(x > 1, x, x[::-1]),
+        lambda x: x[np.argmax(x)] * x,
+        lambda x: abs(np.fft.fft(x)),
+    ],
+)
 def test_the_pattern_holds_at_other_points(f):
     jacobian = fad.jacobian(f, sparse=True, backend="numpy")
     for x in (X, 2 - X):
@@ -98,7 +110,7 @@ def test_a_custom_rule_sets_the_pattern():
 def test_new_indices_give_a_new_pattern(backend):
     jacobian = fad.jacobian(flows, sparse=True, backend=backend)
     for edges in (EDGES, 11 - EDGES):
-        agree(jacobian(X, edges).toarray(), by_differences(lambda x: flows(x, edges), X), 1e-8)
+        agree(jacobian(X, edges).toarray(), by_differences(functools.partial(flows, edges=edges), X), 1e-8)
 
 
 def test_each_call_gives_a_matrix_of_its_own():
@@ -135,7 +147,11 @@ def test_an_arrow_takes_two_colours():
 def test_stars_recover_any_symmetric_matrix():
     half = sparse.random_array((60, 60), density=0.05, rng=1)
     matrix = (half + half.T).tocsr()
-    agree(fad.hessian(lambda x: 0.5 * x @ (matrix @ x), sparse=True, backend="numpy")(np.ones(60)).toarray(), matrix.toarray(), 1e-14)
+    agree(
+        fad.hessian(lambda x: 0.5 * x @ (matrix @ x), sparse=True, backend="numpy")(np.ones(60)).toarray(),
+        matrix.toarray(),
+        1e-14,
+    )
 
 
 def test_it_serves_scipys_solvers():

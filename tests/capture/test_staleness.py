@@ -201,6 +201,10 @@ LOADED = {
         )
         for kind in ("csr_array", "csc_matrix", "coo_array", "dia_matrix")
     },
+    "interpolant": (
+        "from scipy.interpolate import CubicSpline\ns = CubicSpline([0, 1, 2], [1, 3, 2])\nf = lambda x: s(0.5) * x[0]",
+        "s.c[:] = 1",
+    ),
     "frozen distribution": (
         "from scipy import stats\nM = np.zeros(3); prior = stats.norm(M, 2.0)\nf = lambda x: prior.logpdf(x).sum()",
         "M[0] = 3",
@@ -285,10 +289,6 @@ UNWATCHED = {
     "structured array": ("D = np.ones(3, [('t', float)])\nf = lambda x: D['t'] @ x", "D['t'][0] = 5"),
     "array of durations": ("Z = np.ones(3, 'm8[s]')\nf = lambda x: Z.astype(float) @ x", "Z[0] = 5"),
     "untraceable on data": ("W = np.arange(3.0)\nf = lambda x: np.fft.fft(W).real @ x", "W[0] = 5"),
-    "interpolant": (
-        "from scipy.interpolate import CubicSpline\ns = CubicSpline([0, 1, 2], [1, 3, 2])\nf = lambda x: s(0.5) * x[0]",
-        "s.c[:] = 1",
-    ),
     "text": ("K = 2.0\nf = lambda x: len(str(K) + '%s' % K + f'{K!r}') * x[0]", "K = 2.125"),
 }
 

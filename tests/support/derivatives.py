@@ -17,7 +17,9 @@ def slope(f, x, direction, step=1e-4):
 
 
 def agree(found, expected, tolerance):
-    np.testing.assert_allclose(found, expected, tolerance, tolerance * max(1.0, np.nanmax(np.abs(expected), initial=0)))
+    np.testing.assert_allclose(
+        found, expected, tolerance, tolerance * max(1.0, np.nanmax(np.abs(expected), initial=0))
+    )
 
 
 def check_first_order(f, x, backend="numpy", tolerance=1e-7):
@@ -32,7 +34,7 @@ def check_first_order(f, x, backend="numpy", tolerance=1e-7):
 
     def loss(x):
         y = np.asarray(f(x))
-        return np.sum(weights * (y.real + 0.5 * y.imag + 0.1 * abs(y * y)))
+        return np.sum(weights * (y.real + 0.5 * y.imag + 0.1 * (y.real**2 + y.imag**2)))
 
     along = slope(loss, x, direction)
     agree(np.vdot(fad.grad(loss, backend=backend)(x), direction), along, tolerance)
@@ -42,7 +44,10 @@ def check_first_order(f, x, backend="numpy", tolerance=1e-7):
 
 def check_everywhere(f, x, backend="numpy", tolerance=1e-7):
     """Also to second order, under vmap and inside a loop."""
-    loss, direction = check_first_order(f, x, backend, tolerance), np.random.default_rng(2).normal(size=x.shape)
+    loss, direction = (
+        check_first_order(f, x, backend, tolerance),
+        np.random.default_rng(2).normal(size=x.shape),
+    )
     gradient, points = fad.grad(loss, backend=backend), np.stack([x, 1.01 * x])
     curvature = slope(gradient, x, direction)
     agree(fad.hvp(loss, backend=backend)(x, direction), curvature, 10 * tolerance)

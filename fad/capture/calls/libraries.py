@@ -84,7 +84,7 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
                 watcher.only_this_call(f"it passes {describe(item)} to {untraced.shown(function)}")
         return mapped(lambda item: subclasses.converted(watcher, canonical(item)), result)
 
-    ways = [functools.partial(untraced.evaluate, watcher, function, hooked, is_pure, outside)]
+    ways = [functools.partial(_for_real, watcher, function, hooked, is_pure, outside, found)]
     can_wait = is_pure and untraced.can_wait(function, kwargs)
     if type(function) is types.FunctionType and type(solver := lookup(function)) is Solving:
         ways.insert(0, lambda: mapped(canonical, solver.form(*args, **kwargs)))  # type: ignore[arg-type]
@@ -107,8 +107,15 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         ways.insert(0, by_traced_form)  # type: ignore[arg-type]
     if refusals:
         ways.insert(0, lambda: errors.logged_refusals().extend(refusals))  # type: ignore[arg-type]
-    arguments = (args, kwargs) if can_wait else None
-    return objects.note_made(_first_that_works(watcher, function, ways, tracers, arguments))
+    waiting = (args, kwargs) if can_wait else None
+    return objects.note_made(_first_that_works(watcher, function, ways, tracers, waiting))
+
+
+def _for_real(
+    watcher: Watcher, function: Any, arguments: Any, is_pure: bool, outside: list[Any], found: list[Any]
+) -> Any:
+    objects.expose(watcher, found)
+    return untraced.evaluate(watcher, function, arguments, is_pure, outside)
 
 
 def _with_undecided(watcher: Watcher, function: Any, arguments: Any) -> Any:

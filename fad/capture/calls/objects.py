@@ -45,7 +45,19 @@ def unwrapped(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def held_by(watcher: Watcher, values: list[Any]) -> list[Tracer]:
-    return [x for value in values if id(value) in watcher.owned and objects.is_object(value) for x in objects.tracers_in(value)]
+    return [
+        x
+        for value in values
+        if id(value) in watcher.owned and objects.is_object(value)
+        for x in objects.tracers_in(value)
+    ]
+
+
+def expose(watcher: Watcher, values: list[Any]) -> None:
+    """Before code that is not hooked gets these, and may read any of their fields."""
+    for value in values:
+        if id(value) in watcher.owned and (check := objects.hook(objects.ON_READ, value)):
+            check(value, "data")
 
 
 class _Compared:
@@ -64,7 +76,11 @@ for _name in ("__lt__", "__le__", "__gt__", "__ge__", "__eq__", "__ne__"):
 
 
 def compared(watcher: Watcher, value: Any) -> Any:
-    return _Compared(watcher, value) if objects.hook(objects.ON_READ, value) and objects.is_traced(value) else value
+    return (
+        _Compared(watcher, value)
+        if objects.hook(objects.ON_READ, value) and objects.is_traced(value)
+        else value
+    )
 
 
 def _is_constant(watcher: Watcher, value: Any) -> bool:
@@ -127,6 +143,8 @@ def traced_form(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> Call
             if error.__traceback__ and error.__traceback__.tb_next:  # from inside, not from the call
                 raise
             name, complaint = untraced.shown(function), str(error).split("() ", 1)[-1]
-            raise UnsupportedError(f"fad cannot trace {name} with these arguments: its traced form {complaint}.", REWRITE) from None
+            raise UnsupportedError(
+                f"fad cannot trace {name} with these arguments: its traced form {complaint}.", REWRITE
+            ) from None
 
     return run

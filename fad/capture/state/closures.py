@@ -15,6 +15,7 @@ from fad.capture.state.kinds import fields_of, is_inert, is_watchable
 from fad.capture.state.origins import Origin
 from fad.capture.state.watcher import Watcher
 from fad.numpy.protocol.undecided import decided
+from fad.numpy.scipy import objects
 from fad.trace.tracer import Tracer
 
 
@@ -33,7 +34,11 @@ class Template:
         def leaf(item: Any) -> Any:
             return values[item.number] if type(item) is _Hole else item
 
-        return _rebuilt(self._copied, lambda item: id(item) in self._parts, leaf, {})
+        made: dict[int, Any] = {}
+        value = _rebuilt(self._copied, lambda item: id(item) in self._parts, leaf, made)
+        for part in filter(objects.is_object, made.values()):
+            objects.finished(part)
+        return value
 
 
 def template(watcher: Watcher, value: Any, reader: str) -> tuple[Template, list[Tracer]]:

@@ -13,7 +13,17 @@ METHODS: dict[Any, Callable[[Any], Callable[..., Any] | None]] = {}
 DEFERRED.update(
     {
         f"scipy.{name}": f"{__name__}.{name}"
-        for name in ("fft", "interpolate", "linalg", "ndimage", "signal", "sparse", "spatial", "special", "stats")
+        for name in (
+            "fft",
+            "interpolate",
+            "linalg",
+            "ndimage",
+            "signal",
+            "sparse",
+            "spatial",
+            "special",
+            "stats",
+        )
     }
 )
 DEFERRED["scipy.sparse.linalg"] = f"{__name__}.sparse.solvers"

@@ -35,13 +35,24 @@ def _operands(name: str, ab: Array, b: Array, check_finite: bool) -> tuple[Any, 
 
 @implements(scipy.linalg.solve_banded, ordered=False, takes_complex=True)
 def solve_banded(
-    l_and_u: Any, ab: Array, b: Array, overwrite_ab: bool = False, overwrite_b: bool = False, check_finite: bool = True
+    l_and_u: Any,
+    ab: Array,
+    b: Array,
+    overwrite_ab: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
 ) -> Array:
     lower, upper = map(int, fixed(l_and_u, "the width of a band"))
-    band, right = (x if x.dtype.kind in "fc" else x.astype(float) for x in _operands("solve_banded", ab, b, check_finite))
+    band, right = (
+        x if x.dtype.kind in "fc" else x.astype(float) for x in _operands("solve_banded", ab, b, check_finite)
+    )
     if lower + upper + 1 != len(band):
         raise ShapeError(f"l + u + 1 is {lower + upper + 1}, but `ab` has {len(band)} diagonals.")
-    return (right / band[upper, 0]).astype(right.dtype) if len(right) == 1 else solve_band(lower, upper, band, right)
+    return (
+        (right / band[upper, 0]).astype(right.dtype)
+        if len(right) == 1
+        else solve_band(lower, upper, band, right)
+    )
 
 
 def _lower_form(band: Any, lower: bool) -> Any:
@@ -68,7 +79,12 @@ def _is_definite(band: Any) -> Atom:
 
 @implements(scipy.linalg.solveh_banded, ordered=False, takes_complex=True)
 def solveh_banded(
-    ab: Array, b: Array, overwrite_ab: bool = False, overwrite_b: bool = False, lower: bool = False, check_finite: bool = True
+    ab: Array,
+    b: Array,
+    overwrite_ab: bool = False,
+    overwrite_b: bool = False,
+    lower: bool = False,
+    check_finite: bool = True,
 ) -> Array:
     given, right = _operands("solveh_banded", ab, b, check_finite)
     band = _lower_form(given.astype(floating(given.dtype, right.dtype)), lower)
@@ -79,7 +95,9 @@ def solveh_banded(
 
 
 @implements(scipy.linalg.cho_solve_banded, ordered=False, takes_complex=True)
-def cho_solve_banded(cb_and_lower: Any, b: Array, overwrite_b: bool = False, check_finite: bool = True) -> Array:
+def cho_solve_banded(
+    cb_and_lower: Any, b: Array, overwrite_b: bool = False, check_finite: bool = True
+) -> Array:
     given, right = _operands("cho_solve_banded", cb_and_lower[0], b, check_finite)
     band, width = _lower_form(given, cb_and_lower[1]), len(given) - 1
     above = np.stack([np.roll(band[k], k).conj() for k in range(width, -1, -1)])

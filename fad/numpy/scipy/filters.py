@@ -15,13 +15,20 @@ from fad.numpy.protocol.operands import choice
 from fad.numpy.scipy.objects import check, fixed, form, fresh, operand, refuse_options
 from fad.numpy.scipy.windows import correlated, padded
 from fad.tape import Atom
-from fad.trace.lifting import wrap
+from fad.trace.lifting import atom, wrap
 from fad.trace.tracer import FUNCTIONS
 from fad.transforms.control.loop import loop
 
 _DIRECT = 400  # weights. Beyond that, the method "auto" takes the Fourier transform
 _SHORT = 16  # a recursion of up to this order keeps its past in separate variables
-_BOUNDARIES = {"fill": "constant", "pad": "constant", "wrap": "wrap", "circular": "wrap", "symm": "symmetric", "symmetric": "symmetric"}
+_BOUNDARIES = {
+    "fill": "constant",
+    "pad": "constant",
+    "wrap": "wrap",
+    "circular": "wrap",
+    "symm": "symmetric",
+    "symmetric": "symmetric",
+}
 
 
 def _alike(*arrays: Any) -> list[Any]:
@@ -34,7 +41,9 @@ def _convolved(a: Any, b: Any, mode: str, boundary: str = "constant", fill: Any 
     if a.ndim != b.ndim or not (a.size and b.size):
         raise ShapeError(f"arrays of shapes {a.shape} and {b.shape} cannot be convolved.")
     sides = list(zip(a.shape, b.shape, strict=True))
-    if choice(mode, "mode", ("full", "same", "valid")) == "valid" and {-1, 1} <= {np.sign(n - m) for n, m in sides}:
+    if choice(mode, "mode", ("full", "same", "valid")) == "valid" and {-1, 1} <= {
+        np.sign(n - m) for n, m in sides
+    }:
         raise ShapeError("For 'valid' mode, one must be at least as large as the other in every dimension.")
     spans = [  # of the full result
         range(n + m - 1) if mode == "full" else range(min(n, m) - 1, max(n, m)) if mode == "valid"
@@ -63,7 +72,9 @@ def correlate(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> A
     return convolve(in1, np.flip(operand(in2)).conj(), mode, method)
 
 
-def _in_the_plane(is_correlation: bool, in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0) -> Any:
+def _in_the_plane(
+    is_correlation: bool, in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
+) -> Any:
     a, b = _alike(in1, in2)
     if not a.ndim == b.ndim == 2:
         raise ShapeError(f"both inputs must be matrices, not of shapes {a.shape} and {b.shape}.")
@@ -81,7 +92,10 @@ form(signal.correlate2d)(functools.partial(_in_the_plane, True))
 def _full(weights: Any, x: Any, length: int) -> Any:
     """Their convolution in time, cut or continued to some length."""
     rest = [(0, 0)] * (x.ndim - 1)
-    return correlated(padded(x, [(len(weights) - 1, length - len(x)), *rest], "constant"), weights[::-1].reshape(-1, *[1] * len(rest)))
+    return correlated(
+        padded(x, [(len(weights) - 1, length - len(x)), *rest], "constant"),
+        weights[::-1].reshape(-1, *[1] * len(rest)),
+    )
 
 
 def _recursion(weights: Any, x: Any) -> Any:
@@ -92,17 +106,19 @@ def _recursion(weights: Any, x: Any) -> Any:
 
     def short(past: list[Atom], row: list[Atom]) -> tuple[list[Atom], list[Atom]]:
         y = row[0]
-        for weight, earlier in zip(factors[::-1], past[::-1], strict=True):  # the newest last, so it waits the least
+        for weight, earlier in zip(
+            factors[::-1], past[::-1], strict=True
+        ):  # the newest last, so it waits the least
             y = y - weight * earlier
         return [y, *past[:-1]], [y]
 
     def long(carry: list[Atom], row: list[Atom]) -> tuple[list[Atom], list[Atom]]:
         past: Any = wrap(carry[0])
         y = wrap(row[0]) - np.tensordot(weights, past, 1)
-        return [np.concatenate([y[None], past[:-1]]).atom], [y.atom]
+        return [atom(np.concatenate([y[None], past[:-1]]))], [y.atom]
 
     if order > _SHORT:
-        return wrap(loop(long, [np.zeros_like(x, shape=(order, *x.shape[1:])).atom], [x.atom], len(x))[1][0])
+        return wrap(loop(long, [atom(np.zeros_like(x, shape=(order, *x.shape[1:])))], [x.atom], len(x))[1][0])
     factors = [weight.atom for weight in weights]
     return wrap(loop(short, [np.zeros_like(x[0]).atom] * order, [x.atom], len(x))[1][0])
 
@@ -125,7 +141,9 @@ def _inexact(*arrays: Any) -> list[Any]:
 def _normalised(b: Any, a: Any) -> tuple[Any, Any]:
     b, a = np.atleast_1d(b), np.atleast_1d(a)
     if b.ndim != 1 or a.ndim != 1 or not (a.size and b.size):
-        raise ShapeError(f"a filter's coefficients must be two vectors, not of shapes {b.shape} and {a.shape}.")
+        raise ShapeError(
+            f"a filter's coefficients must be two vectors, not of shapes {b.shape} and {a.shape}."
+        )
     if len(a) > 1:
         check(a[0] != 0, "the filter's coefficient a[0] must not be 0.")
     return b / a[0], a / a[0]
@@ -169,7 +187,9 @@ def sosfilt(sos: Any, x: Any, axis: Any = -1, zi: Any = None) -> Any:
         raise ShapeError(f"Invalid zi shape: it must be {shape}, not {given[0].shape}.")
     y, states = np.moveaxis(x, axis, 0), []
     for k, section in enumerate(sos):
-        y, state = _filtered(section[:3], section[3:], y, np.moveaxis(given[0][k], axis, 0) if given else None)
+        y, state = _filtered(
+            section[:3], section[3:], y, np.moveaxis(given[0][k], axis, 0) if given else None
+        )
         states.append(np.moveaxis(state, 0, axis))
     return (fresh(np.moveaxis(y, 0, axis)), np.stack(states)) if given else fresh(np.moveaxis(y, 0, axis))
 
@@ -183,15 +203,26 @@ def sosfilt_zi(sos: Any) -> Any:
     return np.stack(states)
 
 
-def _both_ways(run: Callable[..., Any], rest: Any, x: Any, axis: Any, padtype: Any, padlen: Any, taps: int) -> Any:
+def _both_ways(
+    run: Callable[..., Any], rest: Any, x: Any, axis: Any, padtype: Any, padlen: Any, taps: int
+) -> Any:
     """`run(x, state)` filters along the last axis, and `rest` is its state at rest."""
-    x, edge = np.moveaxis(operand(x), axis, -1), 0 if padtype is None else 3 * taps if padlen is None else fixed(padlen, "`padlen`")
+    x, edge = (
+        np.moveaxis(operand(x), axis, -1),
+        0 if padtype is None else 3 * taps if padlen is None else fixed(padlen, "`padlen`"),
+    )
     if x.shape[-1] <= edge:
         raise ArgumentError(f"The length of the input vector x must be greater than padlen, which is {edge}.")
     kind = "even" if padtype is None else choice(padtype, "padtype", ("even", "odd", "constant"))
     mirrors = (x[..., edge:0:-1], x[..., :1]), (x[..., -2 : -edge - 2 : -1], x[..., -1:])
-    ends = [m if kind == "even" else 2 * end - m if kind == "odd" else np.broadcast_to(end, m.shape) for m, end in mirrors]
-    y, rest = np.concatenate([ends[0], x, ends[1]], -1), rest.reshape(*rest.shape[:-1], *[1] * (x.ndim - 1), rest.shape[-1])
+    ends = [
+        m if kind == "even" else 2 * end - m if kind == "odd" else np.broadcast_to(end, m.shape)
+        for m, end in mirrors
+    ]
+    y, rest = (
+        np.concatenate([ends[0], x, ends[1]], -1),
+        rest.reshape(*rest.shape[:-1], *[1] * (x.ndim - 1), rest.shape[-1]),
+    )
     for _ in range(2):
         y = run(y, rest * y[..., :1])[0][..., ::-1]
     return fresh(np.moveaxis(y[..., edge : edge + x.shape[-1]], -1, axis))
@@ -199,12 +230,21 @@ def _both_ways(run: Callable[..., Any], rest: Any, x: Any, axis: Any, padtype: A
 
 @form(signal.filtfilt)
 def filtfilt(
-    b: Any, a: Any, x: Any, axis: Any = -1, padtype: Any = "odd", padlen: Any = None, method: str = "pad", irlen: Any = None
+    b: Any,
+    a: Any,
+    x: Any,
+    axis: Any = -1,
+    padtype: Any = "odd",
+    padlen: Any = None,
+    method: str = "pad",
+    irlen: Any = None,
 ) -> Any:
     """`irlen` belongs to Gustafsson's method."""
     refuse_options("scipy.signal.filtfilt", method=choice(method, "method", ("pad", "gust")) == "gust")
     rest = lfilter_zi(b, a)
-    return _both_ways(lambda y, state: lfilter(b, a, y, -1, state), rest, x, axis, padtype, padlen, len(rest) + 1)
+    return _both_ways(
+        lambda y, state: lfilter(b, a, y, -1, state), rest, x, axis, padtype, padlen, len(rest) + 1
+    )
 
 
 @form(signal.sosfiltfilt)
@@ -212,4 +252,6 @@ def sosfiltfilt(sos: Any, x: Any, axis: Any = -1, padtype: Any = "odd", padlen: 
     sos, taps = _check_sections(operand(sos)), 0
     if padlen is None and padtype is not None:
         taps = 2 * len(sos) + 1 - int(fixed(np.min(np.sum(sos[:, 2::3] == 0, 0)), "the default `padlen`"))
-    return _both_ways(lambda y, state: sosfilt(sos, y, -1, state), sosfilt_zi(sos), x, axis, padtype, padlen, taps)
+    return _both_ways(
+        lambda y, state: sosfilt(sos, y, -1, state), sosfilt_zi(sos), x, axis, padtype, padlen, taps
+    )

@@ -35,12 +35,16 @@ def _image_form(*functions: Any) -> Callable[[Callable[..., Any]], Callable[...,
         bound.apply_defaults()
         given, name = bound.arguments, f"scipy.ndimage.{function.__name__}"
         output, extra = given.pop("output"), given.pop("kwargs", {})
-        given = {key: operand(x) if key in _DATA else fixed(x, f"`{key}`") for key, x in (given | extra).items()}
+        given = {
+            key: operand(x) if key in _DATA else fixed(x, f"`{key}`") for key, x in (given | extra).items()
+        }
         small = {key: np.ones(*x.type) if key in _DATA else x for key, x in given.items()}
         small.update({key: small[key][()] for key in ("sigma", "cval") if key in small})
         small["input"] = np.ones((1,) * given["input"].ndim, given["input"].dtype)
         if "coordinates" in small:
-            small["coordinates"] = small["coordinates"][(slice(None), *[slice(1)] * (given["coordinates"].ndim - 1))]
+            small["coordinates"] = small["coordinates"][
+                (slice(None), *[slice(1)] * (given["coordinates"].ndim - 1))
+            ]
         is_array = isinstance(output, Tracer | np.ndarray)
         dtype = function(**small, output=output.dtype if is_array else output).dtype
         if dtype.kind not in "fc":
@@ -61,7 +65,7 @@ def _image_form(*functions: Any) -> Callable[[Callable[..., Any]], Callable[...,
 def _by_axis(x: Any, axes: Any, *settings: Any) -> Iterator[tuple[Any, ...]]:
     """Each setting is one for all axes, or a sequence."""
     chosen = axis_numbers(axes, x.ndim)
-    each = lambda s: list(s) if isinstance(s, list | tuple) or getattr(s, "ndim", 0) else [s] * len(chosen)
+    each = lambda s: list(s) if isinstance(s, list | tuple) or np.ndim(s) else [s] * len(chosen)
     return zip(chosen, *map(each, settings), strict=True)
 
 
@@ -70,7 +74,9 @@ def _slide(x: Any, weights: Any, axes: Sequence[int], origins: Sequence[int], mo
     for axis, n, origin in zip(axes, weights.shape, origins, strict=True):
         shape[axis], widths[axis] = n, (n // 2 + origin, (n - 1) // 2 - origin)
     dtype = np.result_type(x.dtype, weights.dtype)
-    return correlated(padded(x.astype(dtype), widths, _PADDING[mode], cval), weights.reshape(shape).astype(dtype))
+    return correlated(
+        padded(x.astype(dtype), widths, _PADDING[mode], cval), weights.reshape(shape).astype(dtype)
+    )
 
 
 def _along(x: Any, weights: Any, axis: int, mode: str, cval: Any, origin: int = 0) -> Any:
@@ -78,7 +84,9 @@ def _along(x: Any, weights: Any, axis: int, mode: str, cval: Any, origin: int = 
 
 
 @_image_form(ndimage.correlate)
-def correlate(x: Any, weights: Any, mode: str, cval: Any, origin: Any, axes: Any, is_flipped: bool = False) -> Any:
+def correlate(
+    x: Any, weights: Any, mode: str, cval: Any, origin: Any, axes: Any, is_flipped: bool = False
+) -> Any:
     chosen, origins = zip(*_by_axis(x, axes, origin), strict=True)
     refuse_options("an image filter", axes=list(chosen) != sorted(chosen))
     if is_flipped:
@@ -101,10 +109,24 @@ def _gaussian_weights(sigma: Any, order: int, radius: int) -> Any:
 
 
 @_image_form(ndimage.gaussian_filter)
-def gaussian_filter(x: Any, sigma: Any, mode: Any, cval: Any, axes: Any, order: Any = 0, truncate: Any = 4.0, radius: Any = None) -> Any:
+def gaussian_filter(
+    x: Any,
+    sigma: Any,
+    mode: Any,
+    cval: Any,
+    axes: Any,
+    order: Any = 0,
+    truncate: Any = 4.0,
+    radius: Any = None,
+) -> Any:
     for axis, width, degree, edge, reach in _by_axis(x, axes, doubles(sigma), order, mode, radius):
         if reach is None:
-            reach = int(fixed(np.trunc(truncate * width + 0.5).astype(int), "the radius of a Gaussian filter, unless it is given,"))
+            reach = int(
+                fixed(
+                    np.trunc(truncate * width + 0.5).astype(int),
+                    "the radius of a Gaussian filter, unless it is given,",
+                )
+            )
         if (reach or degree) and (width.atom.fill is None or width.atom.fill > 1e-15):
             is_sharp = width <= 1e-15
             weights = _gaussian_weights(np.where(is_sharp, 1.0, width), degree, reach)
@@ -159,7 +181,13 @@ def _folded(t: Any, n: int, mode: str) -> Any:
 
 def _symmetry(mode: str) -> str:
     """That of a spline's coefficients."""
-    return "reflect" if mode in ("reflect", "grid-mirror", "nearest") else mode if mode == "grid-wrap" else "mirror"
+    return (
+        "reflect"
+        if mode in ("reflect", "grid-mirror", "nearest")
+        else mode
+        if mode == "grid-wrap"
+        else "mirror"
+    )
 
 
 def _spline_weights(fraction: Any, order: int) -> list[Any]:
@@ -167,7 +195,9 @@ def _spline_weights(fraction: Any, order: int) -> list[Any]:
     weights: list[Any] = [np.ones_like(fraction)]
     for k in range(1, order + 1):
         pairs = enumerate(zip([0.0, *weights], [*weights, 0.0], strict=True))
-        weights = [((fraction + (k - j)) * left + (j + 1 - fraction) * right) / k for j, (left, right) in pairs]
+        weights = [
+            ((fraction + (k - j)) * left + (j + 1 - fraction) * right) / k for j, (left, right) in pairs
+        ]
     return weights
 
 

@@ -10,12 +10,13 @@ import numpy as np
 from scipy import spatial
 
 from fad.errors import ShapeError, UnsupportedAttributeError
+from fad.numpy.protocol.core import as_array
 from fad.numpy.protocol.operators import StandIn
 from fad.numpy.scipy.objects import doubles, fixed, form, methods
 from fad.numpy.scipy.systems import LastFactor
 from fad.ops.movement import StopGradient
 from fad.tape import FLOAT, INDEX, Type, emit
-from fad.trace.lifting import wrap
+from fad.trace.lifting import atom, wrap
 from fad.trace.tracer import Kind, Tracer
 from fad.transforms.control.callback import Callback
 from fad.transforms.control.linear_solve import NO_RULE
@@ -46,7 +47,9 @@ def _query(
 
     inputs = [_stopped(y).atom for y in (points, doubles(eps), doubles(distance_upper_bound), *data)]
     types = Type(shape, INDEX), Type((*shape, size[1]), FLOAT)
-    index, nearest = map(wrap, emit(Callback("cKDTree.query", find, types, NO_RULE), *inputs))
+    index, nearest = (
+        as_array(wrap(y)) for y in emit(Callback("cKDTree.query", find, types, NO_RULE), *inputs)
+    )
     gaps = points[..., None, :] - (data[0][np.minimum(index, size[0] - 1)] if data else nearest)
     if box is not None:
         gaps = gaps - box * np.rint(gaps / np.where(box > 0, box, 1.0))
@@ -54,7 +57,7 @@ def _query(
     if np.ndim(k) or k > 1:
         return distances, index
     kind = Kind.ARRAY if points.ndim > 1 else Kind.NUMBER
-    return tuple(wrap(y[..., 0].atom, kind) for y in (distances, index))
+    return tuple(wrap(atom(y[..., 0]), kind) for y in (distances, index))
 
 
 def query(tree: Any, *args: Any, **options: Any) -> Any:
@@ -67,9 +70,15 @@ methods(spatial.cKDTree, "query")(query)
 class Tree(StandIn):
     def __init__(self, kind: type, data: Any, *args: Any, **options: Any) -> None:
         self.plain_type, self.data = kind, doubles(data).copy()
-        args, options = fixed(args, "an option of a tree"), {key: fixed(x, "an option of a tree") for key, x in options.items()}
+        args, options = (
+            fixed(args, "an option of a tree"),
+            {key: fixed(x, "an option of a tree") for key, x in options.items()},
+        )
         self._build = lambda points: kind(points, *args, **options)
-        self.boxsize, (self.n, self.m) = self._build(np.zeros((1, *self.data.shape[1:]))).boxsize, self.data.shape
+        self.boxsize, (self.n, self.m) = (
+            self._build(np.zeros((1, *self.data.shape[1:]))).boxsize,
+            self.data.shape,
+        )
         self._built = LastFactor(self._build)
 
     def query(self, *args: Any, **options: Any) -> Any:
@@ -82,13 +91,19 @@ class Tree(StandIn):
         if name.startswith("_") or not hasattr(self.plain_type, name):
             raise AttributeError(f"{self.plain_type.__name__!r} object has no attribute {name!r}")
         if name not in _LISTS:
-            raise UnsupportedAttributeError(f"fad cannot trace {name} of a tree of traced points.", "It has .query.")
+            raise UnsupportedAttributeError(
+                f"fad cannot trace {name} of a tree of traced points.", "It has .query."
+            )
         return functools.partial(self._listed, name)
 
     def _listed(self, name: str, *args: Any, **options: Any) -> Any:
         """This needs the points while the function is traced, so it is traced again on every call."""
-        plain = lambda x: x._plain() if type(x) is Tree else np.asarray(_stopped(x)) if type(x) is Tracer else x
-        return getattr(self._plain(), name)(*map(plain, args), **{key: plain(x) for key, x in options.items()})
+        plain = lambda x: (
+            x._plain() if type(x) is Tree else np.asarray(_stopped(x)) if type(x) is Tracer else x
+        )
+        return getattr(self._plain(), name)(
+            *map(plain, args), **{key: plain(x) for key, x in options.items()}
+        )
 
 
 for _kind in (spatial.cKDTree, spatial.KDTree):

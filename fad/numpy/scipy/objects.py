@@ -63,7 +63,9 @@ def methods(kind: type, names: str, changes: bool = False) -> Callable[[_F], _F]
 
 def lookup(function: Any, args: tuple[Any, ...]) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
     """The form of one of SciPy's callables, and its positional arguments."""
-    if type(function) in (types.MethodType, types.BuiltinMethodType) and not inspect.ismodule(function.__self__):
+    if type(function) in (types.MethodType, types.BuiltinMethodType) and not inspect.ismodule(
+        function.__self__
+    ):
         function, args = getattr(function, "__func__", function), (function.__self__, *args)
     elif is_object(function):
         function, args = type(function).__call__, (function, *args)
@@ -72,7 +74,11 @@ def lookup(function: Any, args: tuple[Any, ...]) -> tuple[Callable[..., Any], tu
     if type(function) is np.ufunc and len(args) == 1 and is_object(args[0]):
         name = {"absolute": "__abs__", "negative": "__neg__"}.get(function.__name__, function.__name__)
         return _method_form(name, args)
-    is_method = "." in getattr(function, "__qualname__", "") and args and (is_object(args[0]) or is_immutable(args[0]))
+    is_method = (
+        "." in getattr(function, "__qualname__", "")
+        and args
+        and (is_object(args[0]) or is_immutable(args[0]))
+    )
     return _method_form(function.__name__, args) if is_method else None
 
 
@@ -88,7 +94,9 @@ def is_object(value: Any) -> bool:
 def is_immutable(value: Any) -> bool:
     """Whether this is a compiled object of SciPy's that stays as it was made. It may precede its forms."""
     kind = type(value)
-    return kind.__name__ in ("SuperLU", "cKDTree", "KDTree") and kind.__module__.startswith(("scipy.", "builtins"))
+    return kind.__name__ in ("SuperLU", "cKDTree", "KDTree") and kind.__module__.startswith(
+        ("scipy.", "builtins")
+    )
 
 
 def plain(kind: type, fields: dict[str, Any]) -> Any:
@@ -96,6 +104,11 @@ def plain(kind: type, fields: dict[str, Any]) -> Any:
     made: Any = kind.__new__(kind)  # type: ignore[call-overload]
     for name, value in fields.items():
         object.__setattr__(made, name, value)
+    return finished(made)
+
+
+def finished(made: _T) -> _T:
+    """For an object whose tracers have been replaced by their values."""
     if finish := hook(ON_EXIT, made):
         finish(made)
     return made
@@ -152,7 +165,7 @@ def remembered(key: Any, make: Callable[[], _T]) -> _T:
 
 def shared(value: np.ndarray) -> Const:
     """A constant. Equal ones are the same, so that a pattern is stored once, and work on it is not repeated."""
-    digest = hashlib.blake2b(np.ascontiguousarray(value).reshape(-1).view(np.uint8)).digest()
+    digest = hashlib.blake2b(np.ascontiguousarray(value).reshape(-1).data).digest()
     return remembered((value.shape, value.dtype, digest), lambda: constant(value))
 
 

@@ -131,7 +131,10 @@ def _nearest_rotation(m: Any) -> Any:
         size = np.cbrt(determinant)
         return [(0.5 * (x / size + cofactors / (size * size))).atom], []
 
-    check(~(_cofactors(m)[1] <= 0), "Non-positive determinant (left-handed or null coordinate frame) in a rotation matrix.")
+    check(
+        ~(_cofactors(m)[1] <= 0),
+        "Non-positive determinant (left-handed or null coordinate frame) in a rotation matrix.",
+    )
     return wrap(loop(step, [m.atom], [], _POLAR_STEPS)[0][0])
 
 
@@ -197,7 +200,10 @@ def as_mrp(rotation: Any) -> Any:
 def as_euler(rotation: Any, seq: str, degrees: bool = False, *, suppress_warnings: bool = False) -> Any:
     """By Bernardes and Viollet's formulas. In gimbal lock the third angle is 0, and no warning is given."""
     Rotation.from_rotvec([0.1, 0.2, 0.3]).as_euler(seq)  # for its complaints
-    q, (i, j, last) = _parts(_quaternion(rotation)), map("xyz".index, seq if seq.islower() else seq[::-1].lower())
+    q, (i, j, last) = (
+        _parts(_quaternion(rotation)),
+        map("xyz".index, seq if seq.islower() else seq[::-1].lower()),
+    )
     k = 3 - i - j
     sign = (i - j) * (j - k) * (k - i) // 2
     a, b, c, d = q[3], q[i], q[j], sign * q[k]
@@ -208,8 +214,12 @@ def as_euler(rotation: Any, seq: str, degrees: bool = False, *, suppress_warning
     alone = 2 * np.where(is_flat, mean, -gap if seq.islower() else gap)
     locked = (alone, 0.0) if seq.islower() else (0.0, alone)
     first, third = np.where(is_locked, locked[0], mean - gap), np.where(is_locked, locked[1], mean + gap)
-    angles = _joined(first, middle, third) if last == i else _joined(first, middle - math.pi / 2, sign * third)
-    angles = np.where(angles < -math.pi, angles + 2 * math.pi, np.where(angles > math.pi, angles - 2 * math.pi, angles))
+    angles = (
+        _joined(first, middle, third) if last == i else _joined(first, middle - math.pi / 2, sign * third)
+    )
+    angles = np.where(
+        angles < -math.pi, angles + 2 * math.pi, np.where(angles > math.pi, angles - 2 * math.pi, angles)
+    )
     return (angles if seq.islower() else angles[..., ::-1]) * (180 / math.pi if degrees else 1.0)
 
 
@@ -243,7 +253,9 @@ def multiply(rotation: Any, other: Any) -> Any:
 def power(rotation: Any, n: Any) -> Any:
     """SciPy keeps the sign of the quaternion for the powers 1 and -1."""
     times, q = doubles(n).reshape(()), _quaternion(rotation)
-    sign = np.where((abs(times) >= 1) & (abs(times) <= 1), np.sign(np.sum(q * _canonical(q), -1, keepdims=True)), 1.0)
+    sign = np.where(
+        (abs(times) >= 1) & (abs(times) <= 1), np.sign(np.sum(q * _canonical(q), -1, keepdims=True)), 1.0
+    )
     return _rotation(sign * _quaternion(from_rotvec(times * as_rotvec(rotation))))
 
 

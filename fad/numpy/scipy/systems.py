@@ -28,7 +28,11 @@ class Pattern:
     columns: np.ndarray
 
     def product(self, values: Type) -> Tape:
-        vector, rows, columns = Type((self.size,), values.dtype), positions(self.rows), positions(self.columns)
+        vector, rows, columns = (
+            Type((self.size,), values.dtype),
+            positions(self.rows),
+            positions(self.columns),
+        )
 
         def times(entries: Atom, x: Atom) -> Atom:
             return ops.scatter(full(vector, 0), entries * ops.gather(x, [columns], [0]), [rows], [0], "add")
@@ -45,7 +49,9 @@ class Pattern:
 
         def native(is_transposed: bool, values: Atom, b: Atom) -> Sequence[Atom]:
             padded = ops.concatenate([values, full(Type((1,), values.dtype), 0)])
-            below, middle, above = (ops.gather(padded, [x], [0]) for x in (tables[::-1] if is_transposed else tables))
+            below, middle, above = (
+                ops.gather(padded, [x], [0]) for x in (tables[::-1] if is_transposed else tables)
+            )
             return solve_tridiagonal(below, middle, above, b)
 
         return native
@@ -73,7 +79,9 @@ def floating(*dtypes: Any) -> np.dtype:
 def solved(op: LinearSolve, parameters: Sequence[Atom], b: Array, dtype: np.dtype) -> tuple[Any, Atom]:
     """The solution in the shape of b, whose first axis has the equations, and the statuses."""
     right = operand(b)
-    rows = ops.transpose(ops.reshape(ops.cast(right.atom, dtype), (len(right), right.size // max(len(right), 1))), [1, 0])
+    rows = ops.transpose(
+        ops.reshape(ops.cast(right.atom, dtype), (len(right), right.size // max(len(right), 1))), [1, 0]
+    )
     x, status = emit(op, *parameters, rows)
     return wrap(ops.reshape(ops.transpose(x, [1, 0]), right.shape), ordered=False), status
 
@@ -94,7 +102,12 @@ def solve_band(lower: int, upper: int, ab: Any, b: Any, is_regular: bool = False
     inside = np.flatnonzero((band + columns >= upper) & (band + columns - upper < n))
     pattern = Pattern(n, (band + columns - upper)[inside], columns[inside])
     values = picked(ops.reshape(ops.cast(ab.atom, dtype), (ab.size,)), inside)
-    system = System("solve_banded", pattern.product(values.type), _band_solver(pattern, lower, upper, dtype), pattern.tridiagonal())
+    system = System(
+        "solve_banded",
+        pattern.product(values.type),
+        _band_solver(pattern, lower, upper, dtype),
+        pattern.tridiagonal(),
+    )
     x, status = solved(LinearSolve(system), [values], b, dtype)
     if not is_regular:
         require_solved(status)

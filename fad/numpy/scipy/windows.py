@@ -10,7 +10,7 @@ import numpy as np
 from fad import ops
 from fad.numpy.scipy.objects import operand
 from fad.ops.correlate import Correlate
-from fad.trace.lifting import wrap
+from fad.trace.lifting import atom, wrap
 
 _FEW = 27  # up to this many weights are written out as a stencil, which fuses with the code around it
 
@@ -20,7 +20,7 @@ def weighted(values: Any, axes: Sequence[tuple[Any, Any]]) -> Any:
     count = len(axes)
     along = lambda x, d: x.reshape(len(x), *(x.shape[1] if k == d else 1 for k in range(count)))
     indices = np.broadcast_arrays(*(along(index, d) for d, (index, _) in enumerate(axes)))
-    total: Any = wrap(ops.gather(values.atom, [x.astype(np.int64).atom for x in indices], range(count)))
+    total: Any = wrap(ops.gather(values.atom, [atom(x.astype(np.int64)) for x in indices], range(count)))
     for _, weights in axes:
         total = np.sum(total * weights.reshape(weights.shape + (1,) * (total.ndim - 2)), 1)
     return total
@@ -33,20 +33,30 @@ def correlated(x: Any, weights: Any) -> Any:
         return np.zeros_like(x, shape=np.maximum(shape, 0).tolist())
     if weights.size <= _FEW:
         places = [at for at in np.ndindex(weights.shape) if weights[at].atom.fill != 0]
-        terms = (weights[at] * x[tuple(slice(i, i + n) for i, n in zip(at, shape, strict=True))] for at in places)
+        terms = (
+            weights[at] * x[tuple(slice(i, i + n) for i, n in zip(at, shape, strict=True))] for at in places
+        )
         return sum(terms, np.zeros_like(x, shape=shape))
     axis = x.ndim - 1 - int(np.argmax(weights.shape[::-1]))
     x, weights, length = np.moveaxis(x, axis, -1), np.moveaxis(weights, axis, -1), shape.pop(axis)
 
     def by_row(at: tuple[int, ...]) -> Any:
         rows = x[tuple(slice(i, i + n) for i, n in zip(at, shape, strict=True))]
-        return wrap(Correlate(0, length)(rows.atom, ops.broadcast(weights[at].atom, (*shape, weights.shape[-1]))))
+        return wrap(
+            Correlate(0, length)(rows.atom, ops.broadcast(weights[at].atom, (*shape, weights.shape[-1])))
+        )
 
-    return np.moveaxis(sum(map(by_row, np.ndindex(weights.shape[:-1]))), -1, axis)
+    total: Any = sum(map(by_row, np.ndindex(weights.shape[:-1])))
+    return np.moveaxis(total, -1, axis)
 
 
 def padded(x: Any, widths: Sequence[tuple[int, int]], mode: Any, value: Any = 0) -> Any:
     """As np.pad, but a negative width cuts."""
     options = {"constant_values": operand(value).astype(x.dtype)} if mode == "constant" else {}
     wide = np.pad(x, np.maximum(widths, 0).tolist(), mode, **options)
-    return wide[tuple(slice(max(-before, 0), n + min(after, 0)) for (before, after), n in zip(widths, wide.shape, strict=True))]
+    return wide[
+        tuple(
+            slice(max(-before, 0), n + min(after, 0))
+            for (before, after), n in zip(widths, wide.shape, strict=True)
+        )
+    ]

@@ -9,8 +9,8 @@ import numpy as np
 
 from fad import tree
 from fad.capture.pandas.labelled import Labelled
-from fad.capture.state.script import listed
 from fad.capture.state.kinds import fields_of
+from fad.capture.state.script import listed
 from fad.errors import Source, UnsupportedError
 from fad.numpy.protocol.operators import is_masked
 from fad.numpy.scipy import objects

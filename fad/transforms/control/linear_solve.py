@@ -16,7 +16,21 @@ import numpy as np
 from fad import ops
 from fad.ops.movement import plus, with_batch
 from fad.ops.notice import warn
-from fad.tape import INDEX, Atom, Batched, Duals, Maybe, Sweep, Tape, Type, building, emit, full, inline, subtape
+from fad.tape import (
+    INDEX,
+    Atom,
+    Batched,
+    Duals,
+    Maybe,
+    Sweep,
+    Tape,
+    Type,
+    building,
+    emit,
+    full,
+    inline,
+    subtape,
+)
 from fad.transforms import vjp
 from fad.transforms.batch import over_lanes
 from fad.transforms.control.callback import Callback
@@ -36,7 +50,9 @@ def for_rows(function: Callable[..., Sequence[Atom]], *arrays: Atom) -> list[Ato
     """`function` of each row of the arrays."""
     size = arrays[0].shape[0]
     if size == 1:
-        return [ops.reshape(y, (1, *y.shape)) for y in function(*(ops.reshape(x, x.shape[1:]) for x in arrays))]
+        return [
+            ops.reshape(y, (1, *y.shape)) for y in function(*(ops.reshape(x, x.shape[1:]) for x in arrays))
+        ]
     outputs, mapped = over_lanes(size, function, arrays)
     return with_batch(size, mapped, outputs)
 
@@ -94,7 +110,10 @@ class LinearSolve(LaneByLane):
 
     def by_python(self, *inputs: Atom) -> Sequence[Atom]:
         types, linear = tuple(self.infer(*(x.type for x in inputs))), frozenset({len(inputs) - 1})
-        return emit(Callback(self.system.label, self.system.solvers[self.is_transposed], types, NO_RULE, linear), *inputs)
+        return emit(
+            Callback(self.system.label, self.system.solvers[self.is_transposed], types, NO_RULE, linear),
+            *inputs,
+        )
 
     def batch(self, size: int, mapped: Sequence[bool], inputs: Sequence[Atom]) -> Batched:
         if any(mapped[:-1]):
@@ -109,7 +128,9 @@ class LinearSolve(LaneByLane):
         product = self.system.transposed_product if self.is_transposed else self.system.product
         assert product is not None
         types = [a.type for a in (*parameters, x)]
-        return closed(lambda *given: for_rows(lambda row: inline(product, [*given[:-1], row]), given[-1])[0], types)
+        return closed(
+            lambda *given: for_rows(lambda row: inline(product, [*given[:-1], row]), given[-1])[0], types
+        )
 
     def _again(self, is_transposed: bool, parameters: Sequence[Atom], b: Atom, status: Atom) -> Atom:
         if self.system.for_derivatives is None:
@@ -121,7 +142,10 @@ class LinearSolve(LaneByLane):
             "Allow it more iterations, give it a preconditioner, or solve directly.",
             where=failed,
         )
-        return x * ops.reshape(ops.cast(ops.where(failed, full(Type(failed.shape, x.dtype), np.nan), 1), x.dtype), (x.shape[0], 1))
+        return x * ops.reshape(
+            ops.cast(ops.where(failed, full(Type(failed.shape, x.dtype), np.nan), 1), x.dtype),
+            (x.shape[0], 1),
+        )
 
     def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         (x, status), parameters, right = emit(self, *inputs), inputs[:-1], tangents[-1]

@@ -33,7 +33,10 @@ def solve_tridiagonal(below: Atom, middle: Atom, above: Atom, b: Atom) -> tuple[
         return [x, known[0]], [x]
 
     above = ops.concatenate([above, ops.reshape(zero, (1,))])
-    start, rest = [_first(x) for x in (middle, above, right)], [_rows(x, 1, n) for x in (middle, above, right)]
+    start, rest = (
+        [_first(x) for x in (middle, above, right)],
+        [_rows(x, 1, n) for x in (middle, above, right)],
+    )
     (corner, _, last), triangle = loop(eliminate, start, [below, *rest], n - 1)
     last = last / corner
     (others,) = loop(substitute, [last, full(last.type, 0)], triangle, n - 1, reverse=True)[1]

@@ -71,7 +71,9 @@ class _Analysis:
             if isinstance(atom, Const):
                 return atom.value
             if (tape, atom) not in self._slices:
-                self._slices[tape, atom] = close((), [e for e in tape.equations if not e.op.has_effect], [atom])
+                self._slices[tape, atom] = close(
+                    (), [e for e in tape.equations if not e.op.has_effect], [atom]
+                )
             part, free = self._slices[tape, atom]
             values = []
             for var in free:
@@ -121,7 +123,9 @@ class _Analysis:
                 return np.asarray(op.compute(*map(_filled, marks, inputs)))
             case Update():
                 base, value = map(_filled, marks, inputs)
-                return Update(op.spans, False).compute(base, self.sets.union(Window(op.spans).compute(base), value))
+                return Update(op.spans, False).compute(
+                    base, self.sets.union(Window(op.spans).compute(base), value)
+                )
             case Reduce():
                 return self.sets.reduced(marks[0], op.axes).reshape(out.shape)
             case Cumulate() | Recurrence():
@@ -132,7 +136,7 @@ class _Analysis:
             case Gather() | Take():
                 return self._gather(op, inputs, marks[0], known)
             case Scatter() | Put():
-                return self._scatter(op, inputs, *map(_filled, marks[:2], inputs[:2]), known=known)
+                return self._scatter(op, inputs, _filled(marks[0], out), _filled(marks[1], inputs[1]), known)
             case Contract():
                 return self._any([self._product(inputs, marks, known), *marks[2:]])
             case Correlate():
@@ -172,10 +176,15 @@ class _Analysis:
         picked = np.asarray(Gather(op.axes).compute(x, *map(_filled, indices, inputs[1:])))
         return picked * is_used.reshape(is_used.shape + (1,) * (picked.ndim - is_used.ndim))
 
-    def _scatter(self, op: Any, inputs: Sequence[Atom], base: np.ndarray, value: np.ndarray, known: Known) -> np.ndarray:
+    def _scatter(
+        self, op: Any, inputs: Sequence[Atom], base: np.ndarray, value: np.ndarray, known: Known
+    ) -> np.ndarray:
         indices, is_used = self._indices(op, inputs[2:], known)
         free = [d for d, index in zip(op.axes, indices, strict=True) if index is None]
-        used, value = [_filled(index, x)[is_used] for index, x in zip(indices, inputs[2:], strict=False)], value[is_used]
+        used, value = (
+            [_filled(index, x)[is_used] for index, x in zip(indices, inputs[2:], strict=False)],
+            value[is_used],
+        )
         write = Scatter(op.axes, None).compute
         if not (free or op.combine):
             return write(base, value, *used)
@@ -195,7 +204,9 @@ class _Analysis:
             *front, inner, column = np.nonzero(right)
             shape = (*left.shape[:-2], right.shape[-1], left.shape[-2])
             places = np.arange(np.prod(shape)).reshape(shape)
-            found = self.sets.grouped(places[*front, column].ravel(), left.mT[*front, inner].ravel(), places.size)
+            found = self.sets.grouped(
+                places[*front, column].ravel(), left.mT[*front, inner].ravel(), places.size
+            )
             return found.reshape(shape).mT
 
         turned = lambda x: None if x is None else x.mT
@@ -217,7 +228,9 @@ class _Analysis:
         """Step by step, where the number of steps is known. Counters and other integers are carried along."""
         (consts, carry, xs), asks = op.parts(marks), [functools.cache(ask) for ask in asks]
         for_consts, for_carry, for_xs = op.parts(asks)
-        count = op.length if isinstance(op.length, int) else asks[0](True) if op.length is Trips.COUNTED else None
+        count = (
+            op.length if isinstance(op.length, int) else asks[0](True) if op.length is Trips.COUNTED else None
+        )
         if count is None:
             return self._settled(op, marks, for_consts)
         row = lambda x, t: None if x is None else x[min(t, len(x) - 1), ...]
@@ -225,11 +238,15 @@ class _Analysis:
         for t in range(int(count))[:: -1 if op.reverse else 1]:
             slices = [lambda flag, ask=ask, t=t: row(ask(flag), t) for ask in for_xs]
             known = self._inside(op.body, [*for_consts, *for_carry, *slices])
-            carry, ys = split(self.run(op.body, [*consts, *carry, *(row(x, t) for x in xs)], known), op.carries)
+            carry, ys = split(
+                self.run(op.body, [*consts, *carry, *(row(x, t) for x in xs)], known), op.carries
+            )
             following = [None if y.is_inexact else known(y, True) for y in op.body.outputs[: op.carries]]
             for_carry = [lambda _, value=value: value for value in following]
             rows.append(ys)
-        stacks = zip(zip(*rows[:: -1 if op.reverse else 1], strict=True), op.body.outputs[op.carries :], strict=False)
+        stacks = zip(
+            zip(*rows[:: -1 if op.reverse else 1], strict=True), op.body.outputs[op.carries :], strict=False
+        )
         stacked = [self._stacked(op, each, y) for each, y in stacks]
         return [*carry, *(stacked or [None] * (len(op.body.outputs) - op.carries))]
 
@@ -258,6 +275,8 @@ def pattern_of(tape: Tape, known: Known) -> tuple[np.ndarray, np.ndarray]:
     (*outer, x), (y,) = tape.inputs, tape.outputs
     analysis = _Analysis(x.size)
     with np.errstate(all="ignore"):
-        (marks,) = analysis.run(tape, [*[None] * len(outer), np.arange(1, x.size + 1).reshape(x.shape)], known)
+        (marks,) = analysis.run(
+            tape, [*[None] * len(outer), np.arange(1, x.size + 1).reshape(x.shape)], known
+        )
     rows = _filled(marks, y).ravel()
     return np.append(0, np.cumsum(analysis.sets.sizes(rows))), analysis.sets.members(rows)

@@ -42,7 +42,9 @@ class Sets:
                 f"this derivative is not sparse: finding its pattern takes more than {MAX_MEMBERS:,} entries.",
                 "Leave out sparse=True, or take products with it by fad.jvp or fad.hvp.",
             )
-        return self._members[np.repeat(self._starts[sets] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())]
+        return self._members[
+            np.repeat(self._starts[sets] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+        ]
 
     def grouped(self, groups: np.ndarray, sets: np.ndarray, count: int) -> np.ndarray:
         """For each of `count` groups, the union of the sets that are put in it."""
@@ -57,10 +59,15 @@ class Sets:
 
     def _joined(self, groups: np.ndarray, sets: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         columns = self.members(sets)
-        owners, columns = np.divmod(_distinct(np.repeat(groups, self.sizes(sets)) * self._width + columns), self._width)
+        owners, columns = np.divmod(
+            _distinct(np.repeat(groups, self.sizes(sets)) * self._width + columns), self._width
+        )
         end, first = self._starts[self._count], self._count
         ends = end + np.cumsum(np.bincount(owners, minlength=wanted.size)[wanted])
-        self._members, self._starts = _stored(self._members, end, columns), _stored(self._starts, first + 1, ends)
+        self._members, self._starts = (
+            _stored(self._members, end, columns),
+            _stored(self._starts, first + 1, ends),
+        )
         self._count += ends.size
         return np.arange(first, self._count)
 

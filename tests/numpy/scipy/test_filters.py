@@ -59,9 +59,15 @@ def test_second_order_batches_and_loops(name):
 def each_convolution(a, b):
     for mode, (x, y) in itertools.product(("full", "same", "valid"), [(a, b), (b, a)]):
         for function in (signal.convolve2d, signal.correlate2d):
-            yield from (function(x, y, mode, edge, 0.5 * (edge == "fill")) for edge in ("fill", "wrap", "symm"))
+            yield from (
+                function(x, y, mode, edge, 0.5 * (edge == "fill")) for edge in ("fill", "wrap", "symm")
+            )
         for function in (signal.convolve, signal.correlate):
-            yield from (function(x, y, mode, "direct"), function(x[0], y[0], mode), function(x[1:, 0], y[:, 0], mode, "direct"))
+            yield from (
+                function(x, y, mode, "direct"),
+                function(x[0], y[0], mode),
+                function(x[1:, 0], y[:, 0], mode, "direct"),
+            )
 
 
 def each_image_filter(a, b):
@@ -81,7 +87,9 @@ def test_every_mode(each):
 
 
 def test_compiled():
-    loss = lambda x: sum(np.sum(CALLS[name](x) ** 2) for name in ("lfilter, state", "filtfilt", "gaussian_filter"))
+    loss = lambda x: sum(
+        np.sum(CALLS[name](x) ** 2) for name in ("lfilter, state", "filtfilt", "gaussian_filter")
+    )
     value, gradient = fad.value_and_grad(loss)(X)
     agree(value, loss(X), 1e-12)
     agree(gradient, fad.grad(loss, backend="numpy")(X), 1e-10)
@@ -97,6 +105,7 @@ def test_a_width_sets_its_own_radius():
 
 def test_an_option_with_no_form_gives_scipys_value_and_no_derivative():
     f = lambda x: ndimage.correlate(np.stack([IMAGE * x] * 2), KERNEL[:3, :3], axes=(2, 1)).sum()
-    agree(fad.jit(f, backend="numpy")(X), f(X), 1e-12)
+    with pytest.warns(fad.PerformanceWarning):
+        agree(fad.jit(f, backend="numpy")(X), f(X), 1e-12)
     with pytest.raises(fad.UnsupportedError, match="`axes`"):
         fad.grad(f, backend="numpy")(X)

@@ -62,7 +62,9 @@ CALLS = {
     "with ends": lambda x: ip.make_interp_spline(moved(x), x, bc_type=("clamped", [(2, x[0])]))(AT),
     "with knots": lambda x: ip.make_interp_spline(GRID, x, t=KNOTS).c,
     "each degree": lambda x: np.stack([ip.make_interp_spline(moved(x), x, k)(points(x)) for k in (0, 1, 2, 5)]),
-    "periodic B-spline": lambda x: np.stack([calculus(ip.make_interp_spline(moved(x), closed(x), k, bc_type="periodic"), x) for k in (2, 3)]),
+    "periodic B-spline": lambda x: np.stack([
+        calculus(ip.make_interp_spline(moved(x), closed(x), k, bc_type="periodic"), x) for k in (2, 3)
+    ]),
     "interp1d": lambda x: ip.interp1d(moved(x)[::-1], x, bounds_error=False, fill_value=(x[0], 2.0))(points(x)),
     "interp1d, kinds": lambda x: np.nan_to_num(np.stack([
         ip.interp1d(moved(x), plane(x), kind, fill_value="extrapolate")(points(x))
@@ -86,10 +88,19 @@ def test_second_order_batches_and_loops(name):
     check_everywhere(CALLS[name], X, tolerance=1e-6)
 
 
-@pytest.mark.parametrize("mode", ["constant", "grid-constant", "nearest", "reflect", "mirror", "wrap", "grid-wrap"])
+@pytest.mark.parametrize(
+    "mode", ["constant", "grid-constant", "nearest", "reflect", "mirror", "wrap", "grid-wrap"]
+)
 def test_map_coordinates_at_every_edge(mode):
     random = np.random.default_rng(0)
-    at = np.concatenate([random.uniform(-25, 30, (2, 60)), random.uniform(-2, 7, (2, 60)), np.tile(np.arange(-13, 14, 0.5), (2, 1))], 1)
+    at = np.concatenate(
+        [
+            random.uniform(-25, 30, (2, 60)),
+            random.uniform(-2, 7, (2, 60)),
+            np.tile(np.arange(-13, 14, 0.5), (2, 1)),
+        ],
+        1,
+    )
     long = random.normal(size=200)
 
     def f(image, at):

@@ -9,14 +9,20 @@ from scipy.sparse import linalg as sla
 import fad
 from tests.support.derivatives import agree, check_everywhere, check_first_order, mostly_exhaustive
 
-pytestmark = pytest.mark.filterwarnings("error::fad.PerformanceWarning", "ignore::scipy.sparse.SparseEfficiencyWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::fad.PerformanceWarning", "ignore::scipy.sparse.SparseEfficiencyWarning"
+)
 
 X = np.array([0.9, 1.7, 0.4, 1.2, 2.1, 0.6])
 ROWS, COLUMNS = np.array([2, 0, 1, 0, 3, 2]), np.array([1, 0, 3, 0, 2, 2])  # one place comes twice
 DENSE, VECTOR = np.arange(16.0).reshape(4, 4) % 5 - 1, np.array([1.0, -2.0, 0.5, 3.0])
 OUTSIDE, FREE = sp.csr_array(DENSE + 7 * np.eye(4)), np.array([1, 2, 4, 5])
 FACTORS, SOLVE = sla.splu(OUTSIDE.tocsc()), sla.factorized(OUTSIDE.tocsc())
-KINDS = [getattr(sp, f"{name}_{family}") for name in ("csr", "csc", "coo", "dia", "bsr", "lil", "dok") for family in ("array", "matrix")]
+KINDS = [
+    getattr(sp, f"{name}_{family}")
+    for name in ("csr", "csc", "coo", "dia", "bsr", "lil", "dok")
+    for family in ("array", "matrix")
+]
 
 
 def made(x, kind=sp.csr_array):
@@ -81,16 +87,22 @@ def band(x):
     return np.stack([x, x * x + 9, -x, np.sin(x)])
 
 
-EXPRESSIONS = """
-A; A.T; A.copy(); -A; abs(A); A * 2; x[0] * A; A / x[1]; A + A.T; A - OUTSIDE; OUTSIDE - A; A + DENSE; DENSE - A; A + 0
-A @ A; A * A; A ** 2; A @ OUTSIDE; A @ VECTOR; x[:4] @ A; A @ DENSE; DENSE @ A; A.dot(x[:4]); A.multiply(A.T); A.multiply(x[:4])
-A.multiply(DENSE); A.power(2); A.maximum(OUTSIDE); A.sum(); A.sum(0); A.sum(axis=1); A.mean(1); A.diagonal(); A.diagonal(-1); A.trace()
-A.toarray(); A.todense(); A.tocsr(); A.tocsc(); A.tocoo(); A.todia(); A.tolil(); A.todok(); A.astype(np.float32); A.reshape(2, 8); A * 1j
-A > 0.5; sp.kron(A, OUTSIDE); sp.kron(DENSE, A, format="csr"); sp.kronsum(A, A); sp.hstack([A, OUTSIDE]); sp.vstack([A, A], format="csc")
-sp.bmat([[A, None], [OUTSIDE, A]]); sp.block_diag([A, DENSE]); sp.tril(A); sp.triu(A, 1); sp.csr_matrix(A); A.count_nonzero(); sla.norm(A)
-A.tocsr()[1:, ::2]; A.tocsr()[[2, 0, 0]]; A.tocsr()[0, 0]; A.tolil()[[0, 2], [0, 1]]; A.tocsc()[:, 1]; A.tocsr()[VECTOR > 0]; A.tocsr().sqrt()
-np.asarray(A.sum(1)).ravel(); A.shape; sp.issparse(A); sum([A, A]); sla.norm(A, 1); sla.norm(A, axis=1); np.abs(A); np.sum(A)
-""".replace("\n", ";").strip(";").split(";")
+EXPRESSIONS = (
+    """
+A; A.T; A.copy(); -A; abs(A); A * 2; x[0] * A; A / x[1]; A + A.T; A - OUTSIDE; OUTSIDE - A; A + DENSE; DENSE - A
+A + 0; A @ A; A * A; A ** 2; A @ OUTSIDE; A @ VECTOR; x[:4] @ A; A @ DENSE; DENSE @ A; A.dot(x[:4]); A.multiply(A.T)
+A.multiply(x[:4]); A.multiply(DENSE); A.power(2); A.maximum(OUTSIDE); A.sum(); A.sum(0); A.sum(axis=1); A.mean(1)
+A.diagonal(); A.diagonal(-1); A.trace(); A.toarray(); A.todense(); A.tocsr(); A.tocsc(); A.tocoo(); A.todia()
+A.tolil(); A.todok(); A.astype(np.float32); A.reshape(2, 8); A * 1j; A > 0.5; sp.kron(A, OUTSIDE)
+sp.kron(DENSE, A, format="csr"); sp.kronsum(A, A); sp.hstack([A, OUTSIDE]); sp.vstack([A, A], format="csc")
+sp.bmat([[A, None], [OUTSIDE, A]]); sp.block_diag([A, DENSE]); sp.tril(A); sp.triu(A, 1); sp.csr_matrix(A)
+A.count_nonzero(); sla.norm(A); A.tocsr()[1:, ::2]; A.tocsr()[[2, 0, 0]]; A.tocsr()[0, 0]; A.tolil()[[0, 2], [0, 1]]
+A.tocsc()[:, 1]; A.tocsr()[VECTOR > 0]; A.tocsr().sqrt(); np.asarray(A.sum(1)).ravel(); A.shape; sp.issparse(A)
+sum([A, A]); sla.norm(A, 1); sla.norm(A, axis=1); np.abs(A); np.sum(A)
+""".replace("\n", ";")
+    .strip(";")
+    .split(";")
+)
 
 
 @pytest.mark.parametrize("kind", mostly_exhaustive(KINDS, [sp.coo_matrix]))
@@ -154,7 +166,17 @@ def test_second_order_batches_and_loops(name):
     check_everywhere(CALLS[name], X)
 
 
-@pytest.mark.parametrize("name", ["finite elements", "spsolve, complex", "spsolve, three diagonals", "solve_banded", "gmres", "eigenvectors"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "finite elements",
+        "spsolve, complex",
+        "spsolve, three diagonals",
+        "solve_banded",
+        "gmres",
+        "eigenvectors",
+    ],
+)
 def test_compiled(name):
     loss = lambda x: np.sum(abs(CALLS[name](x)) ** 2)
     value, gradient = fad.value_and_grad(loss)(X)
@@ -184,8 +206,9 @@ def test_a_new_pattern_is_traced_again():
 def test_entries_that_scipy_would_drop_are_not_shown():
     count = lambda x: (made(x) - made(X)).nnz * x.sum()
     assert fad.jit(count, backend="numpy")(X * [1, 1, 2, 1, 1, 1]) == pytest.approx(7.3)
+    agree(fad.grad(count, backend="numpy")(X * [1, 1, 2, 1, 1, 1]), np.ones(6), 0)
     with pytest.raises(fad.UnsupportedError, match="left out"):
-        fad.grad(count, backend="numpy")(X)
+        fad.grad(lambda x: (made(x) - made(X)).data.mean(), backend="numpy")(X)
     assert fad.jit(lambda x: made(x) - made(X), backend="numpy")(X).nnz == 0
 
 
@@ -231,6 +254,11 @@ def test_a_matrix_from_before_a_loop_cannot_change_inside_it():
 
     with pytest.raises(fad.UnsupportedError, match="changed inside"):
         fad.jit(f, backend="numpy")(X)
+
+
+def test_opaque_code_gets_scipys_own_matrix():
+    f = lambda x: fad.opaque(lambda A, B: A.nnz + B[0, 0])(made(x) - made(X), made(x, sp.lil_array))
+    assert fad.jit(f, backend="numpy")(X * [1, 1, 2, 1, 1, 1]) == pytest.approx(1 + X[1] + X[3])
 
 
 def test_a_matrix_is_kept_on_an_object():

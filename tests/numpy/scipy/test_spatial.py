@@ -19,7 +19,14 @@ TURN, TREE = Rotation.from_rotvec(CLOUD[:2]), cKDTree(CLOUD, boxsize=2.2)
 
 
 def forms(r):
-    parts = r.as_quat(True, scalar_first=True), r.as_matrix(), r.as_rotvec(True) / 50, r.as_mrp(), r.as_euler("ZXY"), r.magnitude()
+    parts = (
+        r.as_quat(True, scalar_first=True),
+        r.as_matrix(),
+        r.as_rotvec(True) / 50,
+        r.as_mrp(),
+        r.as_euler("ZXY"),
+        r.magnitude(),
+    )
     return np.concatenate([np.ravel(x) for x in (*parts, r.as_quat())])
 
 
@@ -33,7 +40,7 @@ CALLS = {
     "apply": lambda x: Rotation.from_rotvec(x[:3]).apply(CLOUD * x[3]),
     "near the identity": lambda x: (Rotation.from_rotvec(x[:3] - X[:3]) * TURN[0] * TURN[0].inv()).as_rotvec(),
     "from_quat": lambda x: forms(Rotation.from_quat(x[:4] - 1, scalar_first=True)),
-    "from_euler": lambda x: forms(Rotation.from_euler("zyx", x.reshape(2, 3)) * Rotation.from_euler("XZ", 40 * x[:2], True)),
+    "euler": lambda x: forms(Rotation.from_euler("zyx", x.reshape(2, 3)) * Rotation.from_euler("XZ", 40 * x[:2], True)),
     "from_matrix": lambda x: forms(Rotation.from_matrix(Rotation.from_mrp(x.reshape(2, 3)).as_matrix() * x[:3])),
     "from a rotation matrix": lambda x: Rotation.from_matrix(TURN.as_matrix() + (x - X).reshape(2, 3, 1)).as_quat(),
     "powers and parts": lambda x: forms(Rotation.concatenate([TURN ** x[0], Rotation.from_rotvec(2 * x[:3]) ** -1])[1:]),
@@ -56,8 +63,12 @@ def test_second_order_batches_and_loops(name):
 
 def test_euler_angles_in_every_order_and_in_gimbal_lock():
     orders = [a + b + c for a, b, c in itertools.product("xyz", repeat=3) if a != b != c]
-    angles = np.array([[0.3, 0.5, -2.0], [0.3, 0.0, 0.4], [0.3, np.pi, 0.4], [0.3, np.pi / 2, 0.4], [0.3, -np.pi / 2, 0.4]])
-    f = lambda x: [Rotation.from_euler(seq, x).as_euler(seq) for seq in (*orders[::2], *map(str.upper, orders[1::2]))]
+    angles = np.array(
+        [[0.3, 0.5, -2.0], [0.3, 0.0, 0.4], [0.3, np.pi, 0.4], [0.3, np.pi / 2, 0.4], [0.3, -np.pi / 2, 0.4]]
+    )
+    f = lambda x: [
+        Rotation.from_euler(seq, x).as_euler(seq) for seq in (*orders[::2], *map(str.upper, orders[1::2]))
+    ]
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         expected = f(angles)
     gaps = np.array(fad.jit(f, backend="numpy")(angles)) - expected

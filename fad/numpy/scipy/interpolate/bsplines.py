@@ -12,7 +12,18 @@ from fad.errors import ArgumentError
 from fad.numpy.scipy import objects
 from fad.numpy.scipy.interpolate import common
 from fad.numpy.scipy.interpolate.common import changed, evaluated, extrapolation, spread, stand_ins
-from fad.numpy.scipy.objects import check, doubles, field, fixed, form, fresh, methods, operand, refuse, with_fields
+from fad.numpy.scipy.objects import (
+    check,
+    doubles,
+    field,
+    fixed,
+    form,
+    fresh,
+    methods,
+    operand,
+    refuse,
+    with_fields,
+)
 from fad.numpy.scipy.sparse.solvers import solve_entries
 from fad.numpy.scipy.systems import solve_band
 from fad.numpy.scipy.windows import weighted
@@ -45,11 +56,17 @@ def basis(t: Any, k: int, x: Any, order: int = 0, piece: Any = None) -> tuple[An
 def _at(t: Any, c: Any, k: int, points: Any, order: int, extrapolate: Any, axis: int = 0) -> Any:
     if order < 0:
         raise ArgumentError("Order of derivative cannot be negative")
-    return evaluated(lambda x: weighted(c, [basis(t, k, x, order)]), points, (t[k], t[-k - 1]), extrapolate, axis)
+    return evaluated(
+        lambda x: weighted(c, [basis(t, k, x, order)]), points, (t[k], t[-k - 1]), extrapolate, axis
+    )
 
 
 def _parts(spline: Any) -> tuple[Any, Any, int]:
-    return doubles(field(spline, "t")), doubles(field(spline, "c")), int(fixed(field(spline, "k"), "a degree"))
+    return (
+        doubles(field(spline, "t")),
+        doubles(field(spline, "c")),
+        int(fixed(field(spline, "k"), "a degree")),
+    )
 
 
 @methods(BSpline, "__call__")
@@ -62,7 +79,11 @@ def _integrated(t: Any, c: Any, k: int) -> tuple[Any, Any, int]:
     """As in SciPy, there are then as many coefficients as knots."""
     count = len(t) - k - 1
     sums = np.cumsum(c[:count] * spread(t[k + 1 :] - t[:count], c), 0) / (k + 1)
-    return np.hstack([t[0], t, t[-1]]), np.concatenate([np.zeros_like(c[:1]), sums, *[sums[-1:]] * (k + 2)]), k + 1
+    return (
+        np.hstack([t[0], t, t[-1]]),
+        np.concatenate([np.zeros_like(c[:1]), sums, *[sums[-1:]] * (k + 2)]),
+        k + 1,
+    )
 
 
 @methods(BSpline, "derivative")
@@ -92,7 +113,11 @@ def integrate(spline: Any, a: Any, b: Any, extrapolate: Any = None) -> Any:
     first, last = t[k], t[-k - 1]
     inside = lambda x: np.where(x < first, first, np.where(x > last, last, x))
     primitive = lambda x: _at(*_integrated(t, c, k), x if mode else inside(doubles(x)), 0, True)
-    return common.periodic_integral(primitive, a, b, first, last) if mode == "periodic" else fresh(primitive(b) - primitive(a))
+    return (
+        common.periodic_integral(primitive, a, b, first, last)
+        if mode == "periodic"
+        else fresh(primitive(b) - primitive(a))
+    )
 
 
 @form(BSpline)
@@ -119,14 +144,18 @@ def splev(x: Any, tck: Any, der: Any = 0, ext: Any = 0) -> Any:
         refuse("scipy.interpolate.splev with these arguments")
     if outside == 2:
         check(~((x < first) | (x > last)), "Found x value not in the domain")
-    y = _at(t, c, k, np.where(x < first, first, np.where(x > last, last, x)) if outside == 3 else x, order, True)
+    y = _at(
+        t, c, k, np.where(x < first, first, np.where(x > last, last, x)) if outside == 3 else x, order, True
+    )
     return fresh(np.where((x < first) | (x > last), 0.0, y)) if outside == 1 else y
 
 
 @methods(interpolate.UnivariateSpline, "__call__")
 def call_fitted(spline: Any, x: Any, nu: Any = 0, ext: Any = None) -> Any:
     names = {"extrapolate": 0, "zeros": 1, "raise": 2, "const": 3}
-    return splev(x, field(spline, "_eval_args"), nu, field(spline, "ext") if ext is None else names.get(ext, ext))
+    return splev(
+        x, field(spline, "_eval_args"), nu, field(spline, "ext") if ext is None else names.get(ext, ext)
+    )
 
 
 # ---- Interpolation
@@ -135,18 +164,25 @@ def call_fitted(spline: Any, x: Any, nu: Any = 0, ext: Any = None) -> Any:
 def _knots(x: Any, k: int, has_conditions: bool) -> Any:
     if k < 2 and not has_conditions:
         return np.hstack([x[:k], x, x[-1]])
-    inner = x[1:-1] if has_conditions else (x if k % 2 else (x[1:] + x[:-1]) / 2)[(k + 1) // 2 : -((k + 1) // 2)]
+    inner = (
+        x[1:-1] if has_conditions else (x if k % 2 else (x[1:] + x[:-1]) / 2)[(k + 1) // 2 : -((k + 1) // 2)]
+    )
     return np.hstack([*[x[0]] * (k + 1), inner, *[x[-1]] * (k + 1)])
 
 
 def _periodic(x: Any, y: Any, k: int) -> tuple[Any, Any]:
-    check(np.isclose(y[0], y[-1], atol=1e-15), "First and last points does not match while periodic case expected")
+    check(
+        np.isclose(y[0], y[-1], atol=1e-15),
+        "First and last points does not match while periodic case expected",
+    )
     n, inner = len(x) - 1, x if k % 2 else np.hstack([x[0], (x[1:-1] + x[:-2]) / 2, x[-1]])
     turns, places = np.divmod(np.arange(-k, n + k + 1), n)
     t = inner[places] + turns * (x[-1] - x[0])
     rows, columns = np.indices((n, k + 1))
     values = basis(t, k, x[:-1], piece=operand(np.arange(n) + k))[1]
-    return t, solve_entries(values.ravel(), rows.ravel(), (rows + columns).ravel() % n, y[:-1])[np.arange(n + k) % n]
+    return t, solve_entries(values.ravel(), rows.ravel(), (rows + columns).ravel() % n, y[:-1])[
+        np.arange(n + k) % n
+    ]
 
 
 def coefficients(x: Any, y: Any, k: int, t: Any = None, ends: Any = ((), ())) -> tuple[Any, Any]:
@@ -154,11 +190,16 @@ def coefficients(x: Any, y: Any, k: int, t: Any = None, ends: Any = ((), ())) ->
     if t is None and k < 2 and not any(ends):
         return _knots(x, k, False), y
     t = _knots(x, k, any(ends)) if t is None else t
-    derivatives = [[basis(t, k, end, order) for order, _ in own] for end, own in zip((x[:1], x[-1:]), ends, strict=True)]
+    derivatives = [
+        [basis(t, k, end, order) for order, _ in own] for end, own in zip((x[:1], x[-1:]), ends, strict=True)
+    ]
     columns, values = map(np.concatenate, zip(*derivatives[0], basis(t, k, x), *derivatives[1], strict=True))
     sides = [[np.broadcast_to(doubles(value), y.shape[1:])[None] for _, value in own] for own in ends]
     diagonals = k + np.arange(len(values))[:, None] - columns
-    check((diagonals >= 0) & (diagonals <= 2 * k), "the knots do not interlace the points, so the colocation matrix is singular.")
+    check(
+        (diagonals >= 0) & (diagonals <= 2 * k),
+        "the knots do not interlace the points, so the colocation matrix is singular.",
+    )
     band = np.zeros_like(values, shape=(2 * k + 1, len(values)))
     band[diagonals, columns] = values
     return t, solve_band(k, k, band, np.concatenate([*sides[0], y, *sides[1]]))
@@ -170,10 +211,20 @@ def make_interp_spline(
 ) -> Any:
     x, y, t = doubles(x), doubles(y), None if t is None else doubles(t)
     k, axis = fixed((k, axis), "an option of a spline")
-    given = (None, None) if bc_type in (None, "not-a-knot", "periodic") else (bc_type,) * 2 if isinstance(bc_type, str) else bc_type
-    named = lambda end: {"clamped": [(1, 0.0)], "natural": [(2, 0.0)]}.get(end, []) if isinstance(end, str) else end or []
+    given = (
+        (None, None)
+        if bc_type in (None, "not-a-knot", "periodic")
+        else (bc_type,) * 2
+        if isinstance(bc_type, str)
+        else bc_type
+    )
+    named = lambda end: (
+        {"clamped": [(1, 0.0)], "natural": [(2, 0.0)]}.get(end, []) if isinstance(end, str) else end or []
+    )
     ends = [[(fixed(order, "an order"), value) for order, value in named(end)] for end in given]
-    blank = lambda end, own: end if end is None or isinstance(end, str) else [(n, np.zeros(operand(v).shape)) for n, v in own]
+    blank = lambda end, own: (
+        end if end is None or isinstance(end, str) else [(n, np.zeros(operand(v).shape)) for n, v in own]
+    )
     shown = bc_type if bc_type is None or isinstance(bc_type, str) else tuple(map(blank, given, ends))
     grid, zeros = stand_ins(x, y)
     even = None if t is None else np.pad(np.linspace(0, x.size - 1, max(t.size - 2 * k, 0)), k, "edge")
@@ -184,7 +235,10 @@ def make_interp_spline(
         common.check_finite(x=x, y=y)
     common.check_increasing(x)
     if t is not None:
-        check(np.all(t[1:] >= t[:-1]) & (x[0] >= t[k]) & (x[-1] <= t[-k]), "the knots must be sorted, and span the points.")
+        check(
+            np.all(t[1:] >= t[:-1]) & (x[0] >= t[k]) & (x[-1] <= t[-k]),
+            "the knots must be sorted, and span the points.",
+        )
     y = np.moveaxis(y, axis, 0)
     t, c = _periodic(x, y, k) if bc_type == "periodic" and k > 1 else coefficients(x, y, k, t, ends)
     return with_fields(model, t=t, c=fresh(c))

@@ -41,7 +41,9 @@ def evaluated(function: Callable[[Any], Any], points: Any, ends: Any, extrapolat
     if extrapolate == "periodic":
         t = first + (t - first) % (last - first)
     y = function(t)
-    is_lost = np.isnan(t) if extrapolate else ~((t >= np.minimum(first, last)) & (t <= np.maximum(first, last)))
+    is_lost = (
+        np.isnan(t) if extrapolate else ~((t >= np.minimum(first, last)) & (t <= np.maximum(first, last)))
+    )
     y = np.where(spread(is_lost, y), np.nan, y).reshape(given.shape + y.shape[1:])
     return fresh(np.moveaxis(y, range(given.ndim), range(axis, axis + given.ndim)))
 

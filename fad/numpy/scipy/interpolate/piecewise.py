@@ -88,7 +88,11 @@ def antiderivative(spline: Any, nu: Any = 1) -> Any:
 def integrate(spline: Any, a: Any, b: Any, extrapolate: Any = None) -> Any:
     (c, x), mode = _parts(spline), extrapolation(spline, extrapolate)
     primitive = lambda t: _at(_integrated(c, x), x, t, bool(mode))
-    return periodic_integral(primitive, a, b, x[0], x[-1]) if mode == "periodic" else fresh(primitive(b) - primitive(a))
+    return (
+        periodic_integral(primitive, a, b, x[0], x[-1])
+        if mode == "periodic"
+        else fresh(primitive(b) - primitive(a))
+    )
 
 
 @form(PPoly)
@@ -174,28 +178,42 @@ def _end_equation(condition: Any, h: Any, m: Any, sign: int, is_parabola: bool) 
         return h[1], span, ((h[0] + 2 * span) * h[1] * m[0] + h[0] ** 2 * m[1]) / span
     if condition == "not-a-knot":
         return (one, one, 2 * m[0]) if is_parabola else (one, 0 * one, m[0])
-    order, value = {"clamped": (1, 0.0), "natural": (2, 0.0)}[condition] if isinstance(condition, str) else condition
+    order, value = (
+        {"clamped": (1, 0.0), "natural": (2, 0.0)}[condition] if isinstance(condition, str) else condition
+    )
     value = np.broadcast_to(doubles(value), m[0].shape)
     return (one, 0 * one, value) if order == 1 else (2 * one, one, 3 * m[0] - sign * 0.5 * value * h[0])
 
 
 @form(interpolate.CubicSpline)
 def cubic(x: Any, y: Any, axis: Any = 0, bc_type: Any = "not-a-knot", extrapolate: Any = None) -> Any:
-    blank = lambda end: end if isinstance(end, str) else (fixed(end[0], "an order"), np.zeros(operand(end[1]).shape))
+    blank = lambda end: (
+        end if isinstance(end, str) else (fixed(end[0], "an order"), np.zeros(operand(end[1]).shape))
+    )
     shown = bc_type if isinstance(bc_type, str) else tuple(map(blank, bc_type))
     data = _data(interpolate.CubicSpline, x, y, axis, shown, extrapolate)
     h, m = data.x[1:] - data.x[:-1], data.secants
     if bc_type == "periodic":
-        check(np.isclose(data.y[0], data.y[-1], 1e-15, 1e-15), "The first and last `y` must be identical when bc_type='periodic'.")
+        check(
+            np.isclose(data.y[0], data.y[-1], 1e-15, 1e-15),
+            "The first and last `y` must be identical when bc_type='periodic'.",
+        )
         rows, before = np.arange(len(h)), np.roll(h, 1)
         columns = np.concatenate([rows - 1, rows, rows + 1]) % len(h)
         right = 3 * (data.widths * np.roll(m, 1, 0) + spread(before, m) * m)
-        slopes = solve_entries(np.concatenate([h, 2 * (before + h), before]), np.tile(rows, 3), columns, right)
+        slopes = solve_entries(
+            np.concatenate([h, 2 * (before + h), before]), np.tile(rows, 3), columns, right
+        )
         return data.with_slopes(np.concatenate([slopes, slopes[:1]]))
     ends = (bc_type, bc_type) if isinstance(bc_type, str) else bc_type
     is_parabola = len(h) == 2 and all(end == "not-a-knot" for end in ends)
-    first, last = _end_equation(ends[0], h, m, 1, is_parabola), _end_equation(ends[1], h[::-1], m[::-1], -1, is_parabola)
+    first, last = (
+        _end_equation(ends[0], h, m, 1, is_parabola),
+        _end_equation(ends[1], h[::-1], m[::-1], -1, is_parabola),
+    )
     inner = 3 * (data.widths[1:] * m[:-1] + data.widths[:-1] * m[1:])
     band = [[0.0, first[1], h[:-1]], [first[0], 2 * (h[:-1] + h[1:]), last[0]], [h[1:], last[1], 0.0]]
     right = np.concatenate([first[2][None], inner, last[2][None]])
-    return data.with_slopes(solve_band(1, 1, np.stack([np.hstack(row) for row in band]), right, is_regular=True))
+    return data.with_slopes(
+        solve_band(1, 1, np.stack([np.hstack(row) for row in band]), right, is_regular=True)
+    )

@@ -29,7 +29,9 @@ def interp1d(
     fill_value: Any = np.nan, assume_sorted: bool = False,
 ) -> Any:  # fmt: skip
     x, y, (kind, axis) = operand(x), _inexact(y), fixed((kind, axis), "an option of interp1d")
-    fills = fill_value if isinstance(fill_value, tuple) and len(fill_value) == 2 else (fill_value, fill_value)
+    fills: Any = (
+        fill_value if isinstance(fill_value, tuple) and len(fill_value) == 2 else (fill_value, fill_value)
+    )
     shown = fill_value if isinstance(fill_value, str) else tuple(np.zeros(operand(v).shape) for v in fills)
     with warnings.catch_warnings(action="ignore"):
         model = interpolate.interp1d(*stand_ins(x, y), kind, axis, copy, bounds_error, shown)
@@ -41,7 +43,9 @@ def interp1d(
     rows = np.moveaxis(y, axis, 0).reshape(len(x), -1)
     if isinstance(fill_value, str) and kind in ("previous", "next"):
         fills = (np.nan, rows[-1]) if kind == "previous" else (rows[0], np.nan)
-        fill_value = fills = tuple(np.reshape(v, np.delete(y.shape, axis)) if np.ndim(v) else v for v in fills)
+        fill_value = fills = tuple(
+            np.reshape(v, np.delete(y.shape, axis)) if np.ndim(v) else v for v in fills
+        )
     own = {"x": x, "y": y, "_y": rows, "_fill_value_orig": fill_value}
     for name, value in zip(("_fill_value_below", "_fill_value_above"), fills, strict=True):
         if not isinstance(value, str):
@@ -51,7 +55,9 @@ def interp1d(
     if hasattr(model, "x_bds"):
         own["x_bds"] = x[1:] / 2.0 + x[:-1] / 2.0
     if hasattr(model, "_x_shift"):
-        own["_x_shift"] = np.nextafter(wrap(StopGradient()(x.atom)), -np.inf if kind == "previous" else np.inf)
+        own["_x_shift"] = np.nextafter(
+            wrap(StopGradient()(x.atom)), -np.inf if kind == "previous" else np.inf
+        )
     vars(model).update(own)
     return with_fields(model)
 
@@ -62,7 +68,9 @@ def _rows_at(table: Any, x: Any, t: Any) -> Any:
         return bsplines.call(field(table, "_spline"), t)
     if kind != "linear":
         edges = operand(field(table, "x_bds" if kind.startswith("nearest") else "_x_shift"))
-        return rows[np.clip(np.searchsorted(edges, t, field(table, "_side")) - (kind == "previous"), 0, len(x) - 1)]
+        return rows[
+            np.clip(np.searchsorted(edges, t, field(table, "_side")) - (kind == "previous"), 0, len(x) - 1)
+        ]
     if field(table, "_call").__name__ == "_call_linear_np":
         return np.interp(t, x, operand(field(table, "y")))[:, None]
     after = np.clip(np.searchsorted(x, t), 1, len(x) - 1)
@@ -80,6 +88,10 @@ def call(table: Any, x: Any) -> Any:
             if field(table, "bounds_error"):
                 check(~is_outside, f"A value in x_new is {side} the interpolation range.")
             else:
-                y = np.where(is_outside[:, None], operand(field(table, f"_fill_value_{side}")).astype(y.dtype), y)
+                y = np.where(
+                    is_outside[:, None], operand(field(table, f"_fill_value_{side}")).astype(y.dtype), y
+                )
     axis, rest = field(table, "_y_axis"), fixed(field(table, "_y_extra_shape"), "a shape")
-    return fresh(np.moveaxis(y.reshape(given.shape + rest), range(given.ndim), range(axis, axis + given.ndim)))
+    return fresh(
+        np.moveaxis(y.reshape(given.shape + rest), range(given.ndim), range(axis, axis + given.ndim))
+    )

@@ -23,11 +23,9 @@ from fad.numpy.scipy.sparse.storage import (
     Values,
     added_up,
     built,
-    entries,
     is_sparse,
     numbered,
     overwrite,
-    quietly,
     shaped,
     stored,
 )
@@ -35,9 +33,13 @@ from fad.numpy.scipy.sparse.structure import dense, dtype_of, rearranged
 from fad.ops.elementwise import strong_multiply
 from fad.tape import Atom, Type, full
 from fad.trace.lifting import lift, wrap
-from fad.trace.tracer import FUNCTIONS, Kind, Tracer
+from fad.trace.tracer import Tracer
 
 MAX_TERMS = 2**27  # of a product of two sparse matrices
+_KEEP_ZERO = (
+    *("arcsin", "arcsinh", "arctan", "arctanh", "ceil", "deg2rad", "expm1", "floor", "log1p"),
+    *("rad2deg", "rint", "sign", "sin", "sinh", "sqrt", "tan", "tanh", "trunc"),
+)
 
 
 def _is_scalar(x: Any) -> bool:
@@ -61,7 +63,10 @@ def _elementwise(name: str, operation: Callable[..., Any], matrix: Any, other: A
         theirs = stored(other)
         model, match = theirs.ones(), theirs.match
     else:
-        model, match = fixed(other, "a number beside a sparse matrix") if _is_scalar(other) else None, Match.EXACT
+        model, match = (
+            fixed(other, "a number beside a sparse matrix") if _is_scalar(other) else None,
+            Match.EXACT,
+        )
         model = np.ones(np.shape(other), operand(other).dtype) if model is None else model
         model = np.asmatrix(model) if type(given) in (Matrix, np.matrix) else model
     pattern = getattr(own.ones(), name)(model)
@@ -100,9 +105,13 @@ methods(Sparse, "minimum")(functools.partial(_elementwise, "minimum", np.minimum
 
 def _compared(operation: Callable[..., Any], matrix: Any, other: Any) -> Any:
     if not _is_scalar(other) or operation(0, bound := fixed(other, "a bound on a sparse matrix")):
-        refuse("this comparison of a sparse matrix", "Compare it with a number, in a way that is false for 0.")
+        refuse(
+            "this comparison of a sparse matrix", "Compare it with a number, in a way that is false for 0."
+        )
     own = stored(matrix)
-    return built(shaped(own.ones() != 0, lambda at: operation(wrap(own.entries().at(at)), bound).atom, Match.ZEROS))
+    return built(
+        shaped(own.ones() != 0, lambda at: operation(wrap(own.entries().at(at)), bound).atom, Match.ZEROS)
+    )
 
 
 for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
@@ -121,7 +130,9 @@ def divide(matrix: Any, other: Any) -> Any:
     if not _is_scalar(other):
         return _elementwise("__truediv__", operator.truediv, matrix, other)
     dtype = (stored(matrix).ones() / (lift(other).blank() + 1)).dtype
-    return _each(matrix, lambda data: (data.astype(dtype) * np.divide(1.0, other)).astype(dtype), is_linear=True)
+    return _each(
+        matrix, lambda data: (data.astype(dtype) * np.divide(1.0, other)).astype(dtype), is_linear=True
+    )
 
 
 @methods(Sparse, "power")
@@ -151,9 +162,9 @@ def _unary(name: str, function: Callable[[Any], Any], is_linear: bool, matrix: A
     return _each(matrix, lambda data: function(data).copy(), is_linear)
 
 
-for _name, _function in {"copy": np.copy, "__neg__": np.negative, "real": np.real, "imag": np.imag}.items():
-    methods(Sparse, _name)(functools.partial(_unary, _name, _function, True))
-for _name in "arcsin arcsinh arctan arctanh ceil deg2rad expm1 floor log1p rad2deg rint sign sin sinh sqrt tan tanh trunc".split():  # noqa: SIM905
+for _name, _own in {"copy": "copy", "__neg__": "negative", "real": "real", "imag": "imag"}.items():
+    methods(Sparse, _name)(functools.partial(_unary, _name, getattr(np, _own), True))
+for _name in _KEEP_ZERO:
     methods(Sparse, _name)(functools.partial(_unary, _name, getattr(np, _name), False))
 methods(Sparse, "__abs__")(functools.partial(_unary, "__abs__", np.absolute, False))
 
@@ -161,7 +172,11 @@ methods(Sparse, "__abs__")(functools.partial(_unary, "__abs__", np.absolute, Fal
 def _in_place(operation: Callable[..., Any], is_scaling: bool, matrix: Any, other: Any) -> Any:
     """Only some formats do these in place, and the others leave them to the plain operator."""
     is_listed = matrix.format in ("lil", "dok")
-    if not (_is_scalar(other) if is_scaling else matrix.format == "lil" or (is_listed and other.__class__ is type(matrix))):
+    if not (
+        _is_scalar(other)
+        if is_scaling
+        else matrix.format == "lil" or (is_listed and other.__class__ is type(matrix))
+    ):
         return NotImplemented
     dtype = dtype_of(matrix)
     if is_listed:
@@ -173,7 +188,9 @@ def _in_place(operation: Callable[..., Any], is_scaling: bool, matrix: Any, othe
 
 
 def _scaled(operation: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, by: _each(x, lambda data: operation(data, by), True) if is_sparse(x) else operation(x, by)
+    return lambda x, by: (
+        _each(x, lambda data: operation(data, by), True) if is_sparse(x) else operation(x, by)
+    )
 
 
 methods(Sparse, "__imul__", changes=True)(functools.partial(_in_place, _scaled(operator.mul), True))
@@ -196,7 +213,9 @@ def total(matrix: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> 
         return wrap(ops.reduce("add", values))
     gone = np.mod(axis, len(found.shape))
     kept = [d for d in range(len(found.shape)) if not np.isin(d, gone)] or [0]
-    places = np.ravel_multi_index([found.coords[d] for d in kept], [found.shape[d] for d in kept], mode="clip")
+    places = np.ravel_multi_index(
+        [found.coords[d] for d in kept], [found.shape[d] for d in kept], mode="clip"
+    )
     result = wrap(ops.reshape(added_up(values, places % model.size, model.size), model.shape))
     return Matrix(result) if isinstance(model, np.matrix) else result
 
@@ -220,7 +239,11 @@ def count_nonzero(matrix: Any, axis: Any = None) -> Any:
 def _times(source: Stored, a: Atom, b: Atom) -> Atom:
     """An entry that SciPy would not have stored makes no NaN of an infinity."""
     is_superset = source.match or getattr(source.labels, "format", "") == "dia"
-    return strong_multiply(*(ops.broadcast(x, b.shape) for x in (a, b))) if is_superset and a.is_inexact else a * b
+    return (
+        strong_multiply(*(ops.broadcast(x, b.shape) for x in (a, b)))
+        if is_superset and a.is_inexact
+        else a * b
+    )
 
 
 def _with_dense(matrix: Any, other: Any, is_left: bool) -> Any:
@@ -232,7 +255,9 @@ def _with_dense(matrix: Any, other: Any, is_left: bool) -> Any:
     right = ops.cast((x.T if is_left else x).atom, dtype)
     sizes = (1, *shape) if len(shape) == 1 else shape[::-1] if is_left else shape
     if not x.ndim or right.shape[0] != sizes[1]:
-        raise ShapeError(f"matmul: dimension mismatch between a sparse {shape} and an array of shape {x.shape}.")
+        raise ShapeError(
+            f"matmul: dimension mismatch between a sparse {shape} and an array of shape {x.shape}."
+        )
     spread = lambda v: ops.reshape(ops.cast(v, dtype), v.shape + (1,) * (x.ndim - 1))
     if source.labels.format == "dia":
         result = _by_diagonals(source, right, sizes[0], is_left, spread)
@@ -244,10 +269,16 @@ def _with_dense(matrix: Any, other: Any, is_left: bool) -> Any:
         result = added_up(terms, rows, sizes[0])
     product: Any = wrap(ops.reshape(result, result.shape[1:]) if len(shape) == 1 else result)
     product = product.T if is_left else product
-    return Matrix(product) if type(other) in (Matrix, np.matrix) and isinstance(matrix, sparse.spmatrix) else product
+    return (
+        Matrix(product)
+        if type(other) in (Matrix, np.matrix) and isinstance(matrix, sparse.spmatrix)
+        else product
+    )
 
 
-def _by_diagonals(source: Stored, x: Atom, count: int, is_transposed: bool, spread: Callable[[Atom], Atom]) -> Atom:
+def _by_diagonals(
+    source: Stored, x: Atom, count: int, is_transposed: bool, spread: Callable[[Atom], Atom]
+) -> Atom:
     """Shifted slices, which fuse and vectorise as a stencil does."""
     labels, rest = source.labels, [range(n) for n in x.shape[1:]]
     result: Atom = full(Type((count, *x.shape[1:]), x.dtype), 0)
@@ -278,7 +309,9 @@ def _of_two(first: Any, second: Any) -> Any:
     terms = picked(ops.cast(a.values, dtype), left) * picked(ops.cast(b.values, dtype), right)
 
     def values_at(coords: Sequence[np.ndarray]) -> Atom:
-        slots = Entries(pattern.shape, tuple(coords), terms).labels_at((a.coords[0][left], b.coords[1][right]))
+        slots = Entries(pattern.shape, tuple(coords), terms).labels_at(
+            (a.coords[0][left], b.coords[1][right])
+        )
         return added_up(terms, slots - 1, len(coords[0]))
 
     is_exact = pattern.format == "dia" and not any(source.match for source in sources)
@@ -344,7 +377,9 @@ def kronsum(A: Any, B: Any, format: Any = None) -> Any:
     def values_at(coords: Sequence[np.ndarray]) -> Atom:
         outer, inner = zip(*(np.divmod(c, n) for c in coords), strict=True)
         sides = (a.entries().at(inner), outer), (b.entries().at(outer), inner)
-        first, second = (ops.where(positions(i == j) > 0, ops.cast(x, pattern.dtype), 0) for x, (i, j) in sides)
+        first, second = (
+            ops.where(positions(i == j) > 0, ops.cast(x, pattern.dtype), 0) for x, (i, j) in sides
+        )
         return first + second
 
     return built(shaped(pattern, values_at, Match.ZEROS))

@@ -16,7 +16,16 @@ from fad.trace.tracer import FUNCTIONS
 
 _ADVICE = "Pass it through np.asarray first, or use sparse arrays, whose dense results are plain arrays."
 # These give for a matrix what they give for its array.
-_BLIND = (np.asarray, np.array, np.ascontiguousarray, np.ravel, np.diag, np.linalg.det, np.linalg.slogdet, np.shape)
+_BLIND = (
+    np.asarray,
+    np.array,
+    np.ascontiguousarray,
+    np.ravel,
+    np.diag,
+    np.linalg.det,
+    np.linalg.slogdet,
+    np.shape,
+)
 
 
 def plain_array(x: Any) -> Any:

@@ -24,7 +24,9 @@ _HERMITIAN = (linalg.cg, linalg.minres)
 _RTOL = 1e-5  # SciPy's default
 
 
-def _krylov(method: Callable[..., Any], A: Any, b: Any, x0: Any = None, *, M: Any = None, **options: Any) -> Any:
+def _krylov(
+    method: Callable[..., Any], A: Any, b: Any, x0: Any = None, *, M: Any = None, **options: Any
+) -> Any:
     name, right = method.__name__, operand(b)
     refuse_options(name, **{key: options.pop(key, None) for key in ("callback", "show", "shift")})
     dtype = floating(dtype_in(A), right.dtype if right.dtype.kind in "fc" else float)
@@ -32,7 +34,7 @@ def _krylov(method: Callable[..., Any], A: Any, b: Any, x0: Any = None, *, M: An
     if right.shape not in (matrix.vector.shape, (*matrix.vector.shape, 1)):
         raise ShapeError(f"{name} has a matrix of {matrix.vector.size} rows, but b has shape {right.shape}.")
     # These may change from call to call.
-    numbers = {key: options.pop(key) for key in ("rtol", "atol") if key in options}
+    numbers: dict[str, Any] = {key: options.pop(key) for key in ("rtol", "atol") if key in options}
     (options if x0 is None or isinstance(x0, str) else numbers)["x0"] = x0
     options = {key: fixed(x, f"an option of {name}") for key, x in options.items()}
     extra = [*(helper.parameters if helper else ()), *(operand(x).atom for x in numbers.values())]
@@ -56,7 +58,12 @@ def _krylov(method: Callable[..., Any], A: Any, b: Any, x0: Any = None, *, M: An
         # A start or an `atol` may be what made a loose `rtol` enough.
         rtol = max(min(settings.get("rtol", _RTOL) or 1e-10, _RTOL), 10 * float(np.finfo(dtype).eps))
         most = max(settings.get("maxiter") or 0, 10 * matrix.vector.size)
-        return tuple(zip(*(_scaled(method, a, row, M=m, rtol=rtol, maxiter=most, **kept) for row in values[-1]), strict=True))
+        return tuple(
+            zip(
+                *(_scaled(method, a, row, M=m, rtol=rtol, maxiter=most, **kept) for row in values[-1]),
+                strict=True,
+            )
+        )
 
     def times(*inputs: Atom) -> Atom:
         return inline(matrix.product, [*inputs[: counts[0]], inputs[-1]])[0]
@@ -64,7 +71,9 @@ def _krylov(method: Callable[..., Any], A: Any, b: Any, x0: Any = None, *, M: An
     product = closed(times, [*(x.type for x in parameters), Type(*matrix.vector)])
     derived = System(name, product, for_derivative)
     derived.for_derivatives = derived
-    x, status = solved(LinearSolve(System(name, product, for_value, None, derived)), parameters, right.reshape(-1), dtype)
+    x, status = solved(
+        LinearSolve(System(name, product, for_value, None, derived)), parameters, right.reshape(-1), dtype
+    )
     return x, wrap(wrap(status)[0].atom, Kind.NUMBER)  # type: ignore[index]
 
 
@@ -77,5 +86,13 @@ def _scaled(method: Callable[..., Any], a: Any, b: np.ndarray, **options: Any) -
     return x * size, status
 
 
-for _method in (linalg.cg, linalg.gmres, linalg.bicgstab, linalg.minres, linalg.cgs, linalg.bicg, linalg.tfqmr):
+for _method in (
+    linalg.cg,
+    linalg.gmres,
+    linalg.bicgstab,
+    linalg.minres,
+    linalg.cgs,
+    linalg.bicg,
+    linalg.tfqmr,
+):
     form(_method)(functools.partial(_krylov, _method))

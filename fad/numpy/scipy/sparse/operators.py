@@ -78,10 +78,14 @@ def as_operator(matrix: Any, dtype: np.dtype, name: str) -> Operator:
         values = ops.cast(values, dtype)
         return Operator([values], pattern.product(values.type), Compressor(pattern))
     if _is_matrix_free(matrix):
-        return _of_function(Access.method(matrix, "_matvec"), _size(fixed(field(matrix, "shape"), "a shape"), name), dtype)
+        return _of_function(
+            Access.method(matrix, "_matvec"), _size(fixed(field(matrix, "shape"), "a shape"), name), dtype
+        )
     array = ops.cast(operand(plain_array(matrix)).atom, dtype)
     vector = Type((_size(array.shape, name),), dtype)
-    return Operator([array], closed(lambda a, x: ops.reduce("add", a * x, [1]), [array.type, vector]), np.asarray)
+    return Operator(
+        [array], closed(lambda a, x: ops.reduce("add", a * x, [1]), [array.type, vector]), np.asarray
+    )
 
 
 def _of_function(function: Callable[..., Any], size: int, dtype: np.dtype) -> Operator:
@@ -97,7 +101,9 @@ def _of_function(function: Callable[..., Any], size: int, dtype: np.dtype) -> Op
     transposed = functools.cache(lambda: transposed_tape(product))
 
     def plain(*values: np.ndarray) -> Any:
-        run = lambda tape, x: np.array(interpreter.run(tape, [*values, np.asarray(x, dtype).reshape(size)])[0])
+        run = lambda tape, x: np.array(
+            interpreter.run(tape, [*values, np.asarray(x, dtype).reshape(size)])[0]
+        )
         adjoint = lambda x: run(transposed(), np.conj(x)).conj()
         return linalg.LinearOperator((size, size), functools.partial(run, product), adjoint, dtype=dtype)
 

@@ -13,7 +13,17 @@ from scipy.sparse import linalg
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, LinAlgError, UnsupportedAttributeError
 from fad.numpy.protocol.operators import StandIn
-from fad.numpy.scipy.objects import FORMS, fixed, form, methods, operand, picked, positions, refuse, remembered
+from fad.numpy.scipy.objects import (
+    FORMS,
+    fixed,
+    form,
+    methods,
+    operand,
+    picked,
+    positions,
+    refuse,
+    remembered,
+)
 from fad.numpy.scipy.sparse import iterative, spectra  # noqa: F401
 from fad.numpy.scipy.sparse.dense import plain_array
 from fad.numpy.scipy.sparse.operators import Compressor, square
@@ -34,7 +44,14 @@ class SingularError(LinAlgError, RuntimeError):
 def _system(label: str, pattern: Pattern, values: Atom, **options: Any) -> System:
     """Equal calls share one, and so one factor."""
     options = {name: fixed(x, f"an option of {label}") for name, x in options.items() if x is not None}
-    key = label, values.key, positions(pattern.rows).key, positions(pattern.columns).key, pattern.size, repr(options)
+    key = (
+        label,
+        values.key,
+        positions(pattern.rows).key,
+        positions(pattern.columns).key,
+        pattern.size,
+        repr(options),
+    )
     return remembered(key, lambda: _new_system(label, pattern, values, options))
 
 
@@ -78,7 +95,9 @@ def spsolve(A: Any, b: Any, permc_spec: Any = None, use_umfpack: bool = True) ->
     check_sides(pattern.size, right, "spsolve")
     dtype = np.result_type(floating(values.dtype), right.dtype)
     values = ops.cast(values, dtype)
-    x = solved(LinearSolve(_system("spsolve", pattern, values, permc_spec=permc_spec)), [values], right, dtype)[0]
+    x = solved(
+        LinearSolve(_system("spsolve", pattern, values, permc_spec=permc_spec)), [values], right, dtype
+    )[0]
     if right.ndim == 1 or right.shape[1] == 1:
         return x.reshape(-1)
     kind = type(A) if is_sparse(A) and A.format in ("csr", "csc") else sparse.csc_array
@@ -91,7 +110,9 @@ def solve_entries(values: Any, rows: np.ndarray, columns: np.ndarray, b: Any) ->
     return spsolve(matrix, b.reshape(len(b), -1)).reshape(b.shape)
 
 
-def _with_factor(system: System, parameters: Sequence[Atom], size: int, dtype: np.dtype, rhs: Any, trans: str) -> Any:
+def _with_factor(
+    system: System, parameters: Sequence[Atom], size: int, dtype: np.dtype, rhs: Any, trans: str
+) -> Any:
     right = operand(rhs)
     check_sides(size, right, "a factorisation")
     if trans not in ("N", "T", "H"):
@@ -119,11 +140,21 @@ class Factors(StandIn):
 
 @form(linalg.splu)
 def splu(
-    A: Any, permc_spec: Any = None, diag_pivot_thresh: Any = None, relax: Any = None, panel_size: Any = None, options: Any = None
+    A: Any,
+    permc_spec: Any = None,
+    diag_pivot_thresh: Any = None,
+    relax: Any = None,
+    panel_size: Any = None,
+    options: Any = None,
 ) -> Factors:
     pattern, values = square(A, "splu")
     values = ops.cast(values, floating(values.dtype))
-    settings = {"permc_spec": permc_spec, "diag_pivot_thresh": diag_pivot_thresh, "relax": relax, "panel_size": panel_size}
+    settings = {
+        "permc_spec": permc_spec,
+        "diag_pivot_thresh": diag_pivot_thresh,
+        "relax": relax,
+        "panel_size": panel_size,
+    }
     settings["options"] = options and {name: fixed(x, "an option of splu") for name, x in options.items()}
     system = _system("splu", pattern, values, **settings)
     status = emit(LinearSolve(system), values, full(Type((1, pattern.size), values.dtype), 0))[1]
@@ -150,14 +181,22 @@ def solve_with(lu: Any, rhs: Any, trans: str = "N") -> Any:
 
 @form(linalg.spsolve_triangular)
 def spsolve_triangular(
-    A: Any, b: Any, lower: bool = True, overwrite_A: bool = False, overwrite_b: bool = False, unit_diagonal: bool = False
+    A: Any,
+    b: Any,
+    lower: bool = True,
+    overwrite_A: bool = False,
+    overwrite_b: bool = False,
+    unit_diagonal: bool = False,
 ) -> Any:
     (whole, values), right = square(A, "spsolve_triangular"), operand(plain_array(b))
     check_sides(whole.size, right, "spsolve_triangular")
     dtype, depth = floating(values.dtype, right.dtype), (whole.rows - whole.columns) * (1 if lower else -1)
     if (depth < 0).any():  # SciPy's answer then depends on the format
         what = "spsolve_triangular is given a matrix with entries on the other side of its diagonal."
-        require(ops.table.equal(picked(values, np.flatnonzero(depth < 0)), 0), lambda _: ArgumentError(what, "Pass its tril or triu."))
+        require(
+            ops.table.equal(picked(values, np.flatnonzero(depth < 0)), 0),
+            lambda _: ArgumentError(what, "Pass its tril or triu."),
+        )
     kept, unit = np.flatnonzero(depth >= bool(unit_diagonal)), np.arange(whole.size if unit_diagonal else 0)
     pattern = Pattern(whole.size, np.append(whole.rows[kept], unit), np.append(whole.columns[kept], unit))
     values = ops.concatenate([ops.cast(picked(values, kept), dtype), full(Type(unit.shape, dtype), 1)])
@@ -183,9 +222,17 @@ def norm(x: Any, ord: Any = None, axis: Any = None) -> Any:
     values = wrap(found.values)
     if axis is None and order in (None, "fro", "f"):
         return np.linalg.norm(values)
-    if len(found.shape) != 2 or order not in ((1, -1, np.inf, -np.inf) if axis is None else (None, 1, 2)) or axis not in (None, 0, 1, -1, -2):
+    if (
+        len(found.shape) != 2
+        or order not in ((1, -1, np.inf, -np.inf) if axis is None else (None, 1, 2))
+        or axis not in (None, 0, 1, -1, -2)
+    ):
         refuse("scipy.sparse.linalg.norm with this `ord` and `axis`")
     kept = int(abs(order) == 1) if axis is None else 1 - axis % 2
     is_squared = axis is not None and order != 1
-    sums = np.bincount(wrap(positions(found.coords[kept])), abs(values) ** (1 + is_squared), found.shape[kept])
-    return np.sqrt(sums) if is_squared else sums if axis is not None else sums.max() if order > 0 else sums.min()
+    sums = np.bincount(
+        wrap(positions(found.coords[kept])), abs(values) ** (1 + is_squared), found.shape[kept]
+    )
+    return (
+        np.sqrt(sums) if is_squared else sums if axis is not None else sums.max() if order > 0 else sums.min()
+    )

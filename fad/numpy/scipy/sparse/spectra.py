@@ -44,7 +44,11 @@ class Pencil:
     """The equations A v = w M v and v M v = 1, and the bordered matrix that is their Jacobian by v and w."""
 
     def __init__(self, a: Operator, m: Operator | None) -> None:
-        self._a, self._m, self._counts = a.product, m and m.product, (len(a.parameters), len(m.parameters) if m else 0)
+        self._a, self._m, self._counts = (
+            a.product,
+            m and m.product,
+            (len(a.parameters), len(m.parameters) if m else 0),
+        )
         self._plain, self.vector = (a.plain, m and m.plain), a.vector
 
     def bordered(self, parameters: Sequence[Type]) -> System:
@@ -55,7 +59,11 @@ class Pencil:
             return _joined(a - w * m - dw * mass, -_dot(mass, dv))
 
         (n,), dtype = self.vector
-        return System("eigsh", closed(times, [*parameters, Type((), dtype), self.vector, Type((n + 1,), dtype)]), self._solve)
+        return System(
+            "eigsh",
+            closed(times, [*parameters, Type((), dtype), self.vector, Type((n + 1,), dtype)]),
+            self._solve,
+        )
 
     def _times(self, given: Sequence[Atom], x: Atom) -> tuple[Atom, Atom]:
         own, masses, _ = split(given, *self._counts)
@@ -68,7 +76,9 @@ class Pencil:
             a, m = self._times(given, v)
             return [_joined(a - w * m, 0.5 - 0.5 * _dot(v, m))]
 
-        return closed(lambda *x: for_rows(lambda w, v: residual(x[:-2], w, v), *x[-2:])[0], [x.type for x in inputs])
+        return closed(
+            lambda *x: for_rows(lambda w, v: residual(x[:-2], w, v), *x[-2:])[0], [x.type for x in inputs]
+        )
 
     def plain(self, values: Sequence[np.ndarray]) -> tuple[Any, Any, list[np.ndarray]]:
         own, masses, rest = split(values, *self._counts)
@@ -95,7 +105,7 @@ class Pencil:
         size = np.linalg.norm
         is_apart = size(x[-1, :-1]) * size(a @ probe[:-1]) * eps < 0.01 * size(probe) ** 2
         is_solved = is_apart and size(matrix @ x[-1] - probe) < eps**0.25 * size(probe)
-        is_zero = ~b.any(axis=1)
+        is_zero = np.asarray(~b.any(axis=1))
         return np.where(is_zero[:, None], 0, x[:-1] if is_solved else np.nan + b), ~is_zero & (not is_solved)
 
 
@@ -156,7 +166,9 @@ def eigsh(
     mode: str = "normal", rng: Any = None,
 ) -> Any:  # fmt: skip
     dtype, k = floating(dtype_in(A)), int(fixed(k, "a number of eigenvalues"))
-    refuse_options("eigsh", A=dtype.kind == "c", Minv=Minv is not None, OPinv=OPinv is not None, mode=mode != "normal")
+    refuse_options(
+        "eigsh", A=dtype.kind == "c", Minv=Minv is not None, OPinv=OPinv is not None, mode=mode != "normal"
+    )
     refuse_options("eigsh", rng=not (rng is None or type(fixed(rng, "a seed")) is int))
     a, m = as_operator(A, dtype, "eigsh"), None if M is None else as_operator(M, dtype, "eigsh")
     refuse_options("eigsh", k=not 0 < k < a.vector.size)
@@ -165,8 +177,13 @@ def eigsh(
         options["rng"] = fixed(rng, "a seed")
     elif v0 is None:  # so that a step that is computed again gets the same signs
         options["v0"] = np.random.default_rng(0).uniform(-1, 1, a.vector.size).astype(dtype)
-    numbers = {name: operand(x).atom for name, x in {"sigma": sigma, "v0": v0, "tol": tol}.items() if x is not None}
-    inputs, pencil = [*a.parameters, *(m.parameters if m else ()), *map(StopGradient(), numbers.values())], Pencil(a, m)
+    numbers = {
+        name: operand(x).atom for name, x in {"sigma": sigma, "v0": v0, "tol": tol}.items() if x is not None
+    }
+    inputs, pencil = (
+        [*a.parameters, *(m.parameters if m else ()), *map(StopGradient(), numbers.values())],
+        Pencil(a, m),
+    )
 
     def find(*values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         matrix, mass, rest = pencil.plain(values)

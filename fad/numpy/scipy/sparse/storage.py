@@ -28,7 +28,13 @@ from fad.trace.tracer import Kind, Tracer
 
 PATTERN = "the pattern of a sparse matrix"
 _COMPRESSED = ("indices", "indptr")
-_INDICES = {"csr": _COMPRESSED, "csc": _COMPRESSED, "bsr": _COMPRESSED, "coo": ("coords",), "dia": ("offsets",)}
+_INDICES = {
+    "csr": _COMPRESSED,
+    "csc": _COMPRESSED,
+    "bsr": _COMPRESSED,
+    "coo": ("coords",),
+    "dia": ("offsets",),
+}
 _LISTED = ("lil", "dok")  # these keep Python numbers, so a traced one has `_labels` and `_pieces` instead
 
 objects.KINDS.append(Sparse)
@@ -77,7 +83,7 @@ class Values:
         owners = np.searchsorted(ends, index, side="right")
         is_used = np.bincount(owners[index >= 0], minlength=len(ends)) > 0
         skipped = np.cumsum(np.where(is_used, 0, np.diff(ends, prepend=0)))
-        vectors = [self._vector(k) for k in np.flatnonzero(is_used)]
+        vectors = [self._vector(k) for k in np.flatnonzero(is_used).tolist()]
         index = np.where(index < 0, sum(x.size for x in vectors), index - skipped[owners])
         zero = [full(Type((1,), self.dtype), 0)] if (np.asarray(labels) == 0).any() else []
         return picked(ops.concatenate(vectors + zero), index)
@@ -96,7 +102,10 @@ class Entries:
 
     def labels_at(self, coords: Sequence[np.ndarray]) -> np.ndarray:
         """The places broadcast against this shape."""
-        own = [c if n > 1 else np.zeros_like(c) for c, n in zip(coords[-len(self.shape) :], self.shape, strict=True)]
+        own = [
+            c if n > 1 else np.zeros_like(c)
+            for c, n in zip(coords[-len(self.shape) :], self.shape, strict=True)
+        ]
         keys, wanted = _keys(self.coords, self.shape), _keys(own, self.shape)
         if not keys.size:
             return np.zeros_like(wanted)
@@ -155,7 +164,11 @@ class Stored:
             return self
         pattern = self.ones(float)
         pattern.sum_duplicates()
-        return self if pattern.data.size == self.labels.data.size else shaped(pattern, self.entries().at, self.match)
+        return (
+            self
+            if pattern.data.size == self.labels.data.size
+            else shaped(pattern, self.entries().at, self.match)
+        )
 
     def ones(self, dtype: Any = None) -> Any:
         """A plain matrix with this pattern, in which nothing cancels."""
@@ -230,7 +243,7 @@ def built(source: Stored, data: Any = None) -> Any:
             vars(empty).pop(name, None)
         held = {"_labels": numbered(matrix), "_pieces": [piece], "_ends": [piece.size]}
         return objects.with_fields(empty, **held, _match=max(match, Match.ZEROS))
-    traced = lambda x: tuple(map(traced, x)) if type(x) is tuple else wrap(shared(x))
+    traced = lambda x: tuple(wrap(shared(c)) for c in x) if type(x) is tuple else wrap(shared(x))
     indices = {name: traced(getattr(matrix, name)) for name in _INDICES[matrix.format]}
     data = wrap(values.take(matrix.data)) if data is None else data
     return objects.with_fields(matrix, data=data, **indices, _match=match)
@@ -275,12 +288,15 @@ def _on_exit(matrix: Any) -> None:
     own = vars(matrix)
     match = own.pop("_match", None)
     if "_labels" in own:
-        values = np.concatenate([np.zeros(1, matrix.dtype), *map(np.ravel, own["_pieces"])], dtype=matrix.dtype)
+        values = np.concatenate(
+            [np.zeros(1, matrix.dtype), *map(np.ravel, own["_pieces"])], dtype=matrix.dtype
+        )
         coo = mapped(own["_labels"].tocoo(), lambda labels: values[labels.astype(np.int64)])
         coo.eliminate_zeros()
         own.clear()
         own.update(vars(coo.asformat(matrix.format)))
     elif match and hasattr(matrix, "eliminate_zeros"):
+        own.update(vars(matrix.copy()))  # another matrix may share its entries
         matrix.eliminate_zeros()
 
 

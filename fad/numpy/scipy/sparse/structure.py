@@ -33,7 +33,9 @@ from fad.trace.lifting import wrap
 from fad.trace.tracer import Kind, Tracer
 
 
-def rearranged(call: Callable[..., Any], operands: Sequence[Any], dtype: Any = None, are_matrices: bool = True) -> Any:
+def rearranged(
+    call: Callable[..., Any], operands: Sequence[Any], dtype: Any = None, are_matrices: bool = True
+) -> Any:
     """`call(*operands)`, where each entry of the result is zero or one of theirs."""
     given = [stored(plain_array(x), are_matrices) for x in operands]
     parts = [part.distinct() for part in given]
@@ -52,21 +54,28 @@ def rearranged(call: Callable[..., Any], operands: Sequence[Any], dtype: Any = N
         return Matrix(taken) if isinstance(result, np.matrix) else taken
     if result is labels[0] and values.dtype == parts[0].values.dtype:
         return operands[0]
-    match = Match.EXACT
+    match: int = Match.EXACT
     for old, part, own in zip(given, parts, labels, strict=True):
         source = getattr(own, "format", None)
         drops_zeros = (source == "dia" and result.format != "dia") or result.format in ("lil", "dok")
         keeps_repeats = part is not old and (source != "coo" or result.format == "coo")
         match = max(match, part.match, Match.ZEROS * drops_zeros, Match.OTHER * keeps_repeats)
-    return built(Stored(result, values, Match(match)), _shared_data(result, labels[0], given[0], values.dtype))
+    return built(
+        Stored(result, values, Match(match)), _shared_data(result, labels[0], given[0], values.dtype)
+    )
 
 
 def _shared_data(result: Any, labels: Any, source: Stored, dtype: np.dtype) -> Any:
     """The first operand's own array, where SciPy has made no copy of it."""
-    old, new = labels if isinstance(labels, np.ndarray) else getattr(labels, "data", None), getattr(result, "data", None)
+    old, new = (
+        labels if isinstance(labels, np.ndarray) else getattr(labels, "data", None),
+        getattr(result, "data", None),
+    )
     if labels is not source.labels or source.values.dtype != dtype or new is None or old is None:
         return None
-    is_same = new.dtype != object and np.may_share_memory(old, new) and np.array_equal(old.ravel(), new.ravel())
+    is_same = (
+        new.dtype != object and np.may_share_memory(old, new) and np.array_equal(old.ravel(), new.ravel())
+    )
     data = source.values.pieces[0] if is_same else None
     return data if data is None or data.shape == new.shape else data.reshape(new.shape)
 
@@ -74,7 +83,9 @@ def _shared_data(result: Any, labels: Any, source: Stored, dtype: np.dtype) -> A
 # ---- Constructors
 
 
-def _construct(kind: Any, arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = False, **options: Any) -> Any:
+def _construct(
+    kind: Any, arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = False, **options: Any
+) -> Any:
     options.update(shape=fixed(shape, PATTERN), copy=copy)
     if type(arg1) is not tuple:
         return rearranged(lambda x: kind(x, **options), [arg1], dtype)
@@ -87,7 +98,9 @@ def _construct(kind: Any, arg1: Any, shape: Any = None, dtype: Any = None, copy:
     return rearranged(lambda data: kind((data, *indices), **options), arg1[:1], dtype, are_matrices=False)
 
 
-for _format, _family in itertools.product(("csr", "csc", "coo", "dia", "bsr", "lil", "dok"), ("array", "matrix")):
+for _format, _family in itertools.product(
+    ("csr", "csc", "coo", "dia", "bsr", "lil", "dok"), ("array", "matrix")
+):
     _kind = getattr(sparse, f"{_format}_{_family}")
     form(_kind)(functools.partial(_construct, _kind))
 
@@ -135,7 +148,9 @@ def _of_one(function: Any, matrix: Any, *args: Any, **options: Any) -> Any:
 for _function in (sparse.diags, sparse.diags_array):
     form(_function)(functools.partial(_diagonals, _function))
 for _function in (sparse.hstack, sparse.vstack, sparse.block_diag, sparse.bmat, sparse.block_array):
-    form(_function)(functools.partial(_blocks, _function, 2 if _function in (sparse.bmat, sparse.block_array) else 1))
+    form(_function)(
+        functools.partial(_blocks, _function, 2 if _function in (sparse.bmat, sparse.block_array) else 1)
+    )
 for _function in (sparse.tril, sparse.triu):
     form(_function)(functools.partial(_of_one, _function))
 
@@ -147,7 +162,9 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda matrix, *args, **options: getattr(matrix, name)(*args, **options)
 
 
-for _name in "asformat diagonal getcol getrow reshape tobsr tocoo tocsc tocsr todia todok tolil transpose".split():  # noqa: SIM905
+for (
+    _name
+) in "asformat diagonal getcol getrow reshape tobsr tocoo tocsc tocsr todia todok tolil transpose".split():  # noqa: SIM905
     methods(Sparse, _name)(functools.partial(_of_one, _method(_name)))
 methods(Sparse, "T")(functools.partial(_of_one, _method("transpose")))
 methods(Sparse, "sorted_indices")(functools.partial(_of_one, _method("sorted_indices")))
