@@ -79,7 +79,12 @@ def pull_back(
             return found[0], found[1] if moving else None
 
         system = System(
-            slope, lambda u, _: swap(jacobian(*point(u))) * direction, controls.rtol, atol, q_atol
+            slope,
+            lambda u, _: swap(jacobian(*point(u))) * direction,
+            equation.block,
+            controls.rtol,
+            atol,
+            q_atol,
         )
 
         def attempt(state: tuple[Atom, Atom, _Sweep]) -> tuple[Atom, Atom, _Sweep]:
@@ -109,7 +114,7 @@ def pull_back(
         return repeat(goes_on, lambda s: stretch(s, segment), sweep), None
 
     end, gradient = row(times, -1), zeros(sum(p.size for p in moving)) if moving else None
-    memory = equation.method.memory(problem.y0)
+    memory = equation.method.memory(problem.y0, equation.block)
     first = _Sweep(
         end,
         constant(times.size - 1),

@@ -11,7 +11,7 @@ from scipy import integrate
 from fad.ops.elementwise import where
 from fad.ops.table import equal, maximum, sqrt
 from fad.solvers.base import clip, combined, scan, with_row, zeros
-from fad.solvers.ode.method import Attempt, Counts, System, mean_square, nested_form
+from fad.solvers.ode.method import Attempt, Counts, System, nested_form
 from fad.tape import Atom, Maybe, constant
 
 _SAFETY, _LEAST_FACTOR, _MOST_FACTOR = 0.9, 0.2, 10.0
@@ -28,7 +28,7 @@ class Explicit:
     dense: np.ndarray
     new_slopes: int  # how many a step costs in SciPy
 
-    def memory(self, y: Atom) -> Any:
+    def memory(self, y: Atom, block: int) -> Any:
         return False  # whether the last attempt was rejected
 
     def attempt(
@@ -54,7 +54,7 @@ class Explicit:
         slopes, sums = scan(stage, (zeros(size, *y.shape), sums), table, size)[0]
         following = y + h * combined(self.weights[0], slopes)
         scale = system.scale(y, following)
-        squares = [mean_square(h * combined(w, slopes) / scale) for w in self.weights[1:]]
+        squares = [system.square(h * combined(w, slopes) / scale) for w in self.weights[1:]]
         if q is not None:
             q, before = q + h * sums[0], q
             squares = [

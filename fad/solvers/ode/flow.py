@@ -1,6 +1,6 @@
 """The solution of an initial value problem as a primitive, with its derivatives.
 
-Tangents are further rows of the state, so their errors are controlled like its own. A reverse sweep takes such
+Tangents are further blocks of the state, so their errors are controlled like its own. A reverse sweep takes such
 tangents too, for every parameter, if there are few. For many it solves the adjoint equations.
 """
 
@@ -17,7 +17,7 @@ from fad.ops.linalg.matrices import identity
 from fad.ops.movement import or_zeros, plus
 from fad.ops.table import absolute, equal, maximum
 from fad.solvers import jumps
-from fad.solvers.base import Solver, flat, for_each, rows, scan, solved, unless_failed, unravel, zeros
+from fad.solvers.base import Solver, flat, for_each, ravel, rows, scan, solved, unless_failed, unravel, zeros
 from fad.solvers.functions import Function
 from fad.solvers.ode.adjoint import pull_back
 from fad.solvers.ode.explicit import Explicit
@@ -58,19 +58,19 @@ def flow(equation: Equation, problem: Problem) -> Solution:
 def _with_tangents(
     equation: Equation, params: Sequence[Atom], tangents: Sequence[Maybe], size: int
 ) -> Equation:
-    """The equation for the state, and below it `size` tangents. The parameters' tangents are further parameters."""
+    """The equation for the state, and after it `size` tangents. The parameters' tangents are further parameters."""
     moving = tuple(t is not None for t in tangents)
     if (moving, size) not in equation.made:
-        time, (k, n) = equation.slope.tape.inputs[-2].type, equation.slope.result.shape
+        time, n = equation.slope.tape.inputs[-2].type, equation.slope.result.size
 
         def slope(given: Sequence[Atom], t: Atom, state: Atom) -> Atom:
             own, directions = split(given, len(moving))
-            at = [*own, t, rows(state, 0, k)]
+            at = [*own, t, rows(state, 0, n)]
             along = lambda dy, *dp: equation.slope.tangent(at, [*spread(dp, moving), None, dy])
-            slopes = for_each(along, ops.reshape(rows(state, k, k + size * k), (size, k, n)), *directions)
-            return ops.concatenate([equation.slope(own, *at[-2:]), ops.reshape(slopes, (size * k, n))])
+            slopes = for_each(along, ops.reshape(rows(state, n, state.size), (size, n)), *directions)
+            return ravel(equation.slope(own, *at[-2:]), slopes)
 
-        whole = Function.of(slope, [*params, *present(tangents)], time, Type((k + size * k, n), time.dtype))
+        whole = Function.of(slope, [*params, *present(tangents)], time, Type((n + size * n,), time.dtype))
         equation.made[moving, size] = dataclasses.replace(equation, slope=whole, made={})
     return equation.made[moving, size]
 
@@ -79,33 +79,31 @@ def _sensitivities(
     equation: Equation, problem: Problem, of_params: Sequence[Maybe], of_y0: Atom
 ) -> tuple[Atom, Atom]:
     """The outputs' tangents, for the directions along the first axis of those given, and whether they were found."""
-    (size, k, n), controls = of_y0.shape, problem.controls
+    (size, n), controls = of_y0.shape, problem.controls
     reach = zeros(size)
     for value, tangent in zip([*problem.params, problem.y0], [*of_params, of_y0], strict=True):
         if tangent is not None and tangent.size:
             relative = ops.cast(absolute(tangent) / maximum(absolute(value), 1), reach.dtype)
             reach = maximum(reach, ops.reduce("maximum", relative, range(1, relative.ndim)))
-    below = lambda own, more: ops.concatenate(
-        [own, ops.reshape(ops.broadcast(more, (size, k, n)), (size * k, n))]
-    )
+    extended = lambda own, more: ravel(own, ops.broadcast(more, (size, n)))
     atol = where(controls.atol > 0, controls.atol, 1e-6 * controls.rtol)
     controls = controls._replace(
-        rtol=below(controls.rtol, controls.rtol),
-        atol=below(controls.atol, ops.reshape(where(reach > 0, reach, 1), (size, 1, 1)) * atol),
+        rtol=extended(controls.rtol, controls.rtol),
+        atol=extended(controls.atol, ops.reshape(where(reach > 0, reach, 1), (size, 1)) * atol),
         first_step=controls.first_step or 1e-6 * absolute(problem.t1 - problem.t0),
         most_attempts=ops.table.minimum(controls.most_attempts, 2**50) * 100,
     )
     larger = problem._replace(
-        params=[*problem.params, *present(of_params)], y0=below(problem.y0, of_y0), controls=controls
+        params=[*problem.params, *present(of_params)], y0=extended(problem.y0, of_y0), controls=controls
     )
     found = flow(_with_tangents(equation, problem.params, of_params, size), larger)
-    tangents = ops.window(found.ys, [range(problem.times.size), range(k, k + size * k), range(n)])
-    return ops.reshape(tangents, (problem.times.size, size, k, n)), equal(found.status, FINISHED)
+    tangents = ops.window(found.ys, [range(problem.times.size), range(n, n + size * n)])
+    return ops.reshape(tangents, (problem.times.size, size, n)), equal(found.status, FINISHED)
 
 
 def _warn_of_jumps(equation: Equation, problem: Problem, found: Solution, moving: Sequence[bool]) -> None:
     f, active = equation.slope, [*moving, False, True]
-    if problem.y0.shape[0] > 1 or not jumps.may_jump(f.tape, active):
+    if problem.y0.size > equation.block or not jumps.may_jump(f.tape, active):
         return
 
     def look(has_jumped: Atom, segment: Segment) -> tuple[Atom, None]:
@@ -156,7 +154,7 @@ class Flow(Solver):
         if given.times is not None:
             slopes = plus(
                 slopes,
-                times(self._slopes(problem, found.ys), ops.reshape(given.times, (problem.times.size, 1, 1))),
+                times(self._slopes(problem, found.ys), ops.reshape(given.times, (problem.times.size, 1))),
             )
         outputs = flat(found)[0]
         return outputs, [
@@ -165,16 +163,11 @@ class Flow(Solver):
         ]
 
     def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
-        problem, active, equation, cotangent = (
-            self.problem(sweep.inputs),
-            self.problem(sweep.active),
-            self.equation,
-            cotangents[0],
-        )
+        problem, active = self.problem(sweep.inputs), self.problem(sweep.active)
+        equation, cotangent = self.equation, cotangents[0]
         assert cotangent is not None
-        found = flow(
-            equation, problem
-        )  # in the reverse of a loop this solves again, so that no step saves a path
+        # In the reverse of a loop this solves again, so that no step has to save a path.
+        found = flow(equation, problem)
         wanted = [bool(flag and p.size) for flag, p in zip(active.params, problem.params, strict=True)]
         is_sound = equal(found.status, FINISHED) & problem.controls.is_sound
         to_params: list[Maybe] = [None] * len(wanted)
@@ -189,7 +182,7 @@ class Flow(Solver):
         if active.t0 and to_y0:
             to_t0 = -ops.reduce("add", times(to_y0, equation.slope(problem.params, problem.t0, problem.y0)))
         if active.times:
-            to_times = ops.reduce("add", times(cotangent, self._slopes(problem, found.ys)), [1, 2])
+            to_times = ops.reduce("add", times(cotangent, self._slopes(problem, found.ys)), [1])
         shares = unless_failed(
             is_sound, equation.label, [cotangent], [*to_params, to_y0 if active.y0 else None, to_t0, to_times]
         )
@@ -199,10 +192,8 @@ class Flow(Solver):
         self, problem: Problem, found: Solution, wanted: Sequence[bool], wants_y0: bool, cotangent: Atom
     ) -> tuple[Maybe, list[Any], Atom]:
         equation, moving = self.equation, [*chosen(problem.params, wanted), *[problem.y0] * wants_y0]
-        size, few = (
-            sum(x.size for x in moving),
-            _FEW if isinstance(equation.method, Explicit) else _FEW_IF_STIFF,
-        )
+        size = sum(x.size for x in moving)
+        few = _FEW if isinstance(equation.method, Explicit) else _FEW_IF_STIFF
         if size > few or size * cotangent.size > _MOST_TANGENTS:
             given = problem, cotangent, found.attempts, found.segments
             make = lambda *parts: Pullback(*parts, tuple(wanted))
@@ -217,7 +208,7 @@ class Flow(Solver):
         of_y0 = units[-1] if wants_y0 else zeros(size, *problem.y0.shape)
         tangents, is_found = _sensitivities(equation, problem, spread(units, wanted), of_y0)
         weights = ops.reshape(cotangent, (cotangent.shape[0], 1, *cotangent.shape[1:]))
-        shares = unravel(ops.reduce("add", times(tangents, weights), [0, 2, 3]), moving)
+        shares = unravel(ops.reduce("add", times(tangents, weights), [0, 2]), moving)
         return shares.pop() if wants_y0 else None, shares, is_found
 
 

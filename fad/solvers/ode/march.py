@@ -12,9 +12,9 @@ from fad import ops
 from fad.ops.elementwise import where
 from fad.ops.linalg.matrices import identity
 from fad.ops.table import absolute, equal, isfinite, maximum, minimum, nextafter, sqrt
-from fad.solvers.base import count, for_each, repeat, row, scan, scan_while, select, with_row, zeros
+from fad.solvers.base import count, for_each, repeat, row, rows, scan, scan_while, select, with_row, zeros
 from fad.solvers.functions import Function
-from fad.solvers.ode.method import Counts, Method, Segment, System, mean_square
+from fad.solvers.ode.method import Counts, Method, Segment, System
 from fad.tape import INDEX, Atom, constant
 
 _T = TypeVar("_T")
@@ -50,7 +50,7 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Equation:
-    """A right-hand side with its method. `base` is that of the state's first row, and takes the first parameters."""
+    """A right-hand side with its method. `base` is that of the state's first block, and takes the first parameters."""
 
     label: str
     method: Method
@@ -60,11 +60,15 @@ class Equation:
         default_factory=dict
     )  # what has been derived from it, so that equal work is shared
 
+    @property
+    def block(self) -> int:
+        return self.base.result.size
+
     def jacobian(self, params: Sequence[Atom]) -> Callable[[Atom, Atom], Atom]:
         """Transposed. It only steers Newton's method, so a rough one gives the same solution."""
 
         def at(t: Atom, state: Atom) -> Atom:
-            given, y = [*params[: self.base.count], t], row(state, 0)
+            given, y = [*params[: self.base.count], t], rows(state, 0, self.block)
             if self.base.is_opaque:
                 steps = ops.reshape(1.5e-8 * maximum(absolute(y), 1e-5), (y.size, 1))
                 moved = for_each(
@@ -80,14 +84,18 @@ class Equation:
     def system(self, problem: Problem) -> System:
         slope, controls = self.slope.bound(problem.params), problem.controls
         return System(
-            lambda t, y: (slope(t, y), None), self.jacobian(problem.params), controls.rtol, controls.atol
+            lambda t, y: (slope(t, y), None),
+            self.jacobian(problem.params),
+            self.block,
+            controls.rtol,
+            controls.atol,
         )
 
 
 def _first_step(system: System, problem: Problem, order: int) -> Atom:
     """From the sizes of the state and of its first two derivatives, by the rule of Hairer, Norsett and Wanner."""
     t, y, length = problem.t0, problem.y0, absolute(problem.t1 - problem.t0)
-    size = lambda x: sqrt(mean_square(x / system.scale(y, y)))
+    size = lambda x: sqrt(system.square(x / system.scale(y, y)))
 
     def probe(last: tuple[Atom, Atom], _: None) -> tuple[tuple[Atom, Atom], tuple[Atom, Atom]]:
         h = last[0] * problem.direction
@@ -151,7 +159,7 @@ def march(
 
     length = controls.first_step or _first_step(system, problem, equation.method.order)
     counts = Counts(1 if controls.first_step else 2)
-    length, memory = maximum(length, spacing(problem.t0)), equation.method.memory(problem.y0)
+    length, memory = maximum(length, spacing(problem.t0)), equation.method.memory(problem.y0, equation.block)
     first = Walk(problem.t0, problem.y0, length, False, 0, 0, counts, memory)
     (last, seen), segments = scan_while(goes_on, attempt, (first, seen))
     return last, seen, segments
@@ -178,7 +186,7 @@ def solve(equation: Equation, problem: Problem) -> Solution:
 
     is_spent = lambda seen: seen[2] >= problem.controls.most_attempts
     at_start = equal(times, problem.t0)
-    first = where(ops.reshape(at_start, (size, 1, 1)), problem.y0, np.nan), count(at_start), constant(0)
+    first = where(ops.reshape(at_start, (size, 1)), problem.y0, np.nan), count(at_start), constant(0)
     walk, seen, segments = march(
         equation, problem, observe, first, lambda seen: (seen[1] >= size) | is_spent(seen)
     )

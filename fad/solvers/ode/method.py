@@ -1,4 +1,4 @@
-"""What a method of integration takes and gives. A state is a matrix, whose rows share one Jacobian."""
+"""What a method of integration takes and gives. A state is a vector of one or more blocks, which share one Jacobian."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ class System(NamedTuple):
     slope: Callable[[Atom, Atom], tuple[Atom, Maybe]]  # y' and q'
     jacobian: Callable[
         [Atom, Atom], Atom
-    ]  # transposed, so that a row of the state multiplies it from the left
+    ]  # transposed, so that a block of the state multiplies it from the left
+    block: int  # the length of one
     rtol: Atom
     atol: Atom
     q_atol: Maybe = None
@@ -28,15 +29,14 @@ class System(NamedTuple):
     def scale(self, before: Atom, after: Atom) -> Atom:
         return self.atol + maximum(absolute(before), absolute(after)) * self.rtol
 
+    def square(self, x: Atom) -> Atom:
+        """The mean square of one block. For several it lies between their mean and their sum."""
+        return ops.reduce("add", x * x) * ((self.block * self.rtol.size) ** -0.5 * self.rtol.size / x.size)
+
     def q_error(self, error: Atom, before: Atom, after: Atom) -> Atom:
         """The square of its size."""
         scale = self.q_atol + maximum(absolute(before), absolute(after)) * ops.reduce("minimum", self.rtol)
-        return mean_square(error / scale)
-
-
-def mean_square(x: Atom) -> Atom:
-    """Of the row where it is largest."""
-    return ops.reduce("maximum", ops.reduce("add", x * x, [x.ndim - 1])) * (1 / x.shape[-1])
+        return ops.reduce("add", (error / scale) ** 2) / error.size
 
 
 class Counts(NamedTuple):
@@ -58,7 +58,7 @@ class Attempt(NamedTuple):
 class Method(Protocol):
     order: int  # of its error estimate
 
-    def memory(self, y: Atom) -> Any:
+    def memory(self, y: Atom, block: int) -> Any:
         """What it hands from one attempt to the next, before the first."""
 
     def attempt(

@@ -27,7 +27,7 @@ from fad.solvers.base import (
     zeros,
 )
 from fad.solvers.ode.explicit import RK45
-from fad.solvers.ode.method import Attempt, Counts, System, change_at, mean_square, nested_form
+from fad.solvers.ode.method import Attempt, Counts, System, change_at, nested_form
 from fad.tape import FLOAT, INDEX, Atom, Maybe, constant
 
 MOST_STATES = 2000  # the matrices are dense
@@ -120,9 +120,8 @@ class _Iterate(NamedTuple):
 class Radau:
     order = 3
 
-    def memory(self, y: Atom) -> Any:
-        n = y.shape[1]
-        matrices = _Matrices(zeros(n, n), zeros(3, n, n))
+    def memory(self, y: Atom, block: int) -> Any:
+        matrices = _Matrices(zeros(block, block), zeros(3, block, block))
         return _Memory(matrices, 0.0, True, True, zeros(3, *y.shape), np.inf, 0.0)
 
     def attempt(
@@ -139,14 +138,17 @@ class Radau:
             branch(is_stale, refresh, lambda: memory.matrices),
             memory.is_fresh | memory.needs_jacobian,
         )
-        ahead = ops.reshape(1 + constant(_NODES) * (h / memory.h), (3, 1, 1))
+        ahead = ops.reshape(1 + constant(_NODES) * (h / memory.h), (3, 1))
         found = self._collocate(
             system, t, y, q, h, matrices.inverses, change_at(memory.dense, ahead) - row(memory.dense, 0)
         )
 
         following = y + row(found.changes, 2)
-        defect = ops.contract(found.slope + combined(_DEFECT, found.changes) / h, row(matrices.inverses, 0))
-        square = mean_square(defect / system.scale(y, following))
+        defect = ops.reshape(
+            found.slope + combined(_DEFECT, found.changes) / h, (y.size // system.block, system.block)
+        )
+        defect = ops.reshape(ops.contract(defect, row(matrices.inverses, 0)), y.shape)
+        square = system.square(defect / system.scale(y, following))
         if q is not None and found.integrands is not None:
             q, before = q + h * combined(np.append(0, _FROM_SLOPES[2]), found.integrands), q
             defect = h * combined(np.append(1, _DEFECT @ _FROM_SLOPES) / _REAL, found.integrands)
@@ -176,19 +178,19 @@ class Radau:
         self, system: System, t: Atom, y: Atom, q: Maybe, h: Atom, inverses: Atom, guess: Atom
     ) -> _Iterate:
         """Newton's method, with one matrix for all iterations."""
-        rtol, (k, n), scale = ops.reduce("minimum", system.rtol), y.shape, system.scale(y, y)
+        rtol, scale = ops.reduce("minimum", system.rtol), system.scale(y, y)
+        k, n = y.size // system.block, system.block
         enough = maximum(10 * EPS / rtol, minimum(sqrt(rtol), 0.03))
 
         def iterate(state: _Iterate) -> _Iterate:
-            points = np.append(0, _NODES), ops.concatenate([zeros(1, k, n), state.changes])
+            points = np.append(0, _NODES), ops.concatenate([zeros(1, y.size), state.changes])
             slopes, integrands = scan(
                 lambda _, x: (None, system.slope(t + x[0] * h, y + x[1])), None, points, 4
             )[1]
             residual = rows(slopes, 1, 4) - combined(_TO_SLOPES, state.changes) / h
             products = ops.contract(ops.broadcast(ops.reshape(residual, (3 * k, n)), (3, 3 * k, n)), inverses)
-            correction = combined(_PROJECTORS, ops.reshape(products, (9, k, n)))
-            scaled = correction / scale
-            size = sqrt(ops.reduce("maximum", ops.reduce("add", scaled * scaled, [0, 2])) / (3 * n))
+            correction = combined(_PROJECTORS, ops.reshape(products, (9, y.size)))
+            size = sqrt(system.square(correction / scale))
             rate = size / state.size
             left = where((state.count > 0) & (rate < 1), rate / (1 - rate) * size, size * 100)
             # The integrands are from before the correction, so that has to be small itself.
@@ -197,7 +199,7 @@ class Radau:
             found = size, rate, is_converged, has_failed, row(slopes, 0), integrands
             return _Iterate(state.changes + correction, state.count + 1, *found)
 
-        first = _Iterate(guess, 0, np.inf, 0.0, False, False, zeros(k, n), q and zeros(4, *q.shape))
+        first = _Iterate(guess, 0, np.inf, 0.0, False, False, zeros(y.size), q and zeros(4, *q.shape))
         return repeat(lambda state: ~(state.is_converged | state.has_failed), iterate, first)
 
 
@@ -216,8 +218,8 @@ class Switching:
 
     order = RK45.order
 
-    def memory(self, y: Atom) -> Any:
-        return _Choice(False, 0, RK45.memory(y), RADAU.memory(y))
+    def memory(self, y: Atom, block: int) -> Any:
+        return _Choice(False, 0, RK45.memory(y, block), RADAU.memory(y, block))
 
     def attempt(
         self, system: System, t: Atom, y: Atom, q: Maybe, h: Atom, remaining: Atom, memory: Any
@@ -226,8 +228,8 @@ class Switching:
             found, slopes = RK45.with_slopes(system, t, y, q, h, memory.explicit)
             # The last two stages are at one time, so their differences give h times the dominant eigenvalue.
             scale = system.scale(y, found.y)
-            rise = mean_square((row(slopes, -1) - row(slopes, -2)) / scale)
-            run = mean_square(combined(RK45.stages[-1] - RK45.stages[-2], slopes) / scale)
+            rise = system.square((row(slopes, -1) - row(slopes, -2)) / scale)
+            run = system.square(combined(RK45.stages[-1] - RK45.stages[-2], slopes) / scale)
             is_limited = (rise > 4 * run) & (remaining > 50 * absolute(h))
             change = where(found.is_accepted, select(is_limited, 2, -1), 0)
             evidence = maximum(memory.evidence + change, 0)

@@ -37,7 +37,7 @@ from fad.solvers.scipy.common import (
     unpacked,
 )
 from fad.solvers.scipy.trajectory import Trajectory
-from fad.tape import FLOAT, INDEX, Atom, Type, constant
+from fad.tape import INDEX, Atom, constant
 from fad.trace.lifting import wrap
 from fad.trace.tracer import Kind
 
@@ -55,7 +55,7 @@ _ODEINT_TOLERANCE = 1.49012e-8
 _NO_LIMIT = 2**62
 
 
-def _equation(label: str, method: Method, base: Function, params: Sequence[Atom]) -> Equation:
+def _equation(label: str, method: Method, base: Function) -> Equation:
     (n,) = base.result.shape
     if n == 0:
         refuse(label, "an empty state")
@@ -64,15 +64,14 @@ def _equation(label: str, method: Method, base: Function, params: Sequence[Atom]
             f"{label} has {n:,} states here, but fad's stiff methods take at most {stiff.MOST_STATES:,}.",
             "Call solve_ivp with RK45 or DOP853 if the problem is not stiff.",
         )
-    slope = lambda params, t, y: ops.reshape(base(params, t, row(y, 0)), (1, n))
-    return Equation(label, method, Function.of(slope, params, Type((), FLOAT), Type((1, n), FLOAT)), base)
+    return Equation(label, method, base, base)
 
 
 def _tolerance(value: Any, name: str, n: int, copies: int = 1) -> Atom:
     given = reals(value, name)
     if given.shape not in ((), (n,)):
         raise ArgumentError(f"`{name}` has wrong shape.")
-    return ops.reshape(ops.broadcast(given, (copies, n)), (1, copies * n))
+    return ops.reshape(ops.broadcast(given, (copies, n)), (copies * n,))
 
 
 def _gaps(times: Atom) -> Atom:
@@ -153,8 +152,8 @@ def odeint(
         constant(True),
     )
     found = flow(
-        _equation("odeint", stiff.SWITCHING, base, params),
-        Problem(params, stack([start]), t0, times, row(times, -1), controls),
+        _equation("odeint", stiff.SWITCHING, base),
+        Problem(params, start, t0, times, row(times, -1), controls),
     )
     for status, cause in (
         (TOO_MANY_STEPS, "Excess work done on this call (perhaps wrong Dfun type)."),
@@ -165,7 +164,7 @@ def odeint(
             f"{cause} Run with full_output = 1 to get quantitative information.",
             equal(found.status, status),
         )
-    ys = wrap(ops.reshape(found.ys, (times.size, n)))
+    ys = wrap(found.ys)
     if not full_output:
         return ys
     options = {
@@ -230,11 +229,11 @@ def _events(
     params = list(dict.fromkeys(p for _, own in parts for p in own))
 
     def values(given: Sequence[Atom], t: Atom, y: Atom) -> Atom:
-        return stack([g([given[params.index(p)] for p in own], t, row(y, 0)) for g, own in parts])
+        return stack([g([given[params.index(p)] for p in own], t, y) for g, own in parts])
 
     directions = stack([real(attribute(event, "direction", 0), "an event's direction") for event in events])
     return Events(
-        Function.of(values, params, starts[0].type, Type((1, starts[1].size), FLOAT)),
+        Function.of(values, params, starts[0].type, starts[1].type),
         params,
         directions,
         np.array(limits),
@@ -284,7 +283,7 @@ def solve_ivp(
     controls = _controls(
         {key: options[key] for key in known if key in options}, n, 1 + is_complex, absolute(t1 - t0)
     )
-    problem = Problem((), stack([start]), t0, stack([t1]), t1, controls)
+    problem = Problem((), start, t0, stack([t1]), t1, controls)
 
     times = None if t_eval is None else reals(t_eval, "t_eval")
     if times is not None:
@@ -313,7 +312,7 @@ def solve_ivp(
     )
     events = [events] if callable(events) else events
     watched = _events(events, [t0, start], arguments, args) if events else None
-    equation = _equation("solve_ivp", stepper, base, params)
+    equation = _equation("solve_ivp", stepper, base)
     return Trajectory(equation, problem._replace(params=params), times, watched, is_complex).result(
         bool(dense_output), events is not None
     )

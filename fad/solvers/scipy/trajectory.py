@@ -215,12 +215,10 @@ class Trajectory:
             )
         else:
             ys = (
-                flow(self._equation, self._problem._replace(times=times)).ys
-                if times.size
-                else zeros(0, 1, size)
+                flow(self._equation, self._problem._replace(times=times)).ys if times.size else zeros(0, size)
             )
         return unpacked(
-            ops.move_axis(ops.reshape(ys, (times.size, size)), 0, 1),
+            ops.move_axis(ys, 0, 1),
             (size // (1 + self._is_complex),),
             self._is_complex,
         )
