@@ -33,6 +33,7 @@ EPS = float(np.finfo(float).eps)
 
 def flat(value: _T) -> tuple[list[Atom], Callable[[Sequence[Any]], _T]]:
     """The atoms of a tree, and what puts others in their places. Numbers become constants, and None stays."""
+    structure: Any
     leaves, structure = tree.flatten(value)
     atoms = [x if isinstance(x, Atom) else constant(x) for x in present(leaves)]
     places = [leaf is not None for leaf in leaves]
@@ -40,7 +41,7 @@ def flat(value: _T) -> tuple[list[Atom], Callable[[Sequence[Any]], _T]]:
 
 
 def scan(
-    step: Callable[[_T, Any], tuple[_T, Any]], init: _T, xs: Any, length: Length, reverse: bool = False
+    step: Callable[[_T, Any], tuple[_T, Any]], init: Any, xs: Any, length: Length, reverse: bool = False
 ) -> tuple[_T, Any]:
     (carry, as_carry), (rows, as_row), makers = flat(init), flat(xs), []
 
@@ -54,7 +55,7 @@ def scan(
     return as_carry(last), makers[0](stacked)
 
 
-def scan_while(test: Callable[[_T], Atom], step: Callable[[_T], tuple[_T, Any]], init: _T) -> tuple[_T, Any]:
+def scan_while(test: Callable[[_T], Atom], step: Callable[[_T], tuple[_T, Any]], init: Any) -> tuple[_T, Any]:
     def body(carry: tuple[Atom, _T], _: None) -> tuple[tuple[Atom, _T], Any]:
         following, y = step(carry[1])
         return (test(_as_atoms(following)), following), y
@@ -63,7 +64,7 @@ def scan_while(test: Callable[[_T], Atom], step: Callable[[_T], tuple[_T, Any]],
     return last, stacked
 
 
-def repeat(test: Callable[[_T], Atom], step: Callable[[_T], _T], init: _T) -> _T:
+def repeat(test: Callable[[_T], Atom], step: Callable[[_T], _T], init: Any) -> _T:
     return scan_while(test, lambda state: (step(state), None), init)[0]
 
 

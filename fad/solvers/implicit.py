@@ -54,7 +54,9 @@ class Root(LaneByLane):
             return _solve_iteratively(self.label, f, at, b, transposed)
         matrix = f.transposed_jacobian(at)
         found = Solve(not transposed)(matrix, *factors(matrix), ops.reshape(b, (b.size, 1)))
-        return ops.reshape(found, b.shape), constant(True)
+        return ops.reshape(found, b.shape), ops.table.isfinite(largest(found)) | ~ops.table.isfinite(
+            largest(b)
+        )
 
     def _is_root(self, f: Function, at: Sequence[Atom], succeeded: Atom) -> Atom:
         if not self.may_be_close or (at[-1].size > MOST_DENSE and not self.are_separate):

@@ -67,10 +67,8 @@ def _kronrod(n: int) -> tuple[np.ndarray, np.ndarray]:
     return nodes, np.array([whole, difference])
 
 
-_FINITE, _INFINITE = (
-    _kronrod(10),
-    _kronrod(7),
-)  # QUADPACK's choices, so that both see the same of an integrand
+# QUADPACK's choices, so that both see the same of an integrand.
+_FINITE, _INFINITE = _kronrod(10), _kronrod(7)
 
 
 @dataclass(frozen=True)

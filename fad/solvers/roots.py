@@ -61,9 +61,8 @@ def _ordered(new: _Point, old: _Bracket) -> _Bracket:
     """The bracket after a step to `new`."""
     last, crossed = old.best, not_equal(signbit(old.best.f), signbit(new.f)) & not_equal(new.f, 0)
     other, step, earlier = select(crossed, (last, new.x - last.x, new.x - last.x), old[2:])
-    return _Bracket(
-        *select(absolute(other.f) < absolute(new.f), (other, new, new), (new, last, other)), step, earlier
-    )
+    best, last, other = select(absolute(other.f) < absolute(new.f), (other, new, new), (new, last, other))
+    return _Bracket(best, last, other, step, earlier)
 
 
 def brent(f: Scalar, a: Atom, b: Atom, fa: Atom, fb: Atom, tolerance: Tolerance) -> Found:

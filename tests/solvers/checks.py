@@ -1,6 +1,7 @@
 """Compares a function that calls a solver with a closed form of it."""
 
 import numpy as np
+import pytest
 
 import fad
 
@@ -58,3 +59,8 @@ COMPOSITIONS = [
     "grad of vmap",
     "in a loop",
 ]
+
+
+def some(values, quick):
+    """As parameters, of which only the `quick` ones run by default."""
+    return [pytest.param(value, marks=[pytest.mark.exhaustive] * (value not in quick)) for value in values]

@@ -37,10 +37,23 @@ ENDS = K[:500] / 100
     [
         (roots, np.sum(np.sqrt(K / 2)) / 2),
         (integrals, np.sum(np.exp(-2 * ENDS) * (ENDS / 2 + 0.25) - 0.25)),
-        (doses, -np.sum(K[:100] * np.exp(-2.0 * K[:100]))),
+        pytest.param(doses, -np.sum(K[:100] * np.exp(-2.0 * K[:100])), marks=pytest.mark.exhaustive),
     ],
 )
 def test_one_for_each_step(f, expected):
     g = fad.grad(f)
     assert len(fad.explain(g, 2.0).tape.splitlines()) < 10_000
     assert g(2.0) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.exhaustive
+def test_implicit_steps_by_fsolve():
+    def f(p):
+        y = np.ones(2)
+        for _ in range(200):
+            y = optimize.fsolve(lambda new: new - y + 0.01 * p * new, y)  # noqa: B023
+        return y.sum()
+
+    g = fad.grad(f)
+    assert g(2.0) == pytest.approx(-4 / 1.02**201)
+    assert len(fad.explain(g, 2.0).tape.splitlines()) < 2000

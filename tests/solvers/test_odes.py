@@ -1,6 +1,7 @@
 """odeint and solve_ivp."""
 
 import dataclasses
+import math
 
 import numpy as np
 import pytest
@@ -8,15 +9,11 @@ from scipy import linalg
 from scipy.integrate import ODEintWarning, odeint, solve_ivp
 
 import fad
-from tests.solvers.checks import COMPOSITIONS, check_composed, check_first, differences
+from tests.solvers.checks import COMPOSITIONS, check_composed, check_first, differences, some
 
 exhaustive = pytest.mark.exhaustive
 TIGHT = {"rtol": 1e-9, "atol": 1e-11}
 TIMES = np.linspace(0, 2, 5)
-
-
-def some(values, quick):
-    return [pytest.param(value, marks=[exhaustive] * (value not in quick)) for value in values]
 
 
 def logistic(t, y, rate):
@@ -38,7 +35,7 @@ def padded(p):
     return lambda t, y: logistic(t, y, np.mean(wide))
 
 
-@pytest.mark.parametrize("method", some(["RK23", "RK45", "DOP853"], ["RK45", "DOP853"]))
+@pytest.mark.parametrize("method", some(["RK23", "RK45", "DOP853"], ["RK45"]))
 def test_an_explicit_method_takes_scipys_steps(method):
     f = lambda p: solve_ivp(predators, (0, 8), [10, 5], method, args=(p,), atol=[1e-6, 1e-5])
     p = np.array([1.1, 0.4])
@@ -48,7 +45,7 @@ def test_an_explicit_method_takes_scipys_steps(method):
         assert found[name] == (pytest.approx(value, rel=1e-9) if name in "ty" else value), name
 
 
-@pytest.mark.parametrize("is_wide", [False, True])
+@pytest.mark.parametrize("is_wide", some([False, True], [True]))
 @pytest.mark.parametrize("method", some(["RK23", "RK45", "DOP853", "Radau", "BDF", "LSODA"], ["RK45"]))
 @pytest.mark.parametrize("way", some([1, -1], [-1]))
 def test_by_the_parameters_the_start_and_the_times(method, is_wide, way):
@@ -59,6 +56,7 @@ def test_by_the_parameters_the_start_and_the_times(method, is_wide, way):
     check_first(f, lambda p: np.sum(closed(*p[:3], p[2] + way * p[3] * TIMES) ** 2), [1.5, 0.2, 0.3, 0.9])
 
 
+@exhaustive
 def test_odeint():
     def f(p):
         def slope(y, t, rate):
@@ -77,7 +75,7 @@ def test_odeint():
 
 
 @pytest.mark.parametrize("is_wide", some([False, True], [False]))
-@pytest.mark.parametrize("how", COMPOSITIONS)
+@pytest.mark.parametrize("how", some(COMPOSITIONS, ["forward over reverse", "vmap of grad"]))
 def test_compositions(how, is_wide):
     def f(p):
         slope = padded(p) if is_wide else lambda t, y: logistic(t, y, p[0])
@@ -190,14 +188,14 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("name", USES)
+@pytest.mark.parametrize("name", some(USES, ["the time", "the times before it", "dense output"]))
 def test_a_fall(name):
     g = check_first(*USES[name], [10, 9.81], backend="numpy")
     g(np.array([10.1, 9.8]))
     assert g.cache_info().traces == 1
 
 
-@pytest.mark.parametrize("how", some(COMPOSITIONS, ["forward over reverse", "in a loop"]))
+@pytest.mark.parametrize("how", some(COMPOSITIONS, []))
 def test_compositions_of_an_event(how):
     check_composed(*USES["the time"], [10, 9.81], how, backend="numpy")
 
@@ -264,6 +262,7 @@ def test_a_jump_that_moves_is_warned_of():
         fad.grad(f)(np.array([0.7, 1.0]))
 
 
+@exhaustive
 def test_a_fixed_jump_and_a_kink_are_right():
     def f(p):
         slope = lambda t, y: [p[0] if t < 1 else 0.0, y[0] - p[1] if y[0] > p[1] else 0.0]
@@ -334,3 +333,25 @@ def test_the_number_of_steps_may_vary():
         turns = np.arange(0.5, 10 * p / np.pi).sum() * np.pi
         np.testing.assert_allclose(g(p), [f(p), -turns / p**2], rtol=1e-3)
     assert g.cache_info().traces <= 8
+
+
+@exhaustive
+def test_nothing_is_computed_beyond_a_terminal_event():
+    def f(p):
+        low = lambda t, y: y[0] - 1
+        low.terminal = True
+        tank = lambda t, y: -p[0] * math.sqrt(y[0])
+        return solve_ivp(tank, (0, np.inf), [p[1]], events=low, max_step=0.1, rtol=1e-7).t[-1]
+
+    check_first(f, lambda p: 2 * (np.sqrt(p[1]) - 1) / p[0], [2, 4], backend="numpy")
+
+
+@exhaustive
+@pytest.mark.filterwarnings("ignore::fad.PerformanceWarning")
+def test_a_function_with_no_compiled_form_is_unrolled_with_a_warning():
+    def f(p):
+        calls = []
+        return solve_ivp(lambda t, y: calls.append(t) or -p * y, (0, 1), [1.0]).y[0, -1]
+
+    with pytest.warns(fad.GradientWarning, match=r"(?s)unrolled.*calls"):
+        assert fad.grad(f, backend="numpy")(1.0) == pytest.approx(-np.exp(-1), rel=1e-2)

@@ -8,7 +8,7 @@ from scipy import integrate
 from scipy.special import erf
 
 import fad
-from tests.solvers.checks import COMPOSITIONS, check_composed, check_first
+from tests.solvers.checks import COMPOSITIONS, check_composed, check_first, some
 
 bell = lambda p: np.sqrt(np.pi / p[0]) / 2
 FAR = np.inf
@@ -80,17 +80,18 @@ SLOW = ("dblquad", "tplquad", "singular", "a kink")
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name == "tplquad")) for name in INTEGRALS]
+    "name", some(INTEGRALS, ["finite", "infinite", "a jump at a point", "quad_vec", "fixed_quad"])
 )
 def test_value_and_gradient(name):
     check_first(*INTEGRALS[name], [2, 0.8], 1e-7, "cpu" if name in SLOW else "numpy")
 
 
-@pytest.mark.parametrize("how", COMPOSITIONS)
+@pytest.mark.parametrize("how", some(COMPOSITIONS, ["reverse over forward"]))
 def test_compositions(how):
     check_composed(*INTEGRALS["finite"], [2, 0.8], how, backend="numpy")
 
 
+@pytest.mark.exhaustive
 def test_one_for_each_of_many_points():
     ends = np.linspace(0.1, 3, 500)
     f = lambda p: np.sum(

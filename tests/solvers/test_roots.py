@@ -7,7 +7,7 @@ import pytest
 from scipy import optimize
 
 import fad
-from tests.solvers.checks import COMPOSITIONS, check_composed, check_first, differences
+from tests.solvers.checks import COMPOSITIONS, check_composed, check_first, differences, some
 
 
 def square(x, a, b):
@@ -81,8 +81,10 @@ def test_value_and_gradient(name):
     assert g.cache_info().traces == 1
 
 
-@pytest.mark.parametrize("how", COMPOSITIONS)
-@pytest.mark.parametrize("name", ["brentq", "fsolve", "within bounds", "an opaque solver"])
+@pytest.mark.parametrize("how", some(COMPOSITIONS, ["forward over reverse", "grad of vmap"]))
+@pytest.mark.parametrize(
+    "name", some(["brentq", "fsolve", "within bounds", "an opaque solver"], ["brentq", "fsolve"])
+)
 def test_compositions(name, how):
     check_composed(
         lambda p: ROOTS[name](*p), exact, [2, 1.2], how, backend="cpu" if name == "brentq" else "numpy"
@@ -172,6 +174,7 @@ def test_a_bounded_scalar_minimum():
     )
 
 
+@pytest.mark.exhaustive
 def test_a_fit_that_leaves_residuals():
     t = np.linspace(0, 1, 8)
     f = lambda y: (
@@ -208,6 +211,7 @@ def test_branches_on_the_argument_compile_once():
     assert g.cache_info().traces == 1
 
 
+@pytest.mark.exhaustive
 def test_many_unknowns_need_no_jacobian():
     def f(b):
         step = lambda x: b + 0.45 * np.tanh(np.roll(x, 1)) + 0.3 * np.roll(x, -2)

@@ -7,7 +7,6 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from numpy._globals import _CopyMode
 
 from fad import errors
 from fad.capture.calls import objects, opaque, sparse, trusted, untraced
+from fad.capture.calls.solving import Solving
 from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
 from fad.capture.rolling import lists
@@ -27,22 +27,12 @@ from fad.capture.state.watcher import Watcher
 from fad.errors import DTypeError, FadError, UnsupportedError, logging_refusals
 from fad.numpy import lookup
 from fad.numpy.protocol import undecided
-from fad.ops.notice import Concern, Notice
-from fad.tape import constant, emit
 from fad.tape.types import Typed
 from fad.trace.tracer import ATTRIBUTES, FUNCTIONS, REWRITE, UFUNC_METHODS, Tracer
 
 # With constant arguments these are traced all the same, since their traced results take no memory.
 _CREATORS = (np.zeros, np.ones, np.empty, np.full, np.arange, np.eye, np.identity)
 _COPY_MODES = {"ALWAYS": True, "NEVER": False, "IF_NEEDED": None}
-
-
-@dataclass(frozen=True)
-class Solving:
-    """The traced form of a solver, which calls the user's functions itself."""
-
-    form: Callable[..., Any]
-    has_traceable_source: bool  # which is tried if the form is refused
 
 
 def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,16 +77,12 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     ways = [functools.partial(_for_real, watcher, function, hooked, is_pure, outside, found)]
     can_wait = is_pure and untraced.can_wait(function, kwargs)
     if type(function) is types.FunctionType and type(solver := lookup(function)) is Solving:
-        ways.insert(0, lambda: mapped(canonical, solver.form(*args, **kwargs)))  # type: ignore[arg-type]
         if solver.has_traceable_source:
-            ways.append(functools.partial(_through_iterations, watcher, function, args, kwargs))
-        return _first_that_works(
-            watcher,
-            function,
-            ways[:1] + ways[:0:-1] if varies else ways,
-            tracers,
-            (args, kwargs) if can_wait else None,
-        )
+            ways.insert(
+                not varies, functools.partial(_through_source, watcher.hooked(function), args, kwargs)
+            )
+        ways = solver.ways(untraced.shown(function), args, kwargs, ways)
+        return _first_that_works(watcher, function, ways, tracers, (args, kwargs) if can_wait else None)
     if source := _source(watcher, function):
         by_source = functools.partial(_through_source, source, args, kwargs)
         # SciPy's array API helpers write to the arrays that they were given in earlier calls.
@@ -167,7 +153,9 @@ def _first_that_works(
         refusal = _refusal(function, failures[0], by_form > 0)
         if arguments:
             name, cause = untraced.shown(function), (refusal.what, refusal.advice)
-            return opaque.call(watcher, function, *arguments, name, refusal=cause, may_vary=True)
+            return opaque.call(
+                watcher, function, arguments[0], arguments[1], name, refusal=cause, may_vary=True
+            )
     raise _refusal(function, failures[0], by_form > 0) from None
 
 
@@ -253,17 +241,3 @@ def _through_source(source: Callable[..., Any], args: tuple[Any, ...], kwargs: d
         if isinstance(error, FadError):
             raise
         raise UnsupportedError(f"its code fails on a traced value: {error}", REWRITE) from None
-
-
-def _through_iterations(watcher: Watcher, solver: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Unrolls a solver whose function cannot be compiled into it. That has the derivative of its steps."""
-    result = _through_source(watcher.hooked(solver), args, kwargs)
-    found = inside(list(result.values()) if isinstance(result, dict) else result)
-    concern = Concern(
-        f"{untraced.shown(solver)} is unrolled here, since its function or an option has no compiled form. "
-        "The derivative is that of its steps, and may be far from that of the solution.",
-        "Call it inside fad.vmap to see what stands in the way.",
-        errors.user_source(),
-    )
-    emit(Notice(concern, False, any), constant(True), *(x.atom for x in found if type(x) is Tracer))
-    return result

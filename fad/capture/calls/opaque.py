@@ -213,8 +213,12 @@ def call(
     numbers = {id(x): k for k, x in enumerate(tracers)}
     key += (*orders, *(numbers.get(id(x)) for x in given.numbers))
     known = None if is_guarded else watcher.opaque_calls.get(key)
-    if like is not None or known:
-        layout = known[0] if known else Layout.of(like)[0]
+    # A later step of a loop has no values of its own. It is taken to be like an earlier call from that line.
+    site = label, real.source, given.structure, *(x.type for x in atoms)
+    site += tuple(static_key(x) for x in given.statics if not callable(x))
+    earlier = known or (may_vary and any(x.depth > 0 for x in atoms) and watcher.opaque_calls.get(site))
+    if like is not None or earlier:
+        layout = earlier[0] if earlier else Layout.of(like)[0]
     else:
         try:
             layout = real.learn(examples([(samples or {}).get(atom, atom) for atom in atoms]))
@@ -222,6 +226,7 @@ def call(
             if is_caught and not isinstance(error, UnsupportedError):
                 watcher.only_this_call(f"it goes on after an error in {label}")
             raise
+    watcher.opaque_calls[site] = layout, given.statics
     refusal = refusal or (
         f"{label} is opaque and has no derivative rule, but it is differentiated.",
         GIVE_A_RULE,

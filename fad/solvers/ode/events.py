@@ -50,13 +50,13 @@ def locate(equation: Equation, problem: Problem, events: Events, capacity: int) 
 
         def record(found: Crossings, segment: Segment, crossed: Atom, before: Atom, after: Atom) -> Crossings:
             def time_of(_: None, given: tuple[Atom, ...]) -> tuple[None, Atom]:
-                j, has_crossed, *ends = given
+                j, has_crossed, first, last = given
                 f = lambda t: row(values(t, segment.at(t)), j)
                 return None, branch(
                     has_crossed,
-                    lambda: roots.brent(f, segment.start, segment.end, *ends, tolerance).x,
+                    lambda: roots.brent(f, segment.start, segment.end, first, last, tolerance).x,
                     lambda: segment.end,
-                )  # type: ignore[call-arg]
+                )
 
             times = scan(time_of, None, (ops.iota((size,)), crossed, before, after), size)[1]
             is_last = crossed & (found.counts + 1 >= constant(events.limits))

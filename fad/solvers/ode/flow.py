@@ -7,6 +7,7 @@ tangents too, for every parameter, if there are few. For many it solves the adjo
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +18,19 @@ from fad.ops.linalg.matrices import identity
 from fad.ops.movement import or_zeros, plus
 from fad.ops.table import absolute, equal, maximum
 from fad.solvers import jumps
-from fad.solvers.base import Solver, flat, for_each, ravel, rows, scan, solved, unless_failed, unravel, zeros
+from fad.solvers.base import (
+    Solver,
+    flat,
+    for_each,
+    ravel,
+    row,
+    rows,
+    scan,
+    solved,
+    unless_failed,
+    unravel,
+    zeros,
+)
 from fad.solvers.functions import Function
 from fad.solvers.ode.adjoint import pull_back
 from fad.solvers.ode.explicit import Explicit
@@ -90,7 +103,7 @@ def _sensitivities(
     controls = controls._replace(
         rtol=extended(controls.rtol, controls.rtol),
         atol=extended(controls.atol, ops.reshape(where(reach > 0, reach, 1), (size, 1)) * atol),
-        first_step=controls.first_step or 1e-6 * absolute(problem.t1 - problem.t0),
+        first_step=controls.first_step or 1e-6 * absolute(row(problem.times, -1) - problem.t0),
         most_attempts=ops.table.minimum(controls.most_attempts, 2**50) * 100,
     )
     larger = problem._replace(
@@ -196,7 +209,7 @@ class Flow(Solver):
         few = _FEW if isinstance(equation.method, Explicit) else _FEW_IF_STIFF
         if size > few or size * cotangent.size > _MOST_TANGENTS:
             given = problem, cotangent, found.attempts, found.segments
-            make = lambda *parts: Pullback(*parts, tuple(wanted))
+            make = functools.partial(Pullback, wanted=tuple(wanted))
             return _primitive(
                 (Pullback, *wanted),
                 equation,

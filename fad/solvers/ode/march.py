@@ -56,9 +56,7 @@ class Equation:
     method: Method
     slope: Function  # of t and the state
     base: Function  # of t and a vector
-    made: dict[Any, Any] = field(
-        default_factory=dict
-    )  # what has been derived from it, so that equal work is shared
+    made: dict[Any, Any] = field(default_factory=dict)  # derived from it, so that equal work is shared
 
     @property
     def block(self) -> int:
@@ -125,7 +123,7 @@ def march(
     equation: Equation,
     problem: Problem,
     observe: Callable[[_T, Segment, Atom], _T],
-    seen: _T,
+    seen: Any,
     is_enough: Callable[[_T], Atom],
 ) -> tuple[Walk, _T, Segment]:
     """Also gives the segments of all attempts. One that was rejected has no length, and `observe` is told so."""

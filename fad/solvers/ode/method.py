@@ -56,7 +56,9 @@ class Attempt(NamedTuple):
 
 
 class Method(Protocol):
-    order: int  # of its error estimate
+    @property
+    def order(self) -> int:
+        """Of its error estimate."""
 
     def memory(self, y: Atom, block: int) -> Any:
         """What it hands from one attempt to the next, before the first."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from fad import ops, tree
 from fad.capture.calls import opaque
-from fad.capture.calls.libraries import Solving
+from fad.capture.calls.solving import Solving
 from fad.capture.state.values import canonical
 from fad.capture.state.watcher import Watcher, active_watcher
 from fad.errors import ArgumentError, DTypeError, FadError, ShapeError, UnsupportedError, user_source

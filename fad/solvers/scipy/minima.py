@@ -46,15 +46,7 @@ _LOSSES: dict[str, Callable[[Atom], Atom]] = {
     "cauchy": log1p,
     "arctan": arctan,
 }
-_UNBOUNDED = (
-    "cg",
-    "bfgs",
-    "newton-cg",
-    "dogleg",
-    "trust-ncg",
-    "trust-exact",
-    "trust-krylov",
-)  # they ignore bounds
+_IGNORING_BOUNDS = ("cg", "bfgs", "newton-cg", "dogleg", "trust-ncg", "trust-exact", "trust-krylov")
 
 
 def _minimum(
@@ -170,7 +162,7 @@ def minimize(
         params,
         atom(found.x),
         found.success,
-        None if str(method).lower() in _UNBOUNDED else ends,
+        None if str(method).lower() in _IGNORING_BOUNDS else ends,
     )
     found.update(x=wrap(x), fun=wrap(f.function(f.params, x), found.fun.kind))
     return found

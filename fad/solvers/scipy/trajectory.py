@@ -66,18 +66,22 @@ class Trajectory:
         events: Events | None,
         is_complex: bool,
     ) -> None:
-        self._equation, self._problem, self._t_eval, self._events, self._is_complex = (
-            equation,
-            problem,
-            t_eval,
-            events,
-            is_complex,
-        )
+        self._equation, self._problem, self._events = equation, problem, events
+        self._t_eval, self._is_complex = t_eval, is_complex
         self._may_stop = bool(events and events.limits.min() < 2**62)
         self._crossings = events and locate(equation, problem, events, _FIRST_CROSSINGS)
-        times = problem.times if t_eval is None or self._may_stop else ravel(t_eval, problem.times)
-        self._whole = flow(equation, problem._replace(times=times))  # dropped if nothing needs it
-        self._status = self._crossings.status if self._crossings and self._may_stop else self._whole.status
+        stopped = (
+            self._crossings if self._may_stop else None
+        )  # nothing may be computed beyond a terminal event
+        times = (
+            stack([stopped.end])
+            if stopped
+            else problem.times
+            if t_eval is None
+            else ravel(t_eval, problem.times)
+        )
+        self._whole = flow(equation, problem._replace(times=times))
+        self._status = (stopped or self._whole).status
         self._has_failed = self._settle_failure()
 
     def _settle_failure(self) -> bool | None:
@@ -100,15 +104,13 @@ class Trajectory:
         status = self._status
         if self._has_failed or (self._has_failed is False and not self._may_stop):
             status = constant(-1 if self._has_failed else FINISHED)
-        counts = self._whole.counts if not self._may_stop else flow(self._equation, self._until_end).counts
+        counts = self._whole.counts
         each = range(len(self._events.limits) if self._events else 0)
         if self._t_eval is not None and self._has_failed is False and not self._may_stop:
             t, y = wrap(self._t_eval), wrap(self._states(self._t_eval), ordered=False)
         else:
-            t, y = (
-                self._pending(self._times, self._time, lambda t: t, 0, 1),
-                self._pending(self._times, self._time, self._states, 1, 2),
-            )
+            t = self._pending(self._times, self._time, lambda t: t, 0, 1)
+            y = self._pending(self._times, self._time, self._states, 1, 2)
         return result(
             OdeResult,
             t=t,
@@ -138,7 +140,7 @@ class Trajectory:
 
         def pick(k: int) -> Tracer | None:
             found = time(k)
-            return found and wrap(row(ops.move_axis(values(found), axis, 0), 0))
+            return None if found is None else wrap(row(ops.move_axis(values(found), axis, 0), 0))
 
         def check() -> None:
             if self._has_failed is None:

@@ -192,7 +192,8 @@ def newton(
         if fprime is None:
             near = start * (1 + 1e-4)
             other = second or where(near >= 0, near + 1e-4, near - 1e-4)
-            found = roots.secant(g, start, other, *each_in_turn(g, start, other), tolerance)  # type: ignore[call-arg]
+            here, there = each_in_turn(g, start, other)
+            found = roots.secant(g, start, other, here, there, tolerance)
         else:
             found = roots.newton(
                 g,

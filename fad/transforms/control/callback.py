@@ -141,7 +141,9 @@ class _Entry:
 
     def __init__(self, op: Callback, inputs: Sequence[Type]) -> None:
         self._function, self._count = op.function, len(inputs)
-        self._types = [(type, ctypes.c_char * type.nbytes) for type in (*inputs, *op.results)]
+        self._types: list[tuple[Type, Any]] = [
+            (type, ctypes.c_char * type.nbytes) for type in (*inputs, *op.results)
+        ]
 
     def on_arrays(self, *inputs: np.ndarray) -> list[np.ndarray]:
         """The same for the interpreter. The results are bytes."""
