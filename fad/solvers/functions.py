@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fad.capture.control.reach import Reach
+from fad.ops.complex.parts import apart, together
 from fad.ops.gather import Gather
 from fad.ops.linalg.matrices import identity
 from fad.ops.movement import or_zeros
@@ -156,7 +157,15 @@ def record(
             for length in lengths:
                 int(sizes.of(length))
             tape, free = subtape(whole, [x.type for x in starts])
-    return Function(tape, len(free)).hoisted(free, _picks_a_part)
+    return _with_real_parameters(*Function(tape, len(free)).hoisted(free, _picks_a_part))
+
+
+def _with_real_parameters(f: Function, params: list[Atom]) -> tuple[Function, list[Atom]]:
+    """The rules of the solvers take one direction for each element of a parameter, and a complex one has two."""
+    if not any(p.is_complex for p in params):
+        return f, params
+    parts, types = apart(params), [x.type for x in f.tape.inputs[f.count :]]
+    return Function.of(lambda given, *arguments: f(together(given, params), *arguments), parts, *types), parts
 
 
 def each_in_turn(function: Callable[..., Atom], *points: Atom) -> list[Atom]:
