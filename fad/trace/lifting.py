@@ -27,6 +27,8 @@ from fad.trace.views import Cell, Row
 
 Array = Any  # a tracer, or anything that NumPy would turn into an array
 
+_FEW_RUNS = 32
+
 
 def wrap(atom: Atom, kind: Kind | None = None, ordered: bool = True) -> Tracer:
     """A new array with memory of its own. Without axes it is a NumPy scalar, unless `kind` says otherwise."""
@@ -81,6 +83,11 @@ def _from_rows(items: Sequence[Any]) -> Tracer | None:
         else:
             cell, end = item.cell, steps[0][0] + 1
             runs.append(_Run([cell, end - 1, end]))
+    if len(runs) > _FEW_RUNS and all(map(is_row, items)) and len({item.type for item in items}) == 1:
+        cells = dict.fromkeys(item.cell for item in items)
+        starts = dict(zip(cells, np.cumsum([0, *(cell.value.shape[0] for cell in cells)]), strict=False))
+        places = constant([starts[item.cell] + item.steps[0].position for item in items])
+        return wrap(ops.gather(ops.concatenate([cell.read(()) for cell in cells]), [places], [0]))
     pieces = [run.read() if type(run) is _Run else joined([lift(run).atom]) for run in runs]
     if len({piece.shape[1:] for piece in pieces}) > 1:
         return None

@@ -16,8 +16,8 @@ from fad.capture.calls import reflection, untraced
 from fad.capture.calls.reports import displayed
 from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
-from fad.capture.rolling import forms, lists, numbers, sequences, texts
-from fad.capture.rolling.lists import Stacked
+from fad.capture.rolling import forms, numbers, sequences, tables, texts
+from fad.capture.rolling.lists import StandIn
 from fad.capture.rolling.sequences import Span, Walk
 from fad.capture.rolling.state import Outgrown, scope
 from fad.capture.state import subclasses
@@ -66,7 +66,7 @@ def binary(watcher: Watcher, stem: str, a: Any, b: Any) -> Any:
         return numbers.note_mixed(watcher, stem, a, b, result) if watcher.rolling.mixed else result
     if type(a) is str and stem.endswith("mod") and (text := texts.formatted(watcher.rolling, a, b)):
         return text
-    if type(a) is Stacked:
+    if issubclass(type(a), StandIn):
         return operation(a, iterable(watcher, b))
     if type(a) is str and type(b) is not str:
         reflection.note_contents(watcher, b)
@@ -158,9 +158,9 @@ def load_item(watcher: Watcher, container: Any, key: Any, site: Site | None = No
         is_constant = container.dtype.kind not in "biufc"
         container, key = (container, mapped(_index, key)) if is_constant else (lift(container), key)
     elif kind in (list, tuple) and type(key) is Tracer and key.atom.depth > 0:
-        return lists.picked(watcher, container, key) if scope() else _pick(container, key)
+        return tables.picked(watcher, container, key) if scope() else _pick(container, key)
     texts.refuse_reading(container)
-    if kind in SIMPLE or kind is Stacked or isinstance(container, type):
+    if kind in SIMPLE or issubclass(kind, StandIn) or isinstance(container, type):
         item = container[key]
         return canonical(item) if type(container) is Tracer else item  # a plain array's view stays one
     method = None if kind in CONTAINERS else special(watcher, container, "__getitem__")
@@ -187,6 +187,8 @@ def store_item(watcher: Watcher, container: Any, key: Any, value: Any) -> None:
     container, key = _held(watcher, container), mapped(decided, key)
     if type(container) is Tracer or (type(container) is np.ndarray and container.dtype != object):
         key, value = frames.unlabelled(watcher, (key, value))
+    if type(container) is list and scope():
+        tables.refuse_write(watcher, container, value)
     if type(container) is list and type(key) is Tracer and key.atom.depth > 0 and scope():
         raise Outgrown(container, forms.generalised(watcher, value))
     if issubclass(type(container), Holder):
@@ -207,7 +209,9 @@ def store_item(watcher: Watcher, container: Any, key: Any, value: Any) -> None:
             f"a traced value is written into an array of {container.dtype} that fad does not track.",
             "Create an array of floats inside the function, or pass one as an argument.",
         )
-    is_simple = type(container) in SIMPLE or type(container) in (*CONTAINERS, Stacked)
+    is_simple = (
+        type(container) in SIMPLE or type(container) in CONTAINERS or issubclass(type(container), StandIn)
+    )
     method = None if is_simple else special(watcher, container, name)
     if method:
         method(key, *given)
@@ -221,7 +225,7 @@ def iterable(watcher: Watcher, value: Any) -> Any:
     if kind is Tracer:
         subclasses.check_inherited(watcher, value, "__iter__")
         return sequences.rows(watcher, value)
-    if kind in (Walk, Span, Stacked):
+    if issubclass(kind, Walk | Span | StandIn):
         return value
     if kind in SIMPLE or (kind.__module__ in ("builtins", "itertools") and id(value) not in watcher.captured):
         return value

@@ -18,7 +18,7 @@ from bytecode import Bytecode, Compare, FreeVar, Instr, Label, TryBegin, TryEnd
 
 from fad.capture.bytecode import blocks
 from fad.capture.bytecode.blocks import LOAD, Block
-from fad.capture.bytecode.rewrite import Entry, Site, marked, through
+from fad.capture.bytecode.rewrite import Entry, Site, loaded, marked, through
 from fad.capture.state.kinds import MISSING
 from fad.errors import Source
 
@@ -56,7 +56,7 @@ def _hook(name: str, count: int, key: Any = None) -> list[Instr]:
 
 
 def _store(name: str, value: Any) -> list[Instr]:
-    return [Instr("LOAD_CONST", value), Instr("STORE_FAST", name)]
+    return [loaded(value), Instr("STORE_FAST", name)]
 
 
 class _Plain:
@@ -123,9 +123,9 @@ class _Plain:
                 written = _hook("write_cell", 1 + (name == "STORE_DEREF"), arg)
                 return [Instr(LOAD, _variable(arg)), *written, Instr("POP_TOP")]
             case "RETURN_CONST":
-                return [Instr("LOAD_CONST", arg), *self._replaced(Instr("RETURN_VALUE"), ())]
+                return [loaded(arg), *self._replaced(Instr("RETURN_VALUE"), ())]
             case "RETURN_GENERATOR":
-                return [Instr("LOAD_CONST", None)]
+                return [loaded(None)]
             case "RETURN_VALUE" if self.entry.is_generator:
                 return [Instr("POP_TOP"), Instr(LOAD, TOTAL), Instr("RETURN_VALUE")]
             case "YIELD_VALUE":
@@ -151,7 +151,7 @@ class _Plain:
             first = (*self.entry.arguments, "")[0]
             site = Site("explicit_super", first in self.entry.code.co_cellvars)
             owners = [Instr(LOAD, free("__class__")), self._peek(first), Instr("BUILD_TUPLE", 2)]
-            return [Instr("POP_TOP"), *owners, Instr("LOAD_CONST", site)]
+            return [Instr("POP_TOP"), *owners, loaded(site)]
         return [item.copy()]
 
     @staticmethod
@@ -165,7 +165,7 @@ class _Plain:
             *_hook("is_settled", 2),
             Instr(_FORWARD + "FALSE", more),
         ]
-        return [*fold, *test, Instr(LOAD, TOTAL), Instr("RETURN_VALUE"), more, Instr("LOAD_CONST", None)]
+        return [*fold, *test, Instr(LOAD, TOTAL), Instr("RETURN_VALUE"), more, loaded(None)]
 
     def track(self, block: Block) -> None:
         """Gives each doubtful variable a flag that says whether it has a value. The flag may come to be traced."""
@@ -195,7 +195,7 @@ def _leaving(block: Block, out: Label) -> list[Instr]:
     """Empties the stack into variables, and returns to the driver."""
     stack = block.stack or ()
     stores = [Instr("STORE_FAST", ".null" if stack[k] else _slot(k)) for k in reversed(range(len(stack)))]
-    return [*stores, Instr("LOAD_CONST", block), Instr("JUMP_FORWARD", out)]
+    return [*stores, loaded(block), Instr("JUMP_FORWARD", out)]
 
 
 def _dispatch(

@@ -100,6 +100,10 @@ def hooked(code: CodeType, in_library: bool) -> CodeType:
     return _copies[id(code)]
 
 
+def loaded(value: Any) -> Instr:
+    return Instr("LOAD_CONST", value)
+
+
 def through(site: Any, count: int) -> list[Instr]:
     """Replaces the top `count` values of the stack by what the site makes of them."""
     subscript = Instr("BINARY_OP", _OPERATORS.index("[]")) if _VERSION >= (3, 14) else Instr("BINARY_SUBSCR")
@@ -324,7 +328,7 @@ def _hooks_for(
             return through(Site("negative"), 1)
         case "LOAD_COMMON_CONSTANT" if "BUILTIN" in arg.name and _name(items[n + 1]) == "IS_OP":
             # From Python 3.14, `any(x for ...)` and its kin skip the call if they find the builtin.
-            return [Instr("LOAD_CONST", _HOOKED_CALL)]
+            return [loaded(_HOOKED_CALL)]
         case "IS_OP":
             return through(Site("identity", bool(arg)), 2)
         case "COMPARE_OP":

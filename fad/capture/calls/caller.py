@@ -20,7 +20,7 @@ from fad.capture.calls.maths import MATHS, call_maths
 from fad.capture.calls.substitutes import SUBSTITUTES
 from fad.capture.pandas import frames, queries
 from fad.capture.pandas.labelled import Labelled, is_pandas
-from fad.capture.rolling import reporting
+from fad.capture.rolling import reporting, tables
 from fad.capture.state import attributes, jitclasses, origins, trees
 from fad.capture.state.attributes import Member, special
 from fad.capture.state.kinds import MISSING, class_entry, is_compiled
@@ -57,6 +57,9 @@ class Caller(Watcher):
 
     def append_later(self, holder: Any, items: list[Any]) -> None:  # type: ignore[override]
         reporting.extend(self, holder, items)
+
+    def picked(self, items: Any, key: Any) -> Any:  # type: ignore[override]
+        return tables.picked(self, items, key)
 
     def adopt(self, value: Any, source: str, varies: bool = False) -> Any:
         if is_pandas(value):

@@ -28,7 +28,7 @@ from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
 from fad.capture.rolling import hooks as rolled
 from fad.capture.rolling import sequences, texts
-from fad.capture.rolling.lists import Stacked
+from fad.capture.rolling.lists import StandIn
 from fad.capture.rolling.numbers import extreme
 from fad.capture.rolling.sequences import Span
 from fad.capture.rolling.state import scope
@@ -66,14 +66,14 @@ def _replaces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., A
 
 @_replaces(type)
 def _type(watcher: Watcher, *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 1 and type(args[0]) in (Stacked, Span):
+    if len(args) == 1 and issubclass(type(args[0]), StandIn | Span):
         return args[0].plain_type
     return attributes.class_of(watcher, args[0]) if len(args) == 1 else type(*args, **kwargs)
 
 
 @_replaces(isinstance)
 def _isinstance(watcher: Watcher, value: Any, kinds: Any) -> bool:
-    if type(value) in (Stacked, Span):
+    if issubclass(type(value), StandIn | Span):
         return reflection.is_subclass(watcher, value.plain_type, kinds)
     is_traced = type(value) is Tracer or is_stand_in(value)
     if not is_traced:
@@ -198,7 +198,7 @@ def _converting(function: Any, method: str, traced: Callable[[Tracer], Any] | No
     def substitute(watcher: Watcher, *args: Any, **kwargs: Any) -> Any:
         if args and type(args[0]) is Tracer and traced and len(args) == 1:
             return canonical(traced(args[0]))
-        if function is len and args and type(args[0]) in (Stacked, Span):
+        if function is len and args and issubclass(type(args[0]), StandIn | Span):
             return args[0].size()
         texts.refuse_reading(args[0] if args and function is not str else None)
         hook = special(watcher, args[0], method) if len(args) == 1 and type(args[0]) not in SIMPLE else None

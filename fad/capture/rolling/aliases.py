@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from fad.capture.rolling.state import Mismatch
 from fad.capture.rolling.trials import Trial
@@ -32,7 +33,7 @@ class Aliases:
     ) -> None:
         """`written` has the cells that a step updates or outdates."""
         self.trial, self.arrays, self.source = trial, arrays, source
-        self._by_start = {array.start: array for array in arrays if array.start}
+        self._by_start: dict[Cell | None, Carried] = {array.start: array for array in arrays if array.start}
         self._ends = {array: _family(array.end) for array in arrays}
         outer = lambda cells: {cell for cell in cells if trial.is_outer(cell)}
         self._first = {array: outer(_family(array.first)) for array in arrays}
@@ -68,7 +69,9 @@ class Aliases:
 
     def _check(self, written: set[Cell]) -> None:
         is_used = lambda cell: cell in written or cell.read_at > self.trial.scope.began
-        pairs = [(array.start, cell) for array in self._by_start.values() for cell in self._held(array)]
+        pairs: list[Any] = [
+            (array.start, cell) for array in self._by_start.values() for cell in self._held(array)
+        ]
         both = itertools.combinations(self._by_start.values(), 2)
         pairs += [(a.start, b.start) for a, b in both if self._may_meet(a, b)]
         is_unsafe = any((a in written and is_used(b)) or (b in written and is_used(a)) for a, b in pairs)

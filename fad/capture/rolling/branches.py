@@ -79,7 +79,7 @@ def fork(
 
     rolling, test, source = frame.rolling, paths.flags[block], source_of(frame, paths, block)
     can_guard = test.depth <= 0
-    if test.depth < 0 or (can_guard and (source in rolling.forbidden or rolling.failures[block] > 1)):
+    if test.depth < 0 or (can_guard and (rolling.objection(source) or rolling.failures[block] > 1)):
         return guarded()
     try:
         with logging_refusals():
@@ -246,7 +246,9 @@ class _Fork:
             results[k] = value
         ranges = self.watcher.trace.range_of
         for value, *pair in zip(results, *outputs, strict=True):
-            known = [x and ranges(x) for x in pair] if value.dtype.kind == "i" and not value.shape else [None]
+            known: list[Any] = (
+                [x and ranges(x) for x in pair] if value.dtype.kind == "i" and not value.shape else [None]
+            )
             if all(known) and value.fill is None and value not in pair:
                 self.watcher.trace.ranges[value] = min(x[0] for x in known), max(x[1] for x in known)
         return results

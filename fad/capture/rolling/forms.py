@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -139,7 +140,11 @@ def form_of(watcher: Watcher, value: Any, is_old: Callable[[Any], bool]) -> Form
         return form
     if kind is types.FunctionType and not (value.__closure__ and watcher.is_owned(value)):
         return Same(value)
-    if kind is not types.FunctionType and kinds.is_inert(value):
+    holds_atoms = hasattr(kind, "plain_type") or hasattr(kind, "__next__") or kind is functools.partial
+    is_bound = kind in (types.MethodType, types.BuiltinMethodType) and hasattr(
+        type(value.__self__), "__len__"
+    )
+    if kind is not types.FunctionType and kinds.is_inert(value) and not (holds_atoms or is_bound):
         return Same(value)
     raise Mismatch(f"it holds {kinds.describe(value)} that is made anew.")
 
@@ -173,7 +178,7 @@ def _number(a: Number, b: Number) -> Number | None:
         a, b = b, a
     if a.kind is Kind.NUMBER:
         dtype = b.dtype if yields_to(a.dtype, b.dtype) else promote([a.dtype, b.dtype])
-        return Number(dtype, Kind.SCALAR, dtype in (FLOAT, INDEX))
+        return Number(dtype, Kind.SCALAR, dtype == FLOAT or dtype.kind in "iu")
     if a.dtype == b.dtype or {a.dtype, b.dtype} == {FLOAT, INDEX}:
         return Number(promote([a.dtype, b.dtype]), Kind.SCALAR, a.is_mixed or b.is_mixed)
     return None

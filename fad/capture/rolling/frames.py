@@ -11,7 +11,7 @@ from fad import ops
 from fad.capture.bytecode.blocks import Block, Loop
 from fad.capture.bytecode.resumable import Resumable
 from fad.capture.rolling import branches, stepping
-from fad.capture.rolling.lists import Stacked
+from fad.capture.rolling.lists import StandIn
 from fad.capture.rolling.managers import unwind
 from fad.capture.rolling.paths import Paths
 from fad.capture.rolling.sequences import Span
@@ -28,7 +28,7 @@ from fad.trace.tracer import Tracer
 
 def traced_truth(watcher: Watcher, value: Any, always: bool = False) -> Atom | None:
     """The truth of a value, where a branch on it is to be compiled. None where Python is to decide."""
-    if type(value) in (Stacked, Span):
+    if issubclass(type(value), StandIn | Span):
         value = value.size()
     if type(value) is not Tracer or value.size != 1:
         return None
@@ -124,7 +124,7 @@ class Frame:
             paths = Paths.at(yes if value else no, paths.values)
             paths.put_stack(yes if value else no, stack)
             return paths
-        if type(value) not in (Tracer, Stacked, Span):
+        if not issubclass(type(value), Tracer | StandIn | Span):
             return None
         is_entry = block.enters_while and not self.in_library
         with keeping_source() as builder:

@@ -11,6 +11,7 @@ from fad.capture.rolling.heap import Place, Snapshot
 from fad.capture.rolling.lists import Stacked
 from fad.capture.rolling.paths import TRUE, Paths, both
 from fad.capture.rolling.state import Outgrown, Scope, scope
+from fad.capture.rolling.tables import Table
 from fad.capture.state.watcher import Watcher
 from fad.errors import Source, UnsupportedError
 from fad.tape import Atom, current
@@ -32,6 +33,7 @@ class Lists:
     ) -> None:
         self.watcher, self.rolling, self.paths = watcher, watcher.rolling, paths
         self._snapshot, self.steps, self.source = snapshot, steps, source
+        self.iterated: Sequence[Any] = ()  # the lists that the loop goes through
         self.own: dict[int, Stacked] = {}
         self._guessed: set[int] = set()
         self._lengths: dict[int, int] = {}
@@ -50,17 +52,30 @@ class Lists:
             is_own = known is not None or (id(real) in snapshot.seen and id(real) not in self.rolling.stacked)
         if not is_own:
             raise outgrown
-        if id(real) in self.watcher.names:
+        rows = real if outgrown.is_table else []
+        if any(id(x) in self.watcher.names for x in (real, *rows)):
             raise UnsupportedError(
                 "it reads and changes a list from outside the function.", "", outgrown.source
             )
         if known is not None and outgrown.form == known.form and (known.may_grow or not outgrown.growth):
             raise UnsupportedError(
-                "it changes a list that a tuple or a method also holds.", "", outgrown.source
+                "it changes a list in a way that arrays cannot follow.", "", outgrown.source
             )
         form = forms.joined(self.watcher, outgrown.form, None if known is None else known.form)
         capacity = self._room_for(real, form, outgrown.growth, False)
-        self._replace(real, form, capacity if known is None else max(capacity, known.capacity))
+        self._replace(
+            real, form, capacity if known is None else max(capacity, known.capacity), outgrown.is_table
+        )
+        named = Snapshot(self.watcher, (x for slot, x in self.paths.live().items() if isinstance(slot, str)))
+        if id(real) in named.seen:
+            raise UnsupportedError(
+                "it changes a list that a tuple or a method also holds.", "", outgrown.source
+            )
+        others = [*named.seen, *map(id, self.iterated)]
+        if len(set(map(id, rows)).difference(others)) < len(rows):
+            raise UnsupportedError(
+                "it writes into a list of lists, one of which has another name.", "", outgrown.source
+            )
 
     def _room_for(self, real: list[Any], form: forms.Form, growth: float, is_exact: bool) -> int:
         most = len(real) + (growth and growth * self.steps)
@@ -71,9 +86,11 @@ class Lists:
         self._guessed.add(id(real))
         return len(real) + _FIRST_GUESS
 
-    def _replace(self, real: list[Any], form: forms.Form, capacity: int) -> None:
+    def _replace(self, real: list[Any], form: forms.Form, capacity: int, is_table: bool = False) -> None:
         old = self.own.get(id(real), real)
-        new = Stacked(self.watcher, real, form, capacity, self.source)
+        new = (Table if is_table or type(old) is Table else Stacked)(
+            self.watcher, real, form, capacity, self.source
+        )
         self._swap(old, new)
         self.own[id(real)] = self.rolling.stacked[id(real)] = new
 
@@ -95,7 +112,7 @@ class Lists:
             least, most = inner.growth.get(stacked, (0, 0))
             was_guessed = key in self._guessed
             capacity = self._room_for(stacked.real, stacked.form, most, least == most)
-            if capacity > stacked.capacity and not (was_guessed and key in self._guessed):
+            if most and capacity > stacked.capacity and not (was_guessed and key in self._guessed):
                 self._replace(stacked.real, stacked.form, capacity)
                 is_enough = False
         return is_enough
@@ -107,8 +124,8 @@ class Lists:
             test = both(test, self.own[key].length.value <= self.own[key].capacity)
         return test
 
-    def check(self, inner: Scope, iterated: Sequence[Any], is_sure: bool) -> None:
-        if any(stacked.real is x for stacked in inner.growth for x in iterated):
+    def check(self, inner: Scope, is_sure: bool) -> None:
+        if any(stacked.real is x for stacked in inner.growth for x in self.iterated):
             raise UnsupportedError("it lengthens the list that it goes through.", "", self.source)
         for key, stacked in self.own.items():
             least, most = inner.growth.get(stacked, (0, 0))
@@ -147,6 +164,8 @@ class Lists:
         for key, stacked in own.items():
             if stacked.real is not self.rolling.log:
                 stacked.finish(self._lengths[key])
+        if around and own:
+            around.fills_lists = True
         for stacked, (least, most) in inner.growth.items():
             if around and id(stacked.real) not in own:
                 around.grow(stacked, least * self.steps if is_sure else 0, most * self.steps)

@@ -28,6 +28,7 @@ from fad.trace.tracer import Tracer
 
 _LEAVES = frozenset({*NUMBERS, str, type(None), Tracer, np.float64, np.float32, np.int64})
 _SEQUENCES = (list, collections.deque)
+_OF_DATA = "fad.numpy.", "fad.capture.pandas.", "fad.nn.", "fad.optim."
 _FEW = 256  # in a longer list of tracers, the views go unnoted. They are then copied where paths meet
 
 Contents = tuple[Any, ...] | dict[Any, Any]
@@ -118,7 +119,7 @@ class Place:
 def is_record(watcher: Watcher, value: Any) -> bool:
     """Whether this was made in the trace, and has all of its state in attributes."""
     kind = type(value)
-    if kind is types.SimpleNamespace or origins.of(kind) is origins.Origin.USER:
+    if kind is types.SimpleNamespace or origins.of(kind) in (origins.Origin.USER, origins.Origin.NUMERIC):
         return id(value) in watcher.owned and kinds.is_watchable(kind)
     return origins.of(kind) is origins.Origin.FAD and dataclasses.is_dataclass(kind) and kinds.has_dict(kind)
 
@@ -149,6 +150,8 @@ class Snapshot:
         self.seen: dict[int, Any] = {}
         self.holders: dict[int, tuple[Any, Contents]] = {}
         self.fragile: dict[int, tuple[Any, Any]] = {}
+        self._fields: list[tuple[Any, dict[str, Any]]] = []
+        self._alive: list[Any] = []
         self.standings: list[Standing] = []
         shadows = [holder.shadow for holder in watcher.holders.values()]
         written = [holder for holder in watcher.holders.values() if holder.written]
@@ -171,13 +174,22 @@ class Snapshot:
             return value
         if kind is types.FunctionType:
             is_own = watcher.is_owned(value)
-            return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__] if is_own else ()
+            return (
+                [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, vars(value)]
+                if is_own
+                else ()
+            )
         if id(value) in watcher.holders:  # a captured cell, which only its holder changes
             return ()
         if issubclass(kind, (types.CellType, dict, set, Holder, *_SEQUENCES)) or is_record(watcher, value):
             found = contents_of(value)
             self.holders[id(value)] = value, found
-            return list(found.values()) if isinstance(found, dict) else found
+            fields = (
+                self._note_fields(value)
+                if issubclass(kind, (dict, *_SEQUENCES)) and kinds.has_dict(kind)
+                else []
+            )
+            return [*(found.values() if isinstance(found, dict) else found), *fields]
         if issubclass(kind, Spendable):
             self.standings.append(Standing.of(value))
         elif kind in (types.MethodType, types.BuiltinMethodType):
@@ -188,7 +200,14 @@ class Snapshot:
             return value._bound
         elif (mark := _fingerprint(value)) is not None:
             self.fragile[id(value)] = value, mark
-            return [x for x in gc.get_referents(value) if type(x) is tuple or hasattr(type(x), "__next__")]
+            held = (
+                list(value.flat) if kind is np.ndarray and value.dtype == object else gc.get_referents(value)
+            )
+            self._alive.append(held)  # so that their ids stay theirs
+            is_wanted = lambda x: type(x) in (tuple, types.MethodType) or hasattr(type(x), "__next__")
+            return held if kind is np.ndarray else list(filter(is_wanted, held))
+        elif self._has_fields(value):
+            return self._note_fields(value)
         elif origins.of(kind) is origins.Origin.FAD:  # a transformed function, or a pullback
             return [
                 getattr(value, "__dict__", {}).get(key) for key in ("__wrapped__", "_rules", "_residuals")
@@ -196,6 +215,17 @@ class Snapshot:
         elif kind.__name__.startswith(("dict_", "odict_")):
             return gc.get_referents(value)
         return ()
+
+    def _has_fields(self, value: Any) -> bool:
+        """Whether this is some other object whose attributes may change, such as the stand-in for a data frame."""
+        kind = type(value)
+        if origins.of(kind) is origins.Origin.FAD:
+            return kind.__module__.startswith(_OF_DATA)
+        return id(value) in self.watcher.owned and kinds.has_dict(kind) and not kinds.is_inert(value)
+
+    def _note_fields(self, value: Any) -> list[Any]:
+        self._fields.append((value, fields := fields_of(value)))
+        return list(fields.values())
 
     def changes(self) -> list[tuple[Any, Contents, Contents]]:
         """Each holder that has changed, with what it held and what it holds."""
@@ -207,6 +237,9 @@ class Snapshot:
 
     def lost(self) -> Any:
         """An object that has changed and cannot be put back, or None."""
+        for value, fields in self._fields:
+            if any(kinds.own_attribute(value, name) is not old for name, old in fields.items()):
+                return value
         return next((value for value, mark in self.fragile.values() if _fingerprint(value) != mark), None)
 
     def places_of(self, value: Any) -> list[Place]:

@@ -12,7 +12,7 @@ from fad import ops
 from fad.capture.rolling import forms
 from fad.capture.rolling.forms import Array, Form, Node, Number, Same
 from fad.capture.rolling.state import Mismatch, Outgrown, scope
-from fad.capture.state import kinds, origins
+from fad.capture.state import kinds
 from fad.capture.state.values import canonical
 from fad.capture.state.watcher import Watcher
 from fad.errors import DTypeError, IndexingError, RollingError, Source, UnsupportedError
@@ -20,7 +20,7 @@ from fad.loops.index import row_major
 from fad.ops import table
 from fad.tape import INDEX, Atom, Type, constant, full
 from fad.tape.dtypes import NUMBERS
-from fad.trace.lifting import is_row, lift, wrap
+from fad.trace.lifting import lift, wrap
 from fad.trace.trace import require, this_trace
 from fad.trace.tracer import Kind, Tracer
 from fad.trace.views import Cell, Row
@@ -28,7 +28,6 @@ from fad.trace.views import Cell, Row
 _MOST_STACKED = 2**12  # separate tracers that are put side by side, for a loop to index
 _LARGE = 2**12  # bytes. A few arrays of this size are better left where they are than stacked
 _FEW = 128
-FEW_ROWS = 8
 
 
 def common_form(watcher: Watcher, items: Sequence[Any]) -> Form:
@@ -72,7 +71,20 @@ def columns_of(watcher: Watcher, form: Form, items: Sequence[Any]) -> list[tuple
     return [(column, cells if isinstance(form, Array) else set())]
 
 
-def _position(key: Any, length: Atom) -> Atom:
+def _mutable_in(watcher: Watcher, form: Form, items: Sequence[Any]) -> list[Any]:
+    """The lists and other objects in these items, of which a loop gets copies."""
+    if not (isinstance(form, Node) and items):
+        return []
+    found = list(items) if forms.is_mutable(form.kind) else []
+    for k, part in enumerate(form.parts):
+        if isinstance(part, Node):
+            found += _mutable_in(
+                watcher, part, [(forms.parts_of(watcher, x) or ((), ()))[1][k] for x in items]
+            )
+    return found
+
+
+def position(key: Any, length: Atom) -> Atom:
     index = lift(key if type(key) is Tracer else operator.index(key))
     if index.shape or index.dtype.kind not in "iub":
         raise DTypeError(f"list indices must be integers or slices, not {index.type}.")
@@ -112,48 +124,38 @@ def picked(watcher: Watcher, items: Sequence[Any], key: Tracer) -> Any:
     is_apart = len({x.cell for x in items[:2] if type(x) is Tracer}) != 1
     if is_apart and len(items) <= _FEW and sum(type.nbytes for type in forms.types_of(form)) > _LARGE:
         raise UnsupportedError("it takes large arrays from a short list.")
-    at = _position(key, constant(len(items)))
+    at = position(key, constant(len(items)))
+    forms.keep_unchanged(watcher, _mutable_in(watcher, form, items), None)
     return _item(watcher, form, watcher.unaudited(columns_of, watcher, form, items), at)
 
 
-def as_arrays(watcher: Watcher, function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Gives NumPy a list that a loop has filled as one array, since it would take a step for each item."""
-
-    def is_filled(x: Any) -> bool:
-        last = x[-1] if type(x) is list and len(x) > FEW_ROWS else None
-        return is_row(last[-1] if type(last) in (tuple, list) and last else last)
-
-    if (
-        not any(map(is_filled, args))
-        or not origins.module_name(function).startswith("numpy")
-        or type(function) is type
-    ):
-        return args
-    arrays = [watcher.unaudited(_as_array, x) if is_filled(x) else x for x in args]
-    if function in (np.concatenate, np.vstack, np.hstack) and type(first := arrays[0]) is Tracer:
-        if function is np.vstack and first.ndim < 3:
-            arrays[0] = [first.reshape(len(first), -1)]
-        elif len(args) == 1 and function is not np.concatenate and (function is np.vstack or first.ndim < 3):
-            arrays[0] = [first.reshape(-1, *first.shape[2:])]
-    return tuple(arrays)
-
-
-def _as_array(items: list[Any]) -> Any:
-    if type(items[-1]) is Tracer:
-        return (
-            lift(items)
-            if len({np.shape(x) if type(x) is not Tracer else x.type.shape for x in items}) == 1
-            else items
-        )
-    if not all(type(x) in (tuple, list) and len(x) == len(items[-1]) for x in items):
-        return items
-    return lift([list(column) for column in zip(*items, strict=True)]).swapaxes(0, 1).copy()
-
-
-class Stacked:
-    """Takes the list's place wherever the loop can reach it. What it does not offer is not rolled."""
+class StandIn:
+    """Takes a list's place inside a rolled loop. What it does not offer is not rolled."""
 
     plain_type = list
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise UnsupportedError("it uses the whole of a list whose items differ between steps.")
+
+    __len__ = __iter__ = __bool__ = __contains__ = __eq__ = __ne__ = __add__ = __radd__ = _refuse  # type: ignore[assignment]
+    __repr__ = __getitem__ = __setitem__ = __iadd__ = __format__ = __array__ = __delitem__ = __mul__ = (
+        __reduce_ex__
+    ) = _refuse
+    __hash__ = object.__hash__
+
+    def __getattr__(self, name: str) -> Any:
+        return (
+            self._refuse()
+            if not name.startswith("__") and hasattr(list, name)
+            else object.__getattribute__(self, name)
+        )
+
+    def size(self) -> Any:
+        raise NotImplementedError
+
+
+class Stacked(StandIn):
+    """Is put wherever the loop can reach the list."""
 
     def __init__(
         self, watcher: Watcher, real: list[Any], form: Form, capacity: int, source: Source | None
@@ -163,10 +165,12 @@ class Stacked:
         self.capacity = max(capacity, len(real), 1)
         self.may_grow = capacity > len(real)
         self.is_rewritten = False
+        forms.keep_unchanged(watcher, _mutable_in(watcher, self.form, real), source)
         self.length = Cell(constant(len(real)))
         self.columns, self._tokens = [], []
         types = forms.types_of(self.form)
-        given = columns_of(watcher, self.form, real) if real else [(None, set())] * len(types)
+        given: list[Any] = [(None, ())] * len(types)
+        given = columns_of(watcher, self.form, real) if real else given
         for type, (rows, originals) in zip(types, given, strict=True):
             empty = full(Type((self.capacity, *type.shape), type.dtype), 0)
             self.columns.append(
@@ -219,7 +223,7 @@ class Stacked:
         for item in items:
             self.append(canonical(item))
 
-    def __iadd__(self, items: Iterable[Any]) -> Stacked:
+    def __iadd__(self, items: Iterable[Any]) -> Stacked:  # type: ignore[misc]
         self.extend(items)
         return self
 
@@ -246,7 +250,7 @@ class Stacked:
         columns = [
             (column.read(()), [token]) for column, token in zip(self.columns, self._tokens, strict=True)
         ]
-        at = _position(key, self._length())
+        at = position(key, self._length())
         return _item(
             self._watcher, self.form, columns, table.minimum(at, self.capacity - 1) if self.may_grow else at
         )
@@ -255,22 +259,8 @@ class Stacked:
         if type(key) is slice:
             self._refuse()
         self.is_rewritten = True
-        at = _position(key, self._length())
+        at = position(key, self._length())
         self._write(table.minimum(at, self.capacity - 1) if self.may_grow else at, item)
-
-    def _refuse(self, *_: Any, **__: Any) -> Any:
-        raise UnsupportedError("it uses the whole of a list that it also changes.")
-
-    __len__ = __iter__ = __bool__ = __contains__ = __eq__ = __ne__ = __add__ = __radd__ = _refuse  # type: ignore[assignment]
-    __repr__ = __format__ = __array__ = __delitem__ = __mul__ = __reduce_ex__ = _refuse
-    __hash__ = object.__hash__
-
-    def __getattr__(self, name: str) -> Any:
-        return (
-            self._refuse()
-            if not name.startswith("__") and hasattr(list, name)
-            else object.__getattribute__(self, name)
-        )
 
     def finish(self, length: int) -> None:
         """Gives the real list its items, each of which is a view of a row."""

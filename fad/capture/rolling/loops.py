@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ from fad.trace.steering.watch import watch_start
 from fad.trace.tracer import Tracer
 from fad.trace.views import Cell, UncertainAlias
 from fad.transforms.control.loop import Trips, loop
+from fad.transforms.control.trips import Body
 
 if TYPE_CHECKING:
     from fad.capture.rolling.frames import Frame
@@ -88,13 +90,12 @@ class Roll:
         self.most = bounds(self.length)[1] if self.length else math.inf
         self.most = math.inf if self.most >= 2**61 else self.most
         self.lists = Lists(self.watcher, self.paths, self._snapshot, self.most, self.source)
+        self.lists.iterated = sequence.lists if sequence else []
         self.fed: dict[Slot, Form] = {}
         self.cells: dict[Cell, None] = {}
 
     def _snapshot(self) -> Snapshot:
-        return Snapshot(
-            self.watcher, [*self.paths.live().values(), *(self.sequence.lists if self.sequence else ())]
-        )
+        return Snapshot(self.watcher, [*self.paths.live().values(), *self.lists.iterated])
 
     def run(self, is_worthwhile: Any) -> Paths:
         """`is_worthwhile(trial, paths)` sees the first trace of a step, and may raise Declined."""
@@ -249,7 +250,7 @@ class Roll:
             ]
         shared = [x for x in end_objects if trial.is_old(x)] + ([] if is_sure else old_objects)
         draws.check(trial.scope, is_sure and not self.lists.are_guessed)
-        self.lists.check(trial.scope, self.sequence.lists if self.sequence else [], is_sure)
+        self.lists.check(trial.scope, is_sure)
 
         types = [type for slot in slots for type in forms.types_of(step.forms[slot])]
         init = [leaf.atom or full(type, 0) for leaf, type in zip(first, types, strict=True)]
@@ -338,11 +339,11 @@ class Roll:
             ] + list(found)
 
         if goes_on is None and self.count is not None:
-            step = lambda carry, slices: (body(slices[0], carry), [])
+            step: Body = lambda carry, slices: (body(slices[0], carry), [])
             return loop(step, init, [ops.iota((self.count,))], self.count)[0]
         if goes_on is None:
             assert length is not None
-            counted = lambda carry, _: ([carry[0] + 1, *body(carry[0], carry[1:])], [])
+            counted: Body = lambda carry, _: ([carry[0] + 1, *body(carry[0], carry[1:])], [])
             return loop(counted, [zero, *init], (), length)[0][1:]
 
         def tested(carry: list[Atom], _: list[Atom]) -> tuple[list[Atom], list[Atom]]:
@@ -368,7 +369,5 @@ class Roll:
         paths = Paths(flags, self.paths.values)
         if self.length is None:
             return Paths(possible(flags), paths.values)
-        broken = FALSE
-        for flag in flags.values():
-            broken = either(broken, flag)
+        broken = functools.reduce(either, flags.values(), FALSE)
         return exhausted(self.loop, paths, ~broken)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,10 +13,10 @@ from fad import ops
 from fad.capture.rolling import forms
 from fad.capture.rolling.sequences import bounds
 from fad.capture.state.watcher import Watcher
-from fad.errors import DivisionError, UnsupportedError
+from fad.errors import DivisionError, RangeError, UnsupportedError
 from fad.ops import table
 from fad.tape import INDEX
-from fad.trace.lifting import convert, is_weak, lift
+from fad.trace.lifting import convert, is_weak, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import Kind, Tracer
 
@@ -29,6 +30,12 @@ def note_mixed(watcher: Watcher, stem: str, a: Any, b: Any, result: Any) -> Any:
     if all(flag or is_weak(x) for flag, x in zip(flags, (a, b), strict=True)):
         if stem.endswith(("div", "mod")):
             require(table.not_equal(lift(b).atom, 0), lambda _: DivisionError("division by zero."))
+        if type(result) is Tracer and result.dtype.kind in "iu" and result.dtype != INDEX:
+            wide = getattr(operator, f"__{stem}__")(*(wrap(convert(x, INDEX)) for x in (a, b)))
+            require(
+                (wide == result).atom,
+                lambda _: RangeError(f"an int does not fit {result.dtype}, which it meets on other paths."),
+            )
         if type(result) is Tracer:
             mixed.add(result.cell.value)
     elif any(

@@ -10,7 +10,8 @@ from fad.capture.bytecode.blocks import Block, live_at
 from fad.capture.state.kinds import MISSING
 from fad.tape import Atom, constant
 
-TRUE, FALSE = constant(True), constant(False)
+TRUE: Atom = constant(True)
+FALSE: Atom = constant(False)
 
 Slot = Any  # a variable's name, (block, k) for the k-th entry of the stack at a block, or a Place
 

@@ -82,7 +82,7 @@ def _maker(watcher: Watcher, value: Any, tracers: list[Tracer], keeps: bool) -> 
         keys = list(value) if kind is dict else None
         parts = [_maker(watcher, x, tracers, keeps) for x in (value.values() if kind is dict else value)]
         return functools.partial(_container, kind, keys, parts)
-    if not (kinds.is_inert(value) or id(value) in watcher.captured) or kind is Stacked:
+    if not (kinds.is_inert(value) or id(value) in watcher.captured) or hasattr(kind, "plain_type"):
         raise UnsupportedError(f"it prints or keeps {kinds.describe(value)}.")
     return lambda *_: value
 

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fad import ops
-from fad.capture.rolling import lists
-from fad.capture.rolling.lists import Stacked
+from fad.capture.rolling.lists import StandIn
 from fad.capture.state.values import canonical
 from fad.capture.state.watcher import Watcher
 from fad.errors import ArgumentError, DTypeError
@@ -65,7 +64,9 @@ class Counting(Sequence):
     @staticmethod
     def of(numbers: range) -> Counting:
         ends = (numbers[0], numbers[-1]) if numbers else (0, 0)
-        return Counting(*map(constant, (ends[0], numbers.step, len(numbers))), min(ends), max(ends))
+        return Counting(
+            constant(ends[0]), constant(numbers.step), constant(len(numbers)), min(ends), max(ends)
+        )
 
     @property
     def length(self) -> Atom:
@@ -106,11 +107,8 @@ class Indexed(Sequence):
             range(self.positions.start, len(self.container)) if self.positions.step > 0 else self.positions
         )
         index = Counting.of(reach).item(watcher, step)
-        return (
-            canonical(container[index])
-            if type(container) in (Tracer, Stacked)
-            else lists.picked(watcher, container, index)
-        )
+        is_indexable = issubclass(type(container), Tracer | StandIn)
+        return canonical(container[index]) if is_indexable else watcher.picked(container, index)
 
     @property
     def lists(self) -> list[Any]:
@@ -288,9 +286,9 @@ def of_collection(value: Any) -> Sequence | None:
     return Indexed(value, range(len(value))) if type(value) in (list, tuple) else None
 
 
-_FORWARD = {type(iter(x)) for x in ([], (), range(0))}
+_FORWARD = {type(iter([])), type(iter(())), type(iter(range(0)))}
 _BACKWARD = {type(reversed([])), reversed}
-_OF_DICTS = {type(iter(view)) for view in ({}, {}.values(), {}.items())}
+_OF_DICTS = {type(iter({})), type(iter({}.values())), type(iter({}.items()))}
 
 
 def described(iterator: Any, parts: list[Any], takes_dicts: bool = False) -> Sequence | None:

@@ -22,6 +22,7 @@ class Policy:
     unrolled: tuple[
         tuple[Source | None, str], ...
     ] = ()  # loops and branches that are left to Python, and why
+    for_all: str | None = None  # the same for all others
     compiles_branches: bool = False  # outside loops too
     detail: int = 0  # which of the values in an exception's text a failed run reports
 
@@ -37,9 +38,9 @@ class TooLongToUnroll(UnsupportedError):
 class Outgrown(UnsupportedError):
     """A list has to be held in arrays, with room for these items. A loop around it will see to that."""
 
-    def __init__(self, real: list[Any], form: Any, growth: float = 0) -> None:
+    def __init__(self, real: list[Any], form: Any, growth: float = 0, is_table: bool = False) -> None:
         super().__init__("a list that is made inside the loop has a length or items that depend on values.")
-        self.real, self.form, self.growth = real, form, growth
+        self.real, self.form, self.growth, self.is_table = real, form, growth, is_table
 
 
 class Scope(Region):
@@ -55,6 +56,7 @@ class Scope(Region):
         ] = {}  # for what a loop's variables carry into a step, their first values
         self.growth: dict[Any, tuple[float, float]] = {}  # the least and the most that each list gains
         self.is_lenient = False  # an arm that cannot be traced is refused only if it is reached
+        self.fills_lists = False  # a loop inside has, so arrays on its tape need not be the program's
         self.draws: list[Any] = []
         self.work = 0.0  # the operations that the loops and branches inside would unroll into
         self.unshown: set[int] = set()  # the texts made of values, which have yet to be printed or raised
@@ -107,6 +109,7 @@ class Rolling:
         self.snapshots: list[Any] = []  # those of the trials that are under way
         self.managers: list[Any] = []  # of the `with` blocks that have been entered
         self.stacked: dict[int, Any] = {}  # by the id of a list, what stands for it while a loop changes it
+        self.rows: dict[int, tuple[Any, Any]] = {}  # by its id, the copy of a table's row, and the table
         self.log: list[Any] = []  # stands for the numbers that rolled loops print
         self.events: list[Any] = []
         self.texts: list[tuple[Callable[..., str], list[Any]]] = []
@@ -118,6 +121,10 @@ class Rolling:
         self.untraceable: Exception | None = None  # the latest refusal of an arm
         self.has_gaps = False  # such an arm has been left as an error for when it is reached
         self.fatal: RollingError | None = None  # a trial that could not be undone
+
+    def objection(self, source: Source | None) -> str | None:
+        """Why the policy leaves a loop or a branch to Python, if it does."""
+        return self.forbidden.get(source, self.policy.for_all)
 
     def note_rolled(self, source: Source | None, work: float) -> None:
         if around := scope():
@@ -156,5 +163,7 @@ class Rolling:
 
     def after_failure(self) -> Policy | None:
         """Likewise for a run that has failed. Python then meets the error itself, with all that led up to it."""
-        is_worthwhile = self.catches or self.has_gaps or math.fsum(self.rolled.values()) <= _REPEATABLE
-        return self._without(self.rolled, "it raises an error.") if is_worthwhile else None
+        reason = "it raises an error."
+        if self.rolled and not self.policy.for_all and math.fsum(self.rolled.values()) <= _REPEATABLE:
+            return dataclasses.replace(self.policy, for_all=reason)
+        return self._without(self.rolled, reason) if self.catches or self.has_gaps else None

@@ -158,11 +158,13 @@ class _Stepper:
         rolling, count = self.rolling, rest.length.fill if rest else None
         key, is_bounded = (self.loop, bool(scope())), count is not None
         self.next_try, self.decisions = -1, len(self.watcher.trace.decisions)
-        if self.source in rolling.forbidden and not current().depth:
-            self.reason = rolling.forbidden[self.source]
+        if (objection := rolling.objection(self.source)) and not current().depth:
+            self.reason = objection
             self.refusal = _unlogged(self.reason, self.source)
             return None
-        if is_bounded and (not self._is_long(count) or (count <= _OFTEN and rolling.failures[key] > 2)):
+        if count is not None and (
+            not self._is_long(count) or (count <= _OFTEN and rolling.failures[key] > 2)
+        ):
             return None
         if not is_bounded and not current().depth and rolling.failures[key] > 8:
             return None
@@ -173,7 +175,8 @@ class _Stepper:
                     return roll.run(lambda trial, end: self._judge(trial, paths, end, count, k))
             except Declined as declined:
                 self.reason = declined.args[0]
-                rolling.failures[key] += is_bounded and count <= SHORT
+                self.next_try = k + 1 if self.next_try < 0 and not is_bounded else self.next_try
+                rolling.failures[key] += count is not None and count <= SHORT
                 return None
             except Exception as error:
                 if rolling.is_for_outer(error):
@@ -206,7 +209,7 @@ class _Stepper:
         operands = (x for equation in inner.equations for x in equation.inputs)
         own = {*inner.inputs, *(x for equation in inner.equations for x in equation.outputs)}
         is_plain = not any(isinstance(x, Var) and x not in own for x in operands) and not inner.journal
-        is_plain &= not any(x.shape for x in own) and not inner.draws
+        is_plain &= (inner.fills_lists or not any(x.shape for x in own)) and not inner.draws
         if (
             count is None
             and not is_open_ended

@@ -33,7 +33,7 @@ class Trial:
         rolling, scope = self.rolling, self.scope
         if scope.depth > _DEEPEST:
             raise UnsupportedError("its loops, branches and calls are nested too deeply.")
-        verdicts, copies, entered = map(len, (rolling.verdicts, rolling.copies, rolling.managers))
+        verdicts, copies, entered = len(rolling.verdicts), len(rolling.copies), len(rolling.managers)
         rolling.snapshots.append(self.snapshot)
         try:
             with building(scope), logging_refusals() as refusals:
@@ -61,6 +61,7 @@ class Trial:
         if snapshot.fragile and (lost := snapshot.lost()) is not None:
             self.rolling.fatal = RollingError(f"it advances or changes {describe(lost)}.", self.source)
             raise self.rolling.fatal
+        self.rolling.fatal = None  # if there was such an object, it was made since
         if not all(standing.is_current for standing in snapshot.standings):
             for standing in snapshot.standings:
                 standing.restore()
@@ -103,6 +104,8 @@ class Trial:
         found: list[Place] = []
         for holder, old, new in self.changes:
             if isinstance(old, dict) and isinstance(new, dict):
+                if [key for key in old if key in new] != [key for key in new if key in old]:
+                    raise Mismatch("it changes the order of a dict.")
                 keys = dict.fromkeys([*old, *new])
                 found += [
                     Place(holder, k)

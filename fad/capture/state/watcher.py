@@ -38,6 +38,7 @@ class Watcher:
     callee: Callable[[Any], Any]
     hooked: Callable[[Any], Any]
     instantiate: Callable[..., Any]
+    picked: Callable[[Any, Any], Any]
     append_later: Callable[..., None]
 
     def __init__(self, inputs: Inputs, rolling: Rolling) -> None:

@@ -53,7 +53,7 @@ def test_jvp_vmap_hessian_and_backward(name):
     points = np.stack([x, x + 0.003 * direction])
     np.testing.assert_allclose(fad.vmap(alone)(points), [alone(point) for point in points], 1e-10)
     buffer = fad.backward(f)(fad.GradBuffer.like(x), x, *data)[1]
-    np.testing.assert_allclose(np.sum(buffer.grad * direction), slope, 1e-5)
+    np.testing.assert_allclose(np.sum(buffer.grads * direction), slope, 1e-5)
     expected = difference(fad.grad(f), x, data, direction)
     if x.size <= 40:
         found = np.tensordot(fad.hessian(f)(x, *data), direction, x.ndim)

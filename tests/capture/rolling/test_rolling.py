@@ -104,7 +104,13 @@ def trajectory_of_arrays_and_pairs(x):
         state = np.sin(state + x[t]) + 0.1 * path[-1]
         path.append(state)
         pairs.append((t, state[0]))
-    return np.sum(np.array(path) ** 2) + np.sum(np.vstack(path)) + np.array(pairs)[:, 1] @ x + pairs[7][1]
+    return (
+        np.sum(np.array(path) ** 2)
+        + np.sum(np.vstack(path) * np.stack(path, 1).T)
+        + np.concatenate(path)[9]
+        + np.array(pairs)[:, 1] @ x
+        + pairs[7][1]
+    )
 
 
 @rolled
@@ -122,6 +128,17 @@ def list_as_table(x):
     for i in range(N):
         best[i + 1] = max(best[i], best[i - 1] + x[i]) if i else x[0]
     return best[-1]
+
+
+@rolled
+def lists_of_lists(x):
+    small, cost = [[0.5 * i + j for j in range(3)] for i in range(N)], [[0.0] * 21 for _ in range(N + 1)]
+    weights = [[math.sin(i * j) for j in range(20)] for i in range(N)]
+    for i in range(N):
+        for j in range(20):
+            cost[i + 1][j + 1] = min(cost[i][j], cost[i][j + 1]) + (x[i] - weights[i][j]) ** 2
+        small[i][1] += x[i] * sum(weights[i])
+    return cost[-1][-1] + np.sum(np.array(cost)) + np.sum(np.array(small) ** 2)
 
 
 @rolled
@@ -268,6 +285,45 @@ def leaving_a_manager_of_its_own_early(x):
                 continue
             total += value * len(exits)
     return total
+
+
+@unrolled
+def rows_that_are_one_list(x):
+    table = [[0.0] * 2] * N
+    for i in range(N):
+        table[i][0] += x[i]
+    return table[3][0] ** 2
+
+
+@unrolled
+def list_that_a_tuple_holds(x):
+    items, total = [], 0.0
+    held = (items,)
+    for value in x:
+        items.append(value)
+        total += len(held[0]) * value
+    return total
+
+
+@unrolled
+def leaving_a_generator_early(x):
+    total = 0.0
+    for value in x:
+        for edge in itertools.count(-2.0):
+            if edge > value:
+                break
+        total += edge * value
+    return total
+
+
+@rolled
+def attribute_of_a_function(x):
+    def counted(value):
+        counted.calls += 1
+        return value * counted.calls
+
+    counted.calls = 0
+    return sum(counted(value) for value in x)
 
 
 @unrolled

@@ -1,0 +1,67 @@
+"""Gives NumPy a list that a rolled loop has filled as one array, since it would take a step for each item."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fad.capture.state import origins
+from fad.capture.state.watcher import Watcher
+from fad.trace.lifting import is_row, lift
+from fad.trace.tracer import Tracer
+
+_FEW = 8
+_OF_PIECES = (
+    np.block,
+    np.choose,
+    np.dstack,
+    np.select,
+    np.linalg.multi_dot,
+)  # these tell a list from an array
+
+
+def _is_filled(x: Any) -> bool:
+    last = x[-1] if type(x) is list and len(x) > _FEW else None
+    return is_row(last[-1] if type(last) in (tuple, list) and last else last)
+
+
+def _as_array(items: list[Any]) -> Any:
+    last = items[-1]
+    if type(last) is Tracer:
+        shapes = {x.type.shape if type(x) is Tracer else np.shape(x) for x in items}
+        return lift(items) if len(shapes) == 1 else items
+    if not all(type(x) in (tuple, list) and len(x) == len(last) for x in items):
+        return items
+    if (
+        is_row(last[0]) and last[0].cell is last[-1].cell and not last[-1].shape
+    ):  # a table, which lies row by row
+        return lift([x for row in items for x in row]).reshape(len(items), -1)
+    return lift([list(column) for column in zip(*items, strict=True)]).swapaxes(0, 1).copy()
+
+
+def _joined(function: Any, whole: Any, axis: Any) -> Any:
+    """The one piece that gives the same result as all of them, or None."""
+    if function is np.column_stack:
+        return whole.reshape(len(whole), -1).T if whole.ndim < 3 else None
+    if function is np.vstack and whole.ndim < 3:
+        return whole.reshape(len(whole), -1)
+    if function is np.hstack:
+        return whole.reshape(-1) if whole.ndim < 3 else None
+    return whole.reshape(-1, *whole.shape[2:]) if whole.ndim > 1 and type(axis) is int and axis == 0 else None
+
+
+def with_arrays(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    """A call that has the same result."""
+    if not any(map(_is_filled, args)) or not origins.module_name(function).startswith("numpy"):
+        return function, args, kwargs
+    if type(function) is type or function in _OF_PIECES:
+        return function, args, kwargs
+    first, *rest = (watcher.unaudited(_as_array, x) if _is_filled(x) else x for x in args)
+    axis = rest[0] if rest else kwargs.get("axis", 0)
+    if type(first) is Tracer and function is np.stack and len(rest) < 2 and kwargs.keys() <= {"axis"}:
+        return np.ascontiguousarray, (np.moveaxis(first, 0, axis),), {}  # type: ignore[type-var]
+    if type(first) is Tracer and function in (np.concatenate, np.vstack, np.hstack, np.column_stack):
+        piece = _joined(function, first, axis)
+        first = args[0] if piece is None else [piece]
+    return function, (first, *rest), kwargs
