@@ -12,6 +12,8 @@ import numpy as np
 
 from fad import ops
 from fad.capture.bytecode.operators import iterable
+from fad.capture.rolling.hooks import collected
+from fad.capture.rolling.stepping import SHORT
 from fad.capture.state.values import OPERANDS, canonical, inside, mapped
 from fad.capture.state.watcher import Watcher
 from fad.errors import ArgumentError, DTypeError, RangeError
@@ -19,7 +21,7 @@ from fad.numpy import lookup
 from fad.numpy.protocol import numbers
 from fad.ops import table
 from fad.tape import FLOAT, Atom
-from fad.trace.lifting import lift, wrap
+from fad.trace.lifting import is_row, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import FUNCTIONS, Tracer, implementation
 
@@ -30,7 +32,7 @@ def call_maths(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) ->
     if len(args) == 1 and not kwargs and type(args[0]) in (int, float):
         return function(*args)
     if function.__name__ in ("fsum", "prod", "dist", "sumprod"):
-        args = tuple(list(iterable(watcher, x)) for x in args)
+        args = tuple(list(iterable(watcher, collected(watcher, x))) for x in args)
     if not any(type(item) is Tracer for item in inside((args, kwargs))):
         return function(*args, **kwargs)
     if not kwargs and OPERANDS.issuperset(map(type, args)):
@@ -163,15 +165,30 @@ def _isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Trac
     return numbers.number(((a == b) | (near & np.isfinite(a) & np.isfinite(b))).atom)
 
 
+def _two_sum(a: Any, b: Any) -> tuple[Any, Any]:
+    """The rounded sum, and what the rounding has lost."""
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
 def _fsum(items: Any) -> Tracer:
     """Sums with compensation for the rounding errors, which carries no derivative."""
     total: Any = _float(0.0)
     lost: Any = _float(0.0)
+    if len(items) > SHORT and is_row(items[-1]) and all(getattr(x, "shape", ()) == () for x in items):
+        whole: Any = lift(items)
+        if whole.dtype == FLOAT:
+            items = []
+            while len(whole) > 1:  # by halves, so that the program stays short
+                half = len(whole) // 2
+                items += [whole[-1]] * (len(whole) % 2)
+                whole, errors = _two_sum(whole[:half], whole[half : 2 * half])
+                lost = lost + errors.sum()
+            items.append(whole[0])
     for item in items:
-        term: Any = _float(item)
-        new = total + term
-        part = new - total
-        lost, total = lost + ((total - (new - part)) + (term - part)), new
+        total, error = _two_sum(total, _float(item))
+        lost = lost + error
     correction = ops.movement.StopGradient(None)(ops.where(table.isfinite(lost.atom), lost.atom, 0.0))
     return numbers.number(total.atom + correction)
 

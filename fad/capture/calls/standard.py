@@ -21,7 +21,7 @@ import numpy as np
 from fad.capture.bytecode.operators import SIMPLE, iterable
 from fad.capture.calls import reflection, trusted
 from fad.capture.rolling import hooks as rolled
-from fad.capture.rolling import sequences, texts
+from fad.capture.rolling import pairings, sequences, texts
 from fad.capture.state import origins
 from fad.capture.state.kinds import MISSING, describe
 from fad.capture.state.origins import Origin
@@ -86,6 +86,10 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
             return found
     elif function is itertools.product and (grid := sequences.grid(watcher, args, **kwargs)):
         return grid
+    elif is_among(function, pairings.COMBINING) and len(args) == 2 and not kwargs:
+        return pairings.combined(watcher, function, _items(watcher, args[0]), args[1])
+    elif function is itertools.pairwise and len(args) == 1 and (walk := pairings.paired(watcher, args[0])):
+        return walk
     if function is iter and len(args) == 2:
         args = (watcher.callee(args[0]), args[1])
     elif function is contextlib._GeneratorContextManager or (is_among(function, _FUNCTION_FIRST) and args):
