@@ -10,7 +10,7 @@ from fad.capture.rolling import forms, reporting
 from fad.capture.rolling.heap import Place, Snapshot
 from fad.capture.rolling.lists import Stacked
 from fad.capture.rolling.paths import TRUE, Paths, both
-from fad.capture.rolling.state import Outgrown, Scope, scope
+from fad.capture.rolling.state import Outgrown, Scope, scope, scopes
 from fad.capture.rolling.tables import Table
 from fad.capture.state.watcher import Watcher
 from fad.errors import Source, UnsupportedError
@@ -43,14 +43,15 @@ class Lists:
         return bool(self._guessed)
 
     def open(self, outgrown: Outgrown, snapshot: Snapshot) -> None:
-        """Raises it again if the list is not this loop's to see to."""
+        """Raises it again unless this is the outermost loop that the list outlasts."""
         real = outgrown.real
         known = self.own.get(id(real))
         if real is self.rolling.log:
             is_own = scope() is None
         else:
             is_own = known is not None or (id(real) in snapshot.seen and id(real) not in self.rolling.stacked)
-        if not is_own:
+        around = zip(scopes(), self.rolling.snapshots[::-1], strict=False)
+        if not is_own or any(x.counter is not None and id(real) in outer.seen for x, outer in around):
             raise outgrown
         rows = real if outgrown.is_table else []
         if any(id(x) in self.watcher.names for x in (real, *rows)):
