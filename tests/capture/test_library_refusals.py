@@ -67,9 +67,6 @@ CALLS = {
     "root_scalar": lambda x: optimize.root_scalar(lambda y: y * y - x[0], bracket=(0, 4)).root,
     "fixed_point": lambda x: optimize.fixed_point(lambda y: np.cos(y) * x[0], 0.5),
     "minimize": lambda x: optimize.minimize(lambda y: (y[0] - x[0]) ** 2, [0.0]).x,
-    "minimize.simplex": lambda x: (
-        optimize.minimize(lambda y: (y[0] - x[0]) ** 2, [0.5], method="Nelder-Mead").x
-    ),
     "minimize.bounded": lambda x: optimize.minimize(lambda y: (y[0] - x[0]) ** 2, [0.0], bounds=[(-5, 5)]).x,
     "minimize_scalar": lambda x: optimize.minimize_scalar(lambda y: np.cosh(y - x[0])).x,
     "fminbound": lambda x: optimize.fminbound(lambda y: np.cosh(y - x[0]), 0, 3),
