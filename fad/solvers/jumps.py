@@ -14,21 +14,14 @@ from fad.ops.notice import warn
 from fad.ops.table import absolute, equal, not_equal
 from fad.solvers.base import branch, row, scan, select, stack, zeros
 from fad.solvers.functions import Function, each_in_turn
-from fad.tape import FLOAT, Atom, Tape, constant, emit
+from fad.tape import FLOAT, Atom, Primitive, Tape, constant, emit
 from fad.tape.builder import Names, replay
 from fad.transforms.control.cond import Cond
 from fad.transforms.jvp import active_variables
 
-_STEPS = (
-    table.less,
-    table.less_equal,
-    table.sign,
-    table.signbit,
-    table.floor,
-    table.ceil,
-    table.trunc,
-    table.rint,
-)
+_ROUNDINGS = (table.floor, table.ceil, table.trunc, table.rint, table.floor_divide)
+_SAWS = (table.remainder, table.fmod)
+_STEPS = (table.less, table.less_equal, table.sign, table.signbit, table.copysign, *_ROUNDINGS, *_SAWS)
 _HALVINGS = 50
 
 
@@ -42,6 +35,13 @@ def may_jump(tape: Tape, active: Sequence[bool]) -> bool:
     return False
 
 
+def _side(op: Primitive, result: Atom, *operands: Atom) -> Atom:
+    """What stays the same between two steps of an operation."""
+    if op in _SAWS and result.is_float:
+        return table.rint((operands[0] - result) / operands[1])
+    return table.signbit(operands[1]) if op is table.copysign else result
+
+
 def _region(tape: Tape, inputs: Sequence[Atom], active: Sequence[bool]) -> Atom:
     """Two numbers that change with the outcome of any comparison: of the others, and of those on `active` values."""
     moving, names = active_variables(tape, active), Names(zip(tape.inputs, inputs, strict=True))
@@ -50,7 +50,7 @@ def _region(tape: Tape, inputs: Sequence[Atom], active: Sequence[bool]) -> Atom:
         op, operands, flags = equation.op, names.read(equation.inputs), [x in moving for x in equation.inputs]
         names.bind(equation.outputs, outputs := emit(op, *operands))
         if op in _STEPS and outputs[0].size:
-            outcomes = ops.cast(ops.reshape(outputs[0], (outputs[0].size,)), FLOAT)
+            outcomes = ops.cast(ops.reshape(_side(op, outputs[0], *operands), (outputs[0].size,)), FLOAT)
             weights = ops.cast(ops.iota(outcomes.shape), FLOAT) + math.sqrt(k + 2.5)
             sums[any(flags)] += ops.reduce("add", outcomes * weights)
         elif isinstance(op, Cond):

@@ -112,8 +112,9 @@ def test_a_divergent_integral_is_reported():
     assert (str(found[0].message), found[0].filename) == (str(expected[0].message), __file__)
 
 
-def test_a_moving_jump_is_warned_of():
-    g = fad.grad(lambda p: integrate.quad(lambda t: 1.0 if t < p else 0.0, 0, 2)[0])
+@pytest.mark.parametrize("f", [lambda t, p: 1.0 if t < p else 0.0, lambda t, p: t % p])
+def test_a_moving_jump_is_warned_of(f):
+    g = fad.grad(lambda p: integrate.quad(f, 0, 1, p)[0])
     with pytest.warns(fad.GradientWarning, match="jumps"):
         g(0.7)
 
