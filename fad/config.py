@@ -19,6 +19,7 @@ class Options:
     disk_cache: bool = True
     memory_limit: int | None = None
     dynamic_shapes: bool = True
+    matmul_precision: str = "float32"
 
 
 # One object for each setting, so that a call's fast path compares them by identity.
@@ -43,6 +44,7 @@ def options(
     disk_cache: bool | None = None,
     memory_limit: float | None = None,
     dynamic_shapes: bool | None = None,
+    matmul_precision: str | None = None,
 ) -> Iterator[None]:
     """Sets switches for this thread inside a `with` block. Those not named keep their values.
 
@@ -51,6 +53,7 @@ def options(
     disk_cache (True): keep compiled programs on disk for later processes.
     memory_limit (half of the machine's or container's memory): the bytes that a reverse sweep may save.
     dynamic_shapes (True): one program serves many lengths of an argument, and all that a mask selects.
+    matmul_precision ("float32"): "bfloat16" lets float32 matrix products round their operands to that.
     """
     given = {
         "debug_nans": debug_nans,
@@ -67,5 +70,11 @@ def options(
         ):
             raise ArgumentError(f"memory_limit must be a number of bytes, 1 or more, not {memory_limit!r}.")
         changed = dataclasses.replace(changed, memory_limit=int(min(memory_limit, 2**60)))
+    if matmul_precision is not None:
+        if not isinstance(matmul_precision, str) or matmul_precision not in ("float32", "bfloat16"):
+            raise ArgumentError(
+                f"matmul_precision must be 'float32' or 'bfloat16', not {matmul_precision!r}."
+            )
+        changed = dataclasses.replace(changed, matmul_precision=matmul_precision)
     with assigned(current, _interned.setdefault(changed, changed)):
         yield

@@ -26,6 +26,7 @@ from fad.buffer.rows import Rows
 from fad.buffer.values import rescaled, zeros
 from fad.errors import ArgumentError, DistributedError, DTypeError, FadError, UnsupportedError
 from fad.runtime.device.transfer import placed_like
+from fad.tape.dtypes import HALVES, SINGLE
 from fad.trace.trace import active_trace
 
 __all__ = ["allreduce", "broadcast", "rank", "size"]
@@ -197,6 +198,8 @@ def _check_outlines(outlines: Sequence[list[str]]) -> None:
 
 
 def _sum(comm: Any, share: np.ndarray) -> np.ndarray:
+    if share.dtype in HALVES:  # MPI has no sum for them
+        return _sum(comm, share.astype(SINGLE)).astype(share.dtype)
     total = np.empty(share.shape, share.dtype)
     for sent, received in zip(_pieces(np.ascontiguousarray(share)), _pieces(total), strict=True):
         comm.Allreduce(sent, received)

@@ -15,9 +15,11 @@ import numpy as np
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, RangeError, ShapeError
 from fad.numpy.protocol.core import axis_number, common_shape
+from fad.numpy.protocol.half import in_single
 from fad.numpy.protocol.operands import Array, array, check, converted, floats, integers, sizes, whole
 from fad.ops.threefry import WORD, Threefry
 from fad.tape import Shape, emit
+from fad.tape.dtypes import HALVES, SINGLE
 from fad.trace.lifting import has_tracer, lift, wrap
 from fad.trace.tracer import Tracer
 
@@ -37,6 +39,7 @@ __all__ = [
 ]
 
 Sizes = int | Sequence[int]
+_FLOATS = "float64", "float32", "float16", "bfloat16"  # the last two are drawn as float32, and rounded
 
 _BEND = 10.0  # of the values tried, this one makes the series of the normal quantile shortest
 
@@ -145,7 +148,9 @@ def uniform(
     key: Array, shape: Sizes | None = None, dtype: Any = np.float64, low: Array = 0.0, high: Array = 1.0
 ) -> Array:
     """Uniform numbers in [low, high), up to rounding. Without a shape it is that of the bounds."""
-    dtype = _checked_dtype(dtype, "float64", "float32")
+    dtype = _checked_dtype(dtype, *_FLOATS)
+    if dtype in HALVES:
+        return converted(uniform(key, shape, SINGLE, low, high), dtype)
     low, high = (converted(bound, dtype) for bound in floats({"low": low, "high": high}))
     shape = _shape_for(shape, low=low, high=high)
     check(
@@ -184,7 +189,9 @@ def _quantile_series(dtype: np.dtype) -> tuple[list[float], float]:
 
 def normal(key: Array, shape: Sizes = (), dtype: Any = np.float64) -> Array:
     """Standard normal numbers, by inverting the distribution function."""
-    dtype = _checked_dtype(dtype, "float64", "float32")
+    dtype = _checked_dtype(dtype, *_FLOATS)
+    if dtype in HALVES:
+        return converted(normal(key, shape, SINGLE), dtype)
     return _quantiles(2 * _fractions(key, sizes(shape, "shape"), dtype) - (1 - np.finfo(dtype).epsneg))
 
 
@@ -194,6 +201,7 @@ def _quantiles(u: Array) -> Array:
     return u * functools.reduce(lambda total, coefficient: total * t + coefficient, reversed(coefficients))
 
 
+@in_single
 def bernoulli(key: Array, p: Array = 0.5, shape: Sizes | None = None) -> Array:
     """Bools that are true with probability `p`. Without a shape it is that of `p`."""
     (p,) = floats({"p": p})
@@ -203,15 +211,21 @@ def bernoulli(key: Array, p: Array = 0.5, shape: Sizes | None = None) -> Array:
 
 def exponential(key: Array, shape: Sizes = (), dtype: Any = np.float64) -> Array:
     """Exponential numbers of mean 1."""
-    return -np.log1p(-_fractions(key, sizes(shape, "shape"), _checked_dtype(dtype, "float64", "float32")))
+    dtype = _checked_dtype(dtype, *_FLOATS)
+    if dtype in HALVES:
+        return converted(exponential(key, shape, SINGLE), dtype)
+    return -np.log1p(-_fractions(key, sizes(shape, "shape"), dtype))
 
 
 def gumbel(key: Array, shape: Sizes = (), dtype: Any = np.float64) -> Array:
     """Standard Gumbel numbers."""
-    dtype = _checked_dtype(dtype, "float64", "float32")
+    dtype = _checked_dtype(dtype, *_FLOATS)
+    if dtype in HALVES:
+        return converted(gumbel(key, shape, SINGLE), dtype)
     return -np.log(-np.log(_fractions(key, sizes(shape, "shape"), dtype) + np.finfo(dtype).tiny))
 
 
+@in_single
 def categorical(
     key: Array, logits: Array, axis: int = -1, shape: Sizes | None = None, replace: bool = True
 ) -> Array:

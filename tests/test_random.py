@@ -138,7 +138,7 @@ def test_permutation_of_rows():
         (lambda key: random.normal(random.split(key), 3), fad.ShapeError, r"not \(2, 2\)"),
         (lambda key: random.normal(key, (2, -1)), fad.ArgumentError, "at least 0"),
         (lambda key: random.normal(key, 2.5), fad.DTypeError, "must be an int"),
-        (lambda key: random.normal(key, 2, np.float16), fad.DTypeError, "not float16"),
+        (lambda key: random.normal(key, 2, np.int16), fad.DTypeError, "not int16"),
         (lambda key: random.uniform(key, 2, 0.0, 1.0), fad.DTypeError, "dtype must be"),
         (lambda key: random.uniform(key, 2, low=3), fad.ArgumentError, "low must not exceed high"),
         (lambda key: random.bernoulli(key, [0.5, 2]), fad.ArgumentError, "not 2"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from fad.backends.cpu.jit import target
 from fad.backends.cuda import blas, listing, toolkit
 from fad.errors import ArgumentError, DTypeError, Source
 from fad.loops.exprs import Role
@@ -107,7 +108,10 @@ def explain(g: Any, /, *args: Any, backend: str | None = None, **kwargs: Any) ->
         program, printer = gpu_program(variant.job, has_blas), listing.GpuPrinter()
         statements = launches(program.body)
     else:
-        program, printer = cpu_program(variant.job, shares=False), Printer()  # type: ignore[assignment]
+        program, printer = (
+            cpu_program(variant.job, shares=False, has_bfloat16=target().bfloat16_products),
+            Printer(),
+        )  # type: ignore[assignment]
         statements = cpu_kernels(program.body)
     listed = [kernel_of(statement, printer) for statement in statements]
     buffers = [

@@ -19,6 +19,7 @@ from fad.runtime.decorator import checked_argnums, decorator
 from fad.runtime.recording import record, with_aux
 from fad.runtime.typed import Argnums, Function
 from fad.tape import Atom, Maybe, Type
+from fad.tape.dtypes import dtype_kind
 from fad.tape.sizes import ragged
 from fad.trace.flat import Flat
 from fad.trace.lifting import wrap
@@ -86,7 +87,7 @@ def jacobian_of(
         value, aux = recording.result.with_numbers(recording.result.numbers)
         result = Flat.of(value)
         for k, number in enumerate(result.numbers):
-            if number.dtype.kind not in "fc":
+            if dtype_kind(number.dtype) not in "fc":
                 raise DTypeError(
                     f"{name_of(f)} returns {number.type} at {result.path(k)}, which has no Jacobian.",
                     "Return floats.",

@@ -17,6 +17,7 @@ from fad.runtime.decorator import check_callable, decorator
 from fad.runtime.recording import record, with_aux
 from fad.runtime.typed import Function
 from fad.tape import Atom, Maybe, Tape, inline, subtape
+from fad.tape.dtypes import dtype_kind
 from fad.tape.sizes import agree
 from fad.trace.flat import Flat, traced
 from fad.trace.lifting import wrap
@@ -30,7 +31,7 @@ def matching(model: Flat, vector: Any, what: str, reference: str) -> list[Maybe]
     found: list[Maybe] = []
     for k, (place, number) in enumerate(zip(model.places, model.numbers, strict=True)):
         leaf = leaves[place]
-        if leaf is None or number.dtype.kind not in "fc":
+        if leaf is None or dtype_kind(number.dtype) not in "fc":
             found.append(None)
             continue
         if not tree.is_numeric(leaf) or not agree(traced(leaf, what).shape, number.shape):

@@ -12,6 +12,7 @@ import numpy as np
 
 from fad.api.explain import Kernel, compiled_behind, cpu_kernels, kernel_of
 from fad.backends.cpu import codegen, native
+from fad.backends.cpu.jit import target
 from fad.backends.cpu.laps import Lap
 from fad.errors import Source, UnsupportedError
 from fad.loops.printer import Printer
@@ -75,7 +76,7 @@ def _timed(block: Block, slots: Mapping[Statement, int], ticks: np.ndarray) -> B
 
 def _with_stopwatch(variant: Variant) -> tuple[list[Statement], np.ndarray]:
     """Makes the variant run a program that adds up each kernel's ticks. It holds an address, so it is never cached."""
-    program = cpu_program(variant.job, shares=False)
+    program = cpu_program(variant.job, shares=False, has_bfloat16=target().bfloat16_products)
     (section,) = program.body
     kernels = cpu_kernels(program.body)
     ticks = np.zeros(_FIRST_KERNEL + len(kernels), np.int64)

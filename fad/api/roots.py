@@ -16,6 +16,7 @@ from fad.solvers.base import ravel, unravel
 from fad.solvers.functions import record
 from fad.solvers.implicit import root
 from fad.tape import Atom, constant
+from fad.tape.dtypes import dtype_kind
 from fad.trace.copies import fresh
 from fad.trace.flat import Flat
 from fad.trace.steering.flow import Ruled
@@ -49,7 +50,7 @@ def custom_root(f: Function, guess: Any, solve: Function) -> Any:
         return fresh(solve(f, guess))
     returned = untraceable.attempt(solve, functools.partial(_unwatched, f), _marked(guess))
     found = Flat.of(untraceable.called(solve, [f, guess]) if returned is untraceable.REFUSED else returned)
-    if not found.numbers or not all(x.dtype.kind in "fc" for x in found.numbers):
+    if not found.numbers or not all(dtype_kind(x.dtype) in "fc" for x in found.numbers):
         raise DTypeError(
             f"the solver of fad.custom_root must return floats, not {', '.join(map(tree.describe, found.leaves))}."
         )

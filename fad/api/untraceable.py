@@ -17,6 +17,7 @@ from fad.runtime.compiled import name_of
 from fad.runtime.conditions import Untraceable
 from fad.runtime.typed import Function
 from fad.tape import Maybe, Type, current
+from fad.tape.dtypes import dtype_kind
 from fad.trace.flat import Flat
 
 REFUSED: Any = object()
@@ -77,7 +78,9 @@ def linear_rule(
 ) -> list[Maybe]:
     """The derivatives of `model` that an opaque function gives. It is linear in its last argument."""
     types = {
-        place: x.type for place, x in zip(model.places, model.numbers, strict=True) if x.dtype.kind in "fc"
+        place: x.type
+        for place, x in zip(model.places, model.numbers, strict=True)
+        if dtype_kind(x.dtype) in "fc"
     }
     numbers = functools.partial(_Expected(model.structure, types, names).numbers)
     like = [np.broadcast_to(np.zeros((), type.dtype), type.shape) for type in types.values()]

@@ -25,6 +25,7 @@ from fad.runtime.decorator import decorator
 from fad.runtime.recording import Recording, loss_of, record
 from fad.runtime.typed import Function
 from fad.tape import Atom, Maybe, full, subtape
+from fad.tape.dtypes import HALVES, working
 from fad.trace.lifting import atom, wrap
 from fad.transforms.control.cond import cond
 from fad.transforms.control.nested import present
@@ -44,9 +45,14 @@ def _check_keywords(f: Function, given: Mapping[str, Any]) -> None:
             )
 
 
+def _times(x: Atom, factor: Atom) -> Atom:
+    wide = working(x.dtype)
+    return ops.cast(ops.cast(x, wide) * ops.cast(factor, wide), x.dtype)
+
+
 def _rescaled(sums: list[Maybe], factor: Atom) -> list[Maybe]:
     """The factor is nearly always 1, and then no sum is touched."""
-    scaled = lambda: [None if total is None else total * ops.cast(factor, total.dtype) for total in sums]
+    scaled = lambda: [total and _times(total, factor) for total in sums]
     return sums if factor.fill == 1 else cond(factor < 1, scaled, lambda: sums)
 
 
@@ -71,10 +77,20 @@ def _swept_into(buf: GradBuffer, recording: Recording, run: Forward, weight: Any
     relative = weight / ledger.unit if buf._layout.reduction == "mean" else weight
     has_entry: list[bool] = []
 
+    # A weight such as a count of tokens would be rounded, or overflow, on its way through halves. It then comes last.
+    is_half = any(
+        x.dtype in HALVES for tape in recording.tape.walk() for x in (*tape.inputs, *tape.producers)
+    )
+    first, last = (1.0, relative) if is_half else (relative, 1.0)
+
+    def weighted(gradient: Atom, dtype: np.dtype) -> Atom:
+        return _times(ops.cast(gradient, dtype), atom(last)) if is_half else ops.cast(gradient, dtype)
+
     def sweep() -> list[Maybe]:
-        seed = ops.reshape(ops.cast(atom(relative), loss.dtype), loss.shape)
+        seed = ops.reshape(ops.cast(atom(first), loss.dtype), loss.shape)
         is_direct = [
-            x.dtype == slot.type.dtype for x, slot in zip(recording.arguments[0].numbers, slots, strict=True)
+            x.dtype == slot.type.dtype and not is_half
+            for x, slot in zip(recording.arguments[0].numbers, slots, strict=True)
         ]
         start = [total if direct else None for total, direct in zip(kept, is_direct, strict=True)]
         totals = recording.reverse(run, [seed, *[None] * (len(run.outputs) - 1)], start)
@@ -83,9 +99,10 @@ def _swept_into(buf: GradBuffer, recording: Recording, run: Forward, weight: Any
         for i, total in sparse.items():
             if (gradient := totals[i]) is not None:
                 mistakes.warn_if_dense(buf._layout, slots[i], gradient)
-                filled[i], totals[i] = total.plus(Terms.of(wrap(gradient), total.dtype)), None
+                rows, values = Terms.of(wrap(gradient), total.dtype)
+                filled[i], totals[i] = total.plus(Terms(rows, rescaled(values, last))), None
         dense = [
-            new if direct else plus(old, None if new is None else ops.cast(new, slot.type.dtype))
+            new if direct else plus(old, None if new is None else weighted(new, slot.type.dtype))
             for new, old, direct, slot in zip(totals, kept, is_direct, slots, strict=True)
         ]
         return dense + _atoms(filled)

@@ -23,10 +23,12 @@ from fad.buffer.values import (
     as_dtype,
     as_stored,
     may_be_nonzero,
+    narrowed,
     non_negative,
     quietly,
     rescaled,
     scalar,
+    scaled,
     unshared,
     where_it_lies,
     zeros,
@@ -35,7 +37,7 @@ from fad.errors import ArgumentError, DTypeError, EmptyGradientError, RangeError
 from fad.numpy.protocol.operands import check
 from fad.runtime.device.transfer import placed_like, to_device, to_host
 from fad.tape import FLOAT
-from fad.tape.dtypes import COMPLEX, real_of
+from fad.tape.dtypes import COMPLEX, real_of, working
 from fad.trace.leaves import is_on_gpu
 from fad.trace.spendable import Spendable, Spent, SpentMark
 from fad.trace.trace import active_trace
@@ -214,7 +216,7 @@ class GradBuffer(Spendable):
         sums: list[Any] = []
         for (_, slot, old), entry, value in zip(self._slots(), entries, values, strict=True):
             total = rescaled(old, factor)
-            term = None if value is None else np.where(adds, value * as_dtype(relative, value.dtype), 0)
+            term = None if value is None else np.where(adds, scaled(value, relative), 0)
             if isinstance(total, Rows):
                 total = total.cleared(taken) if slot.mode is Mode.OVERWRITE else total
                 sums.append(total if entry is None else total.plus(Terms(entry.rows, term)))
@@ -316,12 +318,15 @@ class GradBuffer(Spendable):
         if self._layout.reduction == "sum":
             return 1
         return as_dtype(
-            np.where(ledger.weights[i] > 0, ledger.weights[i], 1.0), real_of(self._layout.slots[i].type.dtype)
+            np.where(ledger.weights[i] > 0, ledger.weights[i], 1.0),
+            working(real_of(self._layout.slots[i].type.dtype)),
         )
 
     def _check_divisors(self, weights: Any) -> None:
         """All leaves share one unit of weight, so one that was zeroed apart may weigh too little beside the others."""
-        least = [0 if s.mode is Mode.FROZEN else np.finfo(s.type.dtype).tiny for s in self._layout.slots]
+        least = [
+            0 if s.mode is Mode.FROZEN else np.finfo(working(s.type.dtype)).tiny for s in self._layout.slots
+        ]
         fault = lambda _: RangeError(
             "the leaves of this mean buffer hold total weights that are too far apart for its dtype.",
             "Zero all leaves together, or make the buffer with dtype=np.float64.",
@@ -345,7 +350,9 @@ class GradBuffer(Spendable):
 
     @where_it_lies
     def _values(self) -> list[Any]:
-        return [x.sums.dense() / x.divisor if isinstance(x, RowGradient) else x for x in self._gradients()]
+        values = [x.sums.dense() / x.divisor if isinstance(x, RowGradient) else x for x in self._gradients()]
+        pairs = zip(values, self._layout.slots, strict=True)
+        return [x if x is None else narrowed(x, slot.type.dtype) for x, slot in pairs]
 
     @property
     @quietly
@@ -440,7 +447,9 @@ class GradBuffer(Spendable):
                 # Dividing and multiplying by the weight would round a sum that is to stay as it is.
                 stays = (new == old) | (ledger.present[i] == 0)
                 new = np.where(
-                    stays, total.dense() if slot.is_sparse else total, new * self._divisor(ledger, i)
+                    stays,
+                    total.dense() if slot.is_sparse else total,
+                    narrowed(new * self._divisor(ledger, i), new.dtype),
                 )
                 sums.append(total.showing(new) if slot.is_sparse else new)
         kept = np.array([entry is not None for entry in entries]) | np.array(self._in_mode(Mode.FROZEN))

@@ -15,7 +15,7 @@ from fad import capture, tree
 from fad.backends.cuda.views import view_of
 from fad.errors import ArgumentError, DTypeError, ShapeError, TreeError
 from fad.tape import Type
-from fad.tape.dtypes import checked_dtype, complex_of
+from fad.tape.dtypes import checked_dtype, complex_of, dtype_kind
 from fad.trace.leaves import as_host, is_on_gpu, type_of
 from fad.trace.trace import active_trace
 from fad.trace.tracer import Tracer
@@ -72,7 +72,8 @@ class Layout:
             dtype = checked_dtype(dtype, "the buffer")
             wide = {
                 place: Type(
-                    type.shape, complex_of(dtype) if type.dtype.kind == "c" and dtype.kind == "f" else dtype
+                    type.shape,
+                    complex_of(dtype) if type.dtype.kind == "c" and dtype_kind(dtype) == "f" else dtype,
                 )
                 for place, type in inexact.items()
             }
@@ -150,7 +151,7 @@ class Layout:
     def check_parameters(self, params: Any) -> None:
         for slot, leaf in zip(self.slots, self.entries(params, "parameter tree"), strict=True):
             dtype = None if leaf is None else leaf_type(leaf, "parameter").dtype
-            if dtype is None or (dtype.kind in "fc" and not holds(slot.type.dtype, dtype)):
+            if dtype is None or (dtype_kind(dtype) in "fc" and not holds(slot.type.dtype, dtype)):
                 raise DTypeError(
                     f"the parameters do not fit the buffer at {self.path(slot)}:\n"
                     f"the buffer holds {slot.type} and the parameter is {tree.describe(leaf)}.",
@@ -215,7 +216,7 @@ def leaf_type(leaf: Any, what: str) -> Type:
 
 def holds(dtype: np.dtype, parameter: np.dtype) -> bool:
     """Whether sums of this dtype can take a parameter's gradients."""
-    return dtype.kind == parameter.kind and np.can_cast(parameter, dtype)
+    return dtype_kind(dtype) == dtype_kind(parameter) and np.can_cast(parameter, dtype)
 
 
 def is_integer(type: Type) -> bool:

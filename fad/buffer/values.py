@@ -14,6 +14,7 @@ from fad.errors import ArgumentError, DTypeError, ShapeError
 from fad.numpy.protocol.operands import check
 from fad.runtime.compiled import Compiled
 from fad.tape import FLOAT, Type, full
+from fad.tape.dtypes import working
 from fad.trace.leaves import as_host, is_on_gpu
 from fad.trace.lifting import lift, wrap
 from fad.trace.trace import active_trace
@@ -82,11 +83,21 @@ def may_be_nonzero(entry: Any) -> bool:
     return entry is not None and entry.size > 0 and bool(entry.flat[0] or entry.any())
 
 
+def narrowed(value: Any, dtype: np.dtype) -> Any:
+    """Back from the dtype that a half's arithmetic is done in."""
+    return value if value.dtype == dtype else value.astype(dtype)
+
+
+def scaled(value: Any, factor: Any) -> Any:
+    """The factor need not fit a half."""
+    return narrowed(value * as_dtype(factor, working(value.dtype)), value.dtype)
+
+
 def rescaled(total: Any, factor: Any) -> Any:
     """`total * factor` in the sum's dtype, or the sum itself if the factor is known to be 1."""
     if total is None or (not isinstance(factor, Tracer) and factor == 1):
         return total
-    return total * as_dtype(factor, total.dtype)
+    return scaled(total, factor)
 
 
 def scalar(value: Any, what: str) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from fad import capture, tree
 from fad.api.products import Pullback, vjp
 from fad.errors import UnsupportedError
+from fad.interop.tensors import array_of, tensor_of
 from fad.ops.movement import Mark, Reshape, Transpose
 from fad.runtime.compiled import Compiled, name_of
 from fad.runtime.decorator import check_callable
@@ -31,7 +32,7 @@ def _array(tensor: Any) -> Any:
     try:
         return (tensor.detach() if tensor.requires_grad else tensor).numpy()
     except (RuntimeError, TypeError):
-        return tensor.numpy(force=True) if tensor.is_cpu else tensor.detach()
+        return array_of(tensor) if tensor.is_cpu else tensor.detach()
 
 
 def _replaced(leaves: Sequence[Any], places: Sequence[int], values: Sequence[Any]) -> list[Any]:
@@ -157,8 +158,8 @@ def _node_class() -> Any:
 
     def tensor(x: Any) -> Any:
         if type(x) is np.ndarray:
-            return torch.from_numpy(x)
-        return torch.from_numpy(np.array(x)) if isinstance(x, np.generic) else torch.from_dlpack(x)
+            return tensor_of(torch, x)
+        return tensor_of(torch, np.array(x)) if isinstance(x, np.generic) else torch.from_dlpack(x)
 
     class FadFunction(torch.autograd.Function):
         """Its first argument is the forward sweep's outcome, and the others are all tensors of the call."""

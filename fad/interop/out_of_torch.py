@@ -11,6 +11,7 @@ import numpy as np
 from fad import tree
 from fad.api.custom import custom_vjp
 from fad.api.opaque import opaque
+from fad.interop.tensors import array_of, tensor_of
 from fad.runtime.compiled import name_of
 from fad.runtime.decorator import check_callable
 from fad.runtime.typed import Function
@@ -34,10 +35,10 @@ class _Foreign:
         torch = self._torch
         state = torch.get_rng_state().numpy()
         # Copies, because the function may write into its arguments or keep them.
-        as_tensor = lambda x: torch.from_numpy(np.array(x, order="C")) if _is_float(x) else x
+        as_tensor = lambda x: tensor_of(torch, np.array(x, order="C")) if _is_float(x) else x
         with torch.no_grad():
             result = self._function(tree.map(as_tensor, operands), settings)
-        as_array = lambda y: np.array(y.numpy(force=True))[()] if isinstance(y, torch.Tensor) else y
+        as_array = lambda y: np.array(array_of(y))[()] if isinstance(y, torch.Tensor) else y
         return tree.map(as_array, result), state
 
     def _pullback(self, operands: Any, settings: Any) -> Any:

@@ -21,6 +21,7 @@ from fad.errors import Source
 from fad.loops.index import Axis, Computed, Index
 from fad.tape import BOOL, INDEX
 from fad.tape.caching import cached_property
+from fad.tape.dtypes import dtype_kind
 
 
 class Role(enum.Enum):
@@ -290,8 +291,8 @@ def neutral(combine: str, dtype: np.dtype) -> Any:
     """The number that an accumulating store of this kind leaves a buffer unchanged by."""
     if combine in ("add", "multiply"):
         return int(combine == "multiply")
-    if dtype.kind in "fb":
-        lowest, highest = (-np.inf, np.inf) if dtype.kind == "f" else (False, True)
+    if dtype_kind(dtype) in "fb":
+        lowest, highest = (-np.inf, np.inf) if dtype_kind(dtype) == "f" else (False, True)
     else:
         lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
     return lowest if combine == "maximum" else highest

@@ -8,6 +8,7 @@ import numpy as np
 
 from fad.api.rules import stop_gradient
 from fad.numpy.protocol.core import axis_number
+from fad.numpy.protocol.half import in_single
 from fad.numpy.protocol.operands import Array, choice, converted, floats, number, whole
 from fad.ops import pooling, special, table
 from fad.ops import softmax as normalised
@@ -20,16 +21,19 @@ def _applied(row: Elementwise, x: Array) -> Array:
     return wrap(row(x.atom)) if isinstance(x, Tracer) else np.asarray(row.compute(x), x.dtype)[()]
 
 
+@in_single
 def relu(x: Array) -> Array:
     """max(x, 0), with slope 0 at 0."""
     return _applied(pooling.relu, *floats({"x": x}))
 
 
+@in_single
 def sigmoid(x: Array) -> Array:
     """1 / (1 + exp(-x)), without overflow."""
     return _applied(table.sigmoid, *floats({"x": x}))
 
 
+@in_single
 def gelu(x: Array, approximate: str = "none") -> Array:
     """x times the standard normal distribution function of x, or of its approximation by "tanh"."""
     (x,) = floats({"x": x})
@@ -40,6 +44,7 @@ def gelu(x: Array, approximate: str = "none") -> Array:
         return x * sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
 
 
+@in_single
 def silu(input: Array) -> Array:
     """x * sigmoid(x)."""
     (x,) = floats({"input": input})
@@ -47,6 +52,7 @@ def silu(input: Array) -> Array:
         return x * sigmoid(x)
 
 
+@in_single
 def leaky_relu(input: Array, negative_slope: float = 0.01) -> Array:
     """x above 0, and `negative_slope` times x elsewhere."""
     (x,) = floats({"input": input})
@@ -54,6 +60,7 @@ def leaky_relu(input: Array, negative_slope: float = 0.01) -> Array:
         return np.where(x > 0, x, x * converted(number(negative_slope, "negative_slope"), x.dtype))[()]
 
 
+@in_single
 def elu(input: Array, alpha: float = 1.0) -> Array:
     """x above 0, and alpha * (exp(x) - 1) elsewhere."""
     (x,) = floats({"input": input})
@@ -61,6 +68,7 @@ def elu(input: Array, alpha: float = 1.0) -> Array:
         return np.where(x > 0, x, np.expm1(x) * converted(number(alpha, "alpha"), x.dtype))[()]
 
 
+@in_single
 def softplus(input: Array, beta: float = 1.0, threshold: float = 20.0) -> Array:
     """log(1 + exp(beta * x)) / beta, or x where beta * x is above the threshold."""
     (x,) = floats({"input": input})
@@ -109,12 +117,14 @@ def _shifted(x: Array, axis: int, dim: int | None) -> tuple[Array, tuple[int, ..
     return (below_maximum(x, axis), (axis,)) if x.ndim else (x - stop_gradient(x), ())
 
 
+@in_single
 def softmax(x: Array, axis: int = -1, *, dim: int | None = None) -> Array:
     """exp(x), scaled to sum to 1 along `axis`, for which `dim` is torch's name."""
     with np.errstate(all="ignore"):
         return normalised_exp(*_shifted(x, axis, dim))
 
 
+@in_single
 def log_softmax(x: Array, axis: int = -1, *, dim: int | None = None) -> Array:
     """The logarithm of `softmax`, accurate also where that underflows."""
     with np.errstate(all="ignore"):

@@ -12,6 +12,7 @@ from fad import ops
 from fad.errors import ArgumentError, ShapeError
 from fad.nn.layers import linear
 from fad.nn.windows import AXES, STILL, Sizes, check_fit, check_input, for_each_axis, slide
+from fad.numpy.protocol.half import in_single
 from fad.numpy.protocol.operands import Array, floats, whole
 from fad.ops.convolution import Convolution, Slide
 from fad.tape import Shape
@@ -108,6 +109,7 @@ def _convolved(
     return y if x.ndim == rank + 2 else y[0]
 
 
+@in_single
 def conv2d(
     x: Array,
     w: Array,
@@ -124,6 +126,7 @@ def conv2d(
     return _convolved(2, floats({"x": x, "w": w}, b=b), stride, padding, dilation, groups)
 
 
+@in_single
 def conv1d(
     input: Array,
     weight: Array,
@@ -138,6 +141,7 @@ def conv1d(
     return _convolved(1, operands, stride, padding, dilation, groups)
 
 
+@in_single
 def conv3d(
     input: Array,
     weight: Array,
@@ -189,6 +193,7 @@ def _transposed(
     return x if b is None else x + b.reshape(len(b), *[1] * rank)
 
 
+@in_single
 def conv_transpose1d(
     input: Array,
     weight: Array,
@@ -204,6 +209,7 @@ def conv_transpose1d(
     return _transposed(1, operands, stride, padding, output_padding, groups, dilation)
 
 
+@in_single
 def conv_transpose2d(
     input: Array,
     weight: Array,

@@ -11,6 +11,7 @@ from fad.api.rules import stop_gradient
 from fad.errors import ArgumentError, IndexingError, ShapeError
 from fad.nn.losses import reduced
 from fad.nn.recurrent import checked_lengths
+from fad.numpy.protocol.half import in_single
 from fad.numpy.protocol.operands import Array, array, check, converted, floats, integers, whole
 from fad.tape import INDEX
 from fad.trace.lifting import has_tracer, lift
@@ -67,6 +68,7 @@ def _log_likelihoods(log_probs: Array, labels: Array, frames: Array, lengths: Ar
     return _log_sum(*ends)
 
 
+@in_single
 def ctc_loss(
     log_probs: Array,
     targets: Array,

@@ -11,6 +11,7 @@ from fad import random
 from fad.api.rules import stop_gradient
 from fad.errors import ArgumentError, IndexingError, ShapeError
 from fad.numpy.protocol.core import axis_number, guarded
+from fad.numpy.protocol.half import in_single
 from fad.numpy.protocol.operands import (
     Array,
     check,
@@ -33,6 +34,7 @@ def check_shapes(shape: Shape, reason: str, **operands: Array) -> None:
             raise ShapeError(f"{name} must have shape {shape} {reason}, not {x.shape}.")
 
 
+@in_single
 def linear(x: Array, w: Array, b: Array = None) -> Array:
     """x @ w.T + b, for `w` of shape (outputs, inputs)."""
     x, w, b = floats({"x": x, "w": w}, b=b)
@@ -105,6 +107,7 @@ def _last_axes(
     return tuple(range(x.ndim - len(shape), x.ndim)), math.prod(shape)
 
 
+@in_single
 def layer_norm(
     x: Array,
     normalized_shape: int | Sequence[int],
@@ -119,6 +122,7 @@ def layer_norm(
         return _normalised(x, *_moments(x, axes, count), weight, bias, eps)
 
 
+@in_single
 def rms_norm(
     input: Array, normalized_shape: int | Sequence[int], weight: Array = None, eps: float | None = None
 ) -> Array:
@@ -130,6 +134,7 @@ def rms_norm(
         return _normalised(x, 0, square, weight, None, float(np.finfo(x.dtype).eps) if eps is None else eps)
 
 
+@in_single
 def group_norm(
     input: Array, num_groups: int, weight: Array = None, bias: Array = None, eps: float = 1e-5
 ) -> Array:
@@ -149,6 +154,7 @@ def group_norm(
         return _normalised(grouped, *moments, weight, bias, eps).reshape(x.shape)
 
 
+@in_single
 def normalize(input: Array, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Array:
     """`input` over its p-norm along `dim`, or over `eps` where that is greater."""
     (x,), order = floats({"input": input}), float(guarded(number(p, "p"), "the order of a norm"))
@@ -161,6 +167,7 @@ def normalize(input: Array, p: float = 2.0, dim: int | Sequence[int] = 1, eps: f
         return x / np.where(norm < least, least, norm)
 
 
+@in_single
 def batch_norm(
     x: Array,
     mean: Array,
@@ -206,6 +213,7 @@ def batch_norm(
     return y, (mean, var)
 
 
+@in_single
 def dropout(x: Array, p: float = 0.5, training: bool = True, *, key: Array) -> Array:
     """In training, zeroes each element with probability `p` and scales the others by 1 / (1 - p)."""
     (x,), keep = floats({"x": x}), 1 - setting(p, "p", 1)

@@ -10,6 +10,7 @@ from fad.errors import ArgumentError, DTypeError, IndexingError, ShapeError
 from fad.nn.activations import below_maximum, log_parts, surprise
 from fad.nn.layers import check_shapes
 from fad.numpy.protocol.core import axis_number, common_shape
+from fad.numpy.protocol.half import in_single
 from fad.numpy.protocol.operands import (
     Array,
     array,
@@ -23,6 +24,7 @@ from fad.numpy.protocol.operands import (
 )
 from fad.ops.softmax import Recycled
 from fad.tape import INDEX
+from fad.tape.dtypes import dtype_kind
 from fad.trace.lifting import has_tracer, lift, wrap
 
 _REDUCTIONS = "mean", "sum", "none"
@@ -44,6 +46,7 @@ def _compared(x: Array, target: Array) -> tuple[Array, Array]:
     return x, target
 
 
+@in_single
 def mse_loss(x: Array, target: Array, *, reduction: str = "mean") -> Array:
     """The squared differences. One of the two may be repeated by broadcasting, but not both."""
     with np.errstate(all="ignore"):
@@ -51,6 +54,7 @@ def mse_loss(x: Array, target: Array, *, reduction: str = "mean") -> Array:
         return reduced(losses, reduction, losses.size)
 
 
+@in_single
 def l1_loss(input: Array, target: Array, *, reduction: str = "mean") -> Array:
     """The absolute differences."""
     with np.errstate(all="ignore"):
@@ -58,6 +62,7 @@ def l1_loss(input: Array, target: Array, *, reduction: str = "mean") -> Array:
         return reduced(losses, reduction, losses.size)
 
 
+@in_single
 def smooth_l1_loss(input: Array, target: Array, *, reduction: str = "mean", beta: float = 1.0) -> Array:
     """d ** 2 / (2 * beta) for differences d within `beta`, and abs(d) - beta / 2 for the others."""
     with np.errstate(all="ignore"):
@@ -67,6 +72,7 @@ def smooth_l1_loss(input: Array, target: Array, *, reduction: str = "mean", beta
         return reduced(losses, reduction, losses.size)
 
 
+@in_single
 def kl_div(input: Array, target: Array, *, reduction: str = "mean", log_target: bool = False) -> Array:
     """target * (log(target) - input), where `input` holds log-probabilities.
 
@@ -83,6 +89,7 @@ def kl_div(input: Array, target: Array, *, reduction: str = "mean", log_target: 
         return reduced(losses, reduction, losses.size)
 
 
+@in_single
 def binary_cross_entropy_with_logits(
     input: Array, target: Array, weight: Array = None, *, reduction: str = "mean", pos_weight: Array = None
 ) -> Array:
@@ -142,6 +149,7 @@ def _picked(values: Array, numbers: Array, axis: int) -> Array:
     return np.squeeze(np.take_along_axis(lift(values) if has_tracer(places) else values, places, axis), axis)
 
 
+@in_single
 def nll_loss(
     input: Array, target: Array, weight: Array = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Array:
@@ -165,6 +173,7 @@ def _mean_surprise(shifted: Array, is_label: Array, own: Array, weight: Array, a
     return (own + level) * np.mean(weight) - np.mean(shifted * weight, axis=axis)
 
 
+@in_single
 def cross_entropy(
     logits: Array,
     labels: Array,
@@ -192,7 +201,7 @@ def cross_entropy(
 
     with np.errstate(all="ignore"):
         shifted = below_maximum(wrap(Recycled(None)(logits.atom)) if has_tracer(logits) else logits, axis)
-        if labels.dtype.kind == "f" and labels.shape == logits.shape:
+        if dtype_kind(labels.dtype) == "f" and labels.shape == logits.shape:
             if ignore_index >= 0:
                 raise ArgumentError("ignore_index applies only to integer labels, not to probabilities.")
             scores, normaliser = log_parts(shifted, (axis,))

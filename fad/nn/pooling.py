@@ -10,6 +10,7 @@ import numpy as np
 
 from fad.errors import ArgumentError
 from fad.nn.windows import STILL, Sizes, check_fit, check_input, for_each_axis, slide
+from fad.numpy.protocol.half import in_single
 from fad.numpy.protocol.operands import Array, converted, floats
 from fad.ops.convolution import Slide
 from fad.ops.pooling import MaxPool, PoolSum, max_pool
@@ -58,6 +59,7 @@ def _maxima(x: Array, rows: Slide, columns: Slide) -> Array:
     )
 
 
+@in_single
 def max_pool2d(
     x: Array, size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, *, ceil_mode: bool = False
 ) -> Array:
@@ -66,6 +68,7 @@ def max_pool2d(
     return _maxima(x, *_windows(x, "max_pool2d", 2, size, stride, padding, ceil_mode))
 
 
+@in_single
 def max_pool1d(
     input: Array,
     kernel_size: Sizes,
@@ -112,6 +115,7 @@ def _means(x: Array, slides: Sequence[Slide], count_include_pad: bool) -> Array:
     return sums / (int(counts[0, 0]) if np.all(counts == counts[0, 0]) else counts.astype(x.dtype))
 
 
+@in_single
 def avg_pool2d(
     x: Array,
     size: Sizes,
@@ -126,6 +130,7 @@ def avg_pool2d(
     return _means(x, _windows(x, "avg_pool2d", 2, size, stride, padding, ceil_mode), count_include_pad)
 
 
+@in_single
 def avg_pool1d(
     input: Array,
     kernel_size: Sizes,

@@ -11,6 +11,7 @@ from fad.api.loops import scan
 from fad.errors import ArgumentError, ShapeError
 from fad.nn.activations import sigmoid
 from fad.nn.layers import check_shapes, linear
+from fad.numpy.protocol.half import in_single
 from fad.numpy.protocol.operands import Array, check, floats, integers
 from fad.trace.lifting import has_tracer, lift
 
@@ -91,6 +92,7 @@ def _gru_cell(given: Array, recalled: Array, h: Array) -> tuple[Array, ...]:
     return (candidate + sigmoid(update_x + update_h) * (h - candidate),)
 
 
+@in_single
 def lstm(
     x: Array,
     state: tuple[Array, Array] | None,
@@ -112,6 +114,7 @@ def lstm(
     return outputs, (h, c)
 
 
+@in_single
 def gru(
     x: Array,
     state: Array,

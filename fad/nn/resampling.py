@@ -10,6 +10,7 @@ import numpy as np
 
 from fad.errors import ArgumentError, ShapeError
 from fad.numpy.protocol.core import guarded
+from fad.numpy.protocol.half import in_single
 from fad.numpy.protocol.operands import Array, array, choice, converted, floats, number, sizes, whole
 from fad.trace.lifting import has_tracer, lift
 
@@ -18,6 +19,7 @@ _AXES = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 _NEAREST = "nearest", "nearest-exact"
 
 
+@in_single
 def pad(input: Array, pad: Sequence[int], mode: str = "constant", value: Array = None) -> Array:
     """`pad` is (before, after) for the last axis, then for the one before it, and so on. A negative amount cuts."""
     x, mode = array(input, "input"), choice(mode, "mode", list(_PAD_MODES))
@@ -70,6 +72,7 @@ def _averaged(x: Array, axis: int, count: int) -> Array:
     return _mixed(x, axis, places, np.broadcast_to(1 / (stops - starts), places.shape), places < stops)
 
 
+@in_single
 def adaptive_avg_pool2d(input: Array, output_size: int | Sequence[int | None]) -> Array:
     """Means over a grid of windows that gives images of `output_size`, in which None keeps a side as it is."""
     (x,) = floats({"input": input})
@@ -143,6 +146,7 @@ def _new_sizes(old: Sequence[int], size: Any, scale_factor: Any) -> list[tuple[i
     return [(math.floor(n * factor), factor) for n, factor in zip(old, factors, strict=True)]
 
 
+@in_single
 def interpolate(
     input: Array,
     size: int | Sequence[int] | None = None,

@@ -4,6 +4,7 @@ from fad.ops import special as special
 from fad.ops import table as table
 from fad.ops.complex import table as complex_table  # noqa: F401
 from fad.ops.contract import contract as contract
+from fad.ops.contract import matrix_product as matrix_product
 from fad.ops.elementwise import cast as cast
 from fad.ops.elementwise import plus as plus
 from fad.ops.elementwise import where as where

@@ -12,7 +12,7 @@ class Annotated(Primitive):
     """Its first input."""
 
     cheap = True
-    takes_complex = True
+    takes_complex = takes_half = True
 
     def result(self, *inputs: Type) -> Type:
         return inputs[0]
@@ -28,7 +28,7 @@ class Annotation(Primitive):
     """It has no result, and counts as an effect so that it stays on the tape."""
 
     foldable = False
-    takes_complex = True
+    takes_complex = takes_half = True
 
     @property
     def has_effect(self) -> bool:

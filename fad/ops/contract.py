@@ -9,14 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from fad.loops.arrays import SHORT, Array, Limits, Lowering
-from fad.loops.exprs import apply
+from fad import config
+from fad.loops.arrays import SHORT, Array, Limits, Lowering, Point
+from fad.loops.exprs import Expr, apply, inside, literal
 from fad.loops.index import Index
 from fad.loops.statements import Routine
 from fad.ops.elementwise import zero_wins
 from fad.ops.movement import move_axis, plus, reshape
 from fad.ops.reduce import Reduce
 from fad.tape import Atom, Maybe, Primitive, Type, full
+from fad.tape.dtypes import BFLOAT16, SINGLE
+
+_WORTH_PAIRING = 32  # each element that is rounded then serves this many terms
 
 
 def swap(x: Atom) -> Atom:
@@ -48,6 +52,7 @@ class Matmul(Routine):
     adds: bool  # to its output
     zero_wins: bool  # as in `Contract`
     by_library: bool = False  # whatever its size
+    is_paired: bool = False  # each element of the operands holds two terms' factors, as bfloat16
     label = "matmul"
 
 
@@ -84,14 +89,19 @@ class Contract(Primitive):
         a, b, *_ = inputs
         total = tangents[2] if len(tangents) > 2 else None
         if tangents[0] is not None:
-            total = _chained(tangents[0], b, total)
-        return total if tangents[1] is None else _chained(a, tangents[1], total)
+            total = self._chained(tangents[0], b, total)
+        return total if tangents[1] is None else self._chained(a, tangents[1], total)
 
     def adjoint(self, i: int, total: Maybe, cotangent: Atom, out: Atom, *inputs: Atom) -> Maybe:
         a, b, *_ = inputs
         if i == 0:
-            return _chained(cotangent, swap(b), total)
-        return _chained(swap(a), cotangent, total) if i == 1 else plus(total, cotangent)
+            return self._chained(cotangent, swap(b), total)
+        return self._chained(swap(a), cotangent, total) if i == 1 else plus(total, cotangent)
+
+    def _chained(self, a: Atom, b: Atom, total: Maybe) -> Atom:
+        """The product of the chain rule."""
+        op = type(self)(zero_wins())
+        return op(a, b) if total is None else op(a, b, total)
 
     def batched(self, size: int, mapped: Sequence[bool], *inputs: Atom) -> Atom:
         a, b, *total = inputs
@@ -115,21 +125,22 @@ class Contract(Primitive):
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:
         a, b, *total = inputs
-        *front, m, k = a.shape
-        n = b.shape[-1]
         if not self.reads_memory(a.type, b.type):
             return self._as_loops(lowering, a, b, *total)
         limits = _limits(lowering, a, b)
         a, b = (lowering.store(x, "an operand of a matrix product") for x in (a, b))
+        return self._as_call(lowering, Matmul(bool(total), self.zero_wins), limits, a, b, *total)
+
+    def _as_call(self, lowering: Lowering, routine: Matmul, limits: Limits, *inputs: Array) -> Array:
+        a, b, *total = inputs
+        *front, m, k = a.shape
         if total and (total[0].region is None or 1 in total[0].strides[-2:]):
             result = lowering.writable(total[0], "a sum of matrix products", a, b)
         else:
             result = lowering.allocate(self.result(a.type, b.type), "the result of a matrix product")
             for start in total:
                 lowering.assign(result, start)
-        lowering.call(
-            Matmul(bool(total), self.zero_wins), (a, b), (result,), 2 * m * n * k, len(front), limits
-        )
+        lowering.call(routine, (a, b), (result,), 2 * m * b.shape[-1] * k, len(front), limits)
         return result
 
     def _as_loops(self, lowering: Lowering, a: Array, b: Array, total: Array | None = None) -> Array:
@@ -155,17 +166,54 @@ class Contract(Primitive):
         return Array(total.shape, apply("add", a.dtype, total.expr, product.expr)) if total else product
 
 
+@dataclass(frozen=True)
+class CoarseContract(Contract):
+    """It may round its operands to bfloat16, and so may its derivatives."""
+
+    def lower(self, lowering: Lowering, *inputs: Array) -> Array:
+        a, b, *total = inputs
+        if not lowering.has_bfloat16 or min(*a.shape[-2:], b.shape[-1]) < _WORTH_PAIRING:
+            return super().lower(lowering, *inputs)
+        *outer, terms, columns = _limits(lowering, a, b)
+        if terms:  # the last pair might hold slack
+            return super().lower(lowering, *inputs)
+        routine = Matmul(bool(total), self.zero_wins, is_paired=True)
+        a, b = _paired(lowering, a, len(a.shape) - 1), _paired(lowering, b, len(b.shape) - 2)
+        return self._as_call(lowering, routine, (*outer, None, columns), a, b, *total)
+
+
+def _paired(lowering: Lowering, x: Array, axis: int) -> Array:
+    """Two halves of an axis, element by element, since the order of the terms is free. It keeps its layout."""
+    x = lowering.store(x, "an operand of a matrix product")
+    length, half = x.shape[axis], (x.shape[axis] + 1) // 2
+
+    def element(at: Point) -> Expr:
+        later = at[axis] + half
+        second = x.at((*at[:axis], later, *at[axis + 1 :]))
+        padded = apply("where", SINGLE, inside(later, length), second, literal(0, SINGLE))
+        return apply("pair", SINGLE, x.at(at), padded, weight=10)
+
+    pairs = Array.of((*x.shape[:axis], half, *x.shape[axis + 1 :]), element).within(x.limits)
+    turned = _transposed if x.strides[-2] == 1 else lambda array: array
+    return turned(lowering.copy(turned(pairs), "an operand of a matrix product, as bfloat16"))
+
+
+def _transposed(x: Array) -> Array:
+    swapped = lambda items: (*items[:-2], *items[:-3:-1])
+    return x.view(swapped(x.shape), swapped).within(swapped(x.limits))
+
+
 def _limits(lowering: Lowering, a: Array, b: Array) -> Limits:
     """For the leading axes, the rows, the terms and the columns."""
     *outer, columns = lowering.limits()
     return *outer, (a.limits and a.limits[-1]) or (b.limits and b.limits[-2]) or None, columns
 
 
-def _chained(a: Atom, b: Atom, total: Maybe) -> Atom:
-    """The product of the chain rule."""
-    op = Contract(zero_wins())
-    return op(a, b) if total is None else op(a, b, total)
-
-
 def contract(a: Atom, b: Atom, total: Maybe = None) -> Atom:
     return Contract()(a, b) if total is None else Contract()(a, b, total)
+
+
+def matrix_product(a: Atom, b: Atom) -> Atom:
+    """One that the user asks for by name, and to which `matmul_precision` therefore applies."""
+    is_coarse = a.dtype in (SINGLE, BFLOAT16) and config.current.get().matmul_precision == "bfloat16"
+    return CoarseContract()(a, b) if is_coarse else contract(a, b)

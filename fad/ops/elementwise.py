@@ -16,6 +16,7 @@ from fad.loops.exprs import apply
 from fad.ops.movement import Broadcast, Rowwise, broadcast
 from fad.ops.movement import plus as plus
 from fad.tape import BOOL, Atom, Const, Maybe, Type, emit, full
+from fad.tape.dtypes import HALVES, SINGLE
 from fad.tape.sizes import Size, as_atom, broadcast_shapes, is_same_shape
 
 Operand = Atom | complex
@@ -71,6 +72,10 @@ class Elementwise(Pointwise):
     @property
     def cheap(self) -> bool:  # type: ignore[override]
         return self.weight < 10
+
+    @property
+    def takes_half(self) -> bool:  # type: ignore[override]
+        return self is where
 
     def __call__(self, *operands: Operand) -> Atom:
         """Numbers take the dtype of the last array, and shapes are broadcast. Floats beside complex numbers join them."""
@@ -155,13 +160,19 @@ def row(
 class Cast(Pointwise):
     dtype: np.dtype
     cheap = True
-    takes_complex = True
+    takes_complex = takes_half = True
 
     def result(self, *inputs: Type) -> Type:
         return Type(inputs[0].shape, self.dtype)
 
     def compute(self, *inputs: Any) -> Any:
         return inputs[0].astype(self.dtype)
+
+    def simplify(self, *inputs: Atom) -> Atom | None:
+        (x,) = inputs
+        if self.dtype in HALVES and x.op == Cast(SINGLE) and x.operands[0].dtype == self.dtype:
+            return x.operands[0]
+        return super().simplify(x)
 
     def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         assert tangents[0] is not None
@@ -172,7 +183,8 @@ class Cast(Pointwise):
         return plus(total, cast(share, inputs[0].dtype))
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:
-        return Array(inputs[0].shape, apply("cast", self.dtype, inputs[0].expr))
+        weight = 4 if self.dtype in HALVES else 1
+        return Array(inputs[0].shape, apply("cast", self.dtype, inputs[0].expr, weight=weight))
 
 
 def cast(x: Atom, dtype: np.dtype) -> Atom:
@@ -184,6 +196,9 @@ def cast(x: Atom, dtype: np.dtype) -> Atom:
             "Take its .real or its abs, or make the destination complex.",
         )
     return x if x.dtype == dtype else Cast(np.dtype(dtype))(x)
+
+
+Atom.operations["cast"] = cast
 
 
 def _known_side(condition: Atom, yes: Atom, no: Atom) -> Atom | None:

@@ -50,7 +50,7 @@ class Fourier(Linear):
     way: Way
     n: int
     axis: int
-    cheap = False
+    cheap = takes_half = False
 
     def result(self, *inputs: Type) -> Type:
         ((shape, dtype),) = inputs

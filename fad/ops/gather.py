@@ -105,6 +105,7 @@ class Scatter(Primitive):
     unique: bool = False
     cheap = True
     overwrites = 0
+    takes_half = True
 
     @property
     def takes_complex(self) -> bool:  # type: ignore[override]

@@ -30,7 +30,7 @@ class Linear(Primitive):
     """Linear in its first input, and not differentiable in any other."""
 
     cheap = True
-    takes_complex = True
+    takes_complex = takes_half = True
 
     def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         assert tangents[0] is not None

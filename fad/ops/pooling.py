@@ -42,6 +42,7 @@ class Pool(Rowwise, Routine):
     rows: Slide
     columns: Slide
     label = "pooling"
+    takes_half = False
 
     def _pooled(self, x: Type) -> Type:
         assert x.shape[-2:] == (self.rows.size, self.columns.size)

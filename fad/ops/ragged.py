@@ -25,6 +25,7 @@ from fad.ops.movement import Linear, broadcast, iota, move_axis, or_zeros, plus,
 from fad.ops.table import add, equal, subtract
 from fad.ops.window import along, concatenate, window
 from fad.tape import BOOL, INDEX, Atom, Maybe, Primitive, Shape, Type, full
+from fad.tape.dtypes import dtype_kind
 
 _T = TypeVar("_T")
 
@@ -33,7 +34,7 @@ def slack(type: Type) -> np.ndarray:
     """An array of values that would show in a result, unless NaNs are being followed to their source."""
     if config.current.get().debug_nans:
         return np.ones(type.shape, type.dtype)
-    kind = type.dtype.kind
+    kind = dtype_kind(type.dtype)
     return np.full(type.shape, np.nan if kind in "fc" else True if kind == "b" else 101, type.dtype)
 
 
@@ -64,7 +65,7 @@ class Sized(Primitive):
     ragged: Axes
 
     cheap = True
-    takes_complex = True
+    takes_complex = takes_half = True
 
     def parts(self, inputs: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T]]:
         """The other inputs, and the lengths."""

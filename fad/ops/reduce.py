@@ -174,6 +174,7 @@ class Cumulate(Primitive):
 
     kind: str
     axis: int
+    takes_half = True  # each step is rounded, as by NumPy
 
     @property
     def takes_complex(self) -> bool:  # type: ignore[override]

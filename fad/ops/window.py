@@ -95,7 +95,7 @@ class Update(Primitive):
     adds: bool
     cheap = True
     overwrites = 0
-    takes_complex = True
+    takes_complex = takes_half = True
 
     def result(self, *inputs: Type) -> Type:
         base, value = inputs
@@ -166,7 +166,7 @@ def update(base: Atom, value: Atom, spans: Sequence[range], adds: bool = False) 
 class Concatenate(Primitive):
     axis: int
     cheap = True
-    takes_complex = True
+    takes_complex = takes_half = True
 
     def places(self, shapes: Sequence[Shape]) -> list[range]:
         """Where each piece goes along the axis."""

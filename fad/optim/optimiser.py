@@ -20,6 +20,8 @@ from fad.optim.groups import by_leaf, checked_decays, checked_rates, decays_by_l
 from fad.optim.state import Origin, State, made_by, origin_of
 from fad.runtime.compiled import Compiled
 from fad.runtime.device.transfer import placed_like
+from fad.tape import Type
+from fad.tape.dtypes import HALVES, SINGLE, working
 from fad.trace.flat import traced
 from fad.trace.lifting import lift, wrap
 from fad.trace.trace import this_trace
@@ -55,6 +57,11 @@ class Rule:
     def for_rows(self) -> Rule:
         """The rule for the rows of a sparse leaf."""
         return self
+
+
+def _of_moments(parameter: Type) -> Type:
+    """Squares of gradients, and small steps of an average, would vanish in a half."""
+    return Type(parameter.shape, working(parameter.dtype))
 
 
 def _weak(value: Any) -> Any:
@@ -101,7 +108,9 @@ class Optimiser:
         mistakes.warn_if_tied(params, dict(zip(types, owned, strict=True)))
         moments: list[Any] = [None] * structure.num_leaves
         for (place, type), is_owned in zip(types.items(), owned, strict=True):
-            moments[place] = tuple(np.zeros(*type) for _ in range(self._rule.moments)) if is_owned else None
+            moments[place] = (
+                tuple(np.zeros(*_of_moments(type)) for _ in range(self._rule.moments)) if is_owned else None
+            )
         origin, steps = Origin(self._rule.name, bool(carry)), np.zeros(len(types) + 1, np.int64)
         return placed_like(made_by(origin, steps, structure.unflatten(moments)), params)
 
@@ -167,7 +176,7 @@ class Optimiser:
             raise TreeError("the optimiser's state does not have the parameters' tree.", _FROM_INIT) from None
         for place, type in types.items():
             own = found[place]
-            expected = [type] * self._rule.moments
+            expected = [_of_moments(type)] * self._rule.moments
             if own is not None and not (
                 isinstance(own, tuple | list) and [traced(x).type for x in own] == expected
             ):
@@ -199,12 +208,15 @@ class Optimiser:
         rule = self._rule.for_rows if isinstance(gradient, RowGradient) else self._rule
 
         def update(g: Any, p: Any, *before: Any) -> tuple[Any, ...]:
+            if p.dtype in HALVES:
+                value, *after = update(g, as_dtype(p, SINGLE), *before)
+                return as_dtype(value, p.dtype), *after
             g = as_dtype(traced(g), p.dtype)
             if p.dtype.kind == "c":  # as in torch, the two parts are parameters of their own
                 real, imag = (update(*(part(x) for x in (g, p, *before))) for part in (np.real, np.imag))
                 return tuple(wrap(from_parts(x.atom, y.atom)) for x, y in zip(real, imag, strict=True))
-            value, after = rule.apply(p, g, before, *settings)
-            return value, *after
+            value, moved = rule.apply(p, g, before, *settings)
+            return value, *moved
 
         old = [p, *map(traced, moments)]
         if isinstance(gradient, RowGradient):

@@ -19,6 +19,7 @@ from fad.runtime.runners import Programs
 from fad.runtime.tracing import Definition, among, trace_call
 from fad.runtime.variant import Variant
 from fad.tape import Atom
+from fad.tape.dtypes import HALVES
 from fad.tape.sizes import Size, as_atom, padded
 from fad.trace.lifting import lift, wrap
 from fad.trace.methods import Opaque
@@ -103,6 +104,11 @@ def as_numba(definition: Definition, args: Sequence[Any], programs: Programs) ->
 
     variant = traced(Attempt(History()))
     _check_stands_alone(variant, len(paths))
+    if any(x.dtype in HALVES for x in (*variant.job.tape.inputs, *variant.job.tape.outputs)):
+        raise UnsupportedError(
+            f"{definition.name} cannot be called from njit code, because numba has no float16 or bfloat16.",
+            "Pass and return float32, and convert inside the function.",
+        )
     parameters: list[embed.Parameter] = []
     for i, arg in enumerate(args):
         if not isinstance(arg, Opaque):  # a method's self

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fad.errors import Source
+from fad.tape.dtypes import dtype_kind
 from fad.tape.sizes import Extent, Size, capacity, reduced
 from fad.trace.inputs import Inputs
 from fad.trace.sizes.symbols import LEAST_CAPACITY, Policy, next_capacity
@@ -20,7 +21,7 @@ _MOST_TRIES = 3  # to let an axis vary that the function then needs exactly
 
 def may_vary(leaf: Any) -> bool:
     """Whether an argument is of a kind that can have a length at run time."""
-    return type(leaf) is np.ndarray and leaf.dtype.kind in "biufc"
+    return type(leaf) is np.ndarray and dtype_kind(leaf.dtype) in "biufc"
 
 
 class ArgumentAxis(NamedTuple):

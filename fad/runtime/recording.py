@@ -21,6 +21,7 @@ from fad.runtime.diagnostics.nans import Watch
 from fad.runtime.typed import Argnums
 from fad.tape import FLOAT, Atom, Maybe, Tape, Var, current, emit
 from fad.tape.builder import close
+from fad.tape.dtypes import dtype_kind
 from fad.tape.sizes import exact, padded
 from fad.trace import steering
 from fad.trace.flat import Flat, traced, with_own_cell
@@ -36,13 +37,13 @@ from fad.transforms.repeated import limit
 def differentiable(argument: Any, what: str) -> Flat:
     """An argument to differentiate by, all of whose numbers must be floats or complex."""
     if type(argument) is int or (
-        isinstance(argument, Tracer) and argument.kind is Kind.NUMBER and argument.dtype.kind in "iuf"
+        isinstance(argument, Tracer) and argument.kind is Kind.NUMBER and dtype_kind(argument.dtype) in "iuf"
     ):
         argument = wrap(ops.cast(lift(argument).atom, FLOAT), Kind.NUMBER)
     tree.refuse_sealed(argument, "cannot differentiate by")
     flat = Flat.of(argument)
     for k, number in enumerate(flat.numbers):
-        if number.dtype.kind not in "fc":
+        if dtype_kind(number.dtype) not in "fc":
             shown = "a Python int" if number.kind is Kind.NUMBER else str(number.type)
             raise DTypeError(
                 f"cannot differentiate by {what}: at {flat.path(k)} it holds {shown}, not floats.",
@@ -211,9 +212,9 @@ def loss_of(has_aux: bool, function: Any) -> Callable[[Any], Any]:
     def check(result: Any) -> Any:
         loss, aux = with_aux(has_aux, function)(result)
         number = traced(loss) if tree.is_numeric(loss) else None
-        if number is not None and number.kind is Kind.NUMBER and number.dtype.kind in "iuf":
+        if number is not None and number.kind is Kind.NUMBER and dtype_kind(number.dtype) in "iuf":
             number = wrap(ops.cast(number.atom, FLOAT), Kind.NUMBER)
-        if number is None or number.size != 1 or number.dtype.kind != "f":
+        if number is None or number.size != 1 or dtype_kind(number.dtype) != "f":
             raise LossError(
                 f"{name_of(function)} must return one float to be differentiated, but it returned {tree.describe(loss)}.",
                 "Is its return statement missing?"

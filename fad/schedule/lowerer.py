@@ -52,9 +52,10 @@ class Lowerer:
         number: Callable[[Any], int],
         parent: Lowerer | None = None,
         stops_early: bool = True,
+        has_bfloat16: bool = False,
     ) -> None:
         """Unless it `stops_early`, loops run to their capacity, and mask what they must not do there."""
-        self.stops_early = stops_early
+        self.stops_early, self.has_bfloat16 = stops_early, has_bfloat16
         self._used: dict[Atom, Lengths] = {}
         self._lengths: dict[Atom, Index | None] = {}  # once computed, as indices that no later store changes
         self.constants, self.number, self._parent = constants, number, parent
@@ -237,7 +238,7 @@ class Lowerer:
     def block(
         self, tape: Tape, inputs: Sequence[Array], targets: Sequence[Array | None]
     ) -> tuple[tuple[Statement, ...], list[Array]]:
-        inner = Lowerer(self.constants, self.number, self, self.stops_early)
+        inner = Lowerer(self.constants, self.number, self, self.stops_early, self.has_bfloat16)
         inner._source = self._source
         body = inner.run(
             tape, inputs, targets, [_buffer(target) for target in targets if target and target.size]

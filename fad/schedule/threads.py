@@ -101,7 +101,8 @@ def threaded_product(call: Call) -> Block:
     count = power_of_two_below(
         min(call.work // _PRODUCT_CHUNK_WORK, extent // _PRODUCT_CHUNK_SIDE, _MOST_COPIES)
     )
-    if count == 1 or (call.work >= LIBRARY_PRODUCT_WORK and not call.limits):
+    assert isinstance(call.routine, Matmul)
+    if count == 1 or (call.work >= LIBRARY_PRODUCT_WORK and not (call.limits or call.routine.is_paired)):
         return (call,)
     length = ceil_div(extent, count)
     length += -length % 16
@@ -152,7 +153,7 @@ def _product_by_depth(call: Call) -> Block:
         own = Region(parts, Index.of(chunk) * pitch, (m, n), (n, 1))
         return (
             Call(
-                Matmul(False, product.zero_wins),
+                dataclasses.replace(product, adds=False),
                 (left, right),
                 (own,),
                 call.work * size // depth,

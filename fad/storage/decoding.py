@@ -24,6 +24,7 @@ from fad.optim.state import Origin, State, made_by, origin_of
 from fad.storage.encoding import HELD, SEEN, container_kind, dotted, fields_of, static
 from fad.storage.files import File
 from fad.tape import Type
+from fad.tape.dtypes import BFLOAT16, dtype_kind
 from fad.trace.copies import fresh
 from fad.trace.leaves import as_host
 from fad.tree import Path
@@ -32,7 +33,7 @@ MAX_FIELDS = 10_000  # over all the classes that are made to stand in for the us
 _SAME = "Pass a `like` with the tree, shapes and dtypes of what was saved."
 _SEEN = {word: code for code, word in SEEN.items()}
 _HELD = {word: code for code, word in HELD.items()}
-_DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bhiqBHIQefdFD"}
+_DTYPES = {np.dtype(code).name: np.dtype(code) for code in (*"?bhiqBHIQefdFD", BFLOAT16)}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -49,7 +50,7 @@ def _check_type(file: File, saved: Any, like: Any, path: Path) -> None:
     found, wanted = _type_of(saved), _type_of(like)
     # A Python number is weakly typed, as where `best = min(best, loss)` starts from inf.
     is_weak = not {type(saved), type(like)}.isdisjoint((int, float, complex))
-    kinds = {found.dtype.kind, wanted.dtype.kind}
+    kinds = {dtype_kind(found.dtype), dtype_kind(wanted.dtype)}
     if found != wanted and not (
         is_weak and found.shape == wanted.shape and (kinds in ({"f"}, {"c"}) or kinds <= {"i", "u"})
     ):
@@ -69,10 +70,16 @@ def _type_of(value: Any) -> Type:
     return Type(array.shape, array.dtype.newbyteorder("="))
 
 
+def _foreign(array: np.ndarray, like: Any) -> np.ndarray:
+    """Another program's bfloat16 becomes float32, unless `like` asks for it as it is."""
+    is_widened = array.dtype == BFLOAT16 and (like is None or _type_of(like).dtype != BFLOAT16)
+    return array.astype(np.float32) if is_widened else array
+
+
 def plain(file: File, like: Any, strict: bool) -> Any:
     """The tensors of a file that fad did not write: as a dict, or in the tree of `like` by their dotted names."""
     if like is None:
-        return {name: file.take(name) for name in sorted(file.unread)}
+        return {name: _foreign(file.take(name), None) for name in sorted(file.unread)}
     leaves, structure = tree.flatten(like)
     paths = structure.paths()
     places = {dotted(paths[place]): place for place, leaf in enumerate(leaves) if tree.is_numeric(leaf)}
@@ -84,7 +91,7 @@ def plain(file: File, like: Any, strict: bool) -> Any:
             "To load those that match, pass strict=False.",
         )
     for name, place in places.items():
-        array = file.take(name) if name in file.unread else fresh(leaves[place])
+        array = _foreign(file.take(name), leaves[place]) if name in file.unread else fresh(leaves[place])
         _check_type(file, array, leaves[place], paths[place])
         leaves[place] = array
     return structure.unflatten(leaves)
@@ -350,8 +357,8 @@ class Decoder:
                 "seen": "nothing" | "skipped" | "taken" as seen,
                 "present": bool(is_present),
                 "tensor": name,
-            } if _is_shape(shape) and dtype in _DTYPES and _DTYPES[dtype].name != "float16":
-                type = Type(tuple(shape), np.dtype(dtype))
+            } if _is_shape(shape) and dtype in _DTYPES:
+                type = Type(tuple(shape), _DTYPES[dtype])
             case _:
                 raise self._invalid(path)
         if like is not None and not isinstance(like, Slot):

@@ -18,6 +18,7 @@ from fad.buffer.layout import Mode
 from fad.buffer.ledger import CARRIED, EMPTY, FRESH, NOTHING, SKIPPED, TAKEN
 from fad.errors import DTypeError
 from fad.optim.state import Origin, State, origin_of
+from fad.tape.dtypes import dtype_kind
 from fad.trace.leaves import as_host
 from fad.tree import Path
 
@@ -62,7 +63,7 @@ def static(value: Any, path: Path) -> Any:
             return {"kind": "mode", "value": value.value}
         case enum.Enum():
             return {"kind": "enum", "class": type(value).__name__, "name": value.name}
-        case np.generic() if value.dtype.kind in "biufcSU":
+        case np.generic() if dtype_kind(value.dtype) in "biufcSU":
             return static(value.item(), path)
         case None | bool() | str() | int():
             return value
@@ -74,7 +75,7 @@ def static(value: Any, path: Path) -> Any:
             return {"kind": "bytes", "value": value.hex()}
         case pathlib.PurePath():
             return {"kind": "path", "value": str(value)}
-        case np.dtype() if value.kind in "biufc":
+        case np.dtype() if dtype_kind(value) in "biufc":
             return {"kind": "dtype", "value": value.name}
         case tuple():
             return {"kind": "tuple", "items": [static(item, path) for item in value]}
@@ -123,8 +124,7 @@ class Encoder:
     def _leaf(self, value: Any, path: Path) -> Any:
         if not tree.is_numeric(value) or type(value) in (int, float, complex):
             return static(value, path)
-        if type(value) not in (np.ndarray, np.float16) or value.dtype.name != "float16":
-            value = as_host(value, f"the leaf at {tree.show_path(path)}")
+        value = as_host(value, f"the leaf at {tree.show_path(path)}")
         kind = "scalar" if isinstance(value, np.generic) else "array"
         return {"kind": kind, "tensor": self._tensor(value, path)}
 

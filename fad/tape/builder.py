@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fad.errors import EscapedTracerError, Source, UnsupportedDTypeError, UnsupportedError, user_source
+from fad.tape.dtypes import HALVES, working
 from fad.tape.sizes import exact, varies
 from fad.tape.types import Atom, Const, Equation, Tape, Type, Var, constant, full
 
@@ -66,6 +67,10 @@ class Builder:
                 "Apply it to their real or imaginary parts.",
             )
         types = op.infer(*[atom.type for atom in inputs])
+        if not op.takes_half and any(atom.type.dtype in HALVES for atom in inputs):
+            cast = Atom.operations["cast"]
+            wide = self.emit(op, [cast(atom, working(atom.dtype)) for atom in inputs])
+            return tuple(cast(atom, type.dtype) for atom, type in zip(wide, types, strict=True))
         if op.foldable and types and not any(type.size for type in types):
             return tuple(full(type, 0) for type in types)
         simpler = op.simplify(*inputs)

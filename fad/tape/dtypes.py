@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from fad.errors import UnsupportedDTypeError
 
 BOOL, INDEX, FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
 COMPLEX = np.dtype(np.complex128)
+SINGLE, FLOAT16, BFLOAT16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+HALVES = frozenset({FLOAT16, BFLOAT16})  # only stored and moved: all arithmetic on them is float32's
 NUMBERS = (bool, int, float, complex)  # Python's own, each able to stand for those before it
 
 
@@ -23,7 +26,9 @@ TABLE: dict[np.dtype, Row] = {
     BOOL: Row(bool, INDEX),
     **{np.dtype(f"int{bits}"): Row(int, INDEX) for bits in (8, 16, 32, 64)},
     **{np.dtype(f"uint{bits}"): Row(int, np.dtype(np.uint64)) for bits in (8, 16, 32, 64)},
-    np.dtype(np.float32): Row(float, np.dtype(np.float32)),
+    FLOAT16: Row(float, FLOAT16),
+    BFLOAT16: Row(float, BFLOAT16),
+    SINGLE: Row(float, SINGLE),
     FLOAT: Row(float, FLOAT),
     np.dtype(np.complex64): Row(complex, np.dtype(np.complex64)),
     COMPLEX: Row(complex, COMPLEX),
@@ -42,9 +47,19 @@ def checked_dtype(dtype: Any, what: str = "an array") -> np.dtype:
     if dtype not in _CANONICAL:
         raise UnsupportedDTypeError(
             f"{what} has dtype {dtype.name}, which fad does not support.",
-            "fad computes in float64, float32, complex128, complex64, the integer types and bool.",
+            "fad computes in float64, float32, float16, bfloat16, complex128, complex64, the integer types and bool.",
         )
     return _CANONICAL[dtype]
+
+
+def dtype_kind(dtype: np.dtype) -> str:
+    """`dtype.kind`, but "f" for bfloat16 too, which NumPy files under raw bytes."""
+    return "f" if dtype.type is ml_dtypes.bfloat16 else dtype.kind
+
+
+def working(dtype: np.dtype) -> np.dtype:
+    """The dtype that the arithmetic of this one is done in."""
+    return SINGLE if dtype in HALVES else dtype
 
 
 def yields_to(own: np.dtype, other: np.dtype) -> bool:

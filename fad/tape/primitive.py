@@ -36,6 +36,7 @@ class Primitive:
     overwrites: int | None = None  # the input whose memory its result takes, if it can
     cheap = False  # a loop's reverse sweep computes it again rather than stores it
     takes_complex = False  # its rules hold for complex inputs: see fad.ops.complex
+    takes_half = False  # otherwise it is emitted on float32, and its results are rounded
 
     @property
     def name(self) -> str:

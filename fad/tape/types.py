@@ -13,6 +13,7 @@ import numpy as np
 
 from fad.errors import Source
 from fad.tape.caching import cached_property
+from fad.tape.dtypes import BFLOAT16, dtype_kind
 
 if TYPE_CHECKING:
     from fad.tape.primitive import Primitive
@@ -93,7 +94,7 @@ class Atom(Typed):
 
     @property
     def is_float(self) -> bool:
-        return self.type.dtype.kind == "f"
+        return dtype_kind(self.type.dtype) == "f"
 
     @property
     def is_complex(self) -> bool:
@@ -102,7 +103,7 @@ class Atom(Typed):
     @property
     def is_inexact(self) -> bool:
         """Whether it can have a derivative."""
-        return self.type.dtype.kind in "fc"
+        return dtype_kind(self.type.dtype) in "fc"
 
     @property
     def op(self) -> Primitive | None:
@@ -195,7 +196,9 @@ def full(type: Type, number: Any) -> Const:
 def constant(value: Any) -> Const:
     """A constant with a copy of `value`."""
     dtype = np.asarray(value).dtype
-    data = np.array(value, np.dtype(f"{dtype.kind}{dtype.itemsize}"), order="C")
+    data = np.array(
+        value, dtype if dtype == BFLOAT16 else np.dtype(f"{dtype.kind}{dtype.itemsize}"), order="C"
+    )
     if data.size == 0:
         return full(Type(data.shape, data.dtype), 0)
     bits = data.reshape(-1).view(f"u{min(data.itemsize, 8)}").reshape(data.size, -1)

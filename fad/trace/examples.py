@@ -8,6 +8,7 @@ import numpy as np
 
 from fad.ops.check import Failed
 from fad.tape import Atom, Type, Var
+from fad.tape.dtypes import dtype_kind
 from fad.trace.demand import OnDemand
 from fad.trace.trace import this_trace
 
@@ -50,7 +51,7 @@ def _unknown_inputs(atoms: Sequence[Atom], known: OnDemand) -> list[Var]:
 def _harmless(type: Type) -> np.ndarray:
     """Positive floats, in matrices that are positive definite."""
     shape = (0,) * len(type.shape) if type.is_dynamic else type.shape
-    if type.dtype.kind not in "fc":
+    if dtype_kind(type.dtype) not in "fc":
         return np.zeros(shape, type.dtype)
     is_square = len(shape) >= 2 and shape[-1] == shape[-2]
     return np.asarray(np.full(shape, 0.5) + (np.eye(shape[-1]) if is_square else 0), type.dtype)

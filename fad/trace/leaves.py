@@ -11,7 +11,7 @@ import numpy as np
 
 from fad.errors import DTypeError, RangeError, user_source, warn_gradient
 from fad.tape import INDEX, Type
-from fad.tape.dtypes import checked_dtype
+from fad.tape.dtypes import BFLOAT16, checked_dtype
 from fad.trace.tracer import Kind, Tracer
 
 _ARITHMETIC = (
@@ -48,6 +48,16 @@ def is_on_gpu(leaf: Any) -> bool:
     return hasattr(kind, "__cuda_array_interface__")
 
 
+def from_dlpack(array: Any) -> np.ndarray:
+    """NumPy's own refuses bfloat16, so that is read through its bits, or as JAX hands it out."""
+    match str(getattr(array, "dtype", "")):
+        case "torch.bfloat16":
+            return np.from_dlpack(array.view(sys.modules["torch"].int16)).view(BFLOAT16)
+        case "bfloat16":
+            return np.asarray(array)
+    return np.from_dlpack(array)
+
+
 def as_host(leaf: Any, what: str = "an argument") -> Any:
     """A numeric leaf as a Python number, a NumPy scalar or a plain ndarray: a view, or a copy from a GPU."""
     kind = type(leaf)
@@ -68,7 +78,7 @@ def as_host(leaf: Any, what: str = "an argument") -> Any:
         if hasattr(leaf, "resolve_neg"):  # torch's DLPack export ignores a pending change of sign
             leaf = leaf.resolve_neg().resolve_conj()
         try:
-            leaf = np.from_dlpack(leaf.detach() if hasattr(leaf, "detach") else leaf)
+            leaf = from_dlpack(leaf.detach() if hasattr(leaf, "detach") else leaf)
         except (BufferError, RuntimeError, TypeError) as error:
             shown = f"a {kind.__name__} of {getattr(leaf, 'dtype', 'unknown dtype')}"
             raise DTypeError(f"{what} is {shown} that NumPy cannot read: {error}") from None

@@ -17,7 +17,7 @@ from fad.errors import (
 )
 from fad.loops.index import row_major
 from fad.tape import Atom, Type, constant, full
-from fad.tape.dtypes import NUMBERS, promote
+from fad.tape.dtypes import NUMBERS, dtype_kind, promote
 from fad.tape.sizes import Size, agree, capacity
 from fad.trace.leaves import as_host, kind_of
 from fad.trace.sizes.symbols import Sizes
@@ -148,9 +148,9 @@ def is_weak(x: Array) -> bool:
 
 def convert(x: Array, dtype: np.dtype) -> Atom:
     """`x` in another dtype. As in NumPy, a Python int has to fit."""
-    if type(x) is int and dtype.kind in "fc":
+    if type(x) is int and dtype_kind(dtype) in "fc":
         x = float(x)
-    if type(x) is float and dtype.kind == "f":
+    if type(x) is float and dtype_kind(dtype) == "f":
         return full(Type((), dtype), x)
     value = atom(x)
     if is_weak(x) and value.dtype.kind in "iu" and dtype.kind in "iu" and dtype != value.dtype:

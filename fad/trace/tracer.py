@@ -21,6 +21,7 @@ from fad import versions
 from fad.errors import DTypeError, UnsupportedAttributeError, UnsupportedError
 from fad.ops import table
 from fad.tape import Atom, Shape, Type
+from fad.tape.dtypes import dtype_kind
 from fad.tape.sizes import Ragged, capacities, settled, varies
 from fad.tape.types import Typed
 from fad.trace.decisions import decision
@@ -178,7 +179,11 @@ class Tracer(Typed):
     def __index__(self) -> int:
         if self.undecided:
             return operator.index(self.decided())
-        if self.shape or self.dtype.kind in "fc" or (self.dtype == bool and self.kind is not Kind.NUMBER):
+        if (
+            self.shape
+            or dtype_kind(self.dtype) in "fc"
+            or (self.dtype == bool and self.kind is not Kind.NUMBER)
+        ):
             raise DTypeError(f"a {self.type} cannot be used as an integer.")
         return int(this_trace().assume(self.atom, "an integer"))
 

@@ -164,7 +164,7 @@ MISTAKES = [  # each is given images of shape (2, 3, 5, 5)
     (lambda x: nn.conv2d(x, W, padding=2**40), fad.ShapeError, "at most"),
     (lambda x: nn.conv2d(x, W, padding="full"), fad.ArgumentError, "'full'"),
     (lambda x: nn.conv2d(x, W, stride=2, padding="same"), fad.ArgumentError, "stride of 1"),
-    (lambda x: nn.conv2d(x, W.astype(np.float16)), fad.DTypeError, "float16"),
+    (lambda x: nn.conv2d(x, W.astype(np.complex64)), fad.DTypeError, "complex64"),
     (lambda x: nn.max_pool2d(x, 6), fad.ShapeError, "spans 6x6"),
     (lambda x: nn.avg_pool2d(x, 3, padding=2), fad.ArgumentError, "at most half"),
     (lambda x: nn.linear(x, np.ones((5, 2))), fad.ShapeError, r"\(outputs, inputs\)"),

@@ -225,7 +225,7 @@ def swallowing(x):
         (lambda: fad.jit(lambda x: x.sum(axis=1))(X), np.exceptions.AxisError, "axis 1"),
         (lambda: fad.tree.map(np.add, {"a": [1]}, {"a": [1, 2]}), ValueError, r"\['a'\].*list of 2"),
         (lambda: fad.jit(np.sum)({"z": X.astype("m8[s]")}), TypeError, r"\['z'\].*timedelta"),
-        (lambda: fad.jit(np.sum)(X.astype(np.float16)), TypeError, "float16"),
+        (lambda: fad.jit(np.sum)(np.ones(2, "M8[s]")), TypeError, "datetime64"),
         (lambda: fad.jit(lambda n: n + 1)(2**63), OverflowError, "int64"),
         (lambda: fad.jit(lambda n: n * n)(2**40), OverflowError, "int64"),
         (lambda: fad.jit(lambda c: 1 / c)(0.0), ZeroDivisionError, "zero"),

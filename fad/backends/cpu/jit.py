@@ -19,6 +19,7 @@ from numba.core.codegen import JITCodeLibrary, JITCPUCodegen, get_host_cpu_featu
 from numba.core.compiler_lock import global_compiler_lock
 
 from fad.backends import signals
+from fad.backends.llvm import half
 
 # A child must not inherit LLVM from the middle of another thread's compile.
 if hasattr(os, "register_at_fork"):
@@ -49,6 +50,8 @@ class Target:
     vector_bytes: int
     vector_registers: int
     fused_multiply_add: bool
+    converts_float16: bool
+    bfloat16_products: bool
 
 
 @functools.cache
@@ -59,7 +62,8 @@ def target() -> Target:
     has = set(features.split(","))
     x86 = binding.get_process_triple().startswith("x86")
     width = 64 if "+avx512f" in has else 32 if "+avx" in has else 16
-    return Target(cpu, features, width, 16 if x86 and width < 64 else 32, "+fma" in has or not x86)
+    halves = {"+f16c", "+avx"} <= has or "+neon" in has, {"+avx512bf16", "+avx512vl", "+avx512f"} <= has
+    return Target(cpu, features, width, 16 if x86 and width < 64 else 32, "+fma" in has or not x86, *halves)
 
 
 class _Library(JITCodeLibrary):
@@ -103,7 +107,7 @@ class Code:
 
 
 def new_module() -> ir.Module:
-    module = ir.Module("fad")
+    module = (half.Module if target().converts_float16 else ir.Module)("fad")
     module.triple = binding.get_process_triple()
     return module
 

@@ -9,6 +9,7 @@ from llvmlite import ir
 
 from fad.backends import llvm
 from fad.backends.cpu import simd, special
+from fad.backends.cpu.gemm.pairs import pair
 from fad.backends.cpu.vector_math import INLINE
 from fad.backends.llvm import scalars
 from fad.backends.llvm.arithmetic import sum_of_products
@@ -27,6 +28,8 @@ class Scalars(scalars.Scalars):
             return llvm.intrinsic(b, _INTRINSICS[name], *x)
         if name == "strong_dot":
             return _strong_dot(b, *x)
+        if name == "pair":
+            return pair(b, *x)
         if op := Library.named(name):
             return special.emit(b, op, *x)
         emit = INLINE.get(name) or functools.partial(_library, name)

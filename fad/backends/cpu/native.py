@@ -21,6 +21,7 @@ from fad.backends.failure import Failure
 from fad.schedule.cpu.pipeline import cpu_program
 from fad.schedule.job import Job
 from fad.tape import Type
+from fad.tape.dtypes import dtype_kind
 from fad.trace.tracer import Kind
 
 _INT_AND_FLOAT = ctypes.create_string_buffer(b"Ld")
@@ -60,7 +61,7 @@ class Native:
 
 
 def compile_job(job: Job) -> Native:
-    program = cpu_program(job)
+    program = cpu_program(job, has_bfloat16=jit.target().bfloat16_products)
     return Native.compile(codegen.generate(program), program.scratch_bytes)
 
 
@@ -119,7 +120,7 @@ def as_function(
 
     def record(type: Type, kind: Kind, home: int | None = None, flags: int = 0, data: int = 0) -> list[int]:
         shape = np.array(type.shape, np.intp)
-        number = {"f": float, "c": complex}.get(type.dtype.kind, int)
+        number = {"f": float, "c": complex}.get(dtype_kind(type.dtype), int)
         python_type = {Kind.ARRAY: np.ndarray, Kind.SCALAR: type.dtype.type, Kind.NUMBER: number}[kind]
         kept.extend([shape, type.dtype])
         fields = {

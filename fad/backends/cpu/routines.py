@@ -40,11 +40,15 @@ def _matmul(op: Matmul, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value
     (m, k), n = left.shape, right.shape[1]
     strides = [(region.strides[0], region.strides[1]) for region in (left, right, result)]
     dtype = result.buffer.dtype
-    product = gemm.Product(m, n, k, dtype, strides[0], strides[1], strides[2], op.adds, op.zero_wins)
+    product = gemm.Product(
+        m, n, k, dtype, strides[0], strides[1], strides[2], op.adds, op.zero_wins, is_paired=op.is_paired
+    )
     if call.limits:
         gemm.emit(b, dataclasses.replace(product, ragged=tuple(map(bool, call.limits))), *pointers)
         return
-    is_large = (call.work >= LIBRARY_PRODUCT_WORK or op.by_library) and blas.fits(product)
+    is_large = (
+        (call.work >= LIBRARY_PRODUCT_WORK or op.by_library) and not op.is_paired and blas.fits(product)
+    )
     if is_large and product.zero_wins:
         _library_if_finite(b, product, *pointers)
     else:

@@ -121,7 +121,7 @@ class _Body(maths.Scalars):
             )
         match store.combine, store.value:
             case "add", Apply(name="multiply" | "strong_multiply" as name, operands=factors) if (
-                dtype.kind == "f"
+                dtype.kind == "f" and dtype.itemsize >= 4
             ):
                 terms = llvm.spread(b, [*map(self.value, factors), before])
                 return (

@@ -32,15 +32,20 @@ def has_non_finite(b: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     return llvm.any_nan(b, b.fsub(vector, vector))
 
 
-def summed(b: ir.IRBuilder, sums: Callable[[MultiplyAdd], Tile], zero_wins: bool) -> Tile:
+def summed(
+    b: ir.IRBuilder,
+    sums: Callable[[MultiplyAdd], Tile],
+    zero_wins: bool,
+    ways: tuple[MultiplyAdd, MultiplyAdd] = (multiply_add, strong_multiply_add),
+) -> Tile:
     """A register tile, each of whose terms is a factor for its row times a factor for its column.
 
     A factor that is not finite spoils a whole row or column, so the first of each tell whether to sum again.
     """
-    tile = sums(multiply_add)
+    tile = sums(ways[0])
     if not zero_wins:
         return tile
     spoilt = has_non_finite(b, functools.reduce(b.fadd, [*tile[0], *(row[0] for row in tile[1:])]))
     flat = lambda tile: [value for row in tile for value in row]
-    merged = iter(llvm.replaced_if(b, spoilt, flat(tile), lambda: flat(sums(strong_multiply_add))))
+    merged = iter(llvm.replaced_if(b, spoilt, flat(tile), lambda: flat(sums(ways[1]))))
     return [[next(merged) for _ in row] for row in tile]

@@ -62,7 +62,7 @@ def shuffled(b: ir.IRBuilder, x: ir.Value, members: ir.Value, distance: int) -> 
 def accumulate_atomically(
     b: ir.IRBuilder, combine: str, dtype: np.dtype, place: ir.Value, x: ir.Value
 ) -> None:
-    if combine == "add" and dtype.kind == "f":
+    if combine == "add" and dtype.kind == "f" and dtype.itemsize >= 4:
         name = f"f{8 * dtype.itemsize}"
         llvm.call(b, f"llvm.nvvm.atomic.load.add.{name}.p0{name}", x.type, place, x)
     elif combine != "multiply" and dtype.kind in "iu" and dtype.itemsize >= 4:

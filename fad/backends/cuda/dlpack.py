@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fad.backends.cpython import capsule_address, capsule_name
+from fad.tape.dtypes import BFLOAT16
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
+_BFLOAT = 4
 _READ_ONLY = 1
 
 
@@ -60,11 +62,12 @@ def described(capsule: Any) -> Described:
     """The capsule stays unconsumed, so the memory is valid for as long as it lives."""
     tensor, is_writable = _opened(capsule)
     is_known = tensor.code in _KINDS and tensor.lanes == 1 and tensor.bits % 8 == 0
+    dtype = np.dtype(f"{_KINDS[tensor.code]}{tensor.bits // 8}") if is_known else None
     return Described(
         tensor.data + tensor.byte_offset,
         tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else (),
         tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
-        np.dtype(f"{_KINDS[tensor.code]}{tensor.bits // 8}") if is_known else None,
+        BFLOAT16 if (tensor.code, tensor.bits, tensor.lanes) == (_BFLOAT, 16, 1) else dtype,
         is_writable,
     )
 
@@ -83,9 +86,18 @@ def _mark_copied(capsule: Any, max_version: Any) -> None:
         _Versioned.from_address(ctypes.addressof(tensor) - _Versioned.tensor.offset).flags |= _IS_COPIED
 
 
+def _capsule(array: np.ndarray, max_version: Any) -> Any:
+    """NumPy exports no bfloat16, so it exports the bits, and the capsule is relabelled."""
+    if array.dtype.kind != "V":
+        return array.__dlpack__(max_version=max_version)
+    capsule = array.view(np.uint16).__dlpack__(max_version=max_version)
+    _opened(capsule)[0].code = _BFLOAT
+    return capsule
+
+
 def capsule_of_copy(copy: np.ndarray, max_version: Any) -> Any:
     """For a copy on the host, which is the consumer's alone."""
-    capsule = copy.__dlpack__(max_version=max_version)
+    capsule = _capsule(copy, max_version)
     _mark_copied(capsule, max_version)
     return capsule
 
@@ -94,7 +106,7 @@ def capsule_for(
     interface: dict[str, Any], owner: Any, device: tuple[int, int], max_version: Any, is_copy: bool
 ) -> Any:
     """NumPy makes it, from an array over the device's addresses that is never read, and so supplies its deleter."""
-    capsule = np.asarray(_Memory(interface, owner)).__dlpack__(max_version=max_version)
+    capsule = _capsule(np.asarray(_Memory(interface, owner)), max_version)
     tensor, _ = _opened(capsule)
     tensor.device_type, tensor.device_number = device
     if 0 in interface["shape"]:

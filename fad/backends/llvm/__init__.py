@@ -16,8 +16,8 @@ BYTES = I8.as_pointer()
 
 
 def memory_type(dtype: np.dtype) -> ir.Type:
-    """The type of an array element. A bool is a byte in memory and a bit in a register."""
-    if dtype.kind == "f":
+    """The type of an array element. A bool is a byte in memory and a bit in a register, and a half is its bits."""
+    if dtype.kind == "f" and dtype.itemsize > 2:
         return F32 if dtype.itemsize == 4 else F64
     return ir.IntType(8 * dtype.itemsize)
 

@@ -13,7 +13,8 @@ import numpy as np
 from llvmlite import ir
 
 from fad.backends import llvm
-from fad.backends.llvm import I1, I64, constant, lanes, widened
+from fad.backends.llvm import I1, I64, constant, half, lanes, widened
+from fad.tape.dtypes import FLOAT, HALVES, SINGLE
 
 _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
@@ -40,6 +41,8 @@ def register_type(dtype: np.dtype) -> ir.Type:
 
 
 def number(value: float, dtype: np.dtype, count: int = 0) -> ir.Value:
+    if dtype in HALVES:
+        return constant(widened(half.I16, count), int(np.array(value, dtype).view(np.int16)))
     return constant(widened(register_type(dtype), count), value if dtype.kind == "f" else int(value))
 
 
@@ -53,6 +56,9 @@ def operate(b: ir.IRBuilder, name: str, dtype: np.dtype, *operands: ir.Value) ->
     x = llvm.spread(b, operands)
     if name == "where":
         return b.select(operands[0], *x[1:])
+    if dtype in HALVES:  # only the steps of an accumulation come here
+        wide = (half.to_single(b, operand, dtype) for operand in x)
+        return half.rounded(b, _on_floats(b, name, *wide), dtype)
     if name in _COMPARISONS:
         compare = {"f": b.fcmp_unordered if name == "not_equal" else b.fcmp_ordered, "i": b.icmp_signed}
         return compare.get(dtype.kind, b.icmp_unsigned)(_COMPARISONS[name], *x)
@@ -120,6 +126,11 @@ def cast(b: ir.IRBuilder, x: ir.Value, source: np.dtype, target: np.dtype) -> ir
     kind = widened(register_type(target), lanes(x))
     if source == target:
         return x
+    if source in HALVES:
+        return cast(b, half.to_single(b, x, source), SINGLE, target)
+    if target in HALVES:
+        is_exact = source == SINGLE or source.itemsize <= 2
+        return half.rounded(b, cast(b, x, source, SINGLE if is_exact else FLOAT), target)
     if target.kind == "b":
         return operate(b, "not_equal", source, x, number(0, source))
     if target.kind == "f" and source.kind == "f":

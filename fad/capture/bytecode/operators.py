@@ -29,6 +29,7 @@ from fad.capture.state.watcher import Watcher
 from fad.errors import UnsupportedError
 from fad.numpy.protocol.operators import UFUNCS
 from fad.numpy.protocol.undecided import decided
+from fad.tape.dtypes import dtype_kind
 from fad.trace.lifting import has_tracer, lift
 from fad.trace.tracer import Kind, Tracer
 
@@ -79,7 +80,7 @@ def binary(watcher: Watcher, stem: str, a: Any, b: Any) -> Any:
                 return untraced.evaluate(watcher, operation, ((a, b), {}), True, [])
         result = operation(a, b)
         return result if result is a else canonical(result)
-    if {type(a), type(b)} == {Tracer, Fraction} and (a if type(a) is Tracer else b).dtype.kind == "f":
+    if {type(a), type(b)} == {Tracer, Fraction} and dtype_kind((a if type(a) is Tracer else b).dtype) == "f":
         return operation(*(float(x) if type(x) is Fraction else x for x in (a, b)))
     if _takes_as_array(stem, a, b) or _takes_as_array(stem, b, a):
         return operation(a, b)
@@ -155,7 +156,7 @@ def load_item(watcher: Watcher, container: Any, key: Any, site: Site | None = No
             raise KeyError(key)
         container, kind = container.whole(), type(container.real)
     if kind is np.ndarray and any(type(item) is Tracer for item in inside(key)):
-        is_constant = container.dtype.kind not in "biufc"
+        is_constant = dtype_kind(container.dtype) not in "biufc"
         container, key = (container, mapped(_index, key)) if is_constant else (lift(container), key)
     elif kind in (list, tuple) and type(key) is Tracer and key.atom.depth > 0:
         return tables.picked(watcher, container, key) if scope() else _pick(container, key)

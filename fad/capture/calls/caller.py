@@ -27,6 +27,7 @@ from fad.capture.state.kinds import MISSING, class_entry, is_compiled
 from fad.capture.state.origins import Origin
 from fad.capture.state.values import canonical, inside, mapped
 from fad.capture.state.watcher import Watcher
+from fad.tape.dtypes import dtype_kind
 from fad.trace.lifting import lift
 from fad.trace.trace import suspended
 from fad.trace.tracer import FUNCTIONS, Tracer
@@ -162,7 +163,7 @@ class Caller(Watcher):
 
     def _builtin_method(self, method: Any, bound: Any) -> Any:
         name = method.__name__
-        if type(bound) is np.ndarray and name == "dot" and bound.dtype.kind in "biufc":
+        if type(bound) is np.ndarray and name == "dot" and dtype_kind(bound.dtype) in "biufc":
             return functools.partial(libraries.call, self, Member(name, True), lift(bound))
         for base in type(bound).__mro__:
             unbound: Any = vars(base).get(name)

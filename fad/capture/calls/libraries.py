@@ -27,6 +27,7 @@ from fad.capture.state.watcher import Watcher
 from fad.errors import DTypeError, FadError, UnsupportedError, logging_refusals
 from fad.numpy import lookup
 from fad.numpy.protocol import undecided
+from fad.tape.dtypes import dtype_kind
 from fad.tape.types import Typed
 from fad.trace.tracer import ATTRIBUTES, FUNCTIONS, REWRITE, UFUNC_METHODS, Tracer
 
@@ -170,7 +171,7 @@ def _refusal(function: Any, first: FadError, by_form: bool) -> FadError:
 
 
 def _is_float(value: Any) -> bool:
-    return type(value) is not Tracer or value.dtype.kind == "f"
+    return type(value) is not Tracer or dtype_kind(value.dtype) == "f"
 
 
 def _is_distribution(value: Any) -> bool:

@@ -16,6 +16,7 @@ from fad.capture.state.watcher import Watcher
 from fad.errors import ShapeError, Source, UnsupportedError, user_source
 from fad.ops.check import Check
 from fad.tape import BOOL, Atom, Type, current, emit
+from fad.tape.dtypes import dtype_kind
 from fad.tape.sizes import exact
 from fad.trace.examples import examples
 from fad.trace.flat import Flat
@@ -72,7 +73,7 @@ class Layout:
         def fit(own: Any, new: Any) -> bool:
             if type(own) is not _Number or type(new) is not _Number:
                 return static_key(own) == static_key(new)
-            is_number = new.kind is Kind.NUMBER and own.type.dtype.kind in "fc"  # as in `return 0`
+            is_number = new.kind is Kind.NUMBER and dtype_kind(own.type.dtype) in "fc"  # as in `return 0`
             is_alike = new.type.dtype == own.type.dtype or (is_number and new.type.dtype.kind != "c")
             return own.type.shape == new.type.shape and is_alike
 

@@ -44,7 +44,7 @@ from fad.numpy.arrays.shapes import with_layout
 from fad.numpy.protocol import numbers, undecided
 from fad.numpy.protocol.operators import is_stand_in
 from fad.tape import FLOAT
-from fad.tape.dtypes import is_supported
+from fad.tape.dtypes import dtype_kind, is_supported
 from fad.tape.sizes import capacity
 from fad.trace.lifting import is_ordered, is_row, is_weak, lift, wrap
 from fad.trace.trace import suspended
@@ -261,7 +261,11 @@ def _sum(watcher: Watcher, items: Any, /, start: Any = 0) -> Any:
         type(items) in (Tracer, list)
         and (capacity(items.shape[0]) if type(items) is Tracer and items.ndim else len(items)) > SHORT
     )
-    if is_long and (type(items) is Tracer or is_row(items[-1])) and (whole := lift(items)).dtype.kind in "fc":
+    if (
+        is_long
+        and (type(items) is Tracer or is_row(items[-1]))
+        and dtype_kind((whole := lift(items)).dtype) in "fc"
+    ):
         total = canonical(FUNCTIONS[np.sum](whole, axis=0))
         is_python = type(items) is list and all(map(is_weak, items))
         return operators.binary(watcher, "add", start, numbers.number(total.atom) if is_python else total)

@@ -16,6 +16,7 @@ from fad.capture.state.watcher import Watcher
 from fad.errors import DivisionError, RangeError, UnsupportedError
 from fad.ops import table
 from fad.tape import INDEX
+from fad.tape.dtypes import BFLOAT16, dtype_kind
 from fad.trace.lifting import convert, is_weak, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import Kind, Tracer
@@ -39,7 +40,7 @@ def note_mixed(watcher: Watcher, stem: str, a: Any, b: Any, result: Any) -> Any:
         if type(result) is Tracer:
             mixed.add(result.cell.value)
     elif any(
-        not is_weak(x) and x.dtype.kind in "fc" and x.dtype.itemsize < 8 * (1 + (x.dtype.kind == "c"))
+        not is_weak(x) and dtype_kind(x.dtype) in "fc" and x.dtype.itemsize < 8 * (1 + (x.dtype.kind == "c"))
         for x in (a, b)
     ):
         raise UnsupportedError("the dtype of a result depends on whether a number is Python's or NumPy's.")
@@ -50,7 +51,7 @@ def extreme(watcher: Watcher, beats: Callable[[Any, Any], Any], items: Sequence[
     """`min` or `max` of numbers, some of which differ between steps. None for any other items."""
     is_number = lambda x: (
         type(x) in (int, float, bool)
-        or isinstance(x, np.number)
+        or isinstance(x, np.number | BFLOAT16.type)
         or (type(x) is Tracer and x.kind is not Kind.ARRAY)
     )
     if not all(map(is_number, items)) or not any(type(x) is Tracer and x.atom.depth > 0 for x in items):

@@ -21,6 +21,7 @@ from fad.numpy.protocol.core import as_dtype, as_order, as_shape, fitted, guarde
 from fad.numpy.protocol.registry import implements
 from fad.numpy.protocol.steps import laid_out, view_or_copy
 from fad.tape import FLOAT, INDEX
+from fad.tape.dtypes import dtype_kind
 from fad.tape.sizes import Size, as_atom, capacity, least
 from fad.trace.lifting import Array, convert, is_ordered, lift, wrap
 from fad.trace.trace import require, this_trace
@@ -166,7 +167,7 @@ def arange(*bounds: Any, dtype: Any = None, **named: Any) -> Array:
         raise UnsupportedError(f"fad cannot trace numpy.arange with the keywords {list(named)}.", REWRITE)
     if len(bounds) == 4:
         bounds, dtype = bounds[:-1], bounds[-1]
-    if any(not is_fixed(x) and x.dtype.kind in "fc" for x in (*bounds, *named.values())):
+    if any(not is_fixed(x) and dtype_kind(x.dtype) in "fc" for x in (*bounds, *named.values())):
         return _float_range(dtype, *bounds, **named)
     if not named and (counted := _integer_range(*bounds)):
         return ops.cast(counted, as_dtype(dtype, INDEX))

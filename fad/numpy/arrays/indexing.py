@@ -22,6 +22,7 @@ from fad.ops.affine import as_affine
 from fad.ops.movement import Iota
 from fad.ops.reduce import Cumulate
 from fad.tape import BOOL, INDEX, Atom, Type, constant, current, full
+from fad.tape.dtypes import dtype_kind
 from fad.tape.sizes import Size, agree, capacity, is_same, least, padded, ragged, varies
 from fad.trace.lifting import Array, atom, lift, wrap
 from fad.trace.sizes.padding import trimmed
@@ -86,7 +87,7 @@ def _entry(item: Any) -> Any:
     if not isinstance(item, Tracer | Size | np.ndarray | np.bool_ | bool) and hasattr(item, "__index__"):
         return operator.index(item)
     entry = None if isinstance(item, str) else lift(item)
-    if entry is None or entry.dtype.kind in "fc":
+    if entry is None or dtype_kind(entry.dtype) in "fc":
         raise IndexingError(
             "only integers, slices, Ellipsis, None and arrays of integers or bools are valid indices, "
             f"not {'a string' if entry is None else entry.type}."

@@ -11,6 +11,7 @@ from fad.numpy.arrays.sorting import argsort, searchsorted
 from fad.numpy.protocol.core import as_array, numpy_errors
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
+from fad.tape.dtypes import dtype_kind
 from fad.trace.lifting import Array, atom, wrap
 
 
@@ -28,7 +29,7 @@ def unique(
     order: Array = argsort(x)
     rising = x[order]
     differs = rising[1:] != rising[:-1]
-    if equal_nan and x.dtype.kind in "fc":
+    if equal_nan and dtype_kind(x.dtype) in "fc":
         differs &= ~np.isnan(rising[:-1])
     is_first = np.concatenate([np.ones(min(x.size, 1), bool), differs])
     starts = np.flatnonzero(is_first)

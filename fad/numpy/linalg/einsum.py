@@ -54,7 +54,7 @@ def _product(a: _Term, b: _Term, needed: set[Hashable], sizes: dict[Hashable, in
     left = ops.reshape(a.arranged(batch + rows + inner), (*front, m, k))
     right = ops.reshape(b.arranged(batch + inner + columns), (*front, k, n))
     labels = batch + rows + columns
-    return _Term(ops.reshape(ops.contract(left, right), [sizes[label] for label in labels]), labels)
+    return _Term(ops.reshape(ops.matrix_product(left, right), [sizes[label] for label in labels]), labels)
 
 
 def _path(
@@ -143,7 +143,7 @@ def _diagonals(x: Tracer, labels: list[Any]) -> tuple[Tracer, list[Any]]:
     return x, labels
 
 
-@implements(np.einsum, view=True)
+@implements(np.einsum, view=True, takes_half=True)
 def einsum(
     *arguments: Any, out: Any = None, optimize: Any = False, dtype: Any = None, order: str = "K",
     casting: str = "safe",

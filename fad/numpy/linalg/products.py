@@ -40,11 +40,11 @@ def matmul(x1: Array, x2: Array, *, dtype: Any = None) -> Array:
         if not varies(a.shape[:axis]):
             return wrap(ops.move_axis(matmul(wrap(ops.move_axis(a, axis, 0)), wrap(b)).atom, 0, axis))
     if right.ndim == 2:
-        product = ops.reshape(ops.contract(_rows(a), right), a.shape[:-1] + columns)
+        product = ops.reshape(ops.matrix_product(_rows(a), right), a.shape[:-1] + columns)
         return wrap(product, ordered=a.ndim < 3 or is_ordered(x1))
     left = a if a.ndim > 1 else ops.reshape(a, (1, *a.shape))
     front = common_shape(left.shape[:-2], right.shape[:-2])
-    product = ops.contract(*(ops.broadcast(x, front + x.shape[-2:]) for x in (left, right)))
+    product = ops.matrix_product(*(ops.broadcast(x, front + x.shape[-2:]) for x in (left, right)))
     return wrap(ops.reshape(product, front + a.shape[-2:-1] + columns), ordered=is_ordered([x1, x2]))
 
 
@@ -55,7 +55,7 @@ def dot(a: Array, b: Array) -> Atom:
         return x * y
     _check_inner("dot", x, y)
     right = ops.move_axis(y, -min(y.ndim, 2), 0)
-    product = ops.contract(_rows(x), ops.reshape(right, (right.shape[0], math.prod(right.shape[1:]))))
+    product = ops.matrix_product(_rows(x), ops.reshape(right, (right.shape[0], math.prod(right.shape[1:]))))
     return ops.reshape(product, x.shape[:-1] + right.shape[1:])
 
 

@@ -25,6 +25,7 @@ from fad.ops.complex.parts import conj, from_parts
 from fad.ops.correlate import Correlate
 from fad.ops.reduce import flip
 from fad.tape import BOOL, FLOAT, Atom
+from fad.tape.dtypes import dtype_kind
 from fad.trace.lifting import Array, convert, lift
 
 
@@ -36,7 +37,7 @@ def _lying_along(vector: Array, axis: int, ndim: int) -> Array:
     return vector.reshape([vector.shape[0] if d == axis else 1 for d in range(ndim)])
 
 
-@implements(np.diff, view=True)
+@implements(np.diff, view=True, takes_half=True)
 def diff(a: Array, n: int = 1, axis: int = -1, prepend: Array = None, append: Array = None) -> Array:
     x, n = as_array(a), operator.index(n)
     if n < 0:
@@ -114,7 +115,7 @@ def trapezoid(y: Array, x: Array = None, dx: Array = 1.0, axis: int = -1) -> Arr
 def unwrap(p: Array, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> Array:
     x = as_array(p)
     axis, steps = axis_number(axis, x.ndim), diff(x, axis=axis)
-    is_whole = (steps * period).dtype.kind != "f"
+    is_whole = dtype_kind((steps * period).dtype) != "f"
     half = period // 2 if is_whole else period / 2
     wrapped = (steps + half) % period - half
     if not is_whole or period % 2 == 0:

@@ -12,17 +12,18 @@ from fad.numpy.maths import reductions
 from fad.numpy.maths.statistics import element_count, var
 from fad.numpy.protocol.core import as_array
 from fad.numpy.protocol.registry import implements
+from fad.tape.dtypes import dtype_kind
 from fad.trace.lifting import Array
 from fad.trace.trace import require
 
 
 def _nans_as(number: float, a: Array) -> Array:
     x = as_array(a)
-    return np.where(np.isnan(x), number, x) if x.dtype.kind in "fc" else x
+    return np.where(np.isnan(x), number, x) if dtype_kind(x.dtype) in "fc" else x
 
 
 def _present(x: Array, where: Any) -> Any:
-    return ~np.isnan(x) & where if x.dtype.kind in "fc" else where
+    return ~np.isnan(x) & where if dtype_kind(x.dtype) in "fc" else where
 
 
 def _with_nans_as(number: float, function: Any) -> Any:
@@ -39,7 +40,7 @@ def _extreme(function: Any, loser: float) -> Any:
     def fold(a: Array, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Array:
         x = as_array(a)
         result = function(_nans_as(loser, x), axis, keepdims=keepdims, **options)
-        if x.dtype.kind not in "fc" or options.get("initial") is not None:
+        if dtype_kind(x.dtype) not in "fc" or options.get("initial") is not None:
             return result
         is_empty = np.all(np.isnan(x), axis, keepdims=keepdims)
         return ops.where(is_empty.atom, np.nan, result.atom)
@@ -50,7 +51,7 @@ def _extreme(function: Any, loser: float) -> Any:
 def _first_extreme(function: Any, loser: float) -> Any:
     def fold(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
         x = as_array(a)
-        if x.dtype.kind in "fc" and x.size:
+        if dtype_kind(x.dtype) in "fc" and x.size:
             require(np.any(~np.isnan(x), axis).atom, lambda _: ArgumentError("All-NaN slice encountered."))
         return function(_nans_as(loser, x), axis, keepdims=keepdims)
 
@@ -75,7 +76,7 @@ def nanmean(
 def nanvar(a: Array, axis: Any = None, dtype: Any = None, *, where: Any = True, **options: Any) -> Array:
     x = as_array(a)
     result = var(x, axis, dtype, where=_present(x, where), **options).atom
-    if x.dtype.kind not in "fc":
+    if dtype_kind(x.dtype) not in "fc":
         return result
     count = element_count(x, axis, options.get("keepdims", False), _present(x, where))
     return ops.where((count > options.get("correction", options.get("ddof", 0))).atom, result, np.nan)

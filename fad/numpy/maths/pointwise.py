@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
+from ml_dtypes import finfo
 
 from fad import ops
 from fad.errors import DTypeError, UnsupportedError
@@ -56,7 +57,7 @@ def clip(a: Array, a_min: Any = None, a_max: Any = None, *, min: Any = None, max
     return result
 
 
-@implements(np.round, np.around, method=True)
+@implements(np.round, np.around, method=True, takes_half=True)
 def round(a: Array, decimals: int = 0) -> Atom:
     x, decimals = atom(a), int(decimals)
     if x.is_complex:
@@ -76,7 +77,7 @@ def fix(x: Array) -> Array:
     return np.trunc(as_array(x))
 
 
-@implements(np.nan_to_num, view=True)
+@implements(np.nan_to_num, view=True, takes_half=True)
 def nan_to_num(
     x: Array, copy: bool = True, nan: Array = 0.0, posinf: Array = None, neginf: Array = None
 ) -> Array:
@@ -85,7 +86,7 @@ def nan_to_num(
     if value.is_complex:
         result = partwise(lambda part: atom(nan_to_num(wrap(part), True, nan, posinf, neginf)), value)
     if value.is_float:
-        largest = np.finfo(value.dtype).max
+        largest = finfo(value.dtype).max
         for is_special, replacement in (
             (table.isnan(value), nan),
             (table.equal(value, np.inf), largest if posinf is None else posinf),
@@ -109,14 +110,14 @@ implements(np.isneginf)(lambda x: _signed(x) == -np.inf)
 # ---- Comparisons
 
 
-@implements(np.isclose)
+@implements(np.isclose, takes_half=True)
 def isclose(a: Array, b: Array, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
     x, y = lift(a), lift(b) * 1.0 if is_weak(b) else as_inexact(b)  # type: ignore[operator]
     close = np.less_equal(np.abs(np.subtract(x, y)), atol + rtol * abs(y)) & np.isfinite(y) | np.equal(x, y)
     return close | np.isnan(x) & np.isnan(y) if equal_nan else close
 
 
-@implements(np.allclose, view=True)
+@implements(np.allclose, view=True, takes_half=True)
 def allclose(a: Array, b: Array, *tolerances: Any, **options: Any) -> Tracer:
     return wrap(np.all(isclose(a, b, *tolerances, **options)).atom, Kind.NUMBER)  # type: ignore[attr-defined]
 

@@ -106,13 +106,14 @@ every = implements(np.all, method=True)(_logical("minimum", True))
 @implements(np.mean, method=True)
 def mean(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Atom:
     x = atom(a)
-    x = ops.cast(x, as_dtype(dtype, x.dtype if x.is_inexact else FLOAT))
+    wanted = as_dtype(dtype, x.dtype if x.is_inexact else FLOAT)
+    x = ops.cast(ops.cast(x, wanted), dtypes.working(wanted))
     total = reduction("add", x, axis, keepdims, where=where)
     real = total if total.is_inexact else ops.cast(total, FLOAT)
     if where is True:
-        return ops.cast(real / math.prod(x.shape[d] for d in axis_numbers(axis, x.ndim)), x.dtype)
+        return ops.cast(real / math.prod(x.shape[d] for d in axis_numbers(axis, x.ndim)), wanted)
     count = reduction("add", ops.cast(fitted(convert(where, BOOL), x.shape), real.dtype), axis, keepdims)
-    return ops.cast(real / count, x.dtype)
+    return ops.cast(real / count, wanted)
 
 
 def _first_extreme(kind: str, a: Array, axis: Any = None, *, keepdims: bool = False) -> Atom:

@@ -28,6 +28,7 @@ from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.movement import StopGradient
 from fad.tape import BOOL, Atom, Type, constant, full
+from fad.tape.dtypes import dtype_kind
 from fad.trace.lifting import Array, atom, convert, wrap, writable
 from fad.trace.tracer import REWRITE, UFUNC_METHODS, Kind, Tracer, qualified_name
 
@@ -172,11 +173,11 @@ def _at(ufunc: np.ufunc, a: Any, key: Any, b: Any = None) -> None:
     is_sum, dtype = ufunc in (np.add, np.subtract), writable(a).dtype
     common, values = result_type(a, b), convert(b, dtype)
     # NumPy takes each step in the common dtype and then casts, where fad casts the values first.
-    if dtype.kind in "fc" or common == dtype:
+    if dtype_kind(dtype) in "fc" or common == dtype:
         is_same = ufunc is not np.subtract or dtype != BOOL
     else:
         fits = ops.reduce("minimum", table.equal(ops.cast(values, common), convert(b, common)))
-        is_same = common.kind != "f" and dtype != BOOL and (is_sum or bool(wrap(fits)))
+        is_same = dtype_kind(common) != "f" and dtype != BOOL and (is_sum or bool(wrap(fits)))
     if not is_same:
         raise UnsupportedError(
             f"fad cannot trace {qualified_name(ufunc)}.at of {common} values on an array of {dtype}.",

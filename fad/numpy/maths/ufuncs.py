@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from ml_dtypes import finfo
 
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, UnsupportedError
@@ -19,7 +20,7 @@ from fad.ops.complex.parts import conj, imag, real
 from fad.ops.elementwise import ROWS
 from fad.ops.movement import StopGradient
 from fad.tape import BOOL, FLOAT, INDEX, Atom, constant, full
-from fad.tape.dtypes import checked_dtype
+from fad.tape.dtypes import BFLOAT16, HALVES, checked_dtype, working
 from fad.trace.lifting import convert, is_weak, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import FUNCTIONS, REWRITE, qualified_name
@@ -47,6 +48,32 @@ def _resolved(ufunc: np.ufunc, dtype: np.dtype | None, casting: Any, *kinds: Any
     return tuple(checked_dtype(d, f"the result of {qualified_name(ufunc)}") for d in dtypes[: ufunc.nin])
 
 
+def _next_half(x: Atom, towards: Atom) -> Atom:
+    """A step of just over half a unit in the last place rounds to the neighbour."""
+    limits, a, b = finfo(x.dtype), ops.cast(x, FLOAT), ops.cast(towards, FLOAT)
+    unit, largest = float(limits.eps) / 2, float(limits.max)
+    step = table.maximum(table.absolute(a) * (unit * (1 + 2 * unit)), float(limits.smallest_subnormal))
+    moved = ops.where(
+        table.isfinite(a), a + StopGradient()(table.copysign(step, b - a)), table.copysign(largest, a)
+    )
+    moved = ops.where(table.equal(moved, 0), table.copysign(0, a), moved)
+    keeps = table.isnan(a) if x.dtype == BFLOAT16 else ~table.isnan(b)  # they differ on which zero to give
+    return ops.cast(ops.where((a < b) | (a > b), moved, ops.where(keeps, a, b)), x.dtype)
+
+
+def _on_halves(ufunc: np.ufunc, rule: Callable[..., Any], atoms: list[Atom]) -> Any:
+    """NumPy's loops for them round only the result."""
+    x = atoms[0]
+    if ufunc is np.nextafter:
+        return _next_half(*atoms)
+    if ufunc is np.spacing:  # NumPy's own for float16 looks upwards whatever the sign
+        away = table.copysign(math.inf, x) if x.dtype == BFLOAT16 else full(x.type, math.inf)
+        return StopGradient()(ops.where(table.isfinite(x), _next_half(x, away) - x, math.nan))
+    values = rule(*(ops.cast(operand, working(operand.dtype)) for operand in atoms))
+    rounded = lambda value: ops.cast(value, x.dtype) if value.is_float else value
+    return tuple(map(rounded, values)) if ufunc.nout > 1 else rounded(values)
+
+
 def define(ufunc: np.ufunc, rule: Callable[..., Any]) -> None:
     """Traces a ufunc by `rule`, which gets atoms of one shape, in the dtypes of the loop that NumPy picks."""
 
@@ -63,7 +90,8 @@ def define(ufunc: np.ufunc, rule: Callable[..., Any]) -> None:
             note_widening(operands, dtypes[0])
         atoms = [convert(x, d) for x, d in zip(operands, dtypes, strict=True)]
         shape = common_shape(*[x.shape for x in atoms])
-        values = rule(*[ops.broadcast(x, shape) for x in atoms])
+        atoms = [ops.broadcast(x, shape) for x in atoms]
+        values = _on_halves(ufunc, rule, atoms) if dtypes[0] in HALVES else rule(*atoms)
         order = as_order(options.get("order"), "K")
         results = [
             laid_out(value, order, operands) if shape else wrap(value)

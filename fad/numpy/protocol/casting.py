@@ -13,7 +13,7 @@ from fad.numpy.protocol.core import numpy_errors
 from fad.ops import table
 from fad.ops.complex.parts import imag, parts
 from fad.tape import FLOAT, Atom
-from fad.tape.dtypes import real_of
+from fad.tape.dtypes import dtype_kind, real_of
 from fad.trace.lifting import Array, convert, has_tracer, joined, lift
 from fad.trace.trace import require, this_trace
 from fad.trace.tracer import Kind, Tracer
@@ -81,7 +81,7 @@ def require_same_value(x: Atom, dtype: np.dtype) -> None:
         return
     result = ops.cast(x, dtype)
     holds = table.equal(ops.cast(result, x.dtype), x)
-    if dtype.kind != "f":
+    if dtype_kind(dtype) != "f":
         holds = holds & _fits(x, dtype)
     else:
         holds = holds | table.isnan(x) if x.is_float else holds & _fits(result, x.dtype)

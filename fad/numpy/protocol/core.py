@@ -21,7 +21,7 @@ from fad.errors import (
     user_source,
 )
 from fad.tape import BOOL, FLOAT, Atom, Shape
-from fad.tape.dtypes import TABLE, checked_dtype, promote
+from fad.tape.dtypes import TABLE, checked_dtype, dtype_kind, promote
 from fad.tape.sizes import Size, agree, agreed, broadcast_shapes, capacity, is_same, is_same_shape
 from fad.trace.lifting import (
     Array,
@@ -44,7 +44,7 @@ def as_array(x: Array) -> Array:
 def as_floats(x: Array) -> Array:
     """An array of floats. Integers and bools become float64."""
     x = as_array(x)
-    return x if x.dtype.kind == "f" else wrap(ops.cast(x.atom, FLOAT), Kind.ARRAY)
+    return x if dtype_kind(x.dtype) == "f" else wrap(ops.cast(x.atom, FLOAT), Kind.ARRAY)
 
 
 def as_inexact(x: Array) -> Array:

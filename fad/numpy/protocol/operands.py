@@ -12,6 +12,7 @@ from fad import ops
 from fad.errors import ArgumentError, DTypeError, FadError
 from fad.numpy.protocol.core import as_extent
 from fad.tape import FLOAT, INDEX, Shape, Type
+from fad.tape.dtypes import dtype_kind
 from fad.tape.sizes import Extent, Size
 from fad.trace.leaves import as_host
 from fad.trace.lifting import has_tracer, is_weak, lift, wrap
@@ -49,7 +50,7 @@ def floats(required: dict[str, Any], **optional: Any) -> list[Array]:
         if x.dtype.kind == "c":
             raise DTypeError(f"{name} must be real, not {x.dtype}.")
     strong = [x.dtype for name, x in arrays.items() if not is_weak(given[name])]
-    dtype = np.result_type(*strong) if any(dtype.kind == "f" for dtype in strong) else FLOAT
+    dtype = np.result_type(*strong) if any(dtype_kind(dtype) == "f" for dtype in strong) else FLOAT
     if has_tracer(list(arrays.values())):
         arrays = {name: lift(x) for name, x in arrays.items()}
     return [converted(arrays[name], dtype) if name in arrays else None for name in (*required, *optional)]

@@ -16,6 +16,7 @@ from fad.errors import UnsupportedError
 from fad.numpy.protocol import numbers, undecided
 from fad.numpy.protocol.core import write_out
 from fad.ops import table
+from fad.tape.dtypes import dtype_kind
 from fad.trace.lifting import is_ordered, is_weak, lift, wrap
 from fad.trace.trace import this_trace
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer
@@ -107,7 +108,7 @@ def _operator(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
             name == "pow"
             and type(operands[1]) is float
             and operands[1] == 0.5
-            and tracers[0].dtype.kind == "f"
+            and dtype_kind(tracers[0].dtype) == "f"
         ):
             return _square_root(tracers[0])
         is_complex_array = (

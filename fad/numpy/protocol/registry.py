@@ -13,11 +13,17 @@ import numpy as np
 from fad.errors import UnsupportedDTypeError, UnsupportedError
 from fad.numpy.protocol.casting import check_casts
 from fad.numpy.protocol.core import write_out
+from fad.numpy.protocol.half import as_the_library, has_half
 from fad.tape import Atom
+from fad.tape.dtypes import dtype_kind
 from fad.trace.lifting import is_ordered, wrap, writable
 from fad.trace.tracer import ATTRIBUTES, FUNCTIONS, REWRITE, Kind, Tracer, qualified_name
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_TAKING_HALF = (
+    *(f"fad.numpy.{name}" for name in ("arrays", "protocol")),
+    *(f"fad.numpy.maths.{name}" for name in ("complex", "reductions", "ufunc_methods")),
+)
 
 
 def _fresh(result: Any, ordered: bool) -> Any:
@@ -51,7 +57,7 @@ def _has(parameters: Mapping[str, inspect.Parameter], kind: Any) -> bool:
 
 def _changes_the_work(result: Tracer, target: Tracer) -> bool:
     """Whether NumPy may compute in the dtype of `out`, or refuse it. Each function has its own rule."""
-    return target.dtype.kind.replace("u", "i") != result.dtype.kind.replace("u", "i")
+    return dtype_kind(target.dtype).replace("u", "i") != dtype_kind(result.dtype).replace("u", "i")
 
 
 def _has_complex(x: Any) -> bool:
@@ -66,6 +72,7 @@ def implements(
     view: bool = False,
     ordered: bool = True,
     takes_complex: bool = False,
+    takes_half: bool = False,
 ) -> Callable[[_F], _F]:
     """Registers the traced form of NumPy functions, and of ndarray's method if `method` is set.
 
@@ -75,6 +82,7 @@ def implements(
     `ordered` is false. `out` is served here, and the parameters that follow it in NumPy's signature
     arrive as keywords. An argument that it has no parameter for is refused by name, unless it has the
     library's default value. So are complex arguments, unless the function is NumPy's or `takes_complex`.
+    It gets float16 and bfloat16 widened, unless it `takes_half` or belongs to a module that rounds at most once.
     """
 
     def register(body: _F) -> _F:
@@ -82,6 +90,9 @@ def implements(
         serves_out = "out" not in parameters
         called = qualified_name(functions[0]) if functions else f"ndarray.{method}" if method else "this call"
         is_real_only = bool(functions) and not (takes_complex or called.startswith("numpy."))
+        widens = bool(functions) and not (
+            takes_half or getattr(body, "func", body).__module__.startswith(_TAKING_HALF)
+        )
         is_ufunc = any(isinstance(function, np.ufunc) for function in functions)
         places = (
             math.inf if _has(parameters, inspect.Parameter.VAR_POSITIONAL) else len(_positional(parameters))
@@ -102,7 +113,10 @@ def implements(
                 name: x for name, x in options.items() if not _says_nothing(name, x, parameters, theirs)
             }
             try:
-                result = body(*arguments, **options)
+                if widens and has_half(*arguments, *options.values()):
+                    result = as_the_library(functions[0], body, arguments, options)
+                else:
+                    result = body(*arguments, **options)
             except TypeError as error:
                 if error.__traceback__ and error.__traceback__.tb_next:  # from inside, not from the call
                     raise

@@ -16,6 +16,7 @@ import numpy as np
 
 from fad.ops import table
 from fad.tape import BOOL, FLOAT, INDEX, Atom, constant
+from fad.tape.dtypes import dtype_kind
 from fad.trace.lifting import wrap
 from fad.trace.trace import assume
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer
@@ -66,7 +67,7 @@ FUNCTIONS[Tracer.decided] = decided
 
 def is_int(value: Any) -> Atom:
     """Whether the plain function holds integers or bools here."""
-    return value.undecided.is_int if is_undecided(value) else constant(_dtype(value).kind not in "fc")
+    return value.undecided.is_int if is_undecided(value) else constant(dtype_kind(_dtype(value)) not in "fc")
 
 
 def _dtype(value: Any) -> np.dtype:

@@ -15,6 +15,7 @@ from fad.config import assigned
 from fad.errors import NanError
 from fad.ops.annotations import Annotation
 from fad.tape import Atom, Equation, Tape, interpreter
+from fad.tape.dtypes import dtype_kind
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class _Origin:
 
 
 def _has_nan(value: Any) -> bool:
-    return value.dtype.kind in "fc" and bool(np.isnan(value).any())
+    return dtype_kind(value.dtype) in "fc" and bool(np.isnan(value).any())
 
 
 def _error(origin: _Origin | None) -> NanError:

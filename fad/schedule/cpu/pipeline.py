@@ -46,9 +46,9 @@ def _for_cpu(beside_library: bool, statement: Statement, outer: Outer) -> Iterat
             yield statement
 
 
-def cpu_program(job: Job, shares: bool = True) -> Program:
+def cpu_program(job: Job, shares: bool = True, has_bfloat16: bool = False) -> Program:
     """Unless it `shares` equal kernels, each stands written out in its place."""
-    program = fused_program(job, across_calls=True, stops_early=True)
+    program = fused_program(job, across_calls=True, stops_early=True, has_bfloat16=has_bfloat16)
     for_cpu = functools.partial(_for_cpu, wakes_library(program.body))
 
     def planned(program: Program, outer: Outer = ()) -> Program:

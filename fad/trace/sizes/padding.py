@@ -33,6 +33,7 @@ from fad.ops.sort import Argsort
 from fad.ops.threefry import Threefry
 from fad.ops.window import Concatenate
 from fad.tape import Atom, Primitive, Shape, Type, emit, full
+from fad.tape.dtypes import dtype_kind
 from fad.tape.sizes import (
     Extent,
     Ragged,
@@ -171,7 +172,8 @@ def _broadcast(op: Broadcast, x: Atom) -> Atom:
     repeated = [d for d, n in enumerate(op.shape) if d < new or not is_same(own[d - new], n)]
     data = ops.broadcast(fit(x, tuple(own)), capacities(op.shape))
     return ragged(
-        trimmed(data, op.shape, repeated) if data.depth >= 0 and data.dtype.kind in "fc" else data, op.shape
+        trimmed(data, op.shape, repeated) if data.depth >= 0 and dtype_kind(data.dtype) in "fc" else data,
+        op.shape,
     )
 
 

@@ -16,6 +16,7 @@ from fad.ops.movement import Broadcast
 from fad.ops.ragged import Trim
 from fad.ops.reduce import Reduce
 from fad.tape import Atom, Primitive, Shape, Type, emit, full
+from fad.tape.dtypes import dtype_kind
 from fad.tape.sizes import Ragged, varies
 
 _MOST_WEIGHT = 100  # vector instructions an element. Costlier work is better done on the chosen ones alone
@@ -35,7 +36,7 @@ def _chosen(mask: Atom, values: Atom, others: float) -> Atom:
 
 def _entering(mask: Atom, values: Atom) -> Atom:
     """As a `Trim` does, this keeps the cotangents of the other elements out."""
-    return _chosen(mask, values, 1) if values.dtype.kind in "fc" and values.depth >= 0 else values
+    return _chosen(mask, values, 1) if dtype_kind(values.dtype) in "fc" and values.depth >= 0 else values
 
 
 def note_selection(result: Atom, x: Atom, mask: Atom) -> None:

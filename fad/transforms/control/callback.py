@@ -50,7 +50,7 @@ class Callback(LaneByLane, Routine):
     has_slot: bool = field(default=False, repr=False)  # once expanded, its first input says what to call
     opaque = True
     may_fail = True
-    takes_complex = True
+    takes_complex = takes_half = True
 
     @property
     def has_effect(self) -> bool:
@@ -171,7 +171,7 @@ class Missing(Rowwise):
     advice: str
     source: Source | None
     foldable = False
-    takes_complex = True
+    takes_complex = takes_half = True
 
     def result(self, *inputs: Type) -> Type:
         return Type(inputs[0].shape, self.dtype)

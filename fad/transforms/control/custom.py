@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from fad.errors import UnsupportedError
 from fad.ops.movement import or_zeros, plus, with_batch
 from fad.tape import Atom, Batched, Duals, Maybe, Sweep, Type, emit, full, subtape
+from fad.tape.dtypes import dtype_kind
 from fad.transforms import vjp
 from fad.transforms.batch import batch, over_lanes
 from fad.transforms.control.nested import Wrapper, chosen, only_if, present, split, spread
@@ -38,7 +39,7 @@ def _transposed(derivative: Derivative, types: Sequence[Type], vector: Sequence[
         return present(images)
 
     tape, free = subtape(linear, types)
-    active = [False] * len(free) + [type.dtype.kind in "fc" for type in types]
+    active = [False] * len(free) + [dtype_kind(type.dtype) in "fc" for type in types]
     run = vjp.forward(tape, [*free, *(full(type, 0) for type in types)], active)
     return run.reverse(chosen(vector, images))[len(free) :]
 

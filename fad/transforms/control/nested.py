@@ -122,7 +122,7 @@ class Nesting(Primitive):
     """A primitive that contains tapes."""
 
     foldable = False
-    takes_complex = True
+    takes_complex = takes_half = True
 
     def operand_for(self, j: int, follow: Follow) -> int | None:
         """The operand that result j comes from, by a relation that `follow` finds inside each tape."""

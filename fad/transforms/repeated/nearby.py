@@ -14,6 +14,7 @@ from fad.ops.elementwise import Cast, Elementwise, where
 from fad.ops.linalg.repeated import Factors, Poles
 from fad.tape import Atom, Primitive, Tape, emit
 from fad.tape.builder import Names, replay
+from fad.tape.dtypes import dtype_kind
 from fad.transforms.control.cond import Cond, cond
 from fad.transforms.control.loop import Scan, loop
 from fad.transforms.control.nested import split
@@ -31,7 +32,11 @@ def _halves(both: Sequence[Atom]) -> Pair:
 
 
 def _decides(op: Primitive) -> bool:
-    return op.is_test if isinstance(op, Elementwise) else isinstance(op, Cast) and op.dtype.kind not in "fc"
+    return (
+        op.is_test
+        if isinstance(op, Elementwise)
+        else isinstance(op, Cast) and dtype_kind(op.dtype) not in "fc"
+    )
 
 
 @dataclass(frozen=True)

@@ -38,8 +38,8 @@ def test_trees_move_both_ways(device):
         assert_same(back, tree, 0)
     with pytest.raises(fad.ArgumentError, match="no device 'gpu'"):
         fad.to_device(tree, "gpu")
-    with pytest.raises(fad.DTypeError, match="float16"):
-        fad.to_device(np.ones(2, np.float16))
+    with pytest.raises(fad.DTypeError, match="datetime64"):
+        fad.to_device(np.ones(2, "M8[s]"))
 
 
 def test_a_device_array_is_sliced_and_read(device):

@@ -129,8 +129,8 @@ def test_a_cupy_stream_is_followed_and_made_to_wait():
 def test_a_tensor_that_requires_a_gradient_is_detached(torch):
     x = torch.arange(3.0, device="cuda", requires_grad=True)
     assert_same(fad.grad(lambda x: np.sum(x**2))(x), np.array([0, 2, 4], np.float32))
-    with pytest.raises(fad.DTypeError, match="float16"):
-        fad.jit(np.sin)(x.half())
+    for half in (x.half(), x.bfloat16()):
+        assert torch.equal(torch.from_dlpack(fad.jit(np.square)(half)), half * half)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

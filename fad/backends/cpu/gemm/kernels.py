@@ -10,6 +10,7 @@ from llvmlite import ir
 
 from fad.backends import llvm
 from fad.backends.cpu import simd
+from fad.backends.cpu.gemm import pairs
 from fad.backends.cpu.gemm.matrix import Matrix, load_first, store_first
 from fad.backends.cpu.gemm.packing import pack, panel
 from fad.backends.cpu.gemm.plan import InnerPlan, OuterPlan, Product
@@ -52,6 +53,12 @@ def _sum_outer_products(
     b.cbranch(b.icmp_signed("<", following, value_of(stop)), body, after)
     b.position_at_end(after)
     return updated
+
+
+def _summed(b: ir.IRBuilder, p: Product, sums: Callable[[MultiplyAdd], Tile]) -> Tile:
+    if p.is_paired:
+        return summed(b, sums, p.zero_wins, (pairs.instruction, pairs.strong_instruction))
+    return summed(b, sums, p.zero_wins)
 
 
 def _zeros(p: Product, lanes: int, rows: int, columns: int) -> Tile:
@@ -105,7 +112,7 @@ def _outer_tile(
         return [llvm.splat(b, b.load(column.address(i, 0)), lanes) for i in range(plan.rows)], vectors
 
     zeros = _zeros(p, lanes, plan.rows, len(starts))
-    tile = summed(b, lambda add: _sum_outer_products(b, zeros, depth, 1, factors, add), p.zero_wins)
+    tile = _summed(b, p, lambda add: _sum_outer_products(b, zeros, depth, 1, factors, add))
     if not p.c_rows_are_dense:
         _write_by_columns(plan, tile, out, columns)
         return
@@ -216,7 +223,7 @@ def _inner_tile(plan: InnerPlan, left: Matrix, right: Matrix, depth: Index, coun
             tile = _sum_outer_products(b, tile, depth, lanes, factors, add)
         return _add_outer_product(b, tile, factors(depth, count), add) if count else tile
 
-    return summed(b, sums, plan.product.zero_wins)
+    return _summed(b, plan.product, sums)
 
 
 def emit_inner_products(

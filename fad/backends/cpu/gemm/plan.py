@@ -33,12 +33,21 @@ class Product:
     accumulate: bool
     zero_wins: bool = False
     ragged: tuple[bool, ...] = (False,) * 3  # whether a call says how much of m, k and n it uses
+    is_paired: bool = False  # see `pairs`
 
     def transposed(self) -> Product:
         """c.T = b.T @ a.T, whose first operand is b."""
         strides = self.b_strides[::-1], self.a_strides[::-1], self.c_strides[::-1]
         return Product(
-            self.n, self.m, self.k, self.dtype, *strides, self.accumulate, self.zero_wins, self.ragged[::-1]
+            self.n,
+            self.m,
+            self.k,
+            self.dtype,
+            *strides,
+            self.accumulate,
+            self.zero_wins,
+            self.ragged[::-1],
+            self.is_paired,
         )
 
     @property
