@@ -78,6 +78,7 @@ class _Promotion:
         is_long = not is_unbounded and work([loop]) > 8 * _STRETCH_WORK
         if (
             loop.axis.extent < _LEAST_STEPS
+            or loop.test is not None
             or any(map(_prevents, parts))
             or (is_unbounded and (has_checks or loop.axis.extent is DYNAMIC))
             or (is_long and outer and has_checks)
@@ -129,7 +130,7 @@ class _Promotion:
                 case Require(test):
                     yield Store(holds, ZERO, test, "minimum")
                 case Loop(order=Order.STEPS):
-                    is_long = statement.axis.extent >= _LEAST_STEPS
+                    is_long = statement.axis.extent >= _LEAST_STEPS and statement.test is None
                     nest = self._in_any_order(statement, outer, holds) if is_long else None
                     if nest and nest.is_innermost and _suits_lanes(nest):
                         yield nest
@@ -147,7 +148,8 @@ def _prevents(statement: Statement) -> bool:
     """A kernel cannot end the program, and its parts cannot have threads or plans of their own."""
     match statement:
         case Loop():
-            return statement.test is not None or (is_free(statement) and work([statement]) >= THREADED_WORK)
+            may_never_end = statement.test is not None and statement.axis.extent is DYNAMIC
+            return may_never_end or (is_free(statement) and work([statement]) >= THREADED_WORK)
         case Call():
             return not isinstance(statement.routine, Matmul) or statement.work >= THREADED_WORK
     return isinstance(statement, Reserve)

@@ -1,5 +1,7 @@
 """Loops whose steps are independent, or only add up, are vectorised and threaded like any nest."""
 
+import operator
+
 import numba
 import numpy as np
 import pytest
@@ -51,3 +53,36 @@ def test_the_bits_do_not_depend_on_the_number_of_threads(name):
 def test_each_step_of_a_long_sum_runs_once(steps):
     f = fad.jit(lambda x, n: fad.fori_loop(0, n, lambda i, x: x + i, x))
     assert (f(np.zeros(100_000), np.int64(steps)) == steps * (steps - 1) // 2).all()
+
+
+def test_paths_that_end_early_are_threaded_in_both_sweeps():
+    def f(x, shocks):
+        total = 0.0
+        for i in range(len(shocks)):
+            price = x
+            for t in range(shocks.shape[1]):
+                if shocks[i, t] < 0.81:
+                    break
+                price = price * shocks[i, t] * x
+            total += price
+        return total
+
+    shocks, both = np.random.default_rng(0).uniform(0.8, 1.2, (3000, 60)), fad.value_and_grad(f)
+    is_alive = np.cumprod(shocks >= 0.81, 1)
+    powers, factors = 1 + is_alive.sum(1), np.prod(shocks**is_alive, 1)
+    expected = factors @ 1.01**powers, factors @ (powers * 1.01 ** (powers - 1))
+    np.testing.assert_allclose(both(1.01, shocks), expected, 1e-12)
+    with_paths = [kernel for kernel in fad.explain(both, 1.01, shocks).kernels if "while" in kernel.text]
+    assert with_paths and all(kernel.threaded for kernel in with_paths)
+
+
+@pytest.mark.parametrize(
+    ("start", "stride", "end"), [(0, 1, 7), (3, 2, 10), (3, 2, 11), (9, 1, 4), (-5, 3, 0)]
+)
+@pytest.mark.parametrize("test", [operator.lt, operator.le])
+def test_a_while_loop_with_a_counter_takes_all_of_its_steps(start, stride, end, test):
+    def f(x):
+        return fad.while_loop(lambda c: test(c[0], end), lambda c: (c[0] + stride, c[1] * x), (start, x))[1]
+
+    power = 1 + len(range(start, end + (test is operator.le), stride))
+    assert fad.value_and_grad(f)(2.0) == (2**power, power * 2 ** (power - 1))

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from fad.loops import statements
 from fad.loops.arrays import Array, Lowering, is_tiny, placeholders
-from fad.loops.exprs import Apply, Buffer, Expr, Rewriter, Role, apply, as_index, literal, position
-from fad.loops.index import ZERO, Axis, Index
-from fad.tape import DYNAMIC, INDEX, Tape, Type
+from fad.loops.exprs import Apply, Buffer, Expr, Load, Rewriter, Role, apply, as_index, literal, position
+from fad.loops.index import ZERO, Axis, Computed, Index
+from fad.ops.affine import as_affine
+from fad.ops.table import bitwise_and, less, less_equal
+from fad.tape import DYNAMIC, INDEX, Atom, Tape, Type
 from fad.transforms.control.carries import stride_of
 from fad.transforms.control.nested import narrowed, with_inputs
 from fad.transforms.control.stacks import Stacks
@@ -33,6 +35,36 @@ def _most(count: Expr) -> int:
     return max(min(DYNAMIC, as_index(count).bounds[1]), 0)
 
 
+def _most_while(op: Repeating, given: Sequence[Array], test: Atom) -> int:
+    """Likewise for a while loop, if its test also demands that a counter stays below a bound."""
+    if test.op is bitwise_and:
+        return min(_most_while(op, given, part) for part in test.operands)
+    if test.op not in (less, less_equal) or any(x.type != Type((), INDEX) for x in test.operands):
+        return DYNAMIC
+    room = as_affine(test.operands[1]) - as_affine(test.operands[0])
+    first, fall = Index(room.offset + (test.op is less_equal)), 0
+    for term, factor in room.terms:
+        var = term.expr if isinstance(term, Computed) else None
+        if var not in op.body.inputs[: len(given)]:
+            return DYNAMIC
+        k = op.body.inputs.index(var)
+        stride = stride_of(var, op.body.outputs[k - op.consts]) if k >= op.consts else 0
+        start = as_index(given[k].expr)
+        if stride is None or start.exprs:  # a number from memory could wrap round
+            return DYNAMIC
+        first, fall = first + start * factor, fall - stride * factor
+    return min(DYNAMIC, 1 + max(-(-first.bounds[1] // fall), 0)) if fall > 0 else DYNAMIC
+
+
+def _most_rows(stack: Array) -> int:
+    """Likewise for a loop over a stack, if that has a fixed size."""
+    found, first = stack.expr, placeholders(stack.shape)[0]
+    if not isinstance(found, Load) or found.buffer.role is Role.GROWING:
+        return DYNAMIC
+    pitch = dict(found.index.terms).get(first, 0)
+    return -(-found.buffer.size // pitch) if pitch > 0 else DYNAMIC
+
+
 def _held(lowering: Lowering, number: Array) -> Index:
     """An integer as an index that no later store changes."""
     return as_index((lowering.copy(number, "a bound of a loop") if number.expr.buffers else number).expr)
@@ -49,7 +81,11 @@ def _outside_the_carry(lowering: Lowering, operands: Sequence[Array], init: Sequ
 
 
 def lower(op: Repeating, lowering: Lowering, inputs: Sequence[Array]) -> list[Array]:
-    most = _most(inputs[0].expr) if op.length is Trips.COUNTED else op.steps
+    most = op.steps
+    if op.length is Trips.COUNTED:
+        most = min([_most(inputs[0].expr), *map(_most_rows, op.parts(inputs)[2])])
+    elif op.length is Trips.WHILE:
+        most = _most_while(op, inputs[: op.consts + op.carries], op.body.outputs[0])
     consts, init, xs = op.parts(_outside_the_carry(lowering, inputs, op.parts(inputs)[1]))
     consts = [
         _computed_once(lowering, x, "the same on every step of a loop") if x.expr.cost else x for x in consts
@@ -67,7 +103,7 @@ def lower(op: Repeating, lowering: Lowering, inputs: Sequence[Array]) -> list[Ar
     t = count - step - 1 if op.reverse else step
 
     carry, given, results = _carries(op, lowering, [*consts, *xs], init, step, count)
-    stacks = None if isinstance(op.length, int) else Stacks(lowering)
+    stacks = None if isinstance(op.length, int) else Stacks(lowering, most)
 
     def stack(row: Type, result: int | None) -> Array:
         if stacks:
@@ -106,10 +142,11 @@ def lower(op: Repeating, lowering: Lowering, inputs: Sequence[Array]) -> list[Ar
     def for_all_steps(x: Array) -> Array:
         def element(at: Sequence[Index]) -> Expr:
             def relocate(buffer: Buffer, index: Index) -> tuple[Buffer, Index]:
-                region = tables[buffer].region if buffer in tables else None
-                return (
-                    (region.buffer, region.start + at[0] * buffer.size + index) if region else (buffer, index)
-                )
+                if buffer not in tables:
+                    return buffer, index
+                entry = tables[buffer].at((at[0], index))
+                assert isinstance(entry, Load)
+                return entry.buffer, entry.index
 
             turn = count - at[0] - 1 if op.reverse else at[0]
             return Rewriter({axis: turn}, relocate=relocate).expr(x.at(at[1:]))

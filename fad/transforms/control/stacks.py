@@ -21,6 +21,10 @@ from fad.loops.statements import Reserve
 from fad.ops.movement import Linear, Mark, move_axis, plus
 from fad.tape import DYNAMIC, INDEX, Atom, Maybe, Type
 
+_FIXED_BYTES = (
+    2**15
+)  # a stack that cannot outgrow this gets all of it at once, so that a thread can have its own
+
 
 class Why(enum.Enum):
     CARRY = "carried, and replaced by the next step"
@@ -58,13 +62,17 @@ def stacked(rows: Sequence[np.ndarray], row: Type) -> np.ndarray:
 class Stacks:
     """The growing memory of the equation that is being lowered. All of its stacks have the same number of rows."""
 
-    def __init__(self, lowering: Lowering) -> None:
-        self._lowering, self._top = lowering, lowering.top_of_stack()
+    def __init__(self, lowering: Lowering, most: int = DYNAMIC) -> None:
+        """One run of the equation takes at `most` that many rows."""
+        self._lowering, self._top, self._most = lowering, lowering.top_of_stack(), most
         first = self._top and lowering.copy(self._top, "where a loop's rows start in its stacks")
         self._first = as_index(first.expr) if first else ZERO
         self._pitches: dict[Buffer, int] = {}
 
     def allocate(self, row: Type, reason: str) -> Array:
+        if not self._top and 0 < self._most * row.nbytes <= _FIXED_BYTES:
+            fixed = self._lowering.allocate(Type((self._most, *row.shape), row.dtype), reason, None)
+            return fixed.view((DYNAMIC, *row.shape), lambda at: at)
         whole = self._lowering.allocate(Type((DYNAMIC, *row.shape), row.dtype), reason, None)
         self._pitches.update(dict.fromkeys(whole.expr.buffers, row.size))
         return whole.view(whole.shape, lambda at: (at[0] + self._first, *at[1:]))
