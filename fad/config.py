@@ -61,7 +61,8 @@ def options(
         "disk_cache": disk_cache,
         "dynamic_shapes": dynamic_shapes,
     }
-    changed = dataclasses.replace(current.get(), **{k: bool(v) for k, v in given.items() if v is not None})
+    flags: dict[str, Any] = {k: bool(v) for k, v in given.items() if v is not None}
+    changed = dataclasses.replace(current.get(), **flags)
     if memory_limit is not None:
         if (
             isinstance(memory_limit, bool)

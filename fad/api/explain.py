@@ -103,15 +103,14 @@ def explain(g: Any, /, *args: Any, backend: str | None = None, **kwargs: Any) ->
     notes += saving.described(variant.stacks, variant.report)
     if backend == "numpy":
         return Explanation(name, backend, tape, [], 0, [], notes)
+    printer: Printer
     if backend == "cuda":
         has_blas = not toolkit.is_simulated() and blas.library() is not None
         program, printer = gpu_program(variant.job, has_blas), listing.GpuPrinter()
         statements = launches(program.body)
     else:
-        program, printer = (
-            cpu_program(variant.job, shares=False, has_bfloat16=target().bfloat16_products),
-            Printer(),
-        )  # type: ignore[assignment]
+        program = cpu_program(variant.job, shares=False, has_bfloat16=target().bfloat16_products)
+        printer = Printer()
         statements = cpu_kernels(program.body)
     listed = [kernel_of(statement, printer) for statement in statements]
     buffers = [

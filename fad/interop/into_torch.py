@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -206,7 +206,7 @@ def to_torch(f: Function) -> Function:
             needs_grad = _replaced(
                 [None] * len(leaves), places, [is_recording and x.requires_grad for x in inputs]
             )
-            given = structure.unflatten(_replaced(leaves, places, arrays))
+            given = cast(Any, structure.unflatten(_replaced(leaves, places, arrays)))
         trace, results, residuals = forward(given, needs_grad)
         if not any(needs_grad):
             return trace.result([*map(tensor, results)])

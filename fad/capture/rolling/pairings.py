@@ -35,7 +35,7 @@ class _Combined(Sequence):
 
     def item(self, watcher: Watcher, step: Atom) -> Any:
         if step.fill is not None:
-            positions = list(map(constant, self.places[step.fill].tolist()))
+            positions: list[Atom] = list(map(constant, self.places[step.fill].tolist()))
         else:
             positions = [ops.gather(column, [step], [0]) for column in self._columns]
             watcher.trace.ranges.update({at: (0, self.size - 1) for at in positions if at.fill is None})

@@ -288,7 +288,7 @@ def of_collection(value: Any) -> Sequence | None:
 
 _FORWARD = {type(iter([])), type(iter(())), type(iter(range(0)))}
 _BACKWARD = {type(reversed([])), reversed}
-_OF_DICTS = {type(iter({})), type(iter({}.values())), type(iter({}.items()))}
+_OF_DICTS = {type(iter(view)) for view in ({0: 0}, {0: 0}.values(), {0: 0}.items())}
 
 
 def described(iterator: Any, parts: list[Any], takes_dicts: bool = False) -> Sequence | None:

@@ -77,8 +77,8 @@ def _regular(x: Any, most: int) -> np.ndarray:
     """An array like `x` that most functions can take: rising, or a stack of unit matrices."""
     shape = [min(capacity(n), most) for n in x.shape]
     if len(shape) > 1:
-        return np.broadcast_to(np.eye(*shape[-2:]), shape).astype(x.dtype)
-    return (np.linspace(0.25, 1, *shape) if shape else np.ones(())).astype(x.dtype)
+        return np.broadcast_to(np.eye(shape[-2], shape[-1]), shape).astype(x.dtype)
+    return (np.linspace(0.25, 1, shape[0]) if shape else np.ones(())).astype(x.dtype)
 
 
 def _dtypes_by(function: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> list[np.dtype] | None:

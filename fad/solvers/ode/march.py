@@ -179,7 +179,8 @@ def solve(equation: Equation, problem: Problem) -> Solution:
 
     def observe(seen: tuple[Atom, Atom, Atom], segment: Segment, _: Atom) -> tuple[Atom, Atom, Atom]:
         is_due = lambda s: (s[1] < size) & ((row(times, s[1]) - segment.end) * direction <= 0)
-        ys, done = repeat(is_due, lambda s: (with_row(*s, segment.at(row(times, s[1]))), s[1] + 1), seen[:2])
+        written = lambda s: (with_row(s[0], s[1], segment.at(row(times, s[1]))), s[1] + 1)
+        ys, done = repeat(is_due, written, seen[:2])
         return ys, done, where(done > seen[1], 0, seen[2] + 1)
 
     is_spent = lambda seen: seen[2] >= problem.controls.most_attempts

@@ -118,7 +118,8 @@ class ReverseStep:
         for j, chain in zip(undone, chains, strict=True):
             last = ready[step.forward.outputs[j]] = -1
             for undo in reversed(chain):
-                made = [x for e in tape.readers.get(undo.after, ()) if e.op.subtapes for x in e.outputs]
+                readers = tape.readers.get(undo.after, ())
+                made: list[Atom] = [x for e in readers if e.op.subtapes for x in e.outputs]
                 made += present([self._restored.get(undo.before)])  # a branch on a constant is in line
                 done = (times[x] for x in made if x in times and x not in self._only_undoing)
                 last = ready[undo.before] = max(last, max(done, default=-1))
