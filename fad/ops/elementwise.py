@@ -255,6 +255,8 @@ def zero_wins() -> bool:
 
 def times(a: Atom, factor: Operand) -> Atom:
     """The product that derivative rules use: zero if either factor is, even against inf or NaN."""
-    if isinstance(factor, Atom) and isinstance(factor.op, Cast) and factor.operands[0].dtype == BOOL:
-        return where(factor.operands[0], a, 0)
+    if isinstance(factor, Atom):
+        mask = factor.operands[0] if isinstance(factor.op, Broadcast) else factor
+        if isinstance(mask.op, Cast) and mask.operands[0].dtype == BOOL:
+            return where(broadcast(mask.operands[0], factor.shape), a, 0)
     return strong_multiply(a, factor) if zero_wins() else a * factor

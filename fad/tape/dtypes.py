@@ -35,6 +35,7 @@ TABLE: dict[np.dtype, Row] = {
 }
 # NumPy has equal dtypes that are not one object, such as long and long long. This gives the table's own.
 _CANONICAL = {spelling: dtype for dtype in TABLE for spelling in (dtype.newbyteorder(), dtype)}
+LIMITS = {dtype: ml_dtypes.finfo(dtype) for dtype, row in TABLE.items() if row.number in (float, complex)}
 
 
 def is_supported(dtype: np.dtype) -> bool:

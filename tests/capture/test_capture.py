@@ -48,7 +48,7 @@ IDIOMS = [
     "@functools.wraps(sin); @fad.grad; def g(v): return v**3; return g(x[0])",
     "from scipy.integrate import quad; return quad(lambda t: math.exp(-K * t), 0, 1)[0] * x[0]",
     "from scipy.optimize import newton; return newton(lambda z: z * z - x[0], 1.0, lambda z: 2 * z, tol=1e-13)",
-    "from scipy.integrate import solve_ivp; return solve_ivp(lambda t, y: -x[0] * y, (0, 1), [1.0]).y[0, -1]",
+    "from scipy.integrate import solve_ivp; return solve_ivp(lambda t, y: -x[0] * y, (0, 1), [1.0], rtol=1e-9).y[0, -1]",
 ]
 
 
@@ -210,7 +210,7 @@ def test_a_replaced_array_is_not_kept_alive():
 # ---- Refusals
 
 REFUSED = [
-    ("return np.fft.fft(x).real.sum()", "numpy.fft.fft"),
+    ("from scipy.special import struve; return struve(0, x).sum()", "scipy.special.struve"),
     ("return math.nextafter(x[0], 0)", "math.nextafter"),
     ("return np.random.gamma(x[0])", "gamma"),
     ("return {x[0]: 1.0}[x[0]]", "dict key"),

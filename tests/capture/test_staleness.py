@@ -256,7 +256,7 @@ GUARDED = {
     "slice": ("S = slice(0, 2)\nf = lambda x: x[S].sum()", "S = slice(1, 3)"),
     "two names part": ("A = B = np.ones(3)\nf = lambda x: (A + 2 * B) @ x", "B = np.zeros(3)"),
     "untraceable on a float": (
-        "from scipy.special import ellipk\nM = 0.5\nf = lambda x: ellipk(M) * x[0]",
+        "from scipy.special import struve\nM = 0.5\nf = lambda x: struve(0, M) * x[0]",
         "M = 0.25",
     ),
 }
@@ -288,7 +288,7 @@ UNWATCHED = {
     "dict subclass": ("class D(dict): pass\nd = D(k=2.0)\nf = lambda x: d['k'] * x[0]", "d['k'] = 3.0"),
     "structured array": ("D = np.ones(3, [('t', float)])\nf = lambda x: D['t'] @ x", "D['t'][0] = 5"),
     "array of durations": ("Z = np.ones(3, 'm8[s]')\nf = lambda x: Z.astype(float) @ x", "Z[0] = 5"),
-    "untraceable on data": ("W = np.arange(3.0)\nf = lambda x: np.fft.fft(W).real @ x", "W[0] = 5"),
+    "untraceable on data": ("W = np.arange(3.0)\nf = lambda x: np.packbits(W > 0)[0] * x[0]", "W[0] = 5"),
     "text": ("K = 2.0\nf = lambda x: len(str(K) + '%s' % K + f'{K!r}') * x[0]", "K = 2.125"),
 }
 

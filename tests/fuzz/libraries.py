@@ -173,6 +173,15 @@ def look_up(s):
     s.define(s.random.choice(forms))
 
 
+def top_k(s):
+    name, x = s.array("f", 1)
+    if x.size < 16:
+        raise Unfit
+    count = s.random.choice([1, 2])
+    ends = [f"{count - 1})[:{count}]", f"-{count})[-{count}:]"]
+    s.define(f"np.sort(np.partition({name}.flatten(), {s.random.choice(ends)})")
+
+
 def random_numbers(s):
     name, x = s.array("f")
     key = f"random.key({s.position(99)})"
@@ -196,5 +205,6 @@ WEIGHTS = {
     pooling: 3,
     sliding_product: 2,
     look_up: 2,
+    top_k: 1,
     random_numbers: 2,
 }

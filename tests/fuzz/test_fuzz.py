@@ -11,6 +11,7 @@ from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 
 import fad
+import fad.solvers
 from fad.ops.elementwise import ROWS
 from fad.tape import Primitive
 from fad.transforms import simplify
@@ -31,6 +32,16 @@ NOT_GENERATED = {
     "Pop": "it comes with Push",
     **dict.fromkeys(["Argument", "Trim", "Take", "Put", "Pack", "Unpack"], "tests/fuzz/sizes.py has them"),
     "Inherited": "it computes nothing, and only a second derivative through eigenvectors emits it",
+    **dict.fromkeys(
+        ["Recycled", "InPlace"], "they mark where large logits may be stored, and compute nothing"
+    ),
+    "CoarseContract": "only matmul_precision emits it, and its rounding is not NumPy's",
+    "_Skippable": "it lasts only until it is batched",
+    "Missing": "it stands for a derivative that is refused",
+    **dict.fromkeys(
+        ["Callback", "Eigenpairs", "Flow", "LinearSolve", "Pullback", "Quadrature", "Root"],
+        "a solver agrees with SciPy to its tolerance, and not to rounding",
+    ),
 }
 FAMILIES = "polygamma", "erfcx", "bessel", "faddeeva"
 DRAWS = {
@@ -63,8 +74,9 @@ def test_emulated_cuda_kernels_agree(seed):
 
 def _primitives():
     """The names of their classes. A class with subclasses is only a base, apart from Mark."""
-    for module in pkgutil.walk_packages(fad.ops.__path__, "fad.ops."):
-        importlib.import_module(module.name)
+    for package in (fad.ops, fad.transforms, fad.numpy, fad.solvers):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
     found, pending = set(), [Primitive]
     while pending:
         kind = pending.pop()
@@ -134,7 +146,7 @@ def test_the_generator_reaches_every_primitive_and_every_row(monkeypatch):
             for function in (case.function(), subject(case)[0]):
                 fad.jit(function).trace(tuple(case.arguments()), {})
     fad.jit(mixed.pulled_back(mixed.EVERYTHING)).trace((mixed.Program.of(0).arguments[0],), {})
-    assert not missing
+    assert not missing, sorted(missing)
 
 
 def _judge(function, wrong, dtype):

@@ -30,7 +30,7 @@ POINTS = [np.array(x) for x in ([-1.5, -2.0], [2.5, -1.0], [0.5, 3.0], [-1.0, -1
         "x * len(range(max(2, min(x[0], 0))))",
         "x * len([0] * max(2, min(x[0], 0)))",
         "x * ((max(0, x[0]) > -1) + (max(0, x[1]) > -1))",
-        "type(sum(max(0, x[0]) for _ in range(1100))).__name__",
+        "type(sum([max(0, x[0])] * 1100)).__name__",
     ],
 )
 def test_min_and_max_have_the_type_of_the_winner(expression):

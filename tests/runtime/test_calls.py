@@ -9,6 +9,7 @@ import weakref
 
 import numpy as np
 import pytest
+from scipy import special
 
 import fad
 
@@ -202,7 +203,7 @@ def test_strong_zero_can_be_turned_off():
 
 def swallowing(x):
     try:
-        return np.sum(np.fft.fft(x).real)
+        return np.sum(special.struve(0, x))
     except Exception:
         return np.sum(x)
 
@@ -229,8 +230,8 @@ def swallowing(x):
         (lambda: fad.jit(lambda n: n + 1)(2**63), OverflowError, "int64"),
         (lambda: fad.jit(lambda n: n * n)(2**40), OverflowError, "int64"),
         (lambda: fad.jit(lambda c: 1 / c)(0.0), ZeroDivisionError, "zero"),
-        (lambda: fad.grad(lambda x: np.fft.fft(x).real[0])(X), TypeError, "fft"),
-        (lambda: fad.grad(swallowing)(X), TypeError, "fft"),
+        (lambda: fad.grad(lambda x: special.struve(0, x)[0])(X), TypeError, "struve"),
+        (lambda: fad.grad(swallowing)(X), TypeError, "struve"),
         (lambda: fad.grad(lambda x, i: x[i])(X, 3), IndexError, "index 3 is out of bounds"),
         (lambda: fad.grad(np.sum, backend="tpu"), ValueError, "tpu"),
     ],

@@ -467,7 +467,7 @@ def test_a_function_whose_captured_state_keeps_changing_warns_once(monkeypatch):
 def test_a_function_that_keeps_compiling_warns_once_and_stays_small(monkeypatch):
     monkeypatch.setattr(compiled, "MAX_VARIANTS", 4)
     total = fad.jit(np.sum, backend="numpy")
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, fad.options(dynamic_shapes=False):
         warnings.simplefilter("always")
         assert [total(np.ones(n)) for n in range(12)] == list(range(12))
     (warning,) = caught

@@ -22,7 +22,7 @@ from fad.capture.state.origins import Origin
 from fad.capture.state.watcher import Watcher, active_watcher
 from fad.errors import Source, UnsupportedError
 
-_trusted: dict[int, dict[str, Any]] = {}  # the namespaces of fad's own modules, by id
+_trusted: dict[int, dict[str, Any]] = {}  # the namespaces of fad's own modules and of `bytecode`, by id
 _INCIDENTAL = ("__del__", "__annotate__")  # from 3.14, annotations are evaluated once, when first read
 _MACHINERY = (
     "importlib",
@@ -65,7 +65,7 @@ def _is_machinery(frame: FrameType | None) -> bool:
 
 def _examine(watcher: Watcher, frame: FrameType) -> None:
     code, origin = frame.f_code, origins.of_namespace(frame.f_globals)
-    if origin is Origin.FAD:
+    if origin is Origin.FAD or frame.f_globals.get("__package__") == "bytecode":
         _trusted[id(frame.f_globals)] = frame.f_globals
     elif origin is not Origin.USER:
         # A library's special method, which Python called on a captured object.

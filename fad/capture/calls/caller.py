@@ -207,7 +207,7 @@ class Caller(Watcher):
                 code = holder.get("__code__")
                 defaults = defaults and holder.get("__defaults__")
                 keywords = keywords and self.materialised(holder.get("__kwdefaults__"))
-            code = code if rewrite.is_hooked(code) else rewrite.hooked(code, in_library)
+            code = code if rewrite.is_hooked(code) else self.unaudited(rewrite.hooked, code, in_library)
             copy = types.FunctionType(code, function.__globals__, None, defaults, function.__closure__)
             copy.__kwdefaults__, copy.__qualname__ = keywords, function.__qualname__
             self.functions[id(function)] = function, copy

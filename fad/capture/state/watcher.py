@@ -261,7 +261,7 @@ class Watcher:
         return given[0].value is given[1].value
 
     def unaudited(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """Calls a traced form on tracers and numbers. No user code can run, and the audit would triple its time."""
+        """Calls a function in which no user code can run, such as a traced form. The audit would triple its time."""
         if self.pausable is None or sys.gettrace() is not self.pausable:
             return function(*operands)
         sys.settrace(None)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from ml_dtypes import finfo
 
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, UnsupportedError
@@ -20,7 +19,7 @@ from fad.ops.complex.parts import conj, imag, real
 from fad.ops.elementwise import ROWS
 from fad.ops.movement import StopGradient
 from fad.tape import BOOL, FLOAT, INDEX, Atom, constant, full
-from fad.tape.dtypes import BFLOAT16, HALVES, checked_dtype, working
+from fad.tape.dtypes import BFLOAT16, HALVES, LIMITS, checked_dtype, working
 from fad.trace.lifting import convert, is_weak, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import FUNCTIONS, REWRITE, qualified_name
@@ -50,7 +49,7 @@ def _resolved(ufunc: np.ufunc, dtype: np.dtype | None, casting: Any, *kinds: Any
 
 def _next_half(x: Atom, towards: Atom) -> Atom:
     """A step of just over half a unit in the last place rounds to the neighbour."""
-    limits, a, b = finfo(x.dtype), ops.cast(x, FLOAT), ops.cast(towards, FLOAT)
+    limits, a, b = LIMITS[x.dtype], ops.cast(x, FLOAT), ops.cast(towards, FLOAT)
     unit, largest = float(limits.eps) / 2, float(limits.max)
     step = table.maximum(table.absolute(a) * (unit * (1 + 2 * unit)), float(limits.smallest_subnormal))
     moved = ops.where(

@@ -75,9 +75,8 @@ def test_compiled(row):
     assert_gradient(*usable(row), "cpu")
 
 
-@pytest.mark.parametrize("name", sorted(REFUSED))
-def test_the_other_rows_refuse(name):
-    (row,) = (row for row in ROWS if row.name == name)
+@pytest.mark.parametrize("row", [row for row in ROWS if row.name in REFUSED], ids=lambda row: row.name)
+def test_the_other_rows_refuse(row):
     with pytest.raises(fad.UnsupportedError):
         assert_gradient(row.function, complex_arguments(row))
 
