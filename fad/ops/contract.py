@@ -51,7 +51,7 @@ def multiplied(a: np.ndarray, b: np.ndarray, zero_wins: bool) -> np.ndarray:
 class Matmul(Routine):
     adds: bool  # to its output
     zero_wins: bool  # as in `Contract`
-    by_library: bool = False  # whatever its size
+    by_library: bool | None = None  # None leaves it to its size
     is_paired: bool = False  # each element of the operands holds two terms' factors, as bfloat16
     label = "matmul"
 

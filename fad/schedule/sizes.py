@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+LINE_BYTES = 64  # of the caches
+
 
 def ceil_div(size: int, step: int) -> int:
     return -(-size // step)

@@ -28,6 +28,7 @@ _WORK_PER_COPIED = 64  # operations for each element of such copies
 _PRODUCT_CHUNK_WORK = 1_500_000
 _PRODUCT_CHUNK_SIDE = 64  # thinner blocks spend too long packing the other operand
 LIBRARY_PRODUCT_WORK = 2 * 1024**3  # from here BLAS is as fast, and brings its own threads
+_FLAT_SIDE = 1024  # a product with a side this short stays faster in fad's tiles, which pack less
 
 
 def likely_work(loop: Loop) -> int:
@@ -102,8 +103,12 @@ def threaded_product(call: Call) -> Block:
         min(call.work // _PRODUCT_CHUNK_WORK, extent // _PRODUCT_CHUNK_SIDE, _MOST_COPIES)
     )
     assert isinstance(call.routine, Matmul)
-    if count == 1 or (call.work >= LIBRARY_PRODUCT_WORK and not (call.limits or call.routine.is_paired)):
+    # BLAS may have more threads than there are chunks, which counts for more the longer the product takes.
+    is_flat = min(*a.shape, b.shape[1]) <= _FLAT_SIDE and count >= 8 and call.work < 64 * LIBRARY_PRODUCT_WORK
+    is_own = is_flat or call.work < LIBRARY_PRODUCT_WORK or call.limits or call.routine.is_paired
+    if count == 1 or not is_own:
         return (call,)
+    routine = dataclasses.replace(call.routine, by_library=False)
     length = ceil_div(extent, count)
     length += -length % 16
     chunk = Axis.fresh(ceil_div(extent, length))
@@ -119,6 +124,7 @@ def threaded_product(call: Call) -> Block:
         return (
             dataclasses.replace(
                 call,
+                routine=routine,
                 inputs=inputs,
                 outputs=(cut(c),),
                 work=call.work * size // extent,

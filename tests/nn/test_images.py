@@ -56,6 +56,9 @@ CONVOLUTIONS = {  # x, w, stride, padding, dilation, groups
     "bands of rows": ((1, 3, 75, 70), (7, 3, 3, 3), 1, 1, 1, 1),
     "strided bands": ((2, 2, 81, 95), (5, 2, 7, 5), 2, (3, 2), 1, 1),
     "wide channels": ((3, 67, 5, 4), (101, 67, 3, 3), 1, 1, 1, 1),
+    "tiles of many images": ((11, 32, 8, 8), (48, 32, 3, 3), 1, 0, 1, 1),
+    "tiles in bands": ((1, 66, 37, 19), (74, 33, 3, 3), 1, (3, 2), 1, 2),
+    "tiles in blocks of channels": ((5, 133, 3, 3), (35, 133, 3, 3), 1, 1, 1, 1),
     "depthwise": ((5, 9, 7, 19), (9, 1, 3, 3), (1, 2), 1, 1, 9),
     "dilated groups": ((2, 6, 17, 23), (4, 3, 3, 2), (2, 3), (5, 1), (4, 2), 2),
     "strides past the window": ((2, 3, 9, 50), (2, 3, 1, 2), (4, 19), 2, 1, 1),
@@ -119,19 +122,21 @@ def test_float64_and_the_narrowest_vectors(tmp_path):
         sys.path.insert(0, {str(Path(__file__).parents[2])!r})
         from tests.nn import test_images as tests
         tests.check_convolution("strided bands", np.float64, "cpu")
+        tests.check_convolution("tiles in bands", np.float64, "cpu")
         tests.check_pooling("overlapping", np.float64, "cpu")
         print(fad.backends.cpu.jit.target().vector_bytes)
     """
     assert run(tmp_path, script, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == "16"
 
 
-def test_sums_of_convolutions_add_in_place(backend):
-    x, w = whole_numbers(2, 3, 9, 20), whole_numbers(4, 3, 3, 3)
-    y, cotangent, dx, dw = convolution_by_definition(x, w, 2, 1, 1, 1)
+@pytest.mark.parametrize(("channels", "stride"), [(3, 2), (37, 1)])
+def test_sums_of_convolutions_add_in_place(channels, stride, backend):
+    x, w = whole_numbers(2, channels, 9, 20), whole_numbers(channels + 1, channels, 3, 3)
+    y, cotangent, dx, dw = convolution_by_definition(x, w, stride, 1, 1, 1)
 
     def both_modes(x, w, cotangent):
-        twice = lambda x, w: nn.conv2d(x, 2 * w, None, 2, 1) + nn.conv2d(3 * x, w, None, 2, 1)
-        thrice = lambda x, w: nn.conv2d(x, w, None, 2, 1) + twice(x, w)
+        twice = lambda x, w: nn.conv2d(x, 2 * w, None, stride, 1) + nn.conv2d(3 * x, w, None, stride, 1)
+        thrice = lambda x, w: nn.conv2d(x, w, None, stride, 1) + twice(x, w)
         return fad.jvp(thrice, (x, w), (x, w))[1], *fad.vjp(thrice, x, w)[1](cotangent)
 
     assert_all_equal(fad.jit(both_modes, backend=backend)(x, w, cotangent), (12 * y, 6 * dx, 6 * dw))
@@ -144,6 +149,26 @@ def test_an_infinite_pixel_reaches_only_the_weights_that_meet_it(backend):
     expected = np.full((1, 2, 3, 3), 4.0 * 18)
     expected[0, 0, 0, -1] = np.inf
     np.testing.assert_array_equal(gradient, expected)
+
+
+def test_tiles_of_many_channels_keep_infinities_and_zeros_where_the_definition_has_them():
+    def both_sweeps(x, w, cotangent):
+        y, pullback = fad.vjp(lambda x, w: nn.conv2d(x, w, padding=1), x, w)
+        return y, *pullback(cotangent)
+
+    compiled, plain = fad.jit(both_sweeps), fad.jit(both_sweeps, backend="numpy")
+    for spoilt in range(3):
+        operands = [whole_numbers(*shape) for shape in ((2, 33, 7, 5), (34, 33, 3, 3), (2, 34, 7, 5))]
+        operands[spoilt].flat[[0, 700, -1]] = np.inf, np.nan, -np.inf
+        assert_all_equal(compiled(*operands), plain(*operands))
+
+    x, w = RANDOM.normal(size=(2, 2, 33, 7, 5)).astype(np.float32), RANDOM.normal(size=(34, 33, 3, 3))
+    x[1] = x[0]
+    x[1, :, :, 3, 2] = 1e30
+    quiet, loud = (compiled(own, np.float32(w), operands[2])[0] for own in x)
+    np.testing.assert_allclose(quiet, nn.conv2d(np.float64(x[0]), w, padding=1), atol=3e-5)
+    loud[..., 2:5, 1:4] = quiet[..., 2:5, 1:4]
+    np.testing.assert_array_equal(loud, quiet)
 
 
 def test_any_operands_may_be_mapped():

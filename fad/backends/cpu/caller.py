@@ -10,6 +10,8 @@ It reads objects by the layouts that NumPy's and Python's public C headers fix.
 from __future__ import annotations
 
 import enum
+import mmap
+import sys
 from collections.abc import Callable
 
 from llvmlite import ir
@@ -23,7 +25,9 @@ ENTRY = "caller"
 
 # The table is int64 words: a head, then a record for each input, data constant and result.
 Head = enum.IntEnum(
-    "Head", "PROGRAM INPUTS CONSTANTS RESULTS SCRATCH_BYTES POOL NONE FAILURE FAILURE_FORMAT", start=0
+    "Head",
+    "PROGRAM INPUTS CONSTANTS RESULTS SCRATCH_BYTES HUGE_BYTES POOL NONE FAILURE FAILURE_FORMAT",
+    start=0,
 )
 Field = enum.IntEnum("Field", "FORM TYPE DTYPE NDIM SHAPE NBYTES FLAGS HOME DATA", start=0)
 Form = enum.IntEnum("Form", "ARRAY SCALAR INT", start=0)  # a Python float is laid out as a NumPy scalar is
@@ -32,6 +36,7 @@ ANY_LENGTH = -1  # in an input's shape. Its NBYTES is then minus the size of an 
 
 _BODY = object.__basicsize__  # where an object's own fields begin; its type is the word before
 _DATA, _NDIM, _SHAPE, _DTYPE, _FLAGS = (_BODY + offset for offset in (0, 8, 16, 40, 48))
+_MADV_HUGEPAGE = 14
 _TABLE = bytes.__basicsize__ - 1
 
 
@@ -184,6 +189,8 @@ class _Caller:
             b.store(self.api("PyMem_RawMalloc", b.add(self.head(Head.SCRATCH_BYTES), i64(64))), self.block)
             with b.if_then(self.equal(b.load(self.block), 0)):
                 self.fail(results, i64(NO_MEMORY))
+            if sys.platform == "linux":
+                self.ask_for_huge_pages(b.load(self.block), self.head(Head.HUGE_BYTES))
         block = b.load(self.block)
         thread = self.api("PyEval_SaveThread")
         program = b.inttoptr(self.head(Head.PROGRAM), codegen.SIGNATURE.as_pointer())
@@ -199,6 +206,13 @@ class _Caller:
             with b.if_then(self.equal(status, interrupts.INTERRUPTED)):
                 self.give_up(results, i64(0))
             self.fail(results, b.select(b.icmp_signed(">", status, i64(0)), b.sub(status, i64(1)), status))
+
+    def ask_for_huge_pages(self, block: ir.Value, nbytes: ir.Value) -> None:
+        """As NumPy does for its large arrays. Rows that are far apart then need few address translations."""
+        b, page = self.b, mmap.PAGESIZE
+        with b.if_then(b.not_(self.equal(nbytes, 0))):
+            start = b.and_(b.add(block, i64(page - 1)), i64(-page))
+            llvm.call(b, "madvise", I32, start, b.sub(nbytes, i64(2 * page)), I32(_MADV_HUGEPAGE))
 
     def emit(self) -> None:
         b = self.b

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
+from numpy._core.multiarray import _get_madvise_hugepage  # type: ignore[attr-defined]
 
 from fad.backends.cpu import blas, caller, codegen, fourier, jit, pool, special
 from fad.backends.cpu.caller import ANY_LENGTH, DENSE, WRITEABLE, Field, Form, Head
@@ -25,6 +26,7 @@ from fad.tape.dtypes import dtype_kind
 from fad.trace.tracer import Kind
 
 _INT_AND_FLOAT = ctypes.create_string_buffer(b"Ld")
+_HUGE_BYTES = 4 * 2**20  # scratch from this size on gets huge pages, if NumPy's arrays do
 
 
 def _link(symbols: Sequence[str]) -> None:
@@ -144,6 +146,7 @@ def as_function(
         Head.CONSTANTS: len(constants),
         Head.RESULTS: len(result_kinds),
         Head.SCRATCH_BYTES: scratch.size,
+        Head.HUGE_BYTES: scratch.size * (scratch.size >= _HUGE_BYTES and _get_madvise_hugepage()),
         Head.POOL: ctypes.addressof(scratch.block),
         Head.NONE: id(None),
         Head.FAILURE: id(Failure),

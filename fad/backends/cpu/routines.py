@@ -10,7 +10,7 @@ from llvmlite import ir
 from fad.backends.cpu import blas, callback, fourier, gemm, lapack, selection, sort  # noqa: F401
 from fad.backends.cpu.forms import form as form
 from fad.backends.cpu.gemm.matrix import Matrix, any_non_finite
-from fad.backends.cpu.sliding import convolution, pooling  # noqa: F401
+from fad.backends.cpu.sliding import convolution, pooling, winograd  # noqa: F401
 from fad.loops.statements import Call
 from fad.ops.contract import Matmul
 from fad.schedule.threads import LIBRARY_PRODUCT_WORK
@@ -46,9 +46,8 @@ def _matmul(op: Matmul, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value
     if call.limits:
         gemm.emit(b, dataclasses.replace(product, ragged=tuple(map(bool, call.limits))), *pointers)
         return
-    is_large = (
-        (call.work >= LIBRARY_PRODUCT_WORK or op.by_library) and not op.is_paired and blas.fits(product)
-    )
+    is_wanted = call.work >= LIBRARY_PRODUCT_WORK if op.by_library is None else op.by_library
+    is_large = is_wanted and not op.is_paired and blas.fits(product)
     if is_large and product.zero_wins:
         _library_if_finite(b, product, *pointers)
     else:

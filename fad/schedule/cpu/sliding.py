@@ -20,16 +20,15 @@ from fad.loops.index import ZERO
 from fad.loops.statements import Call, Region, Routine
 from fad.ops.convolution import Convolution, Slide
 from fad.ops.pooling import Pool
+from fad.schedule.cpu.division import CHUNK_CYCLES, Division, chunk_count
 from fad.schedule.cpu.libraries import WORTH_A_STALL
-from fad.schedule.sizes import ceil_div, even_block, power_of_two_below
+from fad.schedule.cpu.winograd import Winograd
+from fad.schedule.sizes import LINE_BYTES, ceil_div, even_block
 from fad.schedule.threads import THREADED_WORK
 
 WIDEST_TILE = 8  # vectors
 TALLEST_TILE = 12  # channels
 
-_LINE_BYTES = 64
-_MOST_CHUNKS = 16
-_CHUNK_CYCLES = 75_000
 _RUN_BYTES = 4096  # of one channel, so that those of a tile stay in the first-level cache
 _PACKED_BYTES = 384 * 1024  # of all channels, for the second-level cache
 _PARTIAL_BYTES = 512 * 1024  # of a weight gradient's partial sums, unless its operands are far larger
@@ -98,24 +97,9 @@ def _packing(slide: Slide, transposed: bool, unfolded: bool, band: int | None = 
 
 
 @dataclass(frozen=True)
-class Plan(Routine):
-    """A unit of work is `images` images or one of an image's `bands`, for one group and one of `parts`."""
-
-    label = Convolution.label
-    op: Convolution
-    batch: int
-    groups: int
-    sources: int  # channels of a group that are packed: x's, or y's where x is computed
-    targets: int  # channels of a group on the other side
-    lanes: int  # elements in a cache line
+class Plan(Division):
     rows: Packing
     columns: Packing
-    images: int = 1
-    bands: int = 1
-    parts: int = 1  # of the target channels
-    slices: int = 1  # of the images and bands, each with partial sums of its own for the weights
-    chunks: int = 1
-    threaded: bool = True
 
     @property
     def image_pitch(self) -> int:
@@ -128,16 +112,12 @@ class Plan(Routine):
     @property
     def channel_pitch(self) -> int:
         planes = self.rows.blocks * self.columns.blocks * self.plane_pitch
-        return self._spaced(planes + self.rows.shared * self.columns.extent + self.columns.shared)
+        return self.spaced(planes + self.rows.shared * self.columns.extent + self.columns.shared)
 
     @property
     def target_pitch(self) -> int:
         overshoot = 0 if self.op.gives == "weight" else WIDEST_TILE * self.lanes
-        return self._spaced(self.plane_pitch + overshoot)
-
-    def _spaced(self, size: int) -> int:
-        """An odd number of cache lines, so that channels do not compete for the same sets."""
-        return (ceil_div(size, self.lanes) | 1) * self.lanes
+        return self.spaced(self.plane_pitch + overshoot)
 
     @property
     def runs(self) -> tuple[int, int]:
@@ -146,15 +126,6 @@ class Plan(Routine):
         if self.image_pitch - length >= self.lanes:
             return self.images, length
         return 1, self.plane_pitch - self.image_pitch + length
-
-    @property
-    def pieces(self) -> int:
-        """Of the batch."""
-        return ceil_div(self.batch, self.images) * self.bands
-
-    @property
-    def weights(self) -> int:
-        return self.groups * self.targets * self.sources * self.op.rows.taps * self.op.columns.taps
 
     @property
     def packed_size(self) -> int:
@@ -166,10 +137,6 @@ class Plan(Routine):
         channels = ceil_div(self.targets, self.parts)
         channels = channels + 1 if self.op.gives == "weight" else min(channels, TALLEST_TILE)
         return self.packed_size + channels * self.target_pitch + self.lanes
-
-    @property
-    def partial_pitch(self) -> int:
-        return self._spaced(self.weights)
 
     def _copying_cycles(self, planes: int, step: int) -> float:
         vectors = ceil_div(self.columns.extent, per_vector(self.lanes, step))
@@ -189,14 +156,10 @@ class Plan(Routine):
         return products / 2 + self.parts * self.packing_cycles + self._copying_cycles(self.targets, 1)
 
 
-def _power_of_two_chunks(wanted: float) -> int:
-    return power_of_two_below(int(min(wanted, _MOST_CHUNKS)))
-
-
 def _in_pieces(whole: Plan, unfolded: bool, shares: int) -> Plan:
     """Cuts the batch into pieces that fit the caches, and into `shares` of them if they stay long enough."""
     op, rows, pitch = whole.op, whole.rows, whole.columns.extent
-    itemsize, channels = _LINE_BYTES // whole.lanes, whole.sources * rows.blocks * whole.columns.blocks
+    itemsize, channels = LINE_BYTES // whole.lanes, whole.sources * rows.blocks * whole.columns.blocks
     shortest = (_SUMMED_VECTORS if op.gives == "weight" else WIDEST_TILE) * whole.lanes
     places = max(min(_RUN_BYTES, _PACKED_BYTES // channels) // itemsize, shortest)
     band = min(places // pitch, max(ceil_div(rows.count * whole.batch, shares), 2 * shortest // pitch))
@@ -215,24 +178,27 @@ def _in_chunks(plan: Plan, chunks: int) -> Plan:
     shares, slices = ceil_div(chunks, plan.groups), plan.pieces
     if plan.op.gives == "weight":
         operands = plan.pieces * plan.groups * (plan.sources + plan.targets) * plan.plane_pitch
-        room = max(_PARTIAL_BYTES // _LINE_BYTES * plan.lanes, operands // 2)
-        slices = min(slices, shares, _power_of_two_chunks(room / plan.weights))
+        room = max(_PARTIAL_BYTES // LINE_BYTES * plan.lanes, operands // 2)
+        slices = min(slices, shares, chunk_count(room / plan.weights))
     # Each part packs the images again, which only a second thread is always worth.
     affordable = max(plan.cycles / (10 * plan.packing_cycles), 2 / (slices * plan.groups))
-    parts = _power_of_two_chunks(min(ceil_div(shares, slices), plan.targets / _PART_CHANNELS, affordable))
+    parts = chunk_count(min(ceil_div(shares, slices), plan.targets / _PART_CHANNELS, affordable))
     chunks = min(chunks, slices * parts * plan.groups)
     slices = slices if plan.op.gives == "weight" else 1
     return dataclasses.replace(plan, parts=parts, slices=slices, chunks=chunks)
 
 
-def plan_convolution(op: Convolution, extents: dict[str, int], itemsize: int) -> Plan:
+def plan_convolution(op: Convolution, extents: dict[str, int], itemsize: int) -> Division:
     transposed = op.gives == "x"
     channels = (extents["o"], extents["c"]) if transposed else (extents["c"], extents["o"])
+    sizes = op, extents["n"], extents["g"], *channels, LINE_BYTES // itemsize
+    if (tiled := Winograd(*sizes)).pays:
+        return tiled.divided()
     plans = []
     for tall, wide in itertools.product((False, True), repeat=2):
         packings = _packing(op.rows, transposed, tall), _packing(op.columns, transposed, wide)
-        whole = Plan(op, extents["n"], extents["g"], *channels, _LINE_BYTES // itemsize, *packings)
-        chunks = _power_of_two_chunks(whole.cycles / _CHUNK_CYCLES)
+        whole = Plan(*sizes, *packings)
+        chunks = chunk_count(whole.cycles / CHUNK_CYCLES)
         plans.append(_in_chunks(_in_pieces(whole, tall, ceil_div(chunks, whole.groups)), chunks))
     room = max(2 * plans[0].packed_size, _PACKED_BYTES // itemsize)
     return min((plan for plan in plans if plan.packed_size <= room), key=lambda plan: plan.cycles)
@@ -250,7 +216,7 @@ def planned(call: Call, beside_library: bool) -> Call:
     threaded = not beside_library or call.work >= WORTH_A_STALL
     if isinstance(call.routine, Pool):
         wanted = min(2 * call.work // THREADED_WORK, call.inputs[0].shape[0]) if threaded else 1
-        return dataclasses.replace(call, routine=PoolPlan(call.routine, _power_of_two_chunks(wanted)))
+        return dataclasses.replace(call, routine=PoolPlan(call.routine, chunk_count(wanted)))
     op, (a, b, *_), dtype = call.routine, call.inputs, call.outputs[0].buffer.dtype
     assert isinstance(op, Convolution)
     plan = plan_convolution(op, op.extents(a.shape, b.shape), dtype.itemsize)

@@ -113,6 +113,14 @@ def test_dense_products_across_blocks(sizes, layouts):
     check(gemm.emit, product_of(*sizes, layouts))
 
 
+@pytest.mark.parametrize("sizes", [(301, 270, 150), (192, 500, 331)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_transposed_first_operand_is_packed_in_bands_across_blocks(sizes, dtype):
+    product = product_of(*sizes, ("padded columns", "rows", "rows"), dtype, accumulate=True)
+    assert gemm.best_plan(product)[0].band
+    check(gemm.emit, product)
+
+
 @pytest.mark.parametrize("layouts", list(itertools.product(DENSE, DENSE, ["rows"])))
 def test_infinities_and_nans_reach_only_their_own_elements(layouts):
     p = product_of(7, 19, 21, layouts, np.float64)

@@ -10,9 +10,9 @@ from llvmlite import ir
 
 from fad.backends import llvm
 from fad.backends.cpu import simd
-from fad.backends.cpu.gemm import pairs
+from fad.backends.cpu.gemm import pairs, prefetching
 from fad.backends.cpu.gemm.matrix import Matrix, load_first, store_first
-from fad.backends.cpu.gemm.packing import pack, panel
+from fad.backends.cpu.gemm.packing import pack, panel, row_tiles
 from fad.backends.cpu.gemm.plan import InnerPlan, OuterPlan, Product
 from fad.backends.cpu.zero_wins import MultiplyAdd, Tile, summed
 from fad.backends.llvm.number import Index, Number, least, span, tiles, value_of
@@ -169,14 +169,20 @@ def emit_outer_products(
             runs = [(j, least(b, run, used[2] - first_column - j), columns) for j, run, columns in runs]
         for j, run, columns in runs if plan.packs else ():
             pack(plan, block.at(0, j), panels.at(j, 0), depth, run, columns)
-        for i, repeated in tiles(b, p.m, plan.rows, used[0]):
-            rows, targets, adds = left.at(i, k), c.at(i, first_column), _adds(b, p, k)
+        for i, repeated, rows in row_tiles(plan, left.at(0, k), terms, used[0]):
+            targets, adds = c.at(i, first_column), _adds(b, p, k)
             for start, run, columns in runs:
                 for j in span(b, 0, run, plan.columns):
                     source = (
                         panel(plan, panels.at(start, 0), j) if plan.packs else block.at(0, start).at(0, j)
                     )
                     out = _Output(targets.at(0, start).pinned(0, j), adds, repeated)
+                    across = (start + j) // plan.columns
+                    prefetching.next_rows(plan, left.at(0, k), i, across)
+                    prefetching.next_block(
+                        plan, right, k, first_column, i // plan.rows * plan.across + across
+                    )
+                    prefetching.results(plan, out.c, columns)
                     _outer_tile(plan, rows, source, out, terms, columns)
 
     for first_column, width in _blocks(b, p.n, plan.width, used[2]):

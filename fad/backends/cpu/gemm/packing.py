@@ -1,8 +1,8 @@
-"""Copies a block of a matrix product's second operand into the order in which the tiles read it."""
+"""Copies blocks of a matrix product's operands into the order in which the tiles read them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 from llvmlite import ir
 
@@ -10,7 +10,8 @@ from fad.backends import llvm
 from fad.backends.cpu import simd
 from fad.backends.cpu.gemm.matrix import Matrix, load_first
 from fad.backends.cpu.gemm.plan import OuterPlan
-from fad.backends.llvm.number import Index, least, span
+from fad.backends.cpu.gemm.transposing import load_across
+from fad.backends.llvm.number import Index, least, span, tiles
 
 
 def pack(plan: OuterPlan, source: Matrix, panels: Matrix, depth: Index, width: Index, columns: int) -> None:
@@ -54,32 +55,33 @@ def _pack_strip(plan: OuterPlan, source: Matrix, out: Matrix, depth: Index, colu
                 vector = b.insert_element(vector, b.load(row.address(0, j)), llvm.I32(j))
             simd.store_vector(b, vector, out.address(k, 0))
         return
-    # Loads put each 16 bytes in its place, which leaves only the cheap shuffles within 16 bytes.
     for k in span(b, 0, depth, group):
         if p.k % group:  # the last group moves back to fit: every block is at least one group deep
             k = least(b, k, depth - group)
         rows, targets = source.pinned(k, 0), out.pinned(k, 0)
-        pieces = [simd.load_vector(b, rows.address(0, j), group) for j in range(columns)]
-        pieces += [ir.Constant(pieces[0].type, None)] * (plan.lanes - columns)
-        vectors = [_concatenate(b, pieces[j::group]) for j in range(group)]
-        for i, vector in enumerate(_transpose_groups(b, vectors)):
+        for i, vector in enumerate(
+            load_across(b, [rows.address(0, j) for j in range(columns)], group, plan.lanes)
+        ):
             simd.store_vector(b, vector, targets.address(i, 0))
 
 
-def _concatenate(b: ir.IRBuilder, pieces: Sequence[ir.Value]) -> ir.Value:
-    if len(pieces) == 1:
-        return pieces[0]
-    half = len(pieces) // 2
-    low, high = _concatenate(b, pieces[:half]), _concatenate(b, pieces[half:])
-    return llvm.shuffle(b, low, high, range(2 * llvm.lanes(low)))
-
-
-def _transpose_groups(b: ir.IRBuilder, vectors: list[ir.Value]) -> list[ir.Value]:
-    """Takes n vectors as n x n squares side by side, and transposes each by repeated interleaving."""
-    n, lanes = len(vectors), llvm.lanes(vectors[0])
-    low = [lane - lane % n + lane % n // 2 + lane % 2 * lanes for lane in range(lanes)]
-    high = [pick + n // 2 for pick in low]
-    for _ in range(n.bit_length() - 1):
-        pairs = zip(vectors[: n // 2], vectors[n // 2 :], strict=True)
-        vectors = [llvm.shuffle(b, x, y, picks) for x, y in pairs for picks in (low, high)]
-    return vectors
+def row_tiles(
+    plan: OuterPlan, source: Matrix, depth: Index, used: Index
+) -> Iterator[tuple[Index, Index, Matrix]]:
+    """As `tiles` down the first operand, each with its rows. Those are packed if the plan has a band."""
+    b, p, rows = source.builder, plan.product, plan.rows
+    if not plan.band:
+        for i, repeated in tiles(b, p.m, rows, used):
+            yield i, repeated, source.at(i, 0)
+        return
+    slot = llvm.stack_slot(b, source.pointer.type.pointee, plan.band * plan.depth)
+    strip = lambda i: Matrix(b, Matrix(b, slot, (plan.depth, 0)).address(i, 0), (1, rows))
+    for top in span(b, 0, used, plan.band):
+        height = least(b, plan.band, used - top)
+        start = lambda i, top=top: least(b, top + i, p.m - rows) if p.m % rows else top + i
+        for k in span(b, 0, depth):
+            for i in span(b, 0, height, rows):
+                vector = simd.load_vector(b, source.address(start(i), k), rows)
+                simd.store_vector(b, vector, strip(i).address(0, k))
+        for i in span(b, 0, height, rows):
+            yield start(i), top + i - start(i), strip(i)

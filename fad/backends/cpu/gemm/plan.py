@@ -13,6 +13,7 @@ from fad.schedule.sizes import ceil_div, even_block
 
 _FIRST_CACHE_BYTES = 32 * 1024
 _PACKED_BYTES = 256 * 1024
+_BAND_BYTES = 192  # of each column of a transposed a: a few whole cache lines
 # Sums of at most this many terms a lane are added to c, which also bounds the rounding error.
 _DEPTH = 256
 # Two multiply-adds a cycle, each taking four cycles, need this many independent sums.
@@ -58,6 +59,11 @@ class Product:
     def c_rows_are_dense(self) -> bool:
         return self.n == 1 or self.c_strides[1] == 1
 
+    def is_far(self, shape: tuple[int, int], strides: tuple[int, int]) -> bool:
+        """Whether a matrix is likely to come from beyond the second-level cache, in runs that can be prefetched."""
+        extent = max(n * abs(stride) for n, stride in zip(shape, strides, strict=True))
+        return 1 in strides and extent * self.dtype.itemsize > _PACKED_BYTES
+
 
 @dataclass(frozen=True)
 class OuterPlan:
@@ -70,6 +76,23 @@ class OuterPlan:
     depth: int  # of a block of b, along k
     width: int  # of a block of b, along n: whole tiles
     packs: bool  # whether each block of b is first copied to the stack
+
+    @property
+    def across(self) -> int:
+        """Tiles side by side in a block."""
+        return ceil_div(min(self.width, self.product.n), self.columns)
+
+    @property
+    def band(self) -> int:
+        """How many rows of a are copied to the stack at a time, or 0.
+
+        A tile of a transposed a uses a little of each of many cache lines, which may all compete for a few sets.
+        """
+        p = self.product
+        spread = self.depth * abs(p.a_strides[1]) * p.dtype.itemsize
+        if p.a_strides[0] != 1 or spread <= _PACKED_BYTES // 2 or self.across < 4:
+            return 0
+        return min(_BAND_BYTES // p.dtype.itemsize // self.rows, ceil_div(p.m, self.rows)) * self.rows
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,11 @@ from fad.backends.cpu import jit, simd
 from fad.backends.cpu.forms import form
 from fad.backends.cpu.gemm.kernels import lane_sums
 from fad.backends.cpu.gemm.matrix import load_first, store_first
-from fad.backends.cpu.sliding.packing import Piece, pack_sources, pack_targets, unpack
-from fad.backends.cpu.sliding.writer import Writer, emit_chunks, unravel
+from fad.backends.cpu.sliding.packing import pack_sources, pack_targets, unpack
+from fad.backends.cpu.sliding.units import Piece, emit_units, image_units, weight_units
+from fad.backends.cpu.sliding.writer import Writer, unravel
 from fad.backends.cpu.zero_wins import MultiplyAdd, Tile, summed
-from fad.backends.llvm.number import Index, least, tiles
+from fad.backends.llvm.number import Index, tiles
 from fad.loops.statements import Call
 from fad.schedule.cpu.sliding import TALLEST_TILE, WIDEST_TILE, Plan
 from fad.schedule.sizes import ceil_div
@@ -26,12 +27,8 @@ _SUMS_IN_FLIGHT = 8  # two multiply-adds a cycle, each taking four cycles
 
 @form.register
 def emit(plan: Plan, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
-    if plan.op.gives != "weight":
-        emit_chunks(b, plan, functools.partial(_images, plan), plan.chunks, pointers, plan.threaded)
-        return
-    emit_chunks(b, plan, functools.partial(_weights, plan), plan.chunks, pointers, plan.threaded)
-    if plan.slices > 1:
-        emit_chunks(b, (plan, "sum"), functools.partial(_add_slices, plan), 1, pointers[2:])
+    body = _weights if plan.op.gives == "weight" else _images
+    emit_units(b, plan, functools.partial(body, plan), pointers)
 
 
 def _best_tile(plan: Plan, length: int, widest: int, kept_are_rows: bool) -> tuple[int, int]:
@@ -100,10 +97,8 @@ def _images(plan: Plan, w: Writer, chunk: Index, slot: Index, pointers: Sequence
         for (i, row), j in itertools.product(enumerate(sums), range(columns)):
             simd.store_vector(b, row[j], w.at(out, i * plan.target_pitch + j * w.lanes))
 
-    first_unit, units = w.share(plan.pieces * plan.groups * plan.parts, chunk, plan.chunks)
-    for unit in w.range(0, units):
-        number, group, part = unravel(first_unit + unit, plan.pieces, plan.groups, plan.parts)
-        piece, (first, count) = Piece.numbered(w, plan, number), w.share(plan.targets, part, plan.parts)
+    for number, group, first, count in image_units(w, plan, chunk):
+        piece = Piece.numbered(w, plan, number, plan.rows.count)
         pack_sources(w, plan, piece, group, source, packed)
         for start, repeated in tiles(w.b, count, rows):
             channel = group * plan.targets + first + start
@@ -126,26 +121,14 @@ def _images(plan: Plan, w: Writer, chunk: Index, slot: Index, pointers: Sequence
 
 
 def _weights(plan: Plan, w: Writer, chunk: Index, slot: Index, pointers: Sequence[ir.Value]) -> None:
-    """Computes the weights' sums. Slice 0 adds to the result, and each other one to partial sums of its own."""
-    b = w.b
     x, y, result, workspace = pointers
     packed = w.at(workspace, slot * plan.chunk_size)
     targets = w.at(packed, plan.packed_size)
-    row_size = plan.sources * plan.op.rows.taps * plan.op.columns.taps
-    first_unit, units = w.share(plan.slices * plan.groups * plan.parts, chunk, plan.chunks)
-    for unit in w.range(0, units):
-        number, group, part = unravel(first_unit + unit, plan.slices, plan.groups, plan.parts)
-        first, count = w.share(plan.targets, part, plan.parts)
-        channel, is_first = group * plan.targets + first, w.is_inside(number, 1)
-        partial = w.at(workspace, plan.chunks * plan.chunk_size + (number - 1) * plan.partial_pitch)
-        sums = w.at(b.select(is_first, result, partial), channel * row_size)
-        w.clear(sums, count * row_size * (least(w.b, number, 1) if plan.op.adds else 1))
-        first_piece, pieces = w.share(plan.pieces, number, plan.slices)
-        for k in w.range(0, pieces):
-            piece = Piece.numbered(w, plan, first_piece + k)
-            pack_sources(w, plan, piece, group, x, packed)
-            pack_targets(w, plan, piece, channel, count, y, targets)
-            _add_inner_products(w, plan, count, packed, targets, sums)
+    for unit, sums in weight_units(w, plan, chunk, result, workspace):
+        piece = Piece.numbered(w, plan, unit.piece, plan.rows.count)
+        pack_sources(w, plan, piece, unit.group, x, packed)
+        pack_targets(w, plan, piece, unit.group * plan.targets + unit.first, unit.channels, y, targets)
+        _add_inner_products(w, plan, unit.channels, packed, targets, sums)
 
 
 def _add_inner_products(
@@ -185,12 +168,3 @@ def _add_inner_products(
                 added = w.only_if(b.not_(w.is_inside(i, repeated_rows)), w.only_if(is_new, added))
                 out = w.at(result, (top + i) * row_size + left)
                 store_first(b, b.fadd(load_first(b, out, columns, width), added), out, columns)
-
-
-def _add_slices(plan: Plan, w: Writer, chunk: Index, slot: Index, pointers: Sequence[ir.Value]) -> None:
-    b, (result, workspace) = w.b, pointers
-    for number in w.range(0, plan.slices - 1):
-        partial = w.at(workspace, plan.chunks * plan.chunk_size + number * plan.partial_pitch)
-        for start, count in w.vectors(plan.weights, w.lanes):
-            out = w.at(result, start)
-            store_first(b, b.fadd(load_first(b, out, count, w.lanes), w.load(partial, start)), out, count)

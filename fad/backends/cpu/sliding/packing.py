@@ -2,33 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from llvmlite import ir
 
 from fad.backends import llvm
 from fad.backends.cpu import simd
 from fad.backends.cpu.gemm.matrix import load_first, store_first
+from fad.backends.cpu.sliding.units import Piece
 from fad.backends.cpu.sliding.writer import Writer, unravel
 from fad.backends.llvm.number import Index, least
 from fad.schedule.cpu.sliding import Packing, Plan, per_vector
 from fad.schedule.sizes import ceil_div
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Some images, or a band of one."""
-
-    first_image: Index
-    images: Index
-    first_row: Index  # of the results
-
-    @staticmethod
-    def numbered(w: Writer, plan: Plan, number: Index) -> Piece:
-        block, band = unravel(number, plan.pieces // plan.bands, plan.bands)
-        first = block * plan.images
-        images = least(w.b, plan.images, plan.batch - first) if plan.batch % plan.images else plan.images
-        return Piece(first, images, band * plan.rows.count)
 
 
 def _planes(
