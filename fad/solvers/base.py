@@ -212,16 +212,19 @@ def expect(holds: Atom, fault: Fault, detail: Atom | None = None) -> None:
     emit(Check(False, fault, current().source or user_source()), holds, *details)
 
 
+def is_wanted(given: Sequence[Maybe]) -> Atom:
+    """Whether any of these tangents or cotangents is not zero."""
+    return functools.reduce(operator.or_, (not_equal(largest(x), 0) for x in present(given)), constant(False))
+
+
 def unless_failed(succeeded: Atom, label: str, given: Sequence[Maybe], found: Sequence[Maybe]) -> list[Maybe]:
     """The derivatives `found` for the vector `given`: NaN, with a warning, where a failed solver's are wanted."""
     if succeeded.fill is True:
         return list(found)
-    is_wanted: Atom = constant(False)
-    for x in present(given):
-        is_wanted = is_wanted | not_equal(largest(x), 0)
+    wanted = is_wanted(given)
     warn(
         f"{label} has failed, for the value or for its derivative, so the derivative is NaN.",
         "Test the status of its result before you use it, or give it a better start or looser tolerances.",
-        where=is_wanted & ~succeeded,
+        where=wanted & ~succeeded,
     )
-    return [x and ops.where(succeeded, x, ops.where(is_wanted, full(x.type, np.nan), 0)) for x in found]
+    return [x and ops.where(succeeded, x, ops.where(wanted, full(x.type, np.nan), 0)) for x in found]

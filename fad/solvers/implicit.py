@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +10,11 @@ from typing import Any
 from fad import ops
 from fad.ops.linalg.square import Solve, factors
 from fad.ops.movement import or_zeros, plus
-from fad.solvers.base import largest, solved, unless_failed
+from fad.ops.notice import warn
+from fad.solvers.base import is_wanted, largest, solved, unless_failed
 from fad.solvers.functions import Function
 from fad.solvers.krylov import gmres
+from fad.solvers.patterns import is_diagonal
 from fad.tape import Atom, Duals, Maybe, Sweep, Type, constant, full
 from fad.transforms.control.lanes import LaneByLane
 
@@ -30,7 +33,7 @@ class Root(LaneByLane):
 
     label: str
     equations: Equations = field(repr=False)
-    are_separate: bool
+    are_separate: bool | None  # None if only the equations can tell
     may_be_close: bool  # its solver may report a failure at a point that is as good as a root
 
     def result(self, *inputs: Type) -> Type:
@@ -58,37 +61,43 @@ class Root(LaneByLane):
             largest(b)
         )
 
-    def _is_root(self, f: Function, at: Sequence[Atom], succeeded: Atom) -> Atom:
-        if not self.may_be_close or (at[-1].size > MOST_DENSE and not self.are_separate):
+    def _prepared(self, params: Sequence[Atom], x: Atom) -> tuple[Root, Function]:
+        f = Function.of(self.equations, params, x.type)
+        return (
+            dataclasses.replace(self, are_separate=is_diagonal(f)) if self.are_separate is None else self
+        ), f
+
+    def _is_root(self, f: Function, at: Sequence[Atom], succeeded: Atom, given: Sequence[Maybe]) -> Atom:
+        """A step of Newton's method tells whether to believe the solver. `given` is what a derivative is wanted for."""
+        if at[-1].size > MOST_DENSE and not self.are_separate:
             return succeeded
-        step = self._solve(f, at, f(at[:-1], at[-1]), False)[0]
-        return succeeded | (largest(step) <= 1e-5 * largest(at[-1]) + 1e-10)
+        step, size = largest(self._solve(f, at, f(at[:-1], at[-1]), False)[0]), largest(at[-1])
+        warn(
+            f"{self.label} has stopped where its equations, or the gradient of what it minimises, are far from "
+            "zero. The derivative takes them to be zero, so it is unreliable.",
+            "Smooth any jump or kink at the solution, or make it a bound. If there is none, tighten the tolerances.",
+            where=succeeded & is_wanted(given) & (step > 1e-2 * size + 5e-4),
+        )
+        return succeeded | (step <= 1e-5 * size + 1e-10) if self.may_be_close else succeeded
 
     def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         x, (succeeded, *params) = self(*inputs), inputs[1:]
-        f = Function.of(self.equations, params, x.type)
-        succeeded = self._is_root(f, [*params, x], succeeded)
-        slope, is_solved = self._solve(
-            f, [*params, x], -f.tangent([*params, x], [*tangents[2:], None]), False
-        )
+        op, f = self._prepared(params, x)
+        succeeded = op._is_root(f, [*params, x], succeeded, tangents[2:])
+        slope, is_solved = op._solve(f, [*params, x], -f.tangent([*params, x], [*tangents[2:], None]), False)
         return (x,), unless_failed(succeeded & is_solved, self.label, tangents[2:], [slope])
 
     def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
         (x,), (succeeded, *params), (cotangent,) = sweep.outputs, sweep.inputs[1:], cotangents
         assert cotangent is not None
-        f = Function.of(self.equations, params, x.type)
-        succeeded = self._is_root(f, [*params, x], succeeded)
-        weights, is_solved = self._solve(f, [*params, x], -cotangent, True)
-        if self.are_separate:  # a root that nothing uses may be singular
+        op, f = self._prepared(params, x)
+        succeeded = op._is_root(f, [*params, x], succeeded, cotangents)
+        weights, is_solved = op._solve(f, [*params, x], -cotangent, True)
+        if op.are_separate:  # a root that nothing uses may be singular
             weights = ops.where(ops.table.equal(cotangent, 0) & ~ops.table.isfinite(weights), 0, weights)
         shares = f.cotangents([*params, x], [*sweep.active[2:], False], weights)[:-1]
-        return list(
-            map(
-                plus,
-                totals,
-                [None, None, *unless_failed(succeeded & is_solved, self.label, cotangents, shares)],
-            )
-        )
+        shares = unless_failed(succeeded & is_solved, self.label, cotangents, shares)
+        return list(map(plus, totals, [None, None, *shares]))
 
 
 def root(
@@ -97,12 +106,12 @@ def root(
     params: Sequence[Atom],
     x: Atom,
     succeeded: Atom,
-    are_separate: bool = False,
+    are_separate: bool | None = False,
     may_be_close: bool = False,
 ) -> Atom:
     """`x`, which solves `equations(params, x) == 0` if it `succeeded`, with the derivative that follows from that."""
     return (
-        Root(label, equations, are_separate or not x.shape, may_be_close)(x, succeeded, *params)
+        Root(label, equations, are_separate if x.shape else True, may_be_close)(x, succeeded, *params)
         if x.size
         else x
     )

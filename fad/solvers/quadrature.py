@@ -20,7 +20,7 @@ from fad.errors import Source, UnsupportedError, warn_as
 from fad.ops.elementwise import times, where
 from fad.ops.movement import plus
 from fad.ops.notice import warn
-from fad.ops.table import absolute, equal, isfinite, maximum, minimum, not_equal, sign, sqrt
+from fad.ops.table import absolute, equal, isfinite, maximum, minimum, sign, sqrt
 from fad.solvers import jumps
 from fad.solvers.base import (
     EPS,
@@ -30,6 +30,7 @@ from fad.solvers.base import (
     combined,
     flat,
     for_each,
+    is_wanted,
     largest,
     ravel,
     repeat,
@@ -254,7 +255,10 @@ class Quadrature(Solver):
         """The integral of `integrand(parameters, vector, x)`, which is linear in the vector, and whether it converged."""
         params, size = [*problem.params, *vector], largest(ravel(*vector))
         g = Function.of(lambda given, x: integrand(*split(given, self.f.count), x), params, Type((), FLOAT))
-        method = dataclasses.replace(self.method, is_quiet=True)
+        # Where the integrand has a kink this one jumps, and so needs more intervals.
+        method = dataclasses.replace(
+            self.method, is_quiet=True, limit=max(self.method.limit, _MOST_INTERVALS)
+        )
         found = integral(
             method, g, problem._replace(params=params, epsabs=problem.epsabs * where(size > 0, size, 1))
         )
@@ -293,18 +297,32 @@ class Quadrature(Solver):
                 f"{self.method.label} with a weight has no derivative by its limits or by wvar.",
                 "Multiply the integrand by the weight function instead.",
             )
-        last = len(problem.edges) - 1
+        low, high = problem.edges[0], problem.edges[-1]
+
+        def beside(x: Atom, side: int) -> Atom:
+            """The limit from within the range. The integrand may jump at x, or be 0 / 0 or undefined there."""
+            scale = absolute(x) + where(isfinite(high - low), high - low, 1)
+
+            def look(state: tuple[Atom, Atom, Atom]) -> tuple[Atom, Atom, Atom]:
+                gap = minimum(state[1], (high - low) * 0.5)
+                near = minimum(maximum(x + side * gap, low + gap), high - gap)
+                is_finite = isfinite(largest(self.f(problem.params, near)))
+                return near, maximum(100 * state[1], 1e-12 * scale), ~is_finite & (state[1] < 1e-11 * scale)
+
+            first = x, 8 * EPS * maximum(absolute(x), 1e-100), constant(True)
+            offset = lambda: repeat(lambda state: state[2], look, first)[0] - x
+            value = lambda: self.f(problem.params, x + solved(offset))
+            return branch(isfinite(x), value, lambda: zeros(*self.f.result.shape))
 
         def drop(i: int, x: Atom) -> Atom:
-            if 0 < i < last:
-                gap = 8 * EPS * maximum(absolute(x), 1e-100)
-                return self.f(problem.params, x - gap) - self.f(problem.params, x + gap)
-            value = branch(
-                isfinite(x), lambda: self.f(problem.params, x), lambda: zeros(*self.f.result.shape)
-            )
-            return value if i else -value
+            if i == 0:
+                return -beside(x, 1)
+            return beside(x, -1) if i == len(problem.edges) - 1 else beside(x, -1) - beside(x, 1)
 
         return [drop(i, x) if given.edges[i] else None for i, x in enumerate(problem.edges)]
+
+    def _are_finite(self, drops: Sequence[Maybe]) -> Atom:
+        return isfinite(largest(ravel(zeros(), *present(drops))))
 
     def _warn_unless(self, has_converged: Atom) -> None:
         warn(
@@ -320,9 +338,9 @@ class Quadrature(Solver):
             integrand = lambda own, vector, x: self.f.tangent([*own, x], [*spread(vector, moving), None])
             slope, also = self._by_parameters(problem, moving, present(given.params), integrand)
             has_converged &= also
-        for drop, tangent in zip(self._by_edges(problem, given), given.edges, strict=True):
+        for drop, tangent in zip(drops := self._by_edges(problem, given), given.edges, strict=True):
             slope = plus(slope, drop and times(drop, tangent))
-        self._warn_unless(has_converged)
+        self._warn_unless(has_converged & self._are_finite(drops))
         return outputs, [slope, None, None]
 
     def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
@@ -342,8 +360,7 @@ class Quadrature(Solver):
                 spread(unravel(gradient, chosen(problem.params, moving)), moving),
                 has_converged & also,
             )
-        shares += [
-            drop and ops.reduce("add", times(drop, cotangent)) for drop in self._by_edges(problem, active)
-        ]
-        self._warn_unless(has_converged | ~not_equal(largest(cotangent), 0))
+        drops = self._by_edges(problem, active)
+        shares += [drop and ops.reduce("add", times(drop, cotangent)) for drop in drops]
+        self._warn_unless((has_converged & self._are_finite(drops)) | ~is_wanted([cotangent]))
         return [*map(plus, totals, shares), *totals[len(shares) :]]

@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from fad import ops
 from fad.ops.elementwise import times, where
 from fad.ops.linalg.matrices import identity
@@ -34,7 +36,7 @@ from fad.solvers.base import (
 from fad.solvers.functions import Function
 from fad.solvers.ode.adjoint import pull_back
 from fad.solvers.ode.explicit import Explicit
-from fad.solvers.ode.march import FINISHED, Equation, Problem, Solution, solve
+from fad.solvers.ode.march import FINISHED, Equation, Problem, Solution, ends_of_steps, solve
 from fad.solvers.ode.method import Segment
 from fad.tape import Atom, Duals, Maybe, Sweep, Type, constant, emit, subtape
 from fad.transforms import vjp
@@ -42,6 +44,7 @@ from fad.transforms.control.nested import chosen, present, split, spread
 
 # The most directions for which tangents beat the adjoint. A stiff adjoint has a transient after every output.
 _FEW, _FEW_IF_STIFF = 8, 32
+_MARKS = 512
 _MOST_TANGENTS = 2**22  # elements, at all outputs together
 
 
@@ -89,10 +92,14 @@ def _with_tangents(
 
 
 def _sensitivities(
-    equation: Equation, problem: Problem, of_params: Sequence[Maybe], of_y0: Atom
+    equation: Equation, problem: Problem, known: Solution, of_params: Sequence[Maybe], of_y0: Atom
 ) -> tuple[Atom, Atom]:
-    """The outputs' tangents, for the directions along the first axis of those given, and whether they were found."""
+    """The outputs' tangents, for the directions along the first axis of those given, and whether they were found.
+
+    The steps keep near those of the `known` solution, so as not to leap over a pulse that it has met.
+    """
     (size, n), controls = of_y0.shape, problem.controls
+    stride = ops.table.floor_divide(known.steps, _MARKS - 1) + 1
     reach = zeros(size)
     for value, tangent in zip([*problem.params, problem.y0], [*of_params, of_y0], strict=True):
         if tangent is not None and tangent.size:
@@ -104,6 +111,7 @@ def _sensitivities(
         rtol=extended(controls.rtol, controls.rtol),
         atol=extended(controls.atol, ops.reshape(where(reach > 0, reach, 1), (size, 1)) * atol),
         first_step=controls.first_step or 1e-6 * absolute(row(problem.times, -1) - problem.t0),
+        marks=rows(ends_of_steps(known, _MARKS, stride, problem.direction * np.inf), 1, _MARKS),
         most_attempts=ops.table.minimum(controls.most_attempts, 2**50) * 100,
     )
     larger = problem._replace(
@@ -116,7 +124,7 @@ def _sensitivities(
 
 def _warn_of_jumps(equation: Equation, problem: Problem, found: Solution, moving: Sequence[bool]) -> None:
     f, active = equation.slope, [*moving, False, True]
-    if problem.y0.size > equation.block or not jumps.may_jump(f.tape, active):
+    if not jumps.may_jump(f.tape, active):
         return
 
     def look(has_jumped: Atom, segment: Segment) -> tuple[Atom, None]:
@@ -160,7 +168,7 @@ class Flow(Solver):
         if of_y0 is not None or any(given.params):
             one = lambda x: x and ops.reshape(x, (1, *x.shape))
             slopes, is_found = _sensitivities(
-                equation, problem, [*map(one, given.params)], one(or_zeros(of_y0, problem.y0.type))
+                equation, problem, found, [*map(one, given.params)], one(or_zeros(of_y0, problem.y0.type))
             )
             slopes, is_sound = ops.reshape(slopes, found.ys.shape), is_sound & is_found
             _warn_of_jumps(equation, problem, found, [t is not None for t in given.params])
@@ -219,7 +227,7 @@ class Flow(Solver):
             )
         units = unravel(identity((size, size)), moving)
         of_y0 = units[-1] if wants_y0 else zeros(size, *problem.y0.shape)
-        tangents, is_found = _sensitivities(equation, problem, spread(units, wanted), of_y0)
+        tangents, is_found = _sensitivities(equation, problem, found, spread(units, wanted), of_y0)
         weights = ops.reshape(cotangent, (cotangent.shape[0], 1, *cotangent.shape[1:]))
         shares = unravel(ops.reduce("add", times(tangents, weights), [0, 2]), moving)
         return shares.pop() if wants_y0 else None, shares, is_found

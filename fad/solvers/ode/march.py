@@ -12,7 +12,19 @@ from fad import ops
 from fad.ops.elementwise import where
 from fad.ops.linalg.matrices import identity
 from fad.ops.table import absolute, equal, isfinite, maximum, minimum, nextafter, sqrt
-from fad.solvers.base import count, for_each, repeat, row, rows, scan, scan_while, select, with_row, zeros
+from fad.solvers.base import (
+    count,
+    for_each,
+    repeat,
+    row,
+    rows,
+    scan,
+    scan_while,
+    select,
+    solved,
+    with_row,
+    zeros,
+)
 from fad.solvers.functions import Function
 from fad.solvers.ode.method import Counts, Method, Segment, System
 from fad.tape import INDEX, Atom, constant
@@ -32,6 +44,7 @@ class Controls(NamedTuple):
     max_step: Atom
     most_attempts: Atom  # between two outputs
     stops: Atom | None  # the times that no step may cross
+    marks: Atom | None  # in order, the ends of the steps of an earlier solve. No step passes more than one
     is_sound: Atom  # false if the caller knows that the solution fails further on
 
 
@@ -115,6 +128,7 @@ class Walk(NamedTuple):
     has_failed: Any
     attempts: Any
     steps: Any
+    passed: Any  # how many marks
     counts: Counts
     memory: Any
 
@@ -131,11 +145,15 @@ def march(
     spacing = lambda t: maximum(10 * absolute(nextafter(t, direction * np.inf) - t), controls.min_step)
 
     def attempt(state: tuple[Walk, _T]) -> tuple[tuple[Walk, _T], Segment]:
-        (t, y, length, _, attempts, steps, counts, memory), seen = state
+        (t, y, length, _, attempts, steps, passed, counts, memory), seen = state
         bound = problem.t1 * direction
         if controls.stops is not None:
             ahead = controls.stops * direction
             bound = minimum(bound, ops.reduce("minimum", where(ahead > t * direction, ahead, np.inf)))
+        if (marks := controls.marks) is not None:
+            is_passed = lambda k: (k < marks.size) & ((row(marks, k) - t) * direction <= 0)
+            passed = repeat(is_passed, lambda k: k + 1, passed)
+            bound = where(passed + 1 < marks.size, minimum(bound, row(marks, passed + 1) * direction), bound)
         end = minimum(t * direction + minimum(length, controls.max_step), bound) * direction
         found = equation.method.attempt(system, t, y, None, end - t, absolute(problem.t1 - t), memory)
         segment = Segment(t, where(found.is_accepted, end, t), y, found.dense)
@@ -147,6 +165,7 @@ def march(
             ~(found.is_accepted | (length >= least)),
             attempts + 1,
             steps + ops.cast(found.is_accepted, INDEX),
+            passed,
             Counts(*(total + more for total, more in zip(counts, found.counts, strict=True))),
             found.memory,
         )
@@ -158,7 +177,7 @@ def march(
     length = controls.first_step or _first_step(system, problem, equation.method.order)
     counts = Counts(1 if controls.first_step else 2)
     length, memory = maximum(length, spacing(problem.t0)), equation.method.memory(problem.y0, equation.block)
-    first = Walk(problem.t0, problem.y0, length, False, 0, 0, counts, memory)
+    first = Walk(problem.t0, problem.y0, length, False, 0, 0, 0, counts, memory)
     (last, seen), segments = scan_while(goes_on, attempt, (first, seen))
     return last, seen, segments
 
@@ -171,6 +190,19 @@ class Solution(NamedTuple):
     steps: Atom
     counts: Counts
     segments: Segment
+
+
+def ends_of_steps(found: Solution, size: int, stride: Atom | int, filler: Atom) -> Atom:
+    """From position 1 on, the end of every `stride`-th step. The other positions may hold the `filler`."""
+
+    def note(carry: tuple[Atom, Atom], segment: Segment) -> tuple[tuple[Atom, Atom], None]:
+        times, steps = carry
+        steps += ops.cast(~equal(segment.start, segment.end), INDEX)
+        place = minimum(ops.table.floor_divide(steps + stride - 1, stride), size - 1)
+        return (with_row(times, place, segment.end), steps), None
+
+    first = ops.broadcast(filler, (size,)), constant(0)
+    return solved(lambda: scan(note, first, found.segments, found.attempts)[0][0])
 
 
 def solve(equation: Equation, problem: Problem) -> Solution:

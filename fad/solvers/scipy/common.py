@@ -266,7 +266,7 @@ def _encoded(solver: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
             kept = {
                 key: own
                 for key, own in x.items()
-                if own is None or isinstance(own, str | bool) or tree.is_numeric(own)
+                if own is None or isinstance(own, str | bool | tuple) or tree.is_numeric(own)
             }
             record = dict.__new__(type(x))
             record.update({key: encode(own) for key, own in kept.items()})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from fad import ops
 from fad.errors import ArgumentError, DTypeError, ShapeError, SolverError, UnsupportedError
 from fad.numpy.protocol.core import guarded
 from fad.ops.elementwise import where
-from fad.ops.table import absolute, equal, isfinite, maximum
+from fad.ops.table import absolute, equal, isfinite, maximum, minimum
 from fad.solvers.base import EPS, ravel, row, rows, stack
 from fad.solvers.functions import Function
 from fad.solvers.ode import explicit, stiff
@@ -21,6 +22,7 @@ from fad.solvers.ode.events import Events
 from fad.solvers.ode.flow import flow
 from fad.solvers.ode.march import STEP_TOO_SMALL, TOO_MANY_STEPS, Controls, Equation, Problem
 from fad.solvers.ode.method import Method
+from fad.solvers.ode.writes import expect_idle
 from fad.solvers.scipy.common import (
     Later,
     atom,
@@ -39,7 +41,7 @@ from fad.solvers.scipy.common import (
 from fad.solvers.scipy.trajectory import Trajectory
 from fad.tape import INDEX, Atom, constant
 from fad.trace.lifting import wrap
-from fad.trace.tracer import Kind
+from fad.trace.tracer import Kind, Tracer
 
 _COMMON = ("first_step", "max_step", "rtol", "atol")
 _IMPLICIT = (*_COMMON, "jac", "jac_sparsity")
@@ -53,6 +55,7 @@ _METHODS: dict[str, tuple[Method, tuple[str, ...]]] = {
 }
 _ODEINT_TOLERANCE = 1.49012e-8
 _NO_LIMIT = 2**62
+_INTERVALS, _MOST_INTERVALS = 20, 500  # see `_watchful`. The first is for a solution without t_eval
 
 
 def _equation(label: str, method: Method, base: Function) -> Equation:
@@ -65,6 +68,43 @@ def _equation(label: str, method: Method, base: Function) -> Equation:
             "Call solve_ivp with RK45 or DOP853 if the problem is not stiff.",
         )
     return Equation(label, method, base, base)
+
+
+def _right_side(
+    label: str,
+    function: Any,
+    starts: Sequence[Atom],
+    arguments: Callable[[Atom, Any], Sequence[Any]],
+    state: Callable[[Atom], Atom],
+    slope: Callable[[Any], Atom],
+    args: Sequence[Any],
+) -> tuple[Function, list[Atom], Callable[[Atom, Atom], Atom] | None]:
+    """The function and its parameters. If it writes into its state, also the state that it leaves."""
+    given: list[Tracer] = []
+
+    def wrapped(t: Atom, y: Atom) -> Sequence[Any]:
+        given.append(wrap(state(y)))
+        return arguments(t, given[-1])
+
+    base, params = traced(label, function, starts, wrapped, slope, args)
+    if not given[-1].cell.version:
+        return base, params, None
+    written, own = traced(label, function, starts, wrapped, lambda _: packed(given[-1].atom), args)
+    return base, params, functools.partial(written, own)
+
+
+def _watchful(problem: Problem, base: Function, intervals: int) -> Problem:
+    """For steps that are not SciPy's, which could leap over a pulse that those have met.
+
+    One that lasts from one of evenly spaced outputs to the next is always met.
+    """
+    if base.tape.inputs[-2] not in base.tape.readers:
+        return problem
+    longest = absolute(problem.t1 - problem.t0) / (min(max(intervals, 1), _MOST_INTERVALS) - 0.5)
+    controls = problem.controls
+    return problem._replace(
+        controls=controls._replace(max_step=minimum(controls.max_step, maximum(longest, controls.min_step)))
+    )
 
 
 def _tolerance(value: Any, name: str, n: int, copies: int = 1) -> Atom:
@@ -137,9 +177,8 @@ def odeint(
         return ravel(found)
 
     order = 1 if tfirst else -1
-    base, params = traced(
-        "odeint", func, [t0, start], lambda t, y: [wrap(t, Kind.NUMBER), wrap(y)][::order], slope, args
-    )
+    arguments = lambda t, y: [wrap(t, Kind.NUMBER), y][::order]
+    base, params, written = _right_side("odeint", func, [t0, start], arguments, lambda y: y, slope, args)
     first, longest, steps = real(h0, "h0"), real(hmax, "hmax"), ops.cast(atom(mxstep), INDEX)
     controls = Controls(
         maximum(_tolerance(_ODEINT_TOLERANCE if rtol is None else rtol, "rtol", n), 100 * EPS),
@@ -149,12 +188,11 @@ def odeint(
         where(longest > 0, longest, np.inf),
         where(steps > 0, 2 * steps, 10_000),  # these steps are not LSODA's, so its limit has a margin
         None if tcrit is None or not atom(tcrit).size else ravel(reals(tcrit, "tcrit")),
+        None,
         constant(True),
     )
-    found = flow(
-        _equation("odeint", stiff.SWITCHING, base),
-        Problem(params, start, t0, times, row(times, -1), controls),
-    )
+    problem = Problem(params, written(t0, start) if written else start, t0, times, row(times, -1), controls)
+    found = flow(_equation("odeint", stiff.SWITCHING, base), _watchful(problem, base, times.size - 1))
     for status, cause in (
         (TOO_MANY_STEPS, "Excess work done on this call (perhaps wrong Dfun type)."),
         (STEP_TOO_SMALL, "Repeated error test failures (internal error)."),
@@ -164,7 +202,7 @@ def odeint(
             f"{cause} Run with full_output = 1 to get quantitative information.",
             equal(found.status, status),
         )
-    ys = wrap(found.ys)
+    ys = wrap(where(ops.reshape(equal(times, t0), (times.size, 1)), start, found.ys) if written else found.ys)
     if not full_output:
         return ys
     options = {
@@ -208,7 +246,15 @@ def _controls(options: dict[str, Any], n: int, copies: int, length: Atom) -> Con
         insist(first > 0, "`first_step` must be positive.")
         insist(first <= length, "`first_step` exceeds bounds.")
     return Controls(
-        maximum(rtol, 100 * EPS), atol, first, shortest, longest, constant(_NO_LIMIT), None, constant(True)
+        maximum(rtol, 100 * EPS),
+        atol,
+        first,
+        shortest,
+        longest,
+        constant(_NO_LIMIT),
+        None,
+        None,
+        constant(True),
     )
 
 
@@ -301,18 +347,18 @@ def solve_ivp(
             raise ShapeError(f"fun returns {found.type}, but the state has {n} elements.")
         return packed(ops.broadcast(ops.reshape(found, (found.size,)), (n,)))
 
-    arguments = lambda t, y, shape=(n,): [wrap(t), wrap(unpacked(y, shape, is_complex))]
-    base, params = traced(
-        "solve_ivp",
-        fun,
-        [t0, start],
-        lambda t, y: arguments(t, y, (n, 1) if vectorized else (n,)),
-        slope,
-        args,
+    state = lambda y: unpacked(y, (n, 1) if vectorized else (n,), is_complex)
+    base, params, written = _right_side(
+        "solve_ivp", fun, [t0, start], lambda t, y: [wrap(t), y], state, slope, args
     )
     events = [events] if callable(events) else events
+    arguments = lambda t, y: [wrap(t), wrap(unpacked(y, (n,), is_complex))]
     watched = _events(events, [t0, start], arguments, args) if events else None
     equation = _equation("solve_ivp", stepper, base)
-    return Trajectory(equation, problem._replace(params=params), times, watched, is_complex).result(
-        bool(dense_output), events is not None
-    )
+    problem = problem._replace(params=params, y0=written(t0, start) if written else start)
+    if not isinstance(stepper, explicit.Explicit):
+        problem = _watchful(problem, base, _INTERVALS if times is None else times.size - 1)
+    trajectory = Trajectory(equation, problem, times, watched, is_complex)
+    if written and name != "LSODA":
+        expect_idle(equation, trajectory.until_end, written)
+    return trajectory.result(bool(dense_output), events is not None)

@@ -18,13 +18,13 @@ from fad.errors import ArgumentError, IndexingError, SolverError
 from fad.numpy.protocol.core import as_array
 from fad.ops.elementwise import where
 from fad.ops.table import absolute, equal, maximum, minimum
-from fad.solvers.base import count, expect, ravel, row, rows, scan, solved, stack, with_row, zeros
+from fad.solvers.base import count, expect, ravel, row, rows, stack, zeros
 from fad.solvers.ode.events import TERMINATED, Events, locate, timed
 from fad.solvers.ode.flow import flow
-from fad.solvers.ode.march import FINISHED, Equation, Problem
-from fad.solvers.ode.method import Segment
+from fad.solvers.ode.march import FINISHED, Equation, Problem, ends_of_steps
+from fad.solvers.ode.stiff import SWITCHING
 from fad.solvers.scipy.common import Text, atom, insist, number, reals, result, unpacked
-from fad.tape import INDEX, Atom, constant, current
+from fad.tape import Atom, constant, current
 from fad.tape.sizes import Extent, capacity, ragged
 from fad.trace.lifting import wrap
 from fad.trace.pending import pending
@@ -35,6 +35,7 @@ from fad.trace.tracer import Tracer
 Times = tuple[Atom, Extent]  # in order, with room for the most there can be; and how many there are
 
 _MESSAGES = {**MESSAGES, -1: integrate.OdeSolver.TOO_SMALL_STEP}
+_OF_LSODA = {**MESSAGES, -1: "Unexpected istate in LSODA."}
 _FIRST_CROSSINGS = 16  # of each event, that are kept without knowing how many there are
 
 
@@ -122,7 +123,7 @@ class Trajectory:
             njev=number(counts.jacobians),
             nlu=number(counts.factorisations),
             status=number(status),
-            message=Text.of(status, _MESSAGES),
+            message=Text.of(status, _OF_LSODA if self._equation.method is SWITCHING else _MESSAGES),
             success=number(status >= 0) if self._has_failed is None else not self._has_failed,
         )
 
@@ -153,7 +154,7 @@ class Trajectory:
     # ---- The outputs
 
     @property
-    def _until_end(self) -> Problem:
+    def until_end(self) -> Problem:
         end = self._crossings.end if self._crossings and self._may_stop else self._whole.reached
         return (
             self._problem._replace(times=stack([end]))
@@ -163,7 +164,7 @@ class Trajectory:
 
     def end(self) -> Atom:
         """The last time, in an array. It has its derivative."""
-        found, times = self._crossings, self._until_end.times
+        found, times = self._crossings, self.until_end.times
         if not (found and self._events and self._may_stop):
             return times
         return timed(
@@ -185,24 +186,18 @@ class Trajectory:
             return self.steps()
         if not (self._may_stop or self._has_failed):
             return self._t_eval, self._t_eval.size
-        end = self._until_end.times
+        end = self.until_end.times
         is_reached = (end - self._t_eval) * self._problem.direction >= 0
         length = _length(minimum(maximum(count(is_reached), 0), self._t_eval.size))
         return rows(where(is_reached, self._t_eval, end), 0, min(capacity(length), self._t_eval.size)), length
 
     def steps(self) -> Times:
         """Those between the ends count as constants."""
-        found, t0 = flow(self._equation, self._until_end), self._problem.t0
+        found, t0 = flow(self._equation, self.until_end), self._problem.t0
         last = maximum(found.steps, 0 if self._has_failed else 1)
         length = _length(last + 1)
         size = capacity(length)
-
-        def note(carry: tuple[Atom, Atom], segment: Segment) -> tuple[tuple[Atom, Atom], None]:
-            times, i = carry
-            following = minimum(i + ops.cast(~equal(segment.start, segment.end), INDEX), size - 1)
-            return (with_row(times, following, segment.end), following), None
-
-        inner = solved(lambda: scan(note, (zeros(size), constant(0)), found.segments, found.attempts)[0][0])
+        inner = ends_of_steps(found, size, 1, t0)
         places = ops.iota((size,))
         return where(equal(places, 0), t0, where(places < last, inner, self.end())), length
 
@@ -229,7 +224,7 @@ class Trajectory:
         times, problem = reals(t, "t"), self._problem
         if times.ndim > 1:
             raise ArgumentError("`t` must be a float or a 1-D array.")
-        direction, end, given = problem.direction, row(self._until_end.times, 0), ravel(times)
+        direction, end, given = problem.direction, row(self.until_end.times, 0), ravel(times)
         slack = 1e-9 * (absolute(problem.t0) + absolute(end))
         is_inside = ((given - problem.t0) * direction >= -slack) & ((end - given) * direction >= -slack)
         insist(

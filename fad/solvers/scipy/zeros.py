@@ -202,7 +202,7 @@ def newton(
                 start,
                 tolerance,
             )
-        flat = "The secant is flat." if fprime is None else "Derivative was zero."
+        flat = "Tolerance of the secant reached." if fprime is None else "Derivative was zero."
         if disp:
             stalled = lambda n: SolverError(f"{flat} {_unconverged(n).what}")
             expect(not_equal(found.status, FLAT), stalled, found.iterations)
@@ -237,7 +237,7 @@ _BY_DIFFERENCES = object()
 def _many(
     func: Any, fprime: Any, fprime2: Any, start: Atom, args: Sequence[Any], is_full: Any, **options: Any
 ) -> Any:
-    """Each element is an equation of its own."""
+    """SciPy takes each element for an equation of its own, yet may find the root of some that are coupled."""
     fitted = lambda y: ops.broadcast(reals(y, "the result of a function given to newton"), start.shape)
     function, *slopes = (
         f and Later(*traced("newton", f, [start], lambda x: [wrap(x)], fitted, args))
@@ -247,17 +247,9 @@ def _many(
         "newton", _array_newton, function, wrap(start), fprime=slopes[0], fprime2=slopes[1], **options
     )
     succeeded = ops.reduce("minimum", atom(converged))
-    x = wrap(
-        root(
-            "newton",
-            function.function,
-            function.params,
-            atom(found),
-            succeeded,
-            are_separate=True,
-            may_be_close=True,
-        )
-    )
+    equations = lambda params, x: ravel(function.function(params, ops.reshape(x, start.shape)))
+    flat = root("newton", equations, function.params, ravel(atom(found)), succeeded, None, may_be_close=True)
+    x = wrap(ops.reshape(flat, start.shape))
     return _Roots(x, converged, is_flat) if is_full else x
 
 
@@ -286,6 +278,7 @@ def root_scalar(
     maxiter: Any = None,
     options: Any = None,
 ) -> Any:
+    gives_all = (fprime2 and not callable(fprime2)) or (fprime and not callable(fprime))
     if fprime2 and not callable(fprime2):
         f, fprime, fprime2 = (Part(f, k) for k in range(3))
     elif fprime and not callable(fprime):
@@ -317,7 +310,10 @@ def root_scalar(
         "newton": {"fprime": fprime or _BY_DIFFERENCES},
         "halley": {"fprime": fprime, "fprime2": fprime2},
     }
-    return newton(f, x0, **slopes[name], **chosen)[1]
+    report = newton(f, x0, **slopes[name], **chosen)[1]
+    if gives_all and (more := {"secant": 0, "newton": 1, "halley": 2}[name]):  # one call serves them all
+        report["function_calls"] = (report["function_calls"] + more) // (more + 1)
+    return report
 
 
 @solves(optimize.fixed_point, has_traceable_source=True)

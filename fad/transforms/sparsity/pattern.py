@@ -49,8 +49,8 @@ def _filled(marks: Marks, atom: Atom) -> np.ndarray:
 
 
 class _Analysis:
-    def __init__(self, columns: int) -> None:
-        self.sets = Sets(columns)
+    def __init__(self, columns: int, most: int | None) -> None:
+        self.sets = Sets(columns, most)
         self._slices: dict[tuple[Tape, Atom], tuple[Tape, list[Var]]] = {}
 
     def run(self, tape: Tape, inputs: Sequence[Marks], known: Known) -> list[Marks]:
@@ -270,10 +270,10 @@ class _Analysis:
             carry = grown
 
 
-def pattern_of(tape: Tape, known: Known) -> tuple[np.ndarray, np.ndarray]:
+def pattern_of(tape: Tape, known: Known, most: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The CSR row starts and columns of the matrix that takes the tape's last input to its output, both flattened."""
     (*outer, x), (y,) = tape.inputs, tape.outputs
-    analysis = _Analysis(x.size)
+    analysis = _Analysis(x.size, most)
     with np.errstate(all="ignore"):
         (marks,) = analysis.run(
             tape, [*[None] * len(outer), np.arange(1, x.size + 1).reshape(x.shape)], known

@@ -27,7 +27,8 @@ def _stored(array: np.ndarray, start: int, values: np.ndarray) -> np.ndarray:
 class Sets:
     """Set 0 is empty, and set j + 1 has column j alone."""
 
-    def __init__(self, columns: int) -> None:
+    def __init__(self, columns: int, most: int | None = None) -> None:
+        self._most = most or MAX_MEMBERS
         self._width, self._count = max(columns, 1), columns + 1
         self._members, self._starts = np.arange(columns), np.append(0, np.arange(columns + 1))
 
@@ -37,9 +38,9 @@ class Sets:
     def members(self, sets: np.ndarray) -> np.ndarray:
         """Of each set of a vector in turn, in increasing order."""
         sizes = self.sizes(sets)
-        if self._starts[self._count] + sizes.sum() > MAX_MEMBERS:
+        if self._starts[self._count] + sizes.sum() > self._most:
             raise UnsupportedError(
-                f"this derivative is not sparse: finding its pattern takes more than {MAX_MEMBERS:,} entries.",
+                f"this derivative is not sparse: finding its pattern takes more than {self._most:,} entries.",
                 "Leave out sparse=True, or take products with it by fad.jvp or fad.hvp.",
             )
         return self._members[
