@@ -26,6 +26,7 @@ from fad.capture.state.values import OPERANDS, canonical, inside, mapped
 from fad.capture.state.watcher import Watcher
 from fad.errors import DTypeError, FadError, UnsupportedError, logging_refusals
 from fad.numpy import lookup
+from fad.numpy.arrays.matrix_class import Matrix
 from fad.numpy.protocol import undecided
 from fad.tape.dtypes import dtype_kind
 from fad.tape.types import Typed
@@ -46,7 +47,12 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return frames.call(watcher, function, args, kwargs, source)
     if any(map(undecided.is_undecided, given)):
         return _with_undecided(watcher, function, (args, kwargs))
-    args, refusals = objects.unwrapped(function, args), []
+    has_matrix = any(type(x) is Matrix for x in given) or (
+        np.matrix in map(type, given) and Tracer in map(type, given)
+    )
+    if has_matrix and (way := objects.with_arrays(functools.partial(call, watcher), function, args, kwargs)):
+        return way()
+    refusals: list[Any] = []
     if form := objects.traced_form(watcher, function, args, kwargs):
         with logging_refusals() as refusals, contextlib.suppress(UnsupportedError):
             return form()
@@ -87,7 +93,9 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if source := _source(watcher, function):
         by_source = functools.partial(_through_source, source, args, kwargs)
         # SciPy's array API helpers write to the arrays that they were given in earlier calls.
-        is_helper = "array_api" in origins.module_name(function)
+        # A LinearOperator calls its product, which may be traced, to learn its dtype.
+        module = origins.module_name(function)
+        is_helper = "array_api" in module or module == "scipy.sparse.linalg._interface"
         ways.insert(0 if is_pure and (varies or outside or is_helper) else 1, by_source)
     is_traced = tracers or outside or has_callback or any(function is creator for creator in _CREATORS)
     if is_traced and (traced := _traced_form(watcher, function, bound, args)):

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from fad.capture.calls import untraced
+from fad.capture.rolling import entries
 from fad.capture.state import attributes, origins
 from fad.capture.state.kinds import fields_of, is_inert
 from fad.capture.state.origins import Origin
 from fad.capture.state.values import canonical, inside, mapped
 from fad.capture.state.watcher import Watcher, active_watcher
 from fad.errors import UnsupportedError
+from fad.numpy.arrays import matrix_class
 from fad.numpy.scipy import objects
 from fad.tape import current
 from fad.trace.tracer import REWRITE, Tracer, load_deferred
-
-_CONVERSIONS = (np.asarray, np.array, np.ascontiguousarray)
 
 
 def _watcher() -> Watcher:
@@ -37,11 +37,14 @@ objects.Access.is_own = lambda value: id(value) not in _watcher().captured
 objects.Access.method = lambda owner, name: _watcher().callee(attributes.load(_watcher(), owner, name))
 
 
-def unwrapped(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The arguments of a conversion to a plain array, with that array in place of a stand-in for a subclass."""
-    if args and type(args[0]) in objects.ARRAYS and any(function is own for own in _CONVERSIONS):
-        return objects.ARRAYS[type(args[0])](args[0]), *args[1:]
-    return args
+def with_arrays(
+    call: Callable[..., Any], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Callable[[], Any] | None:
+    """For a call with an np.matrix among its arguments, which can be made with the array in its place."""
+    if finish := matrix_class.finisher(function, args):
+        args, kwargs = mapped(matrix_class.plain_array, (args, kwargs))
+        return lambda: finish(call(function, *args, **kwargs))
+    return None
 
 
 def held_by(watcher: Watcher, values: list[Any]) -> list[Tracer]:
@@ -99,7 +102,7 @@ def note_made(result: Any) -> Any:
 
 
 def _before_change(watcher: Watcher, target: Any) -> None:
-    scope = objects.remembered(("made in", id(target)), lambda: (target, watcher.trace))[1]
+    scope = objects.home_of(target)
     if scope is not current() or scope is watcher.trace:
         watcher.note_effect("a sparse matrix from before is changed")
 
@@ -109,8 +112,8 @@ def _check_unshared(watcher: Watcher, target: Any) -> None:
     data = vars(target).get("data")
     others = (x for x in watcher.owned.values() if x is not target and objects.is_object(x))
     if type(data) is np.ndarray and data.dtype != object:
-        for entries in (getattr(x, "__dict__", {}).get("data") for x in others):
-            if type(entries) is np.ndarray and np.may_share_memory(entries, data):
+        for theirs in (getattr(x, "__dict__", {}).get("data") for x in others):
+            if type(theirs) is np.ndarray and np.may_share_memory(theirs, data):
                 raise UnsupportedError(
                     "a traced value is written into a constant sparse matrix that shares its entries with another.",
                     "Write into a .copy() of it.",
@@ -128,6 +131,11 @@ def traced_form(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> Call
     given, changes = inside((arguments, kwargs)), form in objects.MUTATORS
     if changes and id(arguments[0]) in watcher.captured:
         return None
+    if entries.is_noted(watcher, function, arguments):
+        result = entries.note(watcher, *arguments)  # a refusal here leaves no other way
+        return lambda: result
+    if any(entries.is_open(watcher, item) for item in given):
+        raise UnsupportedError("it uses a sparse matrix while it fills it.")
     if changes:
         _before_change(watcher, arguments[0])
     if all(_is_constant(watcher, item) for item in given):

@@ -10,7 +10,7 @@ from fad.capture.rolling import forms, reporting
 from fad.capture.rolling.heap import Place, Snapshot
 from fad.capture.rolling.lists import Stacked
 from fad.capture.rolling.paths import TRUE, Paths, both
-from fad.capture.rolling.state import Outgrown, Scope, scope, scopes
+from fad.capture.rolling.state import Outgrown, Record, Scope, scope, scopes
 from fad.capture.rolling.tables import Table
 from fad.capture.state.watcher import Watcher
 from fad.errors import Source, UnsupportedError
@@ -48,6 +48,8 @@ class Lists:
         known = self.own.get(id(real))
         if real is self.rolling.log:
             is_own = scope() is None
+        elif type(real) is Record:
+            is_own = current() is real.home
         else:
             is_own = known is not None or (id(real) in snapshot.seen and id(real) not in self.rolling.stacked)
         around = zip(scopes(), self.rolling.snapshots[::-1], strict=False)
@@ -89,9 +91,8 @@ class Lists:
 
     def _replace(self, real: list[Any], form: forms.Form, capacity: int, is_table: bool = False) -> None:
         old = self.own.get(id(real), real)
-        new = (Table if is_table or type(old) is Table else Stacked)(
-            self.watcher, real, form, capacity, self.source
-        )
+        kind = real.stand_in if type(real) is Record else Table if is_table or type(old) is Table else Stacked
+        new = kind(self.watcher, real, form, capacity, self.source)
         self._swap(old, new)
         self.own[id(real)] = self.rolling.stacked[id(real)] = new
 
@@ -129,6 +130,7 @@ class Lists:
         if any(stacked.real is x for stacked in inner.growth for x in self.iterated):
             raise UnsupportedError("it lengthens the list that it goes through.", "", self.source)
         for key, stacked in self.own.items():
+            stacked.approve()
             least, most = inner.growth.get(stacked, (0, 0))
             if not most or (is_sure and least == most):
                 self._lengths[key] = len(stacked.real) + int(most and most * self.steps)
@@ -175,6 +177,7 @@ class Lists:
         for key, stacked in self.own.items():
             del self.rolling.stacked[key]
             self._swap(stacked, stacked.real)
+            stacked.release()
         if id(self.rolling.log) in self.own:
             self.rolling.outside.clear()
         self.own = {}

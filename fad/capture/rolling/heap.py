@@ -21,6 +21,7 @@ from fad.capture.state import kinds, origins
 from fad.capture.state.holders import Holder
 from fad.capture.state.kinds import MISSING, fields_of
 from fad.capture.state.watcher import Watcher
+from fad.numpy.scipy import objects
 from fad.tape.dtypes import NUMBERS
 from fad.trace.methods import BoundCompiled
 from fad.trace.spendable import Spendable, Standing
@@ -181,6 +182,8 @@ class Snapshot:
             )
         if id(value) in watcher.holders:  # a captured cell, which only its holder changes
             return ()
+        if issubclass(kind, dict) and objects.is_object(value):  # a dok matrix, whose items are in a field
+            return self._note_fields(value)
         if issubclass(kind, (types.CellType, dict, set, Holder, *_SEQUENCES)) or is_record(watcher, value):
             found = contents_of(value)
             self.holders[id(value)] = value, found

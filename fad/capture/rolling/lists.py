@@ -262,6 +262,12 @@ class Stacked(StandIn):
         at = position(key, self._length())
         self._write(table.minimum(at, self.capacity - 1) if self.may_grow else at, item)
 
+    def approve(self) -> None:
+        """May refuse the loop, just before it is emitted."""
+
+    def release(self) -> None:
+        """It no longer stands for the list."""
+
     def finish(self, length: int) -> None:
         """Gives the real list its items, each of which is a view of a row."""
         start = 0 if self.is_rewritten else len(self.real)

@@ -43,6 +43,13 @@ class Outgrown(UnsupportedError):
         self.real, self.form, self.growth, self.is_table = real, form, growth, is_table
 
 
+class Record(list[Any]):
+    """Stands for what loops do to an object made in `home`. The outermost one there holds it as a `stand_in`."""
+
+    def __init__(self, subject: Any, home: Builder, stand_in: type) -> None:
+        self.subject, self.home, self.stand_in = subject, home, stand_in
+
+
 class Scope(Region):
     """`least` and `most` say how often it runs each time that the scope around it does."""
 
@@ -137,7 +144,8 @@ class Rolling:
         if not isinstance(error, Outgrown) or not scope():
             return self.fatal is not None
         key = id(error.real)
-        return error.real is self.log or key in self.stacked or any(key in x.seen for x in self.snapshots)
+        is_noted = error.real is self.log or type(error.real) is Record
+        return is_noted or key in self.stacked or any(key in x.seen for x in self.snapshots)
 
     def check_copies(self) -> None:
         for is_unchanged, source in self.copies:

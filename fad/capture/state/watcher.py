@@ -21,6 +21,7 @@ from fad.capture.state.holders import Attributes, Fields, Holder, Items, Members
 from fad.capture.state.kinds import CONTAINERS, MAPPINGS, describe
 from fad.capture.state.script import Script, listed
 from fad.errors import UnsupportedError
+from fad.numpy.arrays.matrix_class import Matrix
 from fad.tape.builder import state
 from fad.trace.inputs import Inputs
 from fad.trace.leaves import is_on_gpu
@@ -111,6 +112,9 @@ class Watcher:
             or (kinds.is_loadable(value) and not issubclass(kind, np.integer | np.bool_))
         ):
             return self._hidden_input(value, source)
+        if kind is np.matrix and kinds.is_loadable(array := np.asarray(value)):
+            script.guard(f"type({source}) is {script.constant(kind)}")
+            return Matrix(self._hidden_input(array, f"{script.constant(np.asarray)}({source})"))
         if kind in CONTAINERS:
             return self._container(value, source)
         if kind is tuple or kinds.is_named_tuple(kind):

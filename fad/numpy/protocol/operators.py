@@ -56,6 +56,10 @@ class StandIn:
     plain_type: type
 
 
+# For subclasses of ndarray with operators of their own: what makes the stand-in for a plain one.
+STAND_INS: dict[type, Callable[[Any], StandIn]] = {}
+
+
 class MaskedStandIn(StandIn):
     """The class that does the work is loaded only once np.ma is."""
 
@@ -91,6 +95,8 @@ def _operator(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
             return pow(*map(operator.index, operands))
         if is_stand_in(operands[-1]):
             return NotImplemented
+        if any(type(x) in STAND_INS for x in operands):
+            return operation(*(STAND_INS[type(x)](x) if type(x) in STAND_INS else x for x in operands))
         is_number = len(tracers) == 1 and tracers[0].kind is not Kind.ARRAY
         if (
             is_number

@@ -1,4 +1,7 @@
-"""scipy.ndimage's linear filters and its spline interpolation. As in SciPy, sums are taken in double precision."""
+"""scipy.ndimage's linear filters, spline interpolation and changes of geometry.
+
+As in SciPy, sums are taken in double precision.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +14,21 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
+from fad.errors import ShapeError
 from fad.numpy.protocol.core import axis_numbers
-from fad.numpy.scipy.objects import doubles, fixed, form, fresh, operand, refuse, refuse_options
+from fad.numpy.scipy.objects import check, doubles, fixed, form, fresh, operand, rank, refuse, refuse_options
 from fad.numpy.scipy.sparse.solvers import solve_entries
 from fad.numpy.scipy.windows import correlated, padded, weighted
-from fad.trace.lifting import writable
+from fad.ops.movement import StopGradient
+from fad.trace.lifting import wrap, writable
 from fad.trace.tracer import Tracer
 
 _PADDING = {
     "reflect": "symmetric", "grid-mirror": "symmetric", "mirror": "reflect", "nearest": "edge",
     "wrap": "wrap", "grid-wrap": "wrap", "constant": "constant", "grid-constant": "constant",
 }  # fmt: skip
-_DATA = ("input", "weights", "sigma", "cval", "coordinates")  # the arguments that may be differentiated
+# The arguments that may be differentiated.
+_DATA = ("input", "weights", "sigma", "cval", "coordinates", "shift", "matrix", "offset", "angle")
 _MARGIN = 12  # what SciPy adds to an image whose extension has no exact spline
 _DENSE = 128  # up to this length, a spline's coefficients are one matrix product
 
@@ -39,17 +45,25 @@ def _image_form(*functions: Any) -> Callable[[Callable[..., Any]], Callable[...,
             key: operand(x) if key in _DATA else fixed(x, f"`{key}`") for key, x in (given | extra).items()
         }
         small = {key: np.ones(*x.type) if key in _DATA else x for key, x in given.items()}
-        small.update({key: small[key][()] for key in ("sigma", "cval") if key in small})
+        small.update({key: small[key][()] for key in _DATA if key in small})
+        if np.ndim(small.get("matrix")) == 2:
+            small["matrix"] = np.eye(*small["matrix"].shape)
         small["input"] = np.ones((1,) * given["input"].ndim, given["input"].dtype)
         if "coordinates" in small:
             small["coordinates"] = small["coordinates"][
                 (slice(None), *[slice(1)] * (given["coordinates"].ndim - 1))
             ]
         is_array = isinstance(output, Tracer | np.ndarray)
+        if is_array and given.get("output_shape", ()) is None:
+            given["output_shape"] = small["output_shape"] = output.shape
         dtype = function(**small, output=output.dtype if is_array else output).dtype
         if dtype.kind not in "fc":
             refuse(f"{name} with a result of {dtype}", "Convert the image to floats first.")
         result = fresh(body(doubles(given.pop("input")), **given).astype(dtype))
+        if is_array and output.shape != result.shape:
+            raise ShapeError(
+                f"{name} has a result of shape {result.shape}, but an output of shape {output.shape}."
+            )
         if is_array:
             writable(output)[...] = result
         return output if is_array else result
@@ -65,17 +79,27 @@ def _image_form(*functions: Any) -> Callable[[Callable[..., Any]], Callable[...,
 def _by_axis(x: Any, axes: Any, *settings: Any) -> Iterator[tuple[Any, ...]]:
     """Each setting is one for all axes, or a sequence."""
     chosen = axis_numbers(axes, x.ndim)
-    each = lambda s: list(s) if isinstance(s, list | tuple) or np.ndim(s) else [s] * len(chosen)
+    each = lambda s: list(s) if isinstance(s, list | tuple) or rank(s) else [s] * len(chosen)
     return zip(chosen, *map(each, settings), strict=True)
 
 
-def _slide(x: Any, weights: Any, axes: Sequence[int], origins: Sequence[int], mode: str, cval: Any) -> Any:
+def _slide(
+    x: Any,
+    weights: Any,
+    axes: Sequence[int],
+    origins: Sequence[int],
+    mode: str,
+    cval: Any,
+    skips_zeros: bool = False,
+) -> Any:
     shape, widths = [1] * x.ndim, [(0, 0)] * x.ndim
     for axis, n, origin in zip(axes, weights.shape, origins, strict=True):
         shape[axis], widths[axis] = n, (n // 2 + origin, (n - 1) // 2 - origin)
     dtype = np.result_type(x.dtype, weights.dtype)
     return correlated(
-        padded(x.astype(dtype), widths, _PADDING[mode], cval), weights.reshape(shape).astype(dtype)
+        padded(x.astype(dtype), widths, _PADDING[mode], cval),
+        weights.reshape(shape).astype(dtype),
+        skips_zeros,
     )
 
 
@@ -85,18 +109,32 @@ def _along(x: Any, weights: Any, axis: int, mode: str, cval: Any, origin: int = 
 
 @_image_form(ndimage.correlate)
 def correlate(
-    x: Any, weights: Any, mode: str, cval: Any, origin: Any, axes: Any, is_flipped: bool = False
+    x: Any,
+    weights: Any,
+    mode: str,
+    cval: Any,
+    origin: Any,
+    axes: Any,
+    is_flipped: bool = False,
+    skips_zeros: bool = True,
 ) -> Any:
     chosen, origins = zip(*_by_axis(x, axes, origin), strict=True)
     refuse_options("an image filter", axes=list(chosen) != sorted(chosen))
     if is_flipped:
         origins = tuple(n % 2 - 1 - shift for n, shift in zip(weights.shape, origins, strict=True))
-    return _slide(x, np.flip(weights) if is_flipped else weights.conj(), chosen, origins, mode, cval)
+    if skips_zeros and weights.dtype.kind == "f":  # SciPy takes weights this small for 0
+        held = weights if weights.atom.depth < 0 else wrap(StopGradient()(weights.atom))
+        weights = weights - np.where(abs(held) <= np.finfo(float).eps, held, 0)
+    return _slide(
+        x, np.flip(weights) if is_flipped else weights.conj(), chosen, origins, mode, cval, skips_zeros
+    )
 
 
 _image_form(ndimage.convolve)(functools.partial(correlate, is_flipped=True))
-_image_form(ndimage.correlate1d)(lambda x, axis, **rest: correlate(x, axes=axis, **rest))
-_image_form(ndimage.convolve1d)(lambda x, axis, **rest: correlate(x, axes=axis, is_flipped=True, **rest))
+_image_form(ndimage.correlate1d)(lambda x, axis, **rest: correlate(x, axes=axis, skips_zeros=False, **rest))
+_image_form(ndimage.convolve1d)(
+    lambda x, axis, **rest: correlate(x, axes=axis, is_flipped=True, skips_zeros=False, **rest)
+)
 
 
 def _gaussian_weights(sigma: Any, order: int, radius: int) -> Any:
@@ -233,6 +271,10 @@ def map_coordinates(x: Any, coordinates: Any, order: int, mode: str, cval: Any, 
             t = _folded(t, n, mode)
         t = np.where(is_inside & (abs(t) < 2.0**52), t, 0.0) + 0.5 * (1 - order % 2)
         start = np.floor(t)
+        if (
+            order == 1 and n > 1 and mode in ("constant", "wrap")
+        ):  # the last pixel has a slope on one side only
+            start = np.minimum(start, n - 2)
         index = start.astype(np.int64)[:, None] + (np.arange(order + 1) - order // 2)
         if mode == "grid-constant":
             index = np.where((index < 0) | (index >= n), n, index)
@@ -241,3 +283,62 @@ def map_coordinates(x: Any, coordinates: Any, order: int, mode: str, cval: Any, 
         axes.append((index, np.stack(_spline_weights(t - start, order), 1)))
     y = weighted(padded(x, [(0, 1)] * x.ndim, "constant", cval) if mode == "grid-constant" else x, axes)
     return np.where(is_inside, y, cval if mode == "constant" else np.nan).reshape(coordinates.shape[1:])
+
+
+# ---- Changes of geometry. Coordinates are rounded as SciPy's are, since they decide which pixels are outside
+
+
+def _on_lines(x: Any, lines: Sequence[Any], **options: Any) -> Any:
+    """At each combination of positions along the axes."""
+    return map_coordinates(x, np.stack(np.meshgrid(*lines, indexing="ij")), **options)
+
+
+def _pixels(count: int) -> Any:
+    return operand(np.arange(float(count)))
+
+
+@_image_form(ndimage.shift)
+def shift(x: Any, shift: Any, **options: Any) -> Any:
+    return _on_lines(x, [_pixels(x.shape[axis]) - by for axis, by in _by_axis(x, None, shift)], **options)
+
+
+@_image_form(ndimage.zoom)
+def zoom(x: Any, zoom: Any, grid_mode: bool, **options: Any) -> Any:
+    def line(axis: int, factor: Any) -> Any:
+        n, count = x.shape[axis], round(x.shape[axis] * factor)
+        if grid_mode:
+            return (_pixels(count) + 0.5) * (n / max(count, 1)) - 0.5
+        return _pixels(count) * ((n - 1) / (count - 1) if count > 1 else 1.0)
+
+    return _on_lines(x, [line(*pair) for pair in _by_axis(x, None, zoom)], **options)
+
+
+@_image_form(ndimage.affine_transform)
+def affine_transform(x: Any, matrix: Any, offset: Any, output_shape: Any, **options: Any) -> Any:
+    m, shape, n = doubles(matrix), x.shape if output_shape is None else output_shape, x.ndim
+    if m.shape in ((n, n + 1), (n + 1, n + 1)):
+        check(m[n:] == np.eye(n + 1)[n], "the last row of a homogeneous matrix must be that of the identity.")
+        m, offset = m[:n, :n], m[:n, n]
+    starts = np.broadcast_to(doubles(offset), (n,))
+    if m.ndim == 1:
+        return _on_lines(x, [(_pixels(shape[d]) + starts[d] / m[d]) * m[d] for d in range(n)], **options)
+    places = np.meshgrid(*map(_pixels, shape), indexing="ij", sparse=True)
+    rows = [sum((place * m[d, k] for k, place in enumerate(places)), starts[d]) for d in range(n)]
+    return map_coordinates(x, np.stack(rows), **options)
+
+
+@_image_form(ndimage.rotate)
+def rotate(x: Any, angle: Any, axes: Any, reshape: bool, **options: Any) -> Any:
+    plane = sorted(axis_numbers(tuple(axes), x.ndim))
+    x, turn = np.moveaxis(x, plane, (-2, -1)), doubles(angle) * (math.pi / 180)
+    # A quarter turn is exact, and keeps its derivative.
+    rounding = lambda y: wrap(StopGradient()(np.where(abs(angle % 90) <= 0, y - np.rint(y), 0.0).atom))  # type: ignore[attr-defined]
+    c, s = (y - rounding(y) for y in (np.cos(turn), np.sin(turn)))
+    m, size = np.stack([np.stack([c, s]), np.stack([-s, c])]), np.array(x.shape[-2:])
+    shape = fixed((abs(m) @ size + 0.5).astype(int), "the shape of a rotated image") if reshape else size
+    offset = (size - 1) / 2 - m @ ((shape - 1) / 2)
+    planes = [
+        affine_transform(image, m, offset, shape.tolist(), **options)
+        for image in x.reshape(-1, *size.tolist())
+    ]
+    return np.moveaxis(np.stack(planes).reshape(*x.shape[:-2], *shape.tolist()), (-2, -1), plane)

@@ -5,6 +5,7 @@ They are instances of the real classes, so their properties and whatever else ha
 
 from __future__ import annotations
 
+import enum
 import hashlib
 import inspect
 import types
@@ -16,8 +17,11 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, UnsupportedError
-from fad.tape import INDEX, Atom, Const, constant
+from fad.ops.check import Failed
+from fad.tape import INDEX, Atom, Builder, Const, Equation, Var, constant
+from fad.tape.builder import close
 from fad.tape.sizes import exact
+from fad.trace.demand import evaluate
 from fad.trace.lifting import Array, constant_tracer, has_tracer, lift, wrap
 from fad.trace.trace import Trace, require, this_trace
 from fad.trace.tracer import REWRITE, Kind, Tracer
@@ -31,8 +35,20 @@ ARRAYS: dict[type, Callable[[Any], Any]] = {}  # for stand-ins of subclasses of 
 MUTATORS: set[Callable[..., Any]] = set()  # the forms that change their first argument
 ON_READ: dict[type, Callable[[Any, str], None]] = {}  # called before other code reads an attribute
 ON_EXIT: dict[type, Callable[[Any], None]] = {}  # called on the plain object that leaves a compiled function
+ON_EDITS: dict[type, Callable[[Any, Tracer, Atom], None]] = {}  # puts in what a compiled loop has written
+
+_FEW = 16  # items of a list
 
 _memory: weakref.WeakKeyDictionary[Trace, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+class Edit(enum.IntFlag):
+    """How a loop has written an entry of a sparse matrix. The entry's flat position counts in units of PLACE."""
+
+    ADDS = 1
+    ZERO = 2  # the value is 0 whatever the arguments are
+    FIRST = 4  # of the entries of one assignment
+    PLACE = 8
 
 
 class Access:
@@ -163,6 +179,11 @@ def remembered(key: Any, make: Callable[[], _T]) -> _T:
     return known[key]
 
 
+def home_of(made: Any) -> Builder:
+    """The loop, the branch or else the trace in which an object was made."""
+    return remembered(("made in", id(made)), lambda: (made, this_trace()))[1]
+
+
 def shared(value: np.ndarray) -> Const:
     """A constant. Equal ones are the same, so that a pattern is stored once, and work on it is not repeated."""
     digest = hashlib.blake2b(np.ascontiguousarray(value).reshape(-1).data).digest()
@@ -173,15 +194,51 @@ def positions(value: Any) -> Const:
     return shared(np.asarray(value, INDEX))
 
 
+def _invariant(atom: Atom, purpose: str) -> np.ndarray | None:
+    """Some result of an inner loop may be the same in every step of those around it, though its others are not."""
+    equations, pending = set[Equation](), [atom]
+    while pending:
+        var = pending.pop()
+        if isinstance(var, Var) and var.depth > 0 and var.equation and var.equation not in equations:
+            equations.add(var.equation)
+            pending += var.operands
+    tape, free = close((), sorted(equations, key=lambda equation: equation.outputs[0].serial), [atom])
+    trace = this_trace()
+    if any(var.depth > 0 or trace.carries_derivative(var) for var in free):
+        return None
+    try:
+        inputs = [fixed(wrap(var, Kind.ARRAY), purpose) for var in free]
+        return np.array(evaluate(tape, inputs, trace.values.compiled)[0])
+    except Failed:
+        return None
+
+
+def _is_whole(x: Any) -> bool:
+    return isinstance(x, int | np.integer) or (type(x) is Tracer and not x.shape and x.dtype.kind in "iu")
+
+
+def rank(x: Any) -> int:
+    """np.ndim, which cannot look into a list of tracers."""
+    if isinstance(x, list | tuple):
+        return 1 + (rank(x[0]) if x else 0)
+    return np.ndim(x)
+
+
 def fixed(x: Any, purpose: str) -> Any:
     """`x` with plain copies in place of its tracers, under guards. It may carry no derivative."""
     if isinstance(x, slice):
         return slice(*fixed((x.start, x.stop, x.step), purpose))
+    if type(x) is list and len(x) > _FEW and has_tracer(x) and _is_whole(x[0]) and _is_whole(x[-1]):
+        return fixed(lift(x), purpose)  # one guard, where each item would have its own
+    if type(x) in ARRAYS:
+        return fixed(ARRAYS[type(x)](x), purpose)
     if type(x) in (list, tuple):
         return type(x)(fixed(item, purpose) for item in x)
     if type(x) is not Tracer:
         return x
     trace, atom = this_trace(), exact(x.atom)
+    if atom.depth > 0 and (found := _invariant(atom, purpose)) is not None:
+        return x.as_plain(found)
     if not x.shape or x.dtype.kind in "fc":
         return x.as_plain(np.array(x.assumed(purpose)))
     value = trace.peek(atom, purpose)
@@ -192,6 +249,7 @@ def fixed(x: Any, purpose: str) -> Any:
 
 def operand(x: Array) -> Any:
     """`x` as a traced array whose sizes are known."""
+    x = ARRAYS[type(x)](x) if type(x) in ARRAYS else x
     x = lift(x) if has_tracer(x) else constant_tracer(np.asarray(x))
     is_ready = x.kind is Kind.ARRAY and exact(x.atom) is x.atom
     return x if is_ready else wrap(exact(x.atom), Kind.ARRAY)

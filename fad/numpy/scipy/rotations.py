@@ -9,11 +9,23 @@ from typing import Any
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from fad.errors import ShapeError
+from fad.errors import ShapeError, UnsupportedError, user_source
 from fad.numpy.scipy import objects
-from fad.numpy.scipy.objects import check, doubles, field, form, fresh, methods, refuse, with_fields
-from fad.tape import Atom
+from fad.numpy.scipy.objects import (
+    check,
+    doubles,
+    field,
+    form,
+    fresh,
+    methods,
+    refuse,
+    refuse_options,
+    with_fields,
+)
+from fad.ops.notice import Concern, Notice
+from fad.tape import Atom, emit
 from fad.trace.lifting import wrap
+from fad.trace.trace import require
 from fad.transforms.control.loop import loop
 
 _SMALL = 1e-3  # of a squared angle. Below it, the series here are exact to rounding
@@ -52,6 +64,10 @@ def _rotation(q: Any) -> Any:
     if "_quat" not in getattr(model, "__dict__", ()):
         refuse("a Rotation before SciPy 1.17, where it is a compiled class")
     return with_fields(model, _quat=fresh(np.atleast_2d(q)))
+
+
+def _warn(where: Any, what: str) -> None:
+    emit(Notice(Concern(what, "", user_source(), UserWarning), True), where.atom)
 
 
 def _series(x: Any, coefficient: Any) -> Any:
@@ -198,7 +214,7 @@ def as_mrp(rotation: Any) -> Any:
 
 @methods(Rotation, "as_euler")
 def as_euler(rotation: Any, seq: str, degrees: bool = False, *, suppress_warnings: bool = False) -> Any:
-    """By Bernardes and Viollet's formulas. In gimbal lock the third angle is 0, and no warning is given."""
+    """By Bernardes and Viollet's formulas. In gimbal lock the third angle is 0."""
     Rotation.from_rotvec([0.1, 0.2, 0.3]).as_euler(seq)  # for its complaints
     q, (i, j, last) = (
         _parts(_quaternion(rotation)),
@@ -211,6 +227,12 @@ def as_euler(rotation: Any, seq: str, degrees: bool = False, *, suppress_warning
         a, b, c, d = a - c, b + d, c + a, d - b
     middle, mean, gap = 2 * np.arctan2(np.hypot(c, d), np.hypot(a, b)), np.arctan2(b, a), np.arctan2(d, c)
     is_flat, is_locked = middle <= 1e-7, (middle <= 1e-7) | (middle >= math.pi - 1e-7)
+    if not suppress_warnings:
+        _warn(
+            is_locked,
+            "Gimbal lock detected. Setting third angle to zero "
+            "since it is not possible to uniquely determine all angles.",
+        )
     alone = 2 * np.where(is_flat, mean, -gap if seq.islower() else gap)
     locked = (alone, 0.0) if seq.islower() else (0.0, alone)
     first, third = np.where(is_locked, locked[0], mean - gap), np.where(is_locked, locked[1], mean + gap)
@@ -264,3 +286,54 @@ def get(rotation: Any, indexer: Any) -> Any:
     if field(rotation, "_single"):
         raise TypeError("Single rotation is not subscriptable.")
     return _rotation(_quaternion(rotation)[indexer, ...])
+
+
+@methods(Rotation, "approx_equal")
+def approx_equal(rotation: Any, other: Any, atol: Any = None, degrees: bool = False) -> Any:
+    refuse_options("Rotation.approx_equal", degrees=degrees and atol is None)
+    most = 1e-8 if atol is None else atol * (math.pi / 180 if degrees else 1.0)
+    return magnitude(multiply(other, inv(rotation))) < most
+
+
+# ---- Fits
+
+
+def _weights(weights: Any, count: int) -> Any:
+    given = doubles(np.ones(count) if weights is None else weights)
+    if given.shape != (count,):
+        raise ShapeError(f"Expected one weight for each of {count} items, got shape {given.shape}.")
+    check(~(given < 0), "`weights` may not contain negative values")
+    require(
+        np.isfinite(given).atom,
+        lambda _: UnsupportedError("fad cannot fit a rotation with an infinite weight."),
+    )
+    return given[:, None]
+
+
+@methods(Rotation, "mean")
+def mean(rotation: Any, weights: Any = None, axis: Any = None) -> Any:
+    q = np.atleast_2d(_quaternion(rotation))
+    refuse_options("Rotation.mean", axis=axis is not None or q.ndim > 2 or not len(q))
+    return _rotation(np.linalg.eigh((_weights(weights, len(q)) * q).T @ q)[1][:, -1])
+
+
+@form(Rotation.align_vectors)
+def align_vectors(a: Any, b: Any, weights: Any = None, return_sensitivity: bool = False) -> Any:
+    """Kabsch's algorithm."""
+    a, b = _given(a, 3), _given(b, 3)
+    if a.shape != b.shape or a.ndim != 2 or len(a) < 2:
+        refuse("Rotation.align_vectors of anything but two equal stacks of several vectors")
+    w = _weights(weights, len(a))
+    profile = (w * a).T @ b
+    u, s, vt = np.linalg.svd(profile)
+    signs = np.where((np.linalg.det(u @ vt) < 0) & (np.arange(3) == 2), -1.0, 1.0)
+    m, s = (u * signs) @ vt, s * signs
+    _warn(
+        s[1] + s[2] < 1e-16 * s[0],
+        "Optimal rotation is not uniquely or poorly defined for the given sets of vectors.",
+    )
+    fit = from_matrix(m, assume_valid=True), np.linalg.norm(np.sqrt(w) * (a - b @ m.T))
+    if not return_sensitivity:
+        return fit
+    spread = np.sum(s * np.roll(s, 1)) * np.eye(3) + profile @ profile.T
+    return *fit, np.mean(w) / np.prod(s + np.roll(s, 1)) * spread

@@ -15,6 +15,7 @@ from fad.numpy.scipy.objects import operand, picked, positions
 from fad.tape import Atom, Tape, Type, emit, full
 from fad.trace.lifting import Array, wrap
 from fad.trace.trace import require
+from fad.transforms.control.callback import Callback
 from fad.transforms.control.linear_solve import LinearSolve, System, closed
 from fad.transforms.control.tridiagonal import solve_tridiagonal
 
@@ -70,6 +71,12 @@ class LastFactor:
             last = self._last = None, None  # to free the old one first
             last = self._last = key, self._factorise(values)
         return last[1]
+
+
+def underivable(source: Atom, what: str, advice: str) -> Atom:
+    """A zero to add to a value that has no derivative by `source`. One that is needed after all is refused."""
+    zero = Callback("a zero", lambda _: [0], (Type((), source.dtype),), (what, advice))
+    return emit(zero, ops.reduce("add", source))[0]
 
 
 def floating(*dtypes: Any) -> np.dtype:

@@ -10,6 +10,7 @@ import numpy as np
 from fad import ops
 from fad.numpy.scipy.objects import operand
 from fad.ops.correlate import Correlate
+from fad.ops.elementwise import strong_multiply
 from fad.trace.lifting import atom, wrap
 
 _FEW = 27  # up to this many weights are written out as a stencil, which fuses with the code around it
@@ -26,24 +27,33 @@ def weighted(values: Any, axes: Sequence[tuple[Any, Any]]) -> Any:
     return total
 
 
-def correlated(x: Any, weights: Any) -> Any:
-    """The sliding product of two arrays with the same dtype and number of axes, wherever the second fits."""
+def correlated(x: Any, weights: Any, skips_zeros: bool = False) -> Any:
+    """The sliding product of two arrays with the same dtype and number of axes, wherever the second fits.
+
+    If it `skips_zeros`, a weight of 0 takes nothing from a NaN or an infinity.
+    """
     shape = [n - m + 1 for n, m in zip(x.shape, weights.shape, strict=True)]
     if min(shape, default=1) <= 0:
         return np.zeros_like(x, shape=np.maximum(shape, 0).tolist())
     if weights.size <= _FEW:
-        places = [at for at in np.ndindex(weights.shape) if weights[at].atom.fill != 0]
-        terms = (
-            weights[at] * x[tuple(slice(i, i + n) for i, n in zip(at, shape, strict=True))] for at in places
-        )
-        return sum(terms, np.zeros_like(x, shape=shape))
+
+        def term(at: tuple[int, ...]) -> Any:
+            weight, part = weights[at], x[tuple(slice(i, i + n) for i, n in zip(at, shape, strict=True))]
+            if skips_zeros and weight.atom.fill is None:
+                return wrap(strong_multiply(ops.broadcast(weight.atom, part.shape), part.atom))
+            return weight * part
+
+        places = [at for at in np.ndindex(weights.shape) if not (skips_zeros and weights[at].atom.fill == 0)]
+        return sum(map(term, places), np.zeros_like(x, shape=shape))
     axis = x.ndim - 1 - int(np.argmax(weights.shape[::-1]))
     x, weights, length = np.moveaxis(x, axis, -1), np.moveaxis(weights, axis, -1), shape.pop(axis)
 
     def by_row(at: tuple[int, ...]) -> Any:
         rows = x[tuple(slice(i, i + n) for i, n in zip(at, shape, strict=True))]
         return wrap(
-            Correlate(0, length)(rows.atom, ops.broadcast(weights[at].atom, (*shape, weights.shape[-1])))
+            Correlate(0, length, skips_zeros)(
+                rows.atom, ops.broadcast(weights[at].atom, (*shape, weights.shape[-1]))
+            )
         )
 
     total: Any = sum(map(by_row, np.ndindex(weights.shape[:-1])))

@@ -86,6 +86,21 @@ def test_every_mode(each):
         np.testing.assert_allclose(*pair, atol=1e-6, err_msg=str(k), strict=True)
 
 
+def test_a_nan_spreads_as_in_scipy():
+    def f(image, cross):
+        wide = np.pad(cross, 2)
+        each = [ndimage.convolve(image, k) for k in (cross, wide, 1e-17 * cross, np.eye(3))]
+        return [*each, ndimage.sobel(image), signal.convolve2d(image, np.eye(2))]
+
+    image, cross = (
+        np.where(IMAGE[3, 3] == IMAGE, np.nan, IMAGE),
+        np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0.0]]),
+    )
+    for pair in zip(fad.jit(f, backend="numpy")(image, cross), f(image, cross), strict=True):
+        np.testing.assert_allclose(*pair, 1e-12)
+    check_first_order(lambda k: ndimage.convolve(IMAGE, k), cross)
+
+
 def test_compiled():
     loss = lambda x: sum(
         np.sum(CALLS[name](x) ** 2) for name in ("lfilter, state", "filtfilt", "gaussian_filter")

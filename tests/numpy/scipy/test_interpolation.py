@@ -16,6 +16,7 @@ KNOTS = np.array([0, 0, 0, 0, 1, 1.5, 3, 3, 3, 3.0])
 IMAGE = np.random.default_rng(0).normal(size=(6, 6))
 CUBIC, BASIS, FITTED = ip.CubicSpline(GRID, X), ip.BSpline(KNOTS, X, 3), ip.UnivariateSpline(GRID, X, s=0.1)
 TABLE, SURFACE = ip.interp1d(GRID, X, "quadratic"), ip.RegularGridInterpolator((GRID, GRID), IMAGE, "cubic")
+RECTANGLE = ip.RectBivariateSpline(GRID, GRID, IMAGE, s=1)
 
 
 def moved(x):
@@ -37,6 +38,26 @@ def plane(x):
 def calculus(spline, x):
     parts = spline(points(x)), spline(AT, 2), spline.derivative()(AT), spline.antiderivative(2)(AT)
     return np.append(np.nan_to_num(np.stack(parts)), spline.integrate(x[2] - 1, 4 * x[0]))
+
+
+def through_points(spline, x):
+    parts = spline(points(x)), spline.derivative()(AT), spline.antiderivative()(AT), spline.get_coeffs()
+    return np.concatenate([*map(np.ravel, parts), spline.get_knots(), [spline.integral(0.2, x[1])]])
+
+
+def surface(spline, x):
+    return np.append(spline(np.sort(x), points(x)[0]), spline.ev(points(x), x[0], dx=1))
+
+
+def changed_afterwards(x):
+    values = x * x
+    each = (
+        ip.BSpline(KNOTS, values, 3),
+        ip.RegularGridInterpolator([GRID], values),
+        ip.PPoly(values[None, 1:], GRID),
+    )
+    values *= x
+    return np.stack([table(x) for table in each])
 
 
 def on_grid(x, method, **options):
@@ -73,6 +94,20 @@ CALLS = {
     "grid": lambda x: on_grid(x, "linear", fill_value=None) + on_grid(x, "nearest", fill_value=x[0]),
     "grid, cubic": lambda x: on_grid(x, "cubic_legacy", fill_value=None),
     "interpn": lambda x: ip.interpn((GRID, GRID), plane(x), x[:2]),
+    "splrep": lambda x: np.stack([ip.splev(points(x), ip.splrep(moved(x), x, k=k)) for k in (1, 2, 3, 4)]),
+    "splrep, knots": lambda x: ip.splrep(moved(x), x * x, x, t=[x[3]], k=2)[1] * ip.splint(x[2], 9, ip.splrep(GRID, x)),
+    "make_lsq_spline": lambda x: ip.make_lsq_spline(GRID, plane(x), [0, 0, 0, x[3], 3, 3, 3], 2, x, 1)(AT),
+    "UnivariateSpline": lambda x: through_points(ip.UnivariateSpline(moved(x), x, s=0, ext="const"), x),
+    "RectBivariateSpline": lambda x: surface(ip.RectBivariateSpline(moved(x), GRID, plane(x), ky=2), x),
+    "a surface from outside": lambda x: surface(RECTANGLE, x),
+    "tables that change": changed_afterwards,
+    "shift": lambda x: ndimage.shift(plane(x), x[:2], mode="nearest") + ndimage.shift(IMAGE, x[2], order=1, cval=x[0]),
+    "zoom": lambda x: ndimage.zoom(plane(x), (1.5, 0.7)),
+    "zoom, whole pixels": lambda x: ndimage.zoom(plane(x), 1.3, mode="reflect", grid_mode=True),
+    "affine_transform": lambda x: ndimage.affine_transform(plane(x), x.reshape(2, 3) / 3, output_shape=(4, 5), order=2),
+    "affine_transform, offset": lambda x: ndimage.affine_transform(IMAGE, x[:4].reshape(2, 2), -x[4:], mode="mirror"),
+    "rotate": lambda x: ndimage.rotate(plane(x)[:4], 30 * x[0]),
+    "rotate, planes": lambda x: ndimage.rotate(plane(x).reshape(3, 2, 6), 90, (2, 0)),
     "map_coordinates": lambda x: ndimage.map_coordinates(plane(x), points(x)),
 }  # fmt: skip
 THOROUGH = ("Pchip", "interp1d")
@@ -110,6 +145,16 @@ def test_map_coordinates_at_every_edge(mode):
 
     for k, pair in enumerate(zip(fad.jit(f, backend="numpy")(IMAGE[:5], at), f(IMAGE[:5], at), strict=True)):
         np.testing.assert_allclose(*pair, atol=1e-11, err_msg=str(k))
+
+
+def test_the_last_pixel_has_the_slope_before_it():
+    sample = lambda at: ndimage.map_coordinates(X, at[None], order=1).sum()
+    agree(fad.grad(sample, backend="numpy")(np.array([0.0, 5.0])), np.diff(X)[[0, -1]], 1e-15)
+
+
+def test_a_table_with_a_nan_gives_nan():
+    table = ip.interp1d(GRID, np.where(GRID > 2.5, np.nan, X), "cubic")
+    assert np.isnan(table(1.0)) and np.isnan(fad.jit(lambda t: table(t), backend="numpy")(1.0))
 
 
 def test_a_cubic_grid_is_the_exact_spline():

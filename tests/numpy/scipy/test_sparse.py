@@ -7,7 +7,7 @@ from scipy import sparse as sp
 from scipy.sparse import linalg as sla
 
 import fad
-from tests.support.derivatives import agree, check_everywhere, check_first_order, mostly_exhaustive
+from tests.support.derivatives import agree, check_everywhere, check_first_order, mostly_exhaustive, slope
 
 pytestmark = pytest.mark.filterwarnings(
     "error::fad.PerformanceWarning", "ignore::scipy.sparse.SparseEfficiencyWarning"
@@ -18,6 +18,8 @@ ROWS, COLUMNS = np.array([2, 0, 1, 0, 3, 2]), np.array([1, 0, 3, 0, 2, 2])  # on
 DENSE, VECTOR = np.arange(16.0).reshape(4, 4) % 5 - 1, np.array([1.0, -2.0, 0.5, 3.0])
 OUTSIDE, FREE = sp.csr_array(DENSE + 7 * np.eye(4)), np.array([1, 2, 4, 5])
 FACTORS, SOLVE = sla.splu(OUTSIDE.tocsc()), sla.factorized(OUTSIDE.tocsc())
+FILTER = sp.csc_matrix(np.eye(6) + np.eye(6, k=1))
+FILTER_SUMS = FILTER.sum(1)
 KINDS = [
     getattr(sp, f"{name}_{family}")
     for name in ("csr", "csc", "coo", "dia", "bsr", "lil", "dok")
@@ -74,6 +76,14 @@ def edited(x):
     return (B + C).toarray()
 
 
+def held(x):
+    """Not symmetric, yet CG solves it while the first value is 0."""
+    A = grid(x).tolil()
+    A[0, :] = 0
+    A[0, 0] = 1
+    return A.tocsr()
+
+
 def operator(x):
     return sla.LinearOperator((6, 6), lambda v: (2 * x + 3) * v - np.roll(v, 1) - np.roll(v, -1), dtype=float)
 
@@ -98,6 +108,7 @@ sp.kron(DENSE, A, format="csr"); sp.kronsum(A, A); sp.hstack([A, OUTSIDE]); sp.v
 sp.bmat([[A, None], [OUTSIDE, A]]); sp.block_diag([A, DENSE]); sp.tril(A); sp.triu(A, 1); sp.csr_matrix(A)
 A.count_nonzero(); sla.norm(A); A.tocsr()[1:, ::2]; A.tocsr()[[2, 0, 0]]; A.tocsr()[0, 0]; A.tolil()[[0, 2], [0, 1]]
 A.tocsc()[:, 1]; A.tocsr()[VECTOR > 0]; A.tocsr().sqrt(); np.asarray(A.sum(1)).ravel(); A.shape; sp.issparse(A)
+A.minimum(-A.T); A != A.T; A < OUTSIDE; sp.block_diag([x[0], A]); A.multiply([x[0], 1, 2, x[1]])
 sum([A, A]); sla.norm(A, 1); sla.norm(A, axis=1); np.abs(A); np.sum(A)
 """.replace("\n", ";")
     .strip(";")
@@ -142,6 +153,12 @@ CALLS = {
     "inv": lambda x: sla.inv(skewed(x)).toarray(),
     "cg": lambda x: sla.cg(grid(x), x * x, x, rtol=1e-13, M=sp.diags(1 / grid(x).diagonal()))[0],
     "cg, operator": lambda x: sla.cg(operator(x), x, rtol=1e-13)[0],
+    "cg, a fixed value": lambda x: sla.cg(held(x), x * (np.arange(6) > 0), rtol=1e-13)[0],
+    "minres, a fixed value": lambda x: sla.minres(held(x), x * (np.arange(6) > 0), rtol=1e-13)[0],
+    "gmres, spilu": lambda x: sla.gmres(A := skewed(x), x, rtol=1e-13, M=sla.LinearOperator((6, 6), sla.spilu(A).solve))[0],
+    "lgmres, gcrotmk": lambda x: sla.lgmres(skewed(x), x, rtol=1e-13)[0] * sla.gcrotmk(skewed(x), x, rtol=1e-13)[0],
+    "lists": lambda x: sp.diags([[x[0]] * 5, [x[1], 2.0] * 3], [1, 0]) @ sp.coo_array(([*x[:2]], ([0, 5], [1, 0]))) @ x[:2],
+    "a filter": lambda x: np.asarray(FILTER * x[np.newaxis].T / FILTER_SUMS)[:, 0],
     "gmres": lambda x: sla.gmres(skewed(x), x, rtol=1e-13, restart=6)[0],
     "gmres, operator": lambda x: sla.gmres(sla.aslinearoperator(skewed(x)), x, rtol=1e-13)[0],
     "bicgstab, dense": lambda x: sla.bicgstab(skewed(x).toarray(), x, rtol=1e-13)[0],
@@ -230,6 +247,29 @@ def test_an_unconverged_solve_gives_no_quiet_gradient():
     assert info == 1 and np.allclose(x, f(X)[0])
     with pytest.warns(fad.GradientWarning, match="not converged"):
         assert np.isnan(fad.grad(lambda x: f(x)[0].sum(), backend="numpy")(X)).all()
+
+
+def test_a_callback_sees_the_steps_and_changes_no_derivative():
+    def f(x, steps):
+        """The start is the solution, so no step leads to it."""
+        solution = sla.cg(grid(x), grid(X) @ X, X, rtol=1e-13, callback=lambda _: steps.append(1))[0]
+        return sla.cg(grid(x), solution, rtol=1e-13, callback=lambda _: steps.append(1))[0].sum()
+
+    found, expected = [], []
+    f(X, expected)
+    with pytest.warns(fad.PerformanceWarning, match="callback"):
+        gradient = fad.grad(lambda x: f(x, found), backend="numpy")
+        agree(gradient(X) @ X, slope(lambda x: f(x, []), X, X), 1e-8)
+        assert found == expected
+        gradient(X)
+
+    def by_a_step(x):
+        steps = []
+        sla.cg(grid(x), x, callback=steps.append)
+        return steps[0].sum()
+
+    with pytest.raises(fad.UnsupportedError, match="steps that cg reports"):
+        fad.grad(by_a_step, backend="numpy")(X)
 
 
 def test_a_repeated_eigenvalue_gives_no_quiet_gradient():

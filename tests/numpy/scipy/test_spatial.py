@@ -30,6 +30,11 @@ def forms(r):
     return np.concatenate([np.ravel(x) for x in (*parts, r.as_quat())])
 
 
+def aligned(a, b, weights):
+    rotation, distance, sensitivity = Rotation.align_vectors(a, b, weights, True)
+    return np.concatenate([rotation.as_quat(), [distance], sensitivity.ravel()])
+
+
 def springs(x):
     points = CLOUD + np.outer(CLOUD[::-1, 0], x[:3])
     distances, index = KDTree(points).query(points, [2, 3], p=3)
@@ -45,6 +50,10 @@ CALLS = {
     "from a rotation matrix": lambda x: Rotation.from_matrix(TURN.as_matrix() + (x - X).reshape(2, 3, 1)).as_quat(),
     "powers and parts": lambda x: forms(Rotation.concatenate([TURN ** x[0], Rotation.from_rotvec(2 * x[:3]) ** -1])[1:]),
     "from outside": lambda x: TURN.apply(x.reshape(2, 3), inverse=True) * len(Rotation.from_rotvec(x.reshape(2, 3))),
+    "align_vectors": lambda x: aligned(CLOUD * x[:3], CLOUD[::-1], np.resize(x, 9)),
+    "align_vectors, mirrored": lambda x: aligned(CLOUD * x[:3], -CLOUD, None),
+    "mean": lambda x: Rotation.from_rotvec(CLOUD * x[:3]).mean(np.resize(x, 9)).as_rotvec(),
+    "approx_equal": lambda x: x[0] * TURN.approx_equal(TURN ** x[0], 0.2),
     "a tree from outside": lambda x: TREE.query(x.reshape(2, 3), 2)[0] * TREE.query(x[:3])[1],
     "a tree of traced points": springs,
 }  # fmt: skip
@@ -71,7 +80,8 @@ def test_euler_angles_in_every_order_and_in_gimbal_lock():
     ]
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         expected = f(angles)
-    gaps = np.array(fad.jit(f, backend="numpy")(angles)) - expected
+    with pytest.warns(UserWarning, match="Gimbal lock"):
+        gaps = np.array(fad.jit(f, backend="numpy")(angles)) - expected
     agree(np.sin(gaps / 2), 0 * gaps, 1e-9)
 
 

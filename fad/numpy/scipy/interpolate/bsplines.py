@@ -21,14 +21,13 @@ from fad.numpy.scipy.objects import (
     fresh,
     methods,
     operand,
-    refuse,
     with_fields,
 )
 from fad.numpy.scipy.sparse.solvers import solve_entries
 from fad.numpy.scipy.systems import solve_band
 from fad.numpy.scipy.windows import weighted
 
-objects.KINDS.extend([BSpline, interpolate.UnivariateSpline])
+objects.KINDS.append(BSpline)
 
 
 def _ratio(top: Any, bottom: Any) -> Any:
@@ -53,7 +52,7 @@ def basis(t: Any, k: int, x: Any, order: int = 0, piece: Any = None) -> tuple[An
     return (piece - k)[:, None] + np.arange(k + 1), np.stack(values, 1)
 
 
-def _at(t: Any, c: Any, k: int, points: Any, order: int, extrapolate: Any, axis: int = 0) -> Any:
+def values_at(t: Any, c: Any, k: int, points: Any, order: int, extrapolate: Any, axis: int = 0) -> Any:
     if order < 0:
         raise ArgumentError("Order of derivative cannot be negative")
     return evaluated(
@@ -61,7 +60,7 @@ def _at(t: Any, c: Any, k: int, points: Any, order: int, extrapolate: Any, axis:
     )
 
 
-def _parts(spline: Any) -> tuple[Any, Any, int]:
+def parts(spline: Any) -> tuple[Any, Any, int]:
     return (
         doubles(field(spline, "t")),
         doubles(field(spline, "c")),
@@ -72,7 +71,7 @@ def _parts(spline: Any) -> tuple[Any, Any, int]:
 @methods(BSpline, "__call__")
 def call(spline: Any, x: Any, nu: Any = 0, extrapolate: Any = None) -> Any:
     order = fixed(nu, "the order of a derivative")
-    return _at(*_parts(spline), x, order, extrapolation(spline, extrapolate), field(spline, "axis"))
+    return values_at(*parts(spline), x, order, extrapolation(spline, extrapolate), field(spline, "axis"))
 
 
 def _integrated(t: Any, c: Any, k: int) -> tuple[Any, Any, int]:
@@ -86,9 +85,9 @@ def _integrated(t: Any, c: Any, k: int) -> tuple[Any, Any, int]:
     )
 
 
-@methods(BSpline, "derivative")
-def derivative(spline: Any, nu: Any = 1) -> Any:
-    (t, c, k), order = _parts(spline), fixed(nu, "the order of a derivative")
+def derived(t: Any, c: Any, k: int, nu: Any) -> tuple[Any, Any, int]:
+    """A negative order integrates."""
+    order = fixed(nu, "the order of a derivative")
     if order > k:
         raise ArgumentError(f"Order of derivative (n = {order}) must be <= order of spline (k = {k})")
     for _ in range(-order):
@@ -98,7 +97,13 @@ def derivative(spline: Any, nu: Any = 1) -> Any:
         check(widths != 0, f"The spline has internal repeated knots and is not differentiable {order} times")
         t, c, k = t[1:-1], (c[1:count] - c[: count - 1]) * k / spread(widths, c), k - 1
     c = np.concatenate([c, np.zeros_like(c, shape=(max(len(t) - len(c), 0), *c.shape[1:]))])
-    return changed(spline, t=fresh(t), c=c, k=k)
+    return fresh(t), c, k
+
+
+@methods(BSpline, "derivative")
+def derivative(spline: Any, nu: Any = 1) -> Any:
+    t, c, k = derived(*parts(spline), nu)
+    return changed(spline, t=t, c=c, k=k)
 
 
 @methods(BSpline, "antiderivative")
@@ -109,10 +114,13 @@ def antiderivative(spline: Any, nu: Any = 1) -> Any:
 
 @methods(BSpline, "integrate")
 def integrate(spline: Any, a: Any, b: Any, extrapolate: Any = None) -> Any:
-    (t, c, k), mode = _parts(spline), extrapolation(spline, extrapolate)
+    return integral(*parts(spline), a, b, extrapolation(spline, extrapolate))
+
+
+def integral(t: Any, c: Any, k: int, a: Any, b: Any, mode: Any) -> Any:
     first, last = t[k], t[-k - 1]
     inside = lambda x: np.where(x < first, first, np.where(x > last, last, x))
-    primitive = lambda x: _at(*_integrated(t, c, k), x if mode else inside(doubles(x)), 0, True)
+    primitive = lambda x: values_at(*_integrated(t, c, k), x if mode else inside(doubles(x)), 0, True)
     return (
         common.periodic_integral(primitive, a, b, first, last)
         if mode == "periodic"
@@ -122,40 +130,12 @@ def integrate(spline: Any, a: Any, b: Any, extrapolate: Any = None) -> Any:
 
 @form(BSpline)
 def bspline(t: Any, c: Any, k: Any, extrapolate: Any = True, axis: Any = 0) -> Any:
-    t, c = doubles(t), doubles(c)
+    t, c = common.kept(t), common.kept(c)
     model = BSpline(*stand_ins(t, c), *fixed((k, extrapolate, axis), "an option of a spline"))
     check(np.isfinite(t), "Knots should not have nans or infs.")
     check(t[1:] >= t[:-1], "Knots must be in a non-decreasing order.")
     check(t[model.k] < t[-model.k - 1], "Need at least two internal knots.")
-    return with_fields(model, t=t, c=np.moveaxis(c, model.axis, 0))
-
-
-# ---- FITPACK's interface
-
-
-@form(interpolate.splev)
-def splev(x: Any, tck: Any, der: Any = 0, ext: Any = 0) -> Any:
-    t, c, k = _parts(tck) if isinstance(tck, BSpline) else tck
-    t, (k, order, outside), x = doubles(t), fixed((k, der, ext), "an option of splev"), doubles(x)
-    if isinstance(c, list | tuple) and np.ndim(c[0]):
-        return [splev(x, (t, row, k), order, outside) for row in c]
-    c, first, last = doubles(c), t[k], t[-k - 1]
-    if c.ndim != 1 or not 0 <= order <= k or outside not in range(4) or (outside == 3 and order):
-        refuse("scipy.interpolate.splev with these arguments")
-    if outside == 2:
-        check(~((x < first) | (x > last)), "Found x value not in the domain")
-    y = _at(
-        t, c, k, np.where(x < first, first, np.where(x > last, last, x)) if outside == 3 else x, order, True
-    )
-    return fresh(np.where((x < first) | (x > last), 0.0, y)) if outside == 1 else y
-
-
-@methods(interpolate.UnivariateSpline, "__call__")
-def call_fitted(spline: Any, x: Any, nu: Any = 0, ext: Any = None) -> Any:
-    names = {"extrapolate": 0, "zeros": 1, "raise": 2, "const": 3}
-    return splev(
-        x, field(spline, "_eval_args"), nu, field(spline, "ext") if ext is None else names.get(ext, ext)
-    )
+    return with_fields(model, t=t, c=common.contiguous(np.moveaxis(c, model.axis, 0)))
 
 
 # ---- Interpolation
@@ -242,3 +222,40 @@ def make_interp_spline(
     y = np.moveaxis(y, axis, 0)
     t, c = _periodic(x, y, k) if bc_type == "periodic" and k > 1 else coefficients(x, y, k, t, ends)
     return with_fields(model, t=t, c=fresh(c))
+
+
+def least_squares(x: Any, y: Any, k: int, t: Any, weights: Any) -> Any:
+    """The coefficients of the nearest spline, from the normal equations, which this basis keeps well conditioned."""
+    check((x >= t[k]) & (x <= t[-k - 1]), "the knots must span the points.")
+    (columns, values), count = basis(t, k, x), len(t) - k - 1
+    scaled = values if weights is None else values * (doubles(weights) ** 2)[:, None]
+    band, right = (
+        np.zeros_like(values, shape=(2 * k + 1, count)),
+        np.zeros_like(y, shape=(count, *y.shape[1:])),
+    )
+    diagonals = k + np.subtract.outer(np.arange(k + 1), np.arange(k + 1))
+    np.add.at(band, (diagonals, columns[:, None, :]), scaled[:, :, None] * values[:, None, :])
+    np.add.at(right, columns, spread(scaled, y[:, None]) * y[:, None])
+    return solve_band(k, k, band, right)
+
+
+@form(interpolate.make_lsq_spline)
+def make_lsq_spline(
+    x: Any,
+    y: Any,
+    t: Any,
+    k: Any = 3,
+    w: Any = None,
+    axis: Any = 0,
+    check_finite: bool = True,
+    *,
+    method: str = "qr",
+) -> Any:
+    x, y, t, (k, axis) = doubles(x), doubles(y), doubles(t), fixed((k, axis), "an option of a spline")
+    even = np.pad(np.linspace(0, x.size - 1, max(t.size - 2 * k, 0)), k, "edge")
+    ones = None if w is None else np.ones(operand(w).shape)
+    model = interpolate.make_lsq_spline(*stand_ins(x, y), even, k, ones, axis, method=method)
+    if check_finite:
+        common.check_finite(x=x, y=y, t=t)
+    check(np.all(t[1:] >= t[:-1]) & np.all(x[1:] >= x[:-1]), "the knots and the points must be sorted.")
+    return with_fields(model, t=t, c=fresh(least_squares(x, np.moveaxis(y, axis, 0), k, t, w)))

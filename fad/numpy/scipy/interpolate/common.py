@@ -7,12 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from fad.numpy.scipy.objects import Access, check, doubles, field, fixed, fresh, with_fields
+from fad.numpy.scipy.objects import Access, check, doubles, field, fixed, fresh, operand, with_fields
+from fad.trace.tracer import FUNCTIONS
 
 
 def spread(x: Any, like: Any) -> Any:
     """`x` with more axes at its end, to broadcast against `like`."""
     return x.reshape(x.shape + (1,) * (like.ndim - x.ndim))
+
+
+def kept(x: Any) -> Any:
+    """In double precision. SciPy keeps the very array if it is, and so sees later changes to it."""
+    x = operand(x)
+    return x if x.dtype in (np.float64, np.complex128) else doubles(x)
+
+
+def contiguous(x: Any) -> Any:
+    return FUNCTIONS[np.ascontiguousarray](x)
 
 
 def stand_ins(x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:

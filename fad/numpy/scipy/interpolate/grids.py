@@ -81,8 +81,10 @@ def on_grid(
     )
     for axis, x in enumerate(grid):
         falls = x[-1] < x[0]
-        if falls.atom.fill is not False:
+        if falls.atom.depth > 0:
             grid[axis], values = np.where(falls, x[::-1], x), np.where(falls, np.flip(values, axis), values)
+        elif fixed(falls, "the direction of a grid"):  # the table keeps a view of the caller's array
+            grid[axis], values = x[::-1], np.flip(values, axis)
         check(
             grid[axis][1:] > grid[axis][:-1],
             f"The points in dimension {axis} must be strictly ascending or descending",

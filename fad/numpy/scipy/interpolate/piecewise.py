@@ -15,8 +15,10 @@ from fad.numpy.scipy.interpolate.common import (
     changed,
     check_finite,
     check_increasing,
+    contiguous,
     evaluated,
     extrapolation,
+    kept,
     periodic_integral,
     spread,
     stand_ins,
@@ -97,10 +99,10 @@ def integrate(spline: Any, a: Any, b: Any, extrapolate: Any = None) -> Any:
 
 @form(PPoly)
 def ppoly(c: Any, x: Any, extrapolate: Any = None, axis: Any = 0) -> Any:
-    c, x, axis = doubles(c), doubles(x), fixed(axis, "an axis")
+    c, x, axis = kept(c), kept(x), fixed(axis, "an axis")
     model = PPoly(*stand_ins(x, c)[::-1], extrapolate, axis)
     check(np.all(x[1:] >= x[:-1]) | np.all(x[1:] <= x[:-1]), "`x` must be strictly increasing or decreasing.")
-    return with_fields(model, c=fresh(np.moveaxis(c, (axis, axis + 1), (0, 1))), x=x)
+    return with_fields(model, c=contiguous(np.moveaxis(c, (axis, axis + 1), (0, 1))), x=x)
 
 
 # ---- Cubics, each a way to choose the slopes at the knots

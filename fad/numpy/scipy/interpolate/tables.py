@@ -65,7 +65,8 @@ def interp1d(
 def _rows_at(table: Any, x: Any, t: Any) -> Any:
     kind, rows = field(table, "_kind"), operand(field(table, "_y"))
     if kind == "spline":
-        return bsplines.call(field(table, "_spline"), t)
+        y = bsplines.call(field(table, "_spline"), t)
+        return y * np.nan if field(table, "_call").__name__ == "_call_nan_spline" else y
     if kind != "linear":
         edges = operand(field(table, "x_bds" if kind.startswith("nearest") else "_x_shift"))
         return rows[

@@ -12,9 +12,19 @@ from scipy import sparse
 
 from fad import ops
 from fad.errors import ShapeError
+from fad.numpy.arrays.matrix_class import Matrix, is_matrix, plain_array
 from fad.numpy.protocol.core import as_dtype
-from fad.numpy.scipy.objects import fixed, form, methods, operand, picked, positions, refuse, refuse_options
-from fad.numpy.scipy.sparse.dense import Matrix, plain_array
+from fad.numpy.scipy.objects import (
+    fixed,
+    form,
+    methods,
+    operand,
+    picked,
+    positions,
+    rank,
+    refuse,
+    refuse_options,
+)
 from fad.numpy.scipy.sparse.storage import (
     Entries,
     Match,
@@ -43,7 +53,7 @@ _KEEP_ZERO = (
 
 
 def _is_scalar(x: Any) -> bool:
-    return not is_sparse(x) and not np.ndim(plain_array(x))
+    return not is_sparse(x) and not rank(plain_array(x))
 
 
 def _each(matrix: Any, function: Callable[[Any], Any], is_linear: bool = False) -> Any:
@@ -67,15 +77,17 @@ def _elementwise(name: str, operation: Callable[..., Any], matrix: Any, other: A
             fixed(other, "a number beside a sparse matrix") if _is_scalar(other) else None,
             Match.EXACT,
         )
-        model = np.ones(np.shape(other), operand(other).dtype) if model is None else model
-        model = np.asmatrix(model) if type(given) in (Matrix, np.matrix) else model
-    pattern = getattr(own.ones(), name)(model)
+        model = np.ones(*operand(other).type) if model is None else model
+        model = model.view(np.matrix) if is_matrix(given) else model
+    # The smaller of two entries may be the one that is stored, where the other is not.
+    pattern = getattr(own.ones(), "maximum" if name == "minimum" and is_sparse(other) else name)(model)
     if pattern is NotImplemented:
         return pattern
     if operation is operator.sub and getattr(pattern, "format", "") == "dok" and is_sparse(other):
         pattern = pattern.tocsr()
     if not is_sparse(pattern):
-        result = operation(dense(matrix), dense(other) if is_sparse(other) else other).astype(pattern.dtype)
+        second = dense(other) if is_sparse(other) else other if _is_scalar(other) else operand(other)
+        result = operation(dense(matrix), second).astype(pattern.dtype)
         return Matrix(result) if isinstance(pattern, np.matrix) else result
 
     def values_at(coords: Sequence[np.ndarray]) -> Atom:
@@ -104,9 +116,14 @@ methods(Sparse, "minimum")(functools.partial(_elementwise, "minimum", np.minimum
 
 
 def _compared(operation: Callable[..., Any], matrix: Any, other: Any) -> Any:
+    if is_sparse(other) and not operation(0, 0):
+        a, b = stored(matrix), stored(other)
+        test = lambda at: operation(wrap(a.entries().at(at)), wrap(b.entries().at(at))).atom
+        return built(shaped(a.ones(float) != -b.ones(float), test, Match.ZEROS))
     if not _is_scalar(other) or operation(0, bound := fixed(other, "a bound on a sparse matrix")):
         refuse(
-            "this comparison of a sparse matrix", "Compare it with a number, in a way that is false for 0."
+            "this comparison of a sparse matrix",
+            "Compare it with a number or another, in a way that is false for 0.",
         )
     own = stored(matrix)
     return built(
@@ -269,11 +286,7 @@ def _with_dense(matrix: Any, other: Any, is_left: bool) -> Any:
         result = added_up(terms, rows, sizes[0])
     product: Any = wrap(ops.reshape(result, result.shape[1:]) if len(shape) == 1 else result)
     product = product.T if is_left else product
-    return (
-        Matrix(product)
-        if type(other) in (Matrix, np.matrix) and isinstance(matrix, sparse.spmatrix)
-        else product
-    )
+    return Matrix(product) if is_matrix(other) and isinstance(matrix, sparse.spmatrix) else product
 
 
 def _by_diagonals(

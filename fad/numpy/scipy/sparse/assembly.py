@@ -6,21 +6,26 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from fad import ops
-from fad.numpy.scipy.objects import fixed, methods, operand
-from fad.numpy.scipy.sparse.dense import Matrix, plain_array
+from fad.numpy.arrays.matrix_class import Matrix, plain_array
+from fad.numpy.scipy import objects
+from fad.numpy.scipy.objects import Edit, fixed, methods, operand, picked
 from fad.numpy.scipy.sparse.storage import (
     PATTERN,
     Match,
     Sparse,
     Stored,
+    Values,
+    added_up,
     built,
     is_sparse,
     overwrite,
     stored,
 )
 from fad.numpy.scipy.sparse.structure import rearranged
+from fad.tape import Atom
 from fad.trace.lifting import wrap
 from fad.trace.tracer import Kind
 
@@ -62,3 +67,34 @@ def put(matrix: Any, key: Any, value: Any) -> None:
 def setdiag(matrix: Any, values: Any, k: Any = 0) -> None:
     offset = fixed(k, PATTERN)
     _assign(matrix, values, lambda target, labels: target.setdiag(labels, offset))
+
+
+def _last_of_each(*keys: np.ndarray) -> np.ndarray:
+    """The positions, in order, that no later one equals in all keys."""
+    order = np.lexsort(keys)
+    is_last = np.any([key[order][1:] != key[order][:-1] for key in keys], axis=0)
+    return np.sort(order[np.append(is_last, True)[: order.size]])
+
+
+def _apply(matrix: Any, edits: Any, values: Atom) -> None:
+    """An entry is its last assignment, plus the additions that follow that."""
+    before = stored(matrix).entries()
+    old = np.ravel_multi_index(before.coords, matrix.shape) * int(Edit.PLACE)
+    codes = np.append(old, fixed(edits, PATTERN))
+    has = lambda flag: (codes & int(flag)) > 0
+    keys, slots = np.unique(codes // int(Edit.PLACE), return_inverse=True)
+    kept = _last_of_each(slots, np.cumsum(has(Edit.FIRST)))  # one assignment may name a place twice
+    starts, assigned = np.zeros(keys.size, np.int64), kept[~has(Edit.ADDS)[kept]]
+    np.maximum.at(starts, slots[assigned], assigned)
+    kept = kept[(kept >= starts[slots[kept]]) & ~has(Edit.ZERO)[kept]]
+    used, slots = np.unique(slots[kept], return_inverse=True)
+    totals = added_up(picked(ops.concatenate([before.values, values]), kept), slots, used.size)
+    coo = sparse.coo_array(
+        (np.arange(1.0, used.size + 1), np.unravel_index(keys[used], matrix.shape)), matrix.shape
+    )
+    # A dok matrix would have its keys in the order of their first assignments.
+    match = Match.OTHER if matrix.format == "dok" else Match.ZEROS
+    overwrite(matrix, built(Stored(type(matrix)(coo), Values.of([wrap(totals)], totals.dtype), match)))
+
+
+objects.ON_EDITS[Sparse] = _apply

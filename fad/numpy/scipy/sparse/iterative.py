@@ -10,25 +10,29 @@ import numpy as np
 from scipy.sparse import linalg
 
 from fad.errors import ShapeError
-from fad.numpy.scipy.objects import fixed, form, operand, refuse_options
+from fad.numpy.scipy.objects import Access, fixed, form, operand, refuse_options
 from fad.numpy.scipy.sparse.operators import as_operator, dtype_in
-from fad.numpy.scipy.systems import floating, solved
+from fad.numpy.scipy.systems import floating, solved, underivable
 from fad.ops.movement import StopGradient
 from fad.tape import Atom, Type, inline
-from fad.trace.lifting import wrap
+from fad.trace.lifting import lift, wrap
+from fad.trace.trace import this_trace
 from fad.trace.tracer import Kind
 from fad.transforms.control.linear_solve import LinearSolve, System, closed
 from fad.transforms.control.nested import split
 
 _HERMITIAN = (linalg.cg, linalg.minres)
 _RTOL = 1e-5  # SciPy's default
+_RESTART = 60  # steps of GMRES, which takes over where the method itself fails on a derivative
 
 
 def _krylov(
     method: Callable[..., Any], A: Any, b: Any, x0: Any = None, *, M: Any = None, **options: Any
 ) -> Any:
     name, right = method.__name__, operand(b)
-    refuse_options(name, **{key: options.pop(key, None) for key in ("callback", "show", "shift")})
+    refuse_options(name, **{key: options.pop(key, None) for key in ("show", "shift")})
+    refuse_options(name, **{key: options.pop(key, None) is not None for key in ("outer_v", "CU")})
+    callback = options.pop("callback", None)
     dtype = floating(dtype_in(A), right.dtype if right.dtype.kind in "fc" else float)
     matrix, helper = as_operator(A, dtype, name), None if M is None else as_operator(M, dtype, name)
     if right.shape not in (matrix.vector.shape, (*matrix.vector.shape, 1)):
@@ -52,18 +56,25 @@ def _krylov(
 
     def for_derivative(is_transposed: bool, *values: np.ndarray) -> Any:
         a, m, settings = given(values[:-1])
-        if is_transposed and (method not in _HERMITIAN or dtype.kind == "c"):
+        # A method for symmetric matrices also solves some others, such as those with a fixed value in a row.
+        fits = method not in _HERMITIAN or _is_hermitian(a, dtype)
+        if is_transposed and not (method in _HERMITIAN and fits and dtype.kind == "f"):
             a, m = a.T, None if m is None else m.T
         kept = {key: x for key, x in settings.items() if key not in ("x0", "atol", "rtol", "maxiter")}
         # A start or an `atol` may be what made a loose `rtol` enough.
         rtol = max(min(settings.get("rtol", _RTOL) or 1e-10, _RTOL), 10 * float(np.finfo(dtype).eps))
         most = max(settings.get("maxiter") or 0, 10 * matrix.vector.size)
-        return tuple(
-            zip(
-                *(_scaled(method, a, row, M=m, rtol=rtol, maxiter=most, **kept) for row in values[-1]),
-                strict=True,
+
+        def solve(row: np.ndarray) -> tuple[np.ndarray, int]:
+            if fits:
+                x, status = _scaled(method, a, row, M=m, rtol=rtol, maxiter=most, **kept)
+                if not status or method is linalg.gmres:
+                    return x, status
+            return _scaled(
+                linalg.gmres, a, row, M=m, rtol=rtol, restart=_RESTART, maxiter=most // _RESTART + 1
             )
-        )
+
+        return tuple(zip(*map(solve, values[-1]), strict=True))
 
     def times(*inputs: Atom) -> Atom:
         return inline(matrix.product, [*inputs[: counts[0]], inputs[-1]])[0]
@@ -74,7 +85,26 @@ def _krylov(
     x, status = solved(
         LinearSolve(System(name, product, for_value, None, derived)), parameters, right.reshape(-1), dtype
     )
+    if callback is not None:
+        trace, report = this_trace(), Access.method(callback, "__call__")
+        a, m, settings = given(
+            [np.array(trace.peek(p, f"the matrix of {name} with a callback")) for p in parameters]
+        )
+        trace.only_this_call(f"it gives {name} a callback")
+        zero = wrap(
+            underivable(
+                x.atom, f"fad cannot differentiate the steps that {name} reports.", "Use its solution."
+            )
+        )
+        shown = lambda step: report(lift(np.array(step)) + (zero if np.ndim(step) else zero.real))  # type: ignore[attr-defined, operator]
+        method(a, np.array(trace.peek(right.atom)), M=m, callback=shown, **settings)
     return x, wrap(wrap(status)[0].atom, Kind.NUMBER)  # type: ignore[index]
+
+
+def _is_hermitian(a: Any, dtype: np.dtype) -> bool:
+    u, v = np.random.default_rng(0).normal(size=(2, a.shape[0])).astype(dtype)
+    first, second = u * (a @ v), np.conj(a @ u) * v
+    return bool(abs(np.sum(first - second)) <= 1000 * np.finfo(dtype).eps * np.linalg.norm(first))
 
 
 def _scaled(method: Callable[..., Any], a: Any, b: np.ndarray, **options: Any) -> tuple[np.ndarray, int]:
@@ -94,5 +124,7 @@ for _method in (
     linalg.cgs,
     linalg.bicg,
     linalg.tfqmr,
+    linalg.lgmres,
+    linalg.gcrotmk,
 ):
     form(_method)(functools.partial(_krylov, _method))

@@ -13,8 +13,8 @@ from scipy.sparse import linalg
 
 from fad import ops
 from fad.errors import ShapeError
+from fad.numpy.arrays.matrix_class import plain_array
 from fad.numpy.scipy.objects import Access, field, fixed, operand
-from fad.numpy.scipy.sparse.dense import plain_array
 from fad.numpy.scipy.sparse.storage import entries, is_sparse
 from fad.numpy.scipy.sparse.structure import dtype_of
 from fad.numpy.scipy.systems import Pattern
@@ -42,9 +42,9 @@ class Compressor:
         starts = np.searchsorted(pattern.columns[self._order], np.arange(pattern.size + 1))
         self._indices = pattern.rows[self._order].astype(np.intc), starts.astype(np.intc)
 
-    def __call__(self, values: np.ndarray) -> Any:
+    def __call__(self, values: np.ndarray, drops_zeros: Any = False) -> Any:
         matrix = sparse.csc_array((values[self._order], *map(np.copy, self._indices)), shape=self._shape)
-        if 2 * np.count_nonzero(values) < values.size:
+        if drops_zeros or 2 * np.count_nonzero(values) < values.size:
             matrix.eliminate_zeros()
         return matrix
 

@@ -12,6 +12,7 @@ from scipy.sparse import linalg
 
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, LinAlgError, UnsupportedAttributeError
+from fad.numpy.arrays.matrix_class import plain_array
 from fad.numpy.protocol.operators import StandIn
 from fad.numpy.scipy.objects import (
     FORMS,
@@ -25,11 +26,19 @@ from fad.numpy.scipy.objects import (
     remembered,
 )
 from fad.numpy.scipy.sparse import iterative, spectra  # noqa: F401
-from fad.numpy.scipy.sparse.dense import plain_array
 from fad.numpy.scipy.sparse.operators import Compressor, square
-from fad.numpy.scipy.sparse.storage import entries, is_sparse
+from fad.numpy.scipy.sparse.storage import entries, is_sparse, stored
 from fad.numpy.scipy.sparse.structure import dense, rearranged
-from fad.numpy.scipy.systems import LastFactor, Pattern, check_sides, floating, require_solved, solved
+from fad.numpy.scipy.systems import (
+    LastFactor,
+    Pattern,
+    check_sides,
+    floating,
+    require_solved,
+    solved,
+    underivable,
+)
+from fad.ops.movement import StopGradient
 from fad.tape import Atom, Type, emit, full
 from fad.trace.lifting import wrap
 from fad.trace.trace import require
@@ -126,11 +135,14 @@ def _with_factor(
 class Factors(StandIn):
     plain_type = linalg.SuperLU
 
-    def __init__(self, system: System, values: Atom, size: int) -> None:
+    def __init__(self, system: System, values: Atom, size: int, zero: Atom | None = None) -> None:
+        """`zero` refuses a derivative by the entries, for factors that are incomplete."""
         self._system, self._values, self.shape = system, wrap(values), (size, size)
+        self._zero = zero and wrap(zero)
 
     def solve(self, rhs: Any, trans: str = "N") -> Any:
-        return _with_factor(self._system, [self._values.atom], self.shape[0], self._values.dtype, rhs, trans)
+        x = _with_factor(self._system, [self._values.atom], self.shape[0], self._values.dtype, rhs, trans)
+        return x if self._zero is None else x + self._zero
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.plain_type, name):
@@ -160,6 +172,24 @@ def splu(
     status = emit(LinearSolve(system), values, full(Type((1, pattern.size), values.dtype), 0))[1]
     require(ops.table.equal(status, 0), lambda _: SingularError("Factor is exactly singular"))
     return Factors(system, values, pattern.size)
+
+
+@form(linalg.spilu)
+def spilu(A: Any, *args: Any, **options: Any) -> Factors:
+    """A preconditioner needs no derivative."""
+    (pattern, values), drops_zeros = square(A, "spilu"), stored(plain_array(A)).match
+    values, compress = ops.cast(values, floating(values.dtype)), Compressor(pattern)
+    args, settings = fixed((args, list(options.values())), "an option of spilu")
+
+    @LastFactor
+    def factor(entries: np.ndarray) -> Any:
+        matrix = compress(entries, drops_zeros)
+        return linalg.spilu(matrix, *args, **dict(zip(options, settings, strict=True)))
+
+    solve = lambda is_transposed, entries, b: (factor(entries).solve(b.T, "NT"[is_transposed]).T, 0)
+    what = "fad cannot differentiate the factors of spilu by the matrix."
+    zero = underivable(values, what, "Use them as the `M` of an iterative solver, or use splu.")
+    return Factors(System("spilu", None, solve), StopGradient()(values), pattern.size, zero)
 
 
 @form(linalg.factorized)

@@ -12,9 +12,9 @@ import numpy as np
 from scipy import sparse
 
 from fad import ops
+from fad.numpy.arrays.matrix_class import Matrix, plain_array
 from fad.numpy.protocol.core import as_dtype
-from fad.numpy.scipy.objects import field, fixed, form, methods, operand, positions, refuse_options
-from fad.numpy.scipy.sparse.dense import Matrix, plain_array
+from fad.numpy.scipy.objects import field, fixed, form, methods, operand, positions, rank, refuse_options
 from fad.numpy.scipy.sparse.storage import (
     PATTERN,
     Match,
@@ -89,7 +89,7 @@ def _construct(
     options.update(shape=fixed(shape, PATTERN), copy=copy)
     if type(arg1) is not tuple:
         return rearranged(lambda x: kind(x, **options), [arg1], dtype)
-    if not np.ndim(arg1[0]):
+    if not rank(arg1[0]):
         return kind(fixed(arg1, PATTERN), dtype=dtype, **options)
     indices = fixed(arg1[1:], PATTERN)
     if len(arg1) == 2 and kind._format in ("csr", "csc", "bsr"):  # repeated places are added up
@@ -110,7 +110,7 @@ def _diagonals(function: Any, diagonals: Any, *args: Any, **options: Any) -> Any
     options.update(zip(("offsets", "shape", "format", "dtype"), args, strict=False))
     dtype = options.pop("dtype") if options.get("dtype") is not None else None
     options = {name: fixed(value, PATTERN) for name, value in options.items()}
-    is_ragged = isinstance(diagonals, list | tuple) and any(np.ndim(x) for x in diagonals)
+    is_ragged = isinstance(diagonals, list | tuple) and any(map(rank, diagonals))
     call = lambda *rows: function(list(rows) if is_ragged else rows[0], **options)
     result = rearranged(call, diagonals if is_ragged else [diagonals], dtype, are_matrices=False)
     return _without_zeros(result)
@@ -131,6 +131,8 @@ def spdiags(data: Any, diags: Any, m: Any = None, n: Any = None, format: Any = N
 
 def _blocks(function: Any, depth: int, blocks: Any, format: Any = None, dtype: Any = None) -> Any:
     rows = [list(row) for row in blocks] if depth == 2 else [list(blocks)]
+    if function is sparse.block_diag:
+        rows = [[x if is_sparse(x) or rank(x) else [[x]] for x in rows[0]]]
 
     def call(*given: Any) -> Any:
         rest = iter(given)
