@@ -95,6 +95,10 @@ class Lowerer:
         self._lengths = {length_of(atom).atom: None for lengths in sized for atom in lengths}
         for var, array in zip(tape.inputs, inputs, strict=True):
             self._bind(var, array)
+        for var, array in zip(
+            tape.inputs, inputs, strict=True
+        ):  # a product whose factor lies outside the tape
+            self._note_length(*length_of(var), array)
         ordered = reads_first(tape.equations[:first_write]) + reads_first(tape.equations[first_write:])
         for position, equation in enumerate(ordered):
             if position == first_write:
@@ -155,15 +159,21 @@ class Lowerer:
 
     def _bind(self, atom: Atom, array: Array) -> None:
         self._forget(atom)
-        if atom in self._lengths and self._lengths[atom] is None:
-            array = self.copy(array, "a length") if array.expr.buffers else array
-            self.owned -= array.expr.buffers
-            self._lengths[atom] = as_index(array.expr)
+        array = self._note_length(atom, 1, array)
         if self._uses[atom]:
             self._values[atom] = array
             self._limited(atom, array)
             for buffer in array.expr.buffers:
                 self._readers[buffer][atom] = None
+
+    def _note_length(self, atom: Atom, factor: int, array: Array) -> Array:
+        """`array` holds `factor` times `atom`. Gives it as the limits will read it."""
+        if atom in self._lengths and self._lengths[atom] is None:
+            array = self.copy(array, "a length") if array.expr.buffers else array
+            self.owned -= array.expr.buffers
+            index = as_index(array.expr)
+            self._lengths[atom] = index if factor == 1 else index // factor
+        return array
 
     def _limit(self, length: Length | None) -> Index | None:
         if length is None:

@@ -204,3 +204,18 @@ def test_packed_logs_to_second_order_and_in_batches(backend):
     np.testing.assert_allclose(second(x), curvature, atol=1e-7)
     batched = fad.vmap(gradient, (None, 0), backend=backend)(x, starts)
     np.testing.assert_allclose(batched, [gradient(x, own) for own in starts])
+
+
+def test_a_step_is_given_a_length_that_is_a_multiple_of_another():
+    def total(m):
+        flat = m[m[:, 0] > 0].ravel()
+
+        def step(i, y):
+            y[2 * i - 3 : 5] += np.cos(flat[2 * i - 3 : 5])
+            return y
+
+        return np.sum(fad.fori_loop(0, 3, step, flat * 1) ** 2)
+
+    m, direction = RANDOM.normal(size=(2, 16, 3))
+    slope = (total(m + 1e-6 * direction) - total(m - 1e-6 * direction)) / 2e-6
+    np.testing.assert_allclose(np.sum(fad.grad(total)(m) * direction), slope, rtol=1e-6)
