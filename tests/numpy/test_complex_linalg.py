@@ -223,3 +223,26 @@ def test_a_loose_phase_warns():
 def test_a_riccati_equation_without_a_solution_is_refused():
     with pytest.raises(nl.LinAlgError, match="Riccati"):
         fad.jit(sl.solve_continuous_are, backend="numpy")(np.eye(2), np.zeros((2, 1)), np.eye(2), np.eye(1))
+
+
+@pytest.mark.parametrize(("kind", "where"), [(float, "cpu"), (complex, "numpy")])
+def test_generalised_eigenvalues(kind, where):
+    arguments = list(draw(np.random.default_rng(4), 2, 5, 5, kind=kind))
+    assert_same_values(sl.eig, arguments, tolerance=1e-9)
+
+    def f(a, b):
+        w, v = sl.eig(a, b)
+        return w, abs(v)
+
+    assert_gradient(f, arguments, where)
+    if kind is complex:
+        assert_higher_orders(sl.eigvals, arguments, tolerance=1e-5)
+        with pytest.warns(fad.GradientWarning, match="phase"):
+            fad.grad(lambda a: sl.eig(a, arguments[1])[1][0, 0].real, backend="numpy")(arguments[0])
+
+
+def test_modes_of_a_structure_have_the_signs_of_the_plain_call():
+    f = lambda k: sl.eig(np.diag(k) + np.eye(3, k=1) + np.eye(3, k=-1), np.diag([1.0, 2, 3]) + 0.1)
+    assert_gradient(f, [np.array([4.0, 3, 7])])
+    with pytest.raises(fad.UnsupportedError, match="singular second matrix"):
+        fad.grad(lambda a: sl.eigvals(a, np.diag([1.0, 0]))[0].real, backend="numpy")(np.eye(2))

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import scipy.fft
+import scipy.fftpack
 import scipy.signal
 
 import fad
@@ -106,6 +107,23 @@ def test_cosine_and_sine_transforms(name, type):
     if type == 2:
         assert_gradient(f, [signal(4, 5)])
         assert_same_values(f, [signal(4, 5).astype(np.complex64)], tolerance=1e-5)
+
+
+@pytest.mark.parametrize("n", [5, 6])
+def test_fftpack(n):
+    old = scipy.fftpack
+
+    def f(x):
+        fourier = old.fft(x, 4, 0), old.ifft(x.real), old.fft2(x, shape=(2, 7)), old.ifftn(x), old.fftshift(x)
+        cosines = old.dct(x.real), old.idct(x.real), old.idst(x.imag, 3, norm="ortho"), old.idctn(x.real, 1)
+        packed = [
+            g(x.real, m, axis) for g in (old.rfft, old.irfft) for m, axis in ((None, 1), (n + 3, 1), (2, 0))
+        ]
+        slopes = [old.diff(x[0], order, 3 + x[1, 0].real / 9) for order in (1, 2, -1)]
+        return fourier, cosines, packed, slopes
+
+    assert_same_values(f, [signal(3, n)])
+    assert_gradient(f, [signal(3, n)])
 
 
 def test_the_fast_hankel_transform():

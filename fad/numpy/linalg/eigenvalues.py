@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.errors import ArgumentError, LinAlgError
+from fad.errors import ArgumentError, LinAlgError, UnsupportedError
 from fad.numpy.linalg.solvers import NAMED, in_common, matrices, rounded
 from fad.numpy.protocol.core import as_inexact
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.complex.parts import as_complex, imag, real, scaled
 from fad.ops.complex.table import squared_modulus
-from fad.ops.linalg.eigenvalues import Eig, Roots
-from fad.ops.linalg.matrices import as_row
-from fad.ops.linalg.phases import turning
+from fad.ops.linalg import square
+from fad.ops.linalg.eigenvalues import Eig, GeneralisedEig, GivenEig, Roots
+from fad.ops.linalg.matrices import as_row, diagonal
+from fad.ops.linalg.phases import kept_real, turning
 from fad.ops.movement import StopGradient
 from fad.tape import Atom, emit
 from fad.trace.lifting import Array, atom, wrap
@@ -37,6 +38,23 @@ def eigensystem(a: Atom) -> tuple[Atom, Atom]:
     largest = atom(np.take_along_axis(wrap(v), np.argmax(sizes, -2, keepdims=True), -2))
     length = as_row(table.sqrt(ops.reduce("add", squared_modulus(v), [a.ndim - 2])))
     return w, scaled(v, StopGradient()(length) / length) * turning(largest)
+
+
+def generalised_eigensystem(a: Atom, b: Atom) -> tuple[Atom, Atom]:
+    """Of a @ v = w * b @ v, in LAPACK's order and with its signs. The derivatives are those of inv(b) @ a."""
+    both, pivots = square.factors(b)
+    fault = lambda _: UnsupportedError(
+        "fad has no generalised eigenvalues for a singular second matrix, since some are infinite.",
+        "Eliminate the unknowns that it does not act on.",
+    )
+    require(table.not_equal(diagonal(both), 0), fault)
+    info, w, v = emit(GeneralisedEig(), *map(StopGradient(), (a, b)))
+    require(table.equal(info, 0), lambda _: LinAlgError("Eigenvalues did not converge."))
+    w, v = emit(GivenEig(), square.Solve()(b, both, pivots, a), w, v)[1:]
+    length = as_row(table.sqrt(ops.reduce("add", squared_modulus(v), [a.ndim - 2])))
+    # LAPACK keeps no element of a complex vector real, which is as if it kept a zero so.
+    is_real = as_row(table.equal(imag(w), 0)) & (not a.is_complex)
+    return w, scaled(v, 1 / length) * kept_real(as_complex(length * ops.cast(is_real, length.dtype)))
 
 
 def real_if_all_are(w: Atom, *results: Atom) -> Sequence[Atom]:

@@ -15,6 +15,7 @@ DEFERRED.update(
         f"scipy.{name}": f"{__name__}.{name}"
         for name in (
             "fft",
+            "fftpack",
             "interpolate",
             "linalg",
             "ndimage",

@@ -9,9 +9,9 @@ import numpy as np
 import scipy.linalg
 
 from fad import ops
-from fad.errors import ArgumentError, DTypeError, LinAlgError, ShapeError, UnsupportedError
+from fad.errors import ArgumentError, DTypeError, LinAlgError, ShapeError
 from fad.numpy.linalg import solvers
-from fad.numpy.linalg.eigenvalues import eigensystem, real_if_all_are
+from fad.numpy.linalg.eigenvalues import eigensystem, generalised_eigensystem, real_if_all_are
 from fad.numpy.linalg.exponential import exponential
 from fad.numpy.linalg.matrix_functions import eigenvalues_of, logarithm, riccati, square_root
 from fad.numpy.linalg.solvers import in_common, matrices, rounded, solved
@@ -24,7 +24,6 @@ from fad.ops.linalg.matrices import dagger, identity, product
 from fad.tape import Atom
 from fad.trace.lifting import Array, atom, wrap
 from fad.trace.trace import assume, require
-from fad.trace.tracer import REWRITE
 
 
 def _implements(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -45,19 +44,20 @@ def _stacked(*operands: Atom) -> list[Atom]:
 
 @_implements(scipy.linalg.eig)
 def eig(
-    a: Array, b: None = None, *, right: bool = True, overwrite_a: bool = False, check_finite: bool = True
+    a: Array, b: Array = None, *, right: bool = True, overwrite_a: bool = False, check_finite: bool = True
 ) -> Any:
-    if b is not None:
-        raise UnsupportedError("fad cannot trace scipy.linalg.eig with a second matrix.", REWRITE)
-    x = matrices(a)
-    w, v = eigensystem(_finite(a) if check_finite else x)
+    x, *other = in_common(*((_finite if check_finite else matrices)(y) for y in (a, b) if y is not None))
+    if other and (other[0].shape != x.shape or x.ndim > 2):
+        raise ShapeError(f"a and b must be matrices of one shape, not {x.shape} and {other[0].shape}.")
+    w, v = generalised_eigensystem(x, *other) if other and x.size else eigensystem(x)
+    like = [a] if b is None else [a, b]
     if not right:
-        return rounded(w, a)
-    return rounded(w, a), rounded(v if x.is_complex else real_if_all_are(w, v)[0], a)
+        return rounded(w, *like)
+    return rounded(w, *like), rounded(v if x.is_complex else real_if_all_are(w, v)[0], *like)
 
 
 @_implements(scipy.linalg.eigvals)
-def eigvals(a: Array, b: None = None, overwrite_a: bool = False, check_finite: bool = True) -> Any:
+def eigvals(a: Array, b: Array = None, overwrite_a: bool = False, check_finite: bool = True) -> Any:
     return eig(a, b, right=False, check_finite=check_finite)
 
 

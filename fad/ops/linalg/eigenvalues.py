@@ -31,8 +31,18 @@ from fad.ops.notice import warn
 from fad.ops.reduce import Cumulate, flip, reduce, shifted
 from fad.ops.table import absolute, equal, not_equal
 from fad.ops.window import concatenate
-from fad.tape import FLOAT, Atom, Duals, Maybe, Primitive, Sweep, Type, emit
+from fad.tape import FLOAT, Atom, Duals, Maybe, Primitive, Sweep, Type, emit, full
 from fad.tape.dtypes import COMPLEX
+
+
+def _paired(v: Atom, heights: Atom) -> Atom:
+    """A conjugate pair of vectors comes as its real and its imaginary part, side by side."""
+    last = v.ndim - 1
+    following = concatenate([block(v, columns=slice(1, None)), block(v, columns=slice(1))], last)
+    is_first, is_second = as_row(heights > 0), as_row(heights < 0)
+    return from_parts(
+        where(is_second, shifted(v, last, 0), v), where(is_first, following, where(is_second, -v, 0))
+    )
 
 
 @dataclass(frozen=True)
@@ -78,18 +88,10 @@ class Eig(Stacked):
         return (info, w, v)[: 2 + self.vectors]
 
     def _of_real(self, a: Atom) -> Sequence[Atom]:
-        """A conjugate pair of vectors comes as its real and its imaginary part, side by side."""
         _, x, y, _, v, _, info = call("dgeev", *self._arguments(a, *[vector(a.shape[-1], FLOAT)] * 2), INFO)
         if not self.vectors:
             return info, from_parts(x, y)
-        last = a.ndim - 1
-        following = concatenate([block(v, columns=slice(1, None)), block(v, columns=slice(1))], last)
-        is_first, is_second = as_row(y > 0), as_row(y < 0)
-        vectors = (
-            where(is_second, shifted(v, last, 0), v),
-            where(is_first, following, where(is_second, -v, 0)),
-        )
-        return info, from_parts(x, y), from_parts(*vectors)
+        return info, from_parts(x, y), _paired(v, y)
 
     def prune(self, needed: Sequence[bool]) -> tuple[Primitive, Sequence[bool], Sequence[bool]] | None:
         return (
@@ -127,6 +129,48 @@ class Eig(Stacked):
         inner = where(as_row(fails), math.nan, or_zeros(inner, basis.v.type))
         share = contract(swap(basis.inverse), contract(inner, swap(basis.v)))
         return (plus(totals[0], share if sweep.inputs[0].is_complex else real(share)),)
+
+
+@dataclass(frozen=True)
+class GeneralisedEig(Stacked):
+    """What `Eig` gives, for a pair of matrices. It has no derivative."""
+
+    def infer(self, *inputs: Type) -> Sequence[Type]:
+        return Eig().infer(*inputs)
+
+    def evaluate(self, *inputs: Any) -> Sequence[Any]:
+        return interpret_all(self.expand, *inputs)
+
+    def expand(self, *inputs: Atom) -> Sequence[Atom] | None:
+        (a, b), n = inputs, inputs[0].shape[-1]
+        before = "N", "V", n, a, n, b, n, *[vector(n, a.dtype)] * (2 if a.is_complex else 3)
+        after = matrix(1, 1, a.dtype), 1, matrix(n, n, a.dtype), n, *workspace((8 + 2 * BLOCK) * n, a.dtype)
+        if a.is_complex:
+            _, _, alpha, beta, _, v, *_, info = call("zggev", *before, *after, vector(8 * n, FLOAT), INFO)
+            return info, alpha / beta, v
+        _, _, x, y, beta, _, v, _, info = call("dggev", *before, *after, INFO)
+        return info, from_parts(x / beta, y / beta), _paired(v, y)
+
+
+@dataclass(frozen=True)
+class GivenEig(Eig):
+    """`Eig` of the first input, whose values and vectors are known: they are the other two."""
+
+    def evaluate(self, *inputs: Any) -> Sequence[Any]:
+        return np.zeros(inputs[0].shape[:-2], INT), *inputs[1:]
+
+    def expand(self, *inputs: Atom) -> Sequence[Atom] | None:
+        return full(Type(inputs[0].shape[:-2], INT), 0), *inputs[1:]
+
+    def prune(self, needed: Sequence[bool]) -> None:
+        return None
+
+    def forward(self, inputs: Sequence[Atom], active: Sequence[bool]) -> Sweep:
+        outputs = emit(self, *inputs)
+        return Sweep(inputs, active, outputs, _Basis(*outputs[1:]))
+
+    def vjp(self, sweep: Sweep, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> Sequence[Maybe]:
+        return *super().vjp(sweep, cotangents, totals), *totals[1:]
 
 
 class _Basis:

@@ -39,7 +39,7 @@ class _Loose(Annotated, Rowwise):
         size = as_column(reduce("maximum", absolute(cotangent), [out.ndim - 1]))
         warn(
             "this derivative cannot be trusted: the function depends on the phase of an eigenvector or a singular "
-            "vector, which LAPACK takes from an element that is zero or nearly so.",
+            "vector, which LAPACK takes from an element that is zero or nearly so, or leaves to chance.",
             "Use only what does not depend on the phase, such as abs(v) or np.outer(v, v.conj()).",
             where=inputs[1] & (absolute(imag(cotangent)) > size * 1e-6 + 1e-12),
         )
