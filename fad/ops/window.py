@@ -13,14 +13,19 @@ from fad.loops.arrays import SHORT, Array, Lowering, Point, is_tiny
 from fad.loops.exprs import Expr, apply, inside, literal
 from fad.ops.movement import Linear, or_zeros, plus, uniform, with_batch
 from fad.tape import BOOL, Atom, Maybe, Primitive, Shape, Type, full
-from fad.tape.sizes import capacity
+from fad.tape.sizes import Extent, Size, capacity, padded, ragged, reduced
 
 Spans = tuple[range, ...]  # for each axis, the positions that a window takes
 
 
+def whole(n: Extent) -> Any:
+    """The span of a whole axis. One whose length varies is its own span, which only `window` takes."""
+    return n if type(n := reduced(n)) is Size else range(n)
+
+
 def along(shape: Shape, axis: int, span: range) -> Spans:
     """The window that takes `span` along one axis and all of the others."""
-    return tuple(span if d == axis else range(n) for d, n in enumerate(shape))
+    return tuple(span if d == axis else whole(n) for d, n in enumerate(shape))
 
 
 def _extents(spans: Spans) -> Shape:
@@ -81,6 +86,11 @@ class Window(Linear):
 
 
 def window(x: Atom, spans: Sequence[range]) -> Atom:
+    if Size in map(type, spans):
+        pairs = list(zip(x.shape, spans, strict=True))
+        data = padded(ragged(padded(x), [n if type(s) is Size else int(n) for n, s in pairs]))
+        spans = [range(n) if type(s) is Size else s for n, s in zip(data.shape, spans, strict=True)]
+        return ragged(window(data, spans), [n if type(s) is Size else len(s) for n, s in pairs])
     return x if tuple(spans) == tuple(map(range, x.shape)) else Window(_normal(spans))(x)
 
 
@@ -159,7 +169,7 @@ class Update(Primitive):
 
 
 def update(base: Atom, value: Atom, spans: Sequence[range], adds: bool = False) -> Atom:
-    return Update(_normal(spans), adds)(base, value)
+    return Update(_normal([range(s) if type(s) is Size else s for s in spans]), adds)(base, value)  # type: ignore[call-overload]
 
 
 @dataclass(frozen=True)

@@ -136,7 +136,8 @@ def _run(
         results = Results(signature, caller, result, captured.stored)
         if not attempt.holds(signature.inputs):
             raise Retrace(conditions)
-        recorded = trace.finish([tracer.atom for tracer in results.outputs])[0]
+        recorded, escaped = trace.finish([tracer.atom for tracer in results.outputs])
+        assert not escaped, "a value has outlived the step or the arm that computed it"
         stacks, room = stacks_of(recorded), _room_left(recorded, budget, conditions)
         concerns = [] if definition.warned is None else concerns_of(recorded)
         recorded = with_flags(recorded, concerns) if concerns else recorded

@@ -20,6 +20,7 @@ from fad.tape import Atom, Type, constant, full
 from fad.tape.dtypes import NUMBERS, dtype_kind, promote
 from fad.tape.sizes import Size, agree, capacity
 from fad.trace.leaves import as_host, kind_of
+from fad.trace.sizes import matrices  # noqa: F401
 from fad.trace.sizes.symbols import Sizes
 from fad.trace.trace import require
 from fad.trace.tracer import Kind, Tracer

@@ -158,7 +158,7 @@ def test_few_shapes_and_the_option_compile_exactly():
 
 def test_what_needs_an_exact_length_falls_back_and_explain_says_where():
     def function(x):
-        return np.linalg.det(np.outer(x, x) + np.eye(len(x)))
+        return np.prod(np.linalg.svdvals(np.outer(x, x) + np.eye(len(x))))
 
     compiled = fad.jit(function, backend="numpy")
     for n in range(5, 12):

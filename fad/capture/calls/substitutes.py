@@ -39,15 +39,15 @@ from fad.capture.state.copies import copied
 from fad.capture.state.kinds import CONTAINERS, MISSING, is_inert, refuse_frame
 from fad.capture.state.values import canonical, inside, mapped, plain_type
 from fad.capture.state.watcher import Watcher
-from fad.errors import UnsupportedError
+from fad.errors import ArgumentError, UnsupportedError
 from fad.numpy.arrays.shapes import with_layout
 from fad.numpy.protocol import numbers, undecided
 from fad.numpy.protocol.operators import is_stand_in
 from fad.tape import FLOAT
 from fad.tape.dtypes import dtype_kind, is_supported
-from fad.tape.sizes import capacity
+from fad.tape.sizes import as_atom, capacity, varies
 from fad.trace.lifting import is_ordered, is_row, is_weak, lift, wrap
-from fad.trace.trace import suspended
+from fad.trace.trace import require, suspended
 from fad.trace.tracer import FUNCTIONS, Kind, Tracer
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}  # each takes the watcher first
@@ -281,20 +281,25 @@ def _is_double(value: Any) -> bool:
     return type(value) in (float, np.float64) or (type(value) is int and abs(value) < 2**53)
 
 
-def _extreme_of_many(function: Any, items: list[Any]) -> Any:
+def _extreme_of_many(function: Any, items: Any) -> Any:
     """The first of the best. As in Python, a NaN wins only if it comes first."""
     whole: Any = lift(items)
     others = np.where(np.isnan(whole), np.inf if function is min else -np.inf, whole)
     best = np.where(
         np.isnan(whole[0]), whole[0], whole[(np.argmin if function is min else np.argmax)(others)]
     )
-    return wrap(best.atom, Kind.NUMBER if all(map(is_weak, items)) else Kind.SCALAR)  # type: ignore[attr-defined]
+    return wrap(best.atom, Kind.NUMBER if whole is not items and all(map(is_weak, items)) else Kind.SCALAR)  # type: ignore[attr-defined]
 
 
 def _extreme(function: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     """min or max. Among doubles it selects rather than branches, so that one program serves all values."""
 
     def substitute(watcher: Watcher, *args: Any, **options: Any) -> Any:
+        array = args[0] if len(args) == 1 and type(args[0]) is Tracer and not options else None
+        if array is not None and array.ndim == 1 and array.dtype == FLOAT and varies(array.shape):
+            fault = lambda _: ArgumentError(f"{function.__name__}() of an empty sequence.")
+            require(as_atom(array.size) > 0, fault)
+            return _extreme_of_many(function, array)
         items = list(iterable(watcher, rolled.collected(watcher, args[0])) if len(args) == 1 else args)
         if (
             len(items) > SHORT

@@ -19,10 +19,11 @@ from fad.capture.state.kinds import MISSING
 from fad.capture.state.values import canonical
 from fad.capture.state.watcher import Watcher
 from fad.errors import Source, UnsupportedError
-from fad.tape import FLOAT, INDEX, Atom, Shape, Type, current
+from fad.tape import FLOAT, INDEX, Atom, Shape, Type
 from fad.tape.dtypes import NUMBERS, is_supported, promote, yields_to
-from fad.tape.sizes import Size, capacities, padded, ragged
+from fad.tape.sizes import capacities, padded, ragged
 from fad.trace.lifting import convert, wrap
+from fad.trace.sizes.symbols import is_found_here
 from fad.trace.statics import static_key
 from fad.trace.tracer import Kind, Tracer
 from fad.trace.views import Cell
@@ -111,7 +112,7 @@ def _opened(watcher: Watcher, value: Any, part: Callable[[Any], Form]) -> Form:
     """The form that says least about a value, or None if it has to stay the object that it is."""
     kind = type(value)
     if kind is Tracer and value.kind is Kind.ARRAY:
-        if any(type(n) is Size and n.depth >= current().depth > 0 for n in value.shape):
+        if part is not Same and any(map(is_found_here, value.shape)):
             raise UnsupportedError("it keeps an array whose length differs between steps or branches.")
         return Array(value.type, value.strides)
     if kind is Tracer:

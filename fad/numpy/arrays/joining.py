@@ -16,14 +16,18 @@ from fad.numpy.protocol.core import (
     axis_number,
     flattened,
     guarded,
+    is_fixed,
     promotion_type,
     result_type,
 )
 from fad.numpy.protocol.registry import implements
 from fad.tape import Atom
-from fad.tape.sizes import agree
+from fad.tape.sizes import agree, capacity
 from fad.trace.lifting import Array, atom, convert, lift, wrap
+from fad.trace.trace import this_trace
 from fad.trace.tracer import FUNCTIONS, REWRITE, Tracer
+
+_MOST_CUTS = 64  # of np.split that are left to run time. Each piece then has code of its own
 
 # ---- Joining
 
@@ -158,19 +162,22 @@ FUNCTIONS[type(np.r_).__getitem__] = _joined_by_index
 @implements(np.array_split, view=True)
 def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
     x = as_array(ary)
-    axis, cuts = axis_number(axis, x.ndim), guarded(indices_or_sections, "where an array is split")
+    axis, cuts, sizes = axis_number(axis, x.ndim), indices_or_sections, this_trace().sizes
+    is_vector = type(cuts) is Tracer and cuts.ndim == 1 and cuts.dtype.kind == "i"
+    is_few = type(cuts) in (list, tuple) or (is_vector and capacity(cuts.size) <= _MOST_CUTS)
+    cuts = list(cuts) if is_few and not is_fixed(cuts) else guarded(cuts, "where an array is split")
     if not np.iterable(cuts):
         if cuts < 1:
             raise ArgumentError(f"an array cannot be split into {cuts} sections.")
         size, longer = divmod(x.shape[axis], int(cuts))
-        cuts = [k * size + min(k, longer) for k in range(1, int(cuts))]
+        cuts = [k * size + sizes.extreme(min, k, longer) for k in range(1, int(cuts))]
     return [x[(slice(None),) * axis + (slice(*ends),)] for ends in itertools.pairwise([0, *cuts, None])]
 
 
 @implements(np.split, view=True)
 def split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Tracer]:
     pieces = array_split(ary, indices_or_sections, axis)
-    if not np.iterable(indices_or_sections) and pieces[0].shape != pieces[-1].shape:
+    if not np.iterable(indices_or_sections) and not agree(pieces[0].shape, pieces[-1].shape):
         raise ShapeError(f"axis {axis} of shape {lift(ary).shape} has no {len(pieces)} equal sections.")
     return pieces
 

@@ -17,6 +17,7 @@ from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.reduce import Cumulate, flip, shifted
 from fad.tape import INDEX, Atom, Type, full
+from fad.tape.sizes import capacity
 from fad.trace.lifting import Array, atom, convert, lift, writable
 from fad.trace.trace import this_trace
 from fad.trace.tracer import REWRITE, Tracer
@@ -129,7 +130,7 @@ def vander(x: Array, N: Any = None, increasing: bool = False) -> Atom:
         raise ShapeError(f"np.vander takes a vector, not an array of shape {values.shape}.")
     shape = as_shape([values.size, values.size if N is None else N])
     factors = ops.broadcast(convert(values[:, None], np.promote_types(values.dtype, int)), shape)
-    if not factors.size:
+    if not capacity(factors.size):
         return factors
     powers = Cumulate("multiply", 1)(shifted(factors, 1, 1))
     return powers if increasing else flip(powers, 1)

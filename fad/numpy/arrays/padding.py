@@ -12,8 +12,11 @@ from fad.numpy.arrays.rearranging import taken
 from fad.numpy.protocol.casting import stored_item
 from fad.numpy.protocol.core import as_array, axis_number, fitted, guarded, numpy_errors
 from fad.numpy.protocol.registry import implements
+from fad.ops import table
 from fad.tape import Atom
+from fad.tape.sizes import as_atom, varies
 from fad.trace.lifting import Array, atom, convert, wrap
+from fad.trace.trace import require
 from fad.trace.tracer import FUNCTIONS, REWRITE
 
 _STATISTICS = {"maximum": np.max, "minimum": np.min, "mean": np.mean, "median": np.median}
@@ -37,6 +40,20 @@ def _margin(x: Atom, axis: int, width: int, is_after: bool, mode: str, value: Ar
     return ops.broadcast(convert(level if x.is_inexact else np.round(level), x.dtype), shape)
 
 
+def _continued(x: Atom, axis: int, before: int, after: int, mode: str) -> Atom:
+    """In the modes that copy elements, along an axis whose length varies."""
+    n = as_atom(x.shape[axis])
+    require(n > 0, lambda _: ArgumentError(f"an empty axis cannot be padded in mode {mode!r}."))
+    places = ops.iota((before + x.shape[axis] + after,)) - before
+    if mode == "edge":
+        places = table.minimum(table.maximum(places, 0), n - 1)
+    else:
+        period = table.maximum({"wrap": n, "symmetric": 2 * n, "reflect": 2 * n - 2}[mode], 1)
+        places = table.remainder(places, period)
+        places = ops.where(places < n, places, period - places - int(mode == "symmetric"))
+    return ops.move_axis(ops.gather(x, [places], [axis]), 0, axis)
+
+
 @implements(np.pad)
 def pad(
     array: Array,
@@ -58,7 +75,10 @@ def pad(
         raise ArgumentError(f"pad_width must hold whole numbers of 0 or more, not {widths.tolist()}.")
     values = _pairs(options.get("end_values", options.get("constant_values", 0)), x.ndim)
     for axis, pair in enumerate(widths.tolist()):
-        if mode in ("edge", "wrap", "reflect", "symmetric") and reflect_type == "even":
+        copies = mode in ("edge", "wrap", "reflect", "symmetric") and reflect_type == "even"
+        if copies and varies(x.shape[axis : axis + 1]):
+            x = _continued(x, axis, *pair, mode) if any(pair) else x
+        elif copies:
             with numpy_errors():
                 x = taken(x, np.pad(np.arange(x.shape[axis]), pair, mode), axis)  # type: ignore[call-overload]
         elif mode in ("constant", "empty", "linear_ramp", *_STATISTICS):

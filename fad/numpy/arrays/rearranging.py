@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.errors import ShapeError
-from fad.numpy.arrays.selection import cycled, gather_along
+from fad.errors import ArgumentError, IndexingError, ShapeError
+from fad.numpy.arrays.selection import checked_index, cycled, gather_along
+from fad.numpy.arrays.sorting import count_before
 from fad.numpy.protocol.casting import stored
 from fad.numpy.protocol.core import (
     along_one_axis,
@@ -23,11 +24,13 @@ from fad.numpy.protocol.core import (
 )
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
+from fad.ops.reduce import Cumulate
 from fad.ops.window import along
 from fad.tape import INDEX, Atom, constant
-from fad.tape.sizes import Size, varies
+from fad.tape.sizes import Size, agree, varies
 from fad.trace.lifting import Array, atom
-from fad.trace.tracer import FUNCTIONS
+from fad.trace.trace import require, this_trace
+from fad.trace.tracer import FUNCTIONS, Tracer
 
 # An index with more evenly spaced runs than this is cheaper as one gather than as a window for each.
 _FEW_RUNS = 6
@@ -45,11 +48,20 @@ def _runs(positions: np.ndarray) -> list[np.ndarray] | None:
     return None if positions.size else runs
 
 
+def _gathered(x: Atom, positions: Atom, axis: int) -> Atom:
+    return ops.move_axis(ops.gather(x, [positions], [axis]), 0, axis)
+
+
+def _is_one_place(obj: Any) -> bool:
+    is_number = isinstance(obj, int | np.integer | Tracer) and not atom(obj).shape
+    return is_number and atom(obj).dtype.kind == "i"
+
+
 def taken(x: Atom, positions: np.ndarray, axis: int) -> Atom:
     """The slabs of `x` at known positions along an axis."""
     runs = _runs(positions)
     if not runs:
-        return ops.move_axis(ops.gather(x, [constant(positions.astype(INDEX))], [axis]), 0, axis)
+        return _gathered(x, constant(positions.astype(INDEX)), axis)
     pieces = []
     for run in runs:
         first, last = int(run[0]), int(run[-1])
@@ -62,15 +74,34 @@ def taken(x: Atom, positions: np.ndarray, axis: int) -> Atom:
 @implements(np.delete, ordered=False)
 def delete(arr: Array, obj: Any, axis: Any = None) -> Atom:
     x, axis = along_one_axis(arr, axis)
+    if _is_one_place(obj) and (varies(x.shape[axis : axis + 1]) or atom(obj).depth > 0):
+        gone = checked_index(atom(obj), x.shape[axis], axis)
+        line = ops.iota((this_trace().sizes.extreme(max, x.shape[axis] - 1, 0),))
+        return _gathered(x, line + ops.cast(line >= gone, INDEX), axis)
     with numpy_errors():
         kept = np.delete(np.arange(x.shape[axis]), guarded(obj, "what np.delete removes"))
     return taken(x, kept, axis)
 
 
+def _inserted(x: Atom, place: Atom, new: Atom, axis: int) -> Atom:
+    """At one place, which only a run knows."""
+    n = x.shape[axis]
+    fault = lambda i: IndexingError(f"index {i:.0f} is out of bounds for axis {axis}.")
+    require((place >= -n) & (place <= n), fault, place)
+    new = ops.move_axis(ops.reshape(new, (1,) * (x.ndim - new.ndim) + new.shape), 0, axis)
+    count, place = new.shape[axis], ops.where(place < 0, place + n, place)
+    slabs, line = fitted(new, (*x.shape[:axis], count, *x.shape[axis + 1 :])), ops.iota((n + count,))
+    beyond = ops.where(line < place + count, line - place + n, line - count)
+    return _gathered(ops.concatenate([x, slabs], axis), ops.where(line < place, line, beyond), axis)
+
+
 @implements(np.insert, ordered=False)
 def insert(arr: Array, obj: Any, values: Array, axis: Any = None) -> Atom:
     x, axis = along_one_axis(arr, axis)
-    n, new, places = x.shape[axis], stored(values, x.dtype), guarded(obj, "where np.insert inserts")
+    n, new = x.shape[axis], stored(values, x.dtype)
+    if _is_one_place(obj) and (varies([n]) or atom(obj).depth > 0):
+        return _inserted(x, ops.cast(atom(obj), INDEX), new, axis)
+    places = guarded(obj, "where np.insert inserts")
     with numpy_errors():
         count = int(np.sum(np.insert(np.zeros(n, bool), places, True)))
         if count == 1:  # any number of slabs may go to a single place
@@ -86,6 +117,17 @@ def insert(arr: Array, obj: Any, values: Array, axis: Any = None) -> Atom:
 def repeat(a: Array, repeats: Any, axis: Any = None) -> Atom:
     x, axis = along_one_axis(a, axis)
     before, n, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if (
+        type(repeats) is Tracer
+        and repeats.ndim == 1
+        and repeats.dtype.kind == "i"
+        and repeats.atom.depth <= 0
+    ):
+        sizes, each = this_trace().sizes, ops.cast(repeats.atom, INDEX)
+        if (varies([n]) or sizes.may_vary_with(each)) and agree(each.shape, [n]):
+            require(each >= 0, lambda _: ArgumentError("repeats may not contain negative values."))
+            line = ops.iota((sizes.bounded(sizes.of(table.maximum(ops.reduce("add", each), 0))),))
+            return _gathered(x, count_before(Cumulate("add", 0)(each), line, inclusive=True), axis)
     counts = guarded(repeats, "the number of repeats")
     if type(counts) is int and counts > 0 and varies([n]):
         spread = ops.broadcast(ops.reshape(x, (*before, n, 1, *after)), (*before, n, counts, *after))

@@ -15,6 +15,7 @@ from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.sort import Argsort, Extremes
 from fad.tape import INDEX, Atom, Type, full
+from fad.tape.sizes import as_atom, capacity, least, varies
 from fad.trace.lifting import Array, atom, wrap, writable
 from fad.trace.trace import require
 
@@ -76,6 +77,11 @@ def _partition_order(a: Array, kth: Any, axis: Any, kind: Any) -> tuple[Atom, in
         np.partition(np.zeros(1), 0, kind=kind)
     x, along = along_one_axis(a, axis)
     n, ranks = x.shape[along], as_shape(kth)
+    if varies(x.shape):
+        for k in map(as_atom, ranks):
+            fault = lambda k: ArgumentError(f"kth={k:.0f} is out of bounds for its axis.")
+            require(((k >= -n) & (k < n)) | table.equal(as_atom(x.size), 0), fault, k)
+        return x, along, [sorting_order(x, along)]
     if x.size and not all(-n <= k < n for k in ranks):
         raise ArgumentError(f"kth={ranks} is out of bounds for an axis of size {n}.")
     if x.size and ranks and not x.is_complex:
@@ -135,11 +141,14 @@ def count_before(ladder: Atom, v: Atom, inclusive: bool) -> Atom:
         return (rung <= v) | table.isnan(v) if inclusive else ~((v <= rung) | table.isnan(rung))
 
     low: Atom = full(Type(v.shape, INDEX), 0)
-    remaining = ladder.size
-    while remaining > 1:
-        middle = low + remaining // 2
-        low, remaining = ops.where(is_before(middle), middle, low), remaining - remaining // 2
-    return low + ops.cast(is_before(low), INDEX) if remaining else low
+    if not (most := capacity(ladder.size)):
+        return low
+    remaining = length = as_atom(ladder.size)
+    for _ in range((most - 1).bit_length()):
+        half = table.floor_divide(remaining, 2)
+        low, remaining = ops.where(is_before(low + half), low + half, low), remaining - half
+    count = low + ops.cast(is_before(low), INDEX)
+    return count if least(ladder.size) > 0 else table.minimum(count, length)
 
 
 @implements(np.searchsorted, method=True)

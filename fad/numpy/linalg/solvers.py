@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
 import operator
@@ -36,8 +37,10 @@ from fad.ops.linalg.triangular import Cholesky
 from fad.ops.movement import StopGradient
 from fad.tape import FLOAT, INDEX, Atom, Maybe, Primitive, Type, emit, full
 from fad.tape.dtypes import COMPLEX, complex_of, real_of
+from fad.tape.sizes import Size, agree, as_atom, capacity, ragged, reduced, varies
 from fad.trace.lifting import Array, atom, is_ordered, wrap
-from fad.trace.trace import assume, require
+from fad.trace.sizes.padding import fit, trimmed
+from fad.trace.trace import assume, require, this_trace
 
 NAMED = importlib.import_module("numpy.linalg._linalg")  # NumPy's named tuples
 _NEGLIGIBLE = 1e-9  # a singular value below this share of the largest is a zero that rounding has moved
@@ -61,7 +64,7 @@ def in_common(*operands: Atom) -> list[Atom]:
 
 def matrices(a: Array, is_square: bool = True) -> Atom:
     x = atom(a)
-    if x.ndim < 2 or (is_square and x.shape[-1] != x.shape[-2]):
+    if x.ndim < 2 or (is_square and not agree(x.shape[-1:], x.shape[-2:-1])):
         wanted = "a square matrix" if is_square else "a matrix"
         raise LinAlgError(f"{wanted} or a stack of them is needed, but this array has shape {x.shape}.")
     return in_common(x)[0]
@@ -86,12 +89,14 @@ def apply_solver(solver: Primitive, system: Sequence[Atom], b: Array) -> Atom:
     if a.dtype != system[0].dtype:  # a real matrix takes the two parts of a right-hand side in turn
         return partwise(lambda part: apply_solver(solver, system, wrap(part)), right)
     columns = as_column(right) if right.ndim == 1 else right
-    if columns.shape[-2:-1] != a.shape[-1:]:
+    if not agree(columns.shape[-2:-1], a.shape[-1:]):
         raise ShapeError(
             f"a matrix of shape {a.shape} does not fit a right-hand side of shape {right.shape}."
         )
     front = common_shape(a.shape[:-2], columns.shape[:-2])
-    if a.ndim == 2 and front:  # the primitive's own rule shares one matrix among many sides
+    if (
+        a.ndim == 2 and front and not varies(columns.shape)
+    ):  # the primitive's own rule shares one matrix among many sides
         stack = ops.reshape(columns, (math.prod(front), *columns.shape[-2:]))
         x = solver.batch(stack.shape[0], [False] * len(system) + [True], [*system, stack])[0][0]
     else:
@@ -297,17 +302,24 @@ def least_squares(
     a: Array, b: Array, relative: Array, keeps_shape: bool = False
 ) -> tuple[Atom, Atom, Atom, Atom]:
     x, right = in_common(matrices(a, False), atom(b))
-    if x.ndim != 2 or right.ndim not in (1, 2) or right.shape[0] != x.shape[0]:
+    if x.ndim != 2 or right.ndim not in (1, 2) or not agree(right.shape[:1], x.shape[:1]):
         raise LinAlgError(f"Incompatible dimensions for least squares: {x.shape} and {right.shape}.")
-    (m, n), columns = x.shape, as_column(right) if right.ndim == 1 else right
-    inverse, rank, s = pseudo_inverse(x, relative, 0.0, default_tolerance(a))
+    m, n, columns = reduced(x.shape[0]), int(x.shape[1]), as_column(right) if right.ndim == 1 else right
+    if type(m) is Size:  # rows of zeros change no solution
+        x, columns = (
+            trimmed(fit(y, (m, k)), (m, k), fill=0) for y, k in ((x, n), (columns, int(columns.shape[1])))
+        )
+    inverse, rank, s = pseudo_inverse(x, relative, 0.0, max(x.shape) * float(np.finfo(result_dtype(a)).eps))
     solution = ops.contract(inverse, columns)
     squares = ops.reduce("add", squared_modulus(columns - ops.contract(x, solution)), [0])
     is_full = table.equal(rank, n)
-    if m <= n or (not keeps_shape and is_full.depth <= 0 and not assume(is_full, "the rank")):
+    is_tall = capacity(m) > n if type(m) is Size and m.depth > 0 else m > n
+    if not is_tall or (not keeps_shape and is_full.depth <= 0 and not assume(is_full, "the rank")):
         squares = full(Type((0,), FLOAT), 0)
     else:  # in a compiled loop the shape cannot follow the rank
-        squares = ops.where(is_full, squares, math.nan)
+        squares = ops.where(is_full & (as_atom(m) > n), squares, math.nan)
+    if type(m) is Size:
+        s = ragged(s, (this_trace().sizes.extreme(min, m, n),))
     solution = ops.reshape(solution, (n, *right.shape[1:]))
     return rounded(solution, a, b), rounded(squares, a, b), rank, rounded(s, a, b)
 
@@ -316,7 +328,8 @@ def least_squares(
 def lstsq(a: Array, b: Array, rcond: Any = None) -> tuple[Atom, Atom, Atom, Atom]:
     eps = np.finfo(FLOAT).eps
     if rcond is None:
-        rcond = max(atom(a).shape, default=1) * float(np.finfo(result_dtype(a, b)).eps)
+        longest = functools.reduce(functools.partial(this_trace().sizes.extreme, max), atom(a).shape, 1)
+        rcond = longest * float(np.finfo(result_dtype(a, b)).eps)
     bound = doubles(rcond)
     relative = ops.where((bound > 0) & (bound < 1), bound, eps / 2)  # as LAPACK reads it
     solution, squares, rank, s = least_squares(a, b, wrap(relative))

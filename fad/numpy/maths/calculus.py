@@ -26,7 +26,9 @@ from fad.ops.correlate import Correlate
 from fad.ops.reduce import flip
 from fad.tape import BOOL, FLOAT, Atom
 from fad.tape.dtypes import dtype_kind
-from fad.trace.lifting import Array, convert, lift
+from fad.tape.sizes import agree, as_atom, capacity, least
+from fad.trace.lifting import Array, convert, lift, wrap
+from fad.trace.trace import require
 
 
 def _part(x: Array, axis: int, start: int | None, stop: int | None) -> Array:
@@ -137,8 +139,9 @@ def _periodic(x: Array, xp: Array, fp: Array, period: Any) -> tuple[Array, Array
 
 
 def _between_knots(x: Atom, xp: Atom, fp: Atom) -> Atom:
-    interval = count_before(ops.window(xp, [range(1, xp.size - 1)]), x, inclusive=True)
-    x0, f0, x1, f1 = (ops.gather(v, [k], [0]) for k in (interval, interval + 1) for v in (xp, fp))
+    interval = count_before(as_array(wrap(xp))[1:-1].atom, x, inclusive=True)
+    following = interval + 1 if least(xp.size) > 1 else table.minimum(interval + 1, as_atom(xp.size - 1))
+    x0, f0, x1, f1 = (ops.gather(v, [k], [0]) for k in (interval, following) for v in (xp, fp))
     slope = (f1 - f0) / (x1 - x0)
     from_left, from_right = slope * (x - x0) + f0, slope * (x - x1) + f1
     is_last = table.equal(x, x1)
@@ -158,11 +161,13 @@ def interp(
         )
         return from_parts(*(lift(interp(x, xp, f, a, b, period)).atom for f, a, b in (reals, imags)))
     x, xp, fp = (as_floats(a).astype(FLOAT) for a in (x, xp, fp))
-    if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
+    if xp.ndim != 1 or not agree(xp.shape, fp.shape) or not capacity(xp.size):
         raise ShapeError(f"np.interp needs two vectors of one length, not shapes {xp.shape} and {fp.shape}.")
+    require(as_atom(xp.size) > 0, lambda _: ShapeError("np.interp needs at least one sample point."))
     if period is not None:
         (x, xp, fp), left, right = _periodic(x, xp, fp, period), None, None
-    result = _between_knots(x.atom, xp.atom, fp.atom) if xp.size > 1 else fp[0].atom
+    result = _between_knots(x.atom, xp.atom, fp.atom) if capacity(xp.size) > 1 else fp[0].atom
+    result = ops.where(as_atom(xp.size) > 1, result, fp[0].atom)
     result = ops.where((x < xp[0]).atom, convert(fp[0] if left is None else left, FLOAT), result)
     return ops.where((x > xp[-1]).atom, convert(fp[-1] if right is None else right, FLOAT), result)
 

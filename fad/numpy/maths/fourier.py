@@ -17,7 +17,9 @@ from fad.ops.complex.parts import as_complex, conj, scaled
 from fad.ops.fourier import Fourier, Way
 from fad.ops.window import along
 from fad.tape import Atom, Type, full
+from fad.tape.sizes import Size, reduced
 from fad.trace.lifting import Array, lift
+from fad.trace.trace import this_trace
 
 # By NumPy's name: what happens along the last axis, and whether it is conjugated, which reverses its direction.
 KINDS = {way.value: (way, False) for way in Way} | {"hfft": (Way.TO_REAL, True), "ihfft": (Way.OF_REAL, True)}
@@ -25,6 +27,10 @@ KINDS = {way.value: (way, False) for way in Way} | {"hfft": (Way.TO_REAL, True),
 
 def resized(x: Atom, n: int, axis: int) -> Atom:
     """Cut, or padded with zeros."""
+    if type(length := reduced(x.shape[axis])) is Size:
+        places = [ops.iota((this_trace().sizes.extreme(min, length, n),))]
+        zeros = full(Type((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype), 0)
+        return ops.scatter(zeros, ops.gather(x, places, [axis]), places, [axis], unique=True)
     kept = ops.window(x, along(x.shape, axis, range(min(n, x.shape[axis]))))
     shape = (*x.shape[:axis], n - kept.shape[axis], *x.shape[axis + 1 :])
     return ops.concatenate([kept, full(Type(shape, x.dtype), 0)], axis)
@@ -49,7 +55,7 @@ def lengths_and_axes(shape: Sequence[int], s: Any, axes: Any, is_half: bool = Fa
     for k, axis in enumerate(axis_number(axis, len(shape)) for axis in chosen):
         n = None if sizes is None or sizes[k] is None else operator.index(sizes[k])
         whole = 2 * (shape[axis] - 1) if is_half and k == len(chosen) - 1 else shape[axis]
-        found.append((whole if n is None else shape[axis] if n == -1 else n, axis))
+        found.append((int(whole if n is None else shape[axis] if n == -1 else n), axis))
         if found[-1][0] < 1:
             raise ShapeError(f"Invalid number of FFT data points ({found[-1][0]}) specified.")
     return found

@@ -8,12 +8,13 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
-from fad.numpy.protocol.core import as_array, as_floats
+from fad.numpy.protocol.core import as_array, as_extent, as_floats
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.tape import FLOAT, INDEX, Atom, Type, full
+from fad.tape.sizes import agree, capacity
 from fad.trace.lifting import Array, atom, convert, wrap
-from fad.trace.trace import assume, require
+from fad.trace.trace import assume, require, this_trace
 
 
 def _tally(bins: Atom, amounts: Atom, length: int) -> Atom:
@@ -22,20 +23,21 @@ def _tally(bins: Atom, amounts: Atom, length: int) -> Atom:
 
 @implements(np.bincount)
 def bincount(x: Array, weights: Array = None, minlength: int = 0) -> Atom:
-    bins, length = atom(x), int(minlength)
+    bins, length = atom(x), as_extent(minlength)
     if bins.is_float and bins.size:
         raise DTypeError(f"np.bincount counts integers, not {bins.dtype}.")
     bins = ops.cast(bins, INDEX)
     amounts = full(bins.type, 1) if weights is None else convert(weights, FLOAT)
-    if bins.ndim != 1 or amounts.shape != bins.shape:
+    if bins.ndim != 1 or not agree(amounts.shape, bins.shape):
         raise ShapeError(f"np.bincount needs one axis of one length, not {bins.shape} and {amounts.shape}.")
     require(bins >= 0, lambda _: ArgumentError("np.bincount cannot count negative numbers."))
-    if bins.depth > 0 and length:
+    if bins.depth > 0 and capacity(length):
         advice = "Inside a compiled loop or fad.vmap, `minlength` must cover every bin."
         require(bins < length, lambda i: ArgumentError(f"there is no bin {i:.0f}.", advice), bins)
-    elif bins.size:
-        needed = table.maximum(ops.reduce("maximum", bins) + 1, length)
-        length = int(assume(needed, "the length of np.bincount's result"))
+    elif capacity(bins.size):
+        needed, sizes = ops.reduce("maximum", bins) + 1, this_trace().sizes
+        if not assume(needed <= length, "the length of np.bincount's result"):
+            length = sizes.extent(table.maximum(needed, 0))
     return _tally(bins, amounts, length)
 
 

@@ -13,6 +13,7 @@ from numpy.polynomial import chebyshev, hermite, hermite_e, laguerre, legendre, 
 from fad.errors import ArgumentError, ShapeError, UnsupportedError
 from fad.numpy.protocol.core import as_array, as_inexact
 from fad.numpy.protocol.registry import implements
+from fad.tape.sizes import agree
 from fad.trace.lifting import Array, is_weak, lift
 from fad.trace.trace import assume
 from fad.trace.tracer import FUNCTIONS, REWRITE
@@ -94,13 +95,18 @@ def poly(seq_of_zeros: Array) -> Array:
 @implements(np.polyfit)
 def polyfit(x: Array, y: Array, deg: int, rcond: Any = None, *, w: Array = None) -> Array:
     points, values = as_inexact(x), as_inexact(y)
-    if points.ndim != 1 or values.ndim not in (1, 2) or len(points) != len(values) or int(deg) < 0:
+    if (
+        points.ndim != 1
+        or values.ndim not in (1, 2)
+        or not agree(points.shape[:1], values.shape[:1])
+        or int(deg) < 0
+    ):
         raise ShapeError(f"cannot fit degree {int(deg)} to shapes {points.shape} and {values.shape}.")
     design = np.vander(points, int(deg) + 1)
     if w is not None:
         design, values = design * as_array(w)[:, None], (values.T * w).T
     scale = np.sqrt(np.sum(design * design, axis=0))
-    cutoff = len(points) * np.finfo(points.dtype).eps if rcond is None else rcond
+    cutoff = points.shape[0] * float(np.finfo(points.dtype).eps) if rcond is None else rcond
     return (np.linalg.lstsq(design / scale, values, cutoff)[0].T / scale).T
 
 

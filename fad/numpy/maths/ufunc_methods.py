@@ -10,7 +10,9 @@ import numpy as np
 
 from fad import ops
 from fad.errors import IndexingError, UnsupportedError
+from fad.loops.exprs import neutral
 from fad.numpy.arrays import indexing
+from fad.numpy.arrays.sorting import count_before
 from fad.numpy.maths import nan_reductions, reductions
 from fad.numpy.protocol import steps
 from fad.numpy.protocol.core import (
@@ -27,9 +29,11 @@ from fad.numpy.protocol.core import (
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.ops.movement import StopGradient
-from fad.tape import BOOL, Atom, Type, constant, full
+from fad.tape import BOOL, INDEX, Atom, Type, constant, full
 from fad.tape.dtypes import dtype_kind
+from fad.tape.sizes import as_atom, capacity, varies
 from fad.trace.lifting import Array, atom, convert, wrap, writable
+from fad.trace.trace import assume, this_trace
 from fad.trace.tracer import REWRITE, UFUNC_METHODS, Kind, Tracer, qualified_name
 
 # These may be grouped in any way, so that a fold takes a logarithmic number of passes.
@@ -119,10 +123,37 @@ def _segment_sums(x: Atom, spans: list[range]) -> Atom:
     return ops.scatter(full(Type((len(spans), *x.shape[1:]), x.dtype), 0), picked, [owners], [0], "add")
 
 
+def _in_rising_segments(ufunc: np.ufunc, x: Atom, indices: Array) -> Atom | None:
+    """reduceat where only a run knows the segments. None if they are better fixed, or have to be."""
+    starts = atom(indices)
+    if ufunc not in (np.add, np.maximum, np.minimum) or not x.is_float or x.dtype.itemsize < 4:
+        return None
+    if starts.ndim != 1 or starts.dtype.kind != "i" or not capacity(starts.size) or starts.depth > 0:
+        return None
+    starts, n, count = ops.cast(starts, INDEX), x.shape[0], starts.shape[0]
+    if not (varies([n, count]) or this_trace().sizes.may_vary_with(starts)):
+        return None
+    ends = ops.concatenate([as_array(wrap(starts))[1:].atom, ops.reshape(as_atom(n), (1,))])
+    if not count or not assume(
+        ops.reduce("minimum", (starts >= 0) & (starts <= ends) & (starts < n)), "an order"
+    ):
+        return None
+    slots = count_before(starts, ops.iota((n,)), inclusive=True)  # 0 for what comes before them all
+    totals = full(Type((count + 1, *x.shape[1:]), x.dtype), neutral(ufunc.__name__, x.dtype))
+    if ufunc is np.add:
+        totals = ops.scatter(totals, x, [slots], [0], "add")
+    else:
+        totals = _extreme_at(ufunc.__name__, totals, x, slots)
+    is_empty = ops.reshape(table.equal(starts, ends), (count, *[1] * (x.ndim - 1)))
+    return ops.where(is_empty, ops.gather(x, [starts], [0]), as_array(wrap(totals))[1:].atom)
+
+
 @implements()
 def _reduceat(ufunc: np.ufunc, a: Array, indices: Array, axis: int = 0, dtype: Any = None) -> Array:
     along = axis_number(axis, atom(a).ndim)
     x = np.moveaxis(as_array(a), along, 0)
+    if dtype is None and (found := _in_rising_segments(ufunc, x.atom, indices)) is not None:
+        return np.moveaxis(as_array(wrap(found)), 0, along)
     starts = np.asarray(guarded(indices, "the segments of reduceat"), int)
     if starts.ndim != 1 or not starts.size:
         raise UnsupportedError("fad traces reduceat for a vector of at least one index.", REWRITE)

@@ -25,6 +25,7 @@ from fad.ops.linalg.matrices import INT, dagger, from_blocks, identity, mirrored
 from fad.ops.linalg.triangular import LOWER, UPPER, TriangularSolve
 from fad.ops.reduce import flip
 from fad.tape import Atom, Type, emit, full
+from fad.tape.sizes import is_same
 from fad.trace.lifting import Array, atom, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import REWRITE
@@ -102,7 +103,7 @@ def solve(
     if assume_a not in _STRUCTURES:
         raise ArgumentError(f"{assume_a!r} is not a matrix structure that solve knows.")
     _refuse("solve", transposed=transposed and x.is_complex)
-    if x.size == 1:  # SciPy divides by it, whatever the shape of the other side
+    if is_same(x.size, 1):  # SciPy divides by it, whatever the shape of the other side
         require_regular(x)
         return rounded(
             solvers.in_common(atom(right))[0] / (ops.reshape(x, x.shape[:-1]) if right.ndim == 1 else x), a, b

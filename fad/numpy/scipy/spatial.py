@@ -15,8 +15,9 @@ from fad.numpy.protocol.core import doubles, is_fixed
 from fad.numpy.protocol.registry import implements
 from fad.numpy.scipy import neighbours, rotations  # noqa: F401
 from fad.ops import table
-from fad.ops.linalg.matrices import diagonal, swap
+from fad.ops.linalg.matrices import diagonal, offset, swap
 from fad.tape import Atom, Shape, Type, constant, full
+from fad.tape.sizes import varies
 from fad.trace.lifting import Array, atom, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import REWRITE
@@ -60,6 +61,8 @@ def cdist(XA: Array, XB: Array, metric: Any = "euclidean", *, p: Any = None) -> 
 
 
 def _pairs(n: int) -> list[Atom]:
+    if varies([n]):
+        return [atom(index) for index in np.nonzero(wrap(offset((n, n)) > 0))]
     return [constant(index) for index in np.triu_indices(n, 1)]
 
 

@@ -15,11 +15,13 @@ from fad.ops.contract import contract
 from fad.ops.contract import swap as swap
 from fad.ops.elementwise import cast, where
 from fad.ops.formula import interpret_all
+from fad.ops.gather import gather
 from fad.ops.movement import Rowwise, broadcast, iota, move_axis, reshape
 from fad.ops.reduce import reduce
 from fad.ops.table import equal
-from fad.ops.window import along, concatenate, window
+from fad.ops.window import along, concatenate, whole, window
 from fad.tape import FLOAT, Atom, Shape, Type, full
+from fad.tape.sizes import Size
 
 # The integer of the BLAS and LAPACK that SciPy exports to Cython. Before SciPy 1.18 it always has 32 bits.
 _BLAS = scipy.show_config("dicts")["Build Dependencies"]["blas"]
@@ -83,6 +85,8 @@ def folded(x: Atom) -> Atom:
 def diagonal(x: Atom) -> Atom:
     """Of square matrices."""
     n = x.shape[-1]
+    if type(n) is Size:
+        return move_axis(gather(x, [iota((n,))] * 2, [x.ndim - 2, x.ndim - 1]), 0, -1)
     if n <= SHORT:
         return reduce("add", where(equal(offset(x.shape), 0), x, 0), [x.ndim - 1])
     flat = reshape(x, (*x.shape[:-2], n * n))
@@ -102,8 +106,8 @@ def on_diagonal(v: Atom) -> Atom:
 
 
 def block(x: Atom, rows: slice = slice(None), columns: slice = slice(None)) -> Atom:
-    *front, all_rows, all_columns = map(range, x.shape)
-    return window(x, (*front, all_rows[rows], all_columns[columns]))
+    picks = zip(x.shape, [*[slice(None)] * (x.ndim - 2), rows, columns], strict=True)
+    return window(x, [whole(n) if pick == slice(None) else range(n)[pick] for n, pick in picks])
 
 
 def from_blocks(rows: Sequence[Sequence[Atom]]) -> Atom:

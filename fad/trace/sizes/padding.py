@@ -22,6 +22,7 @@ from fad.ops.contract import Contract
 from fad.ops.convolution import Convolution
 from fad.ops.correlate import Correlate
 from fad.ops.elementwise import Pointwise
+from fad.ops.fourier import Fourier
 from fad.ops.gather import Gather, Scatter
 from fad.ops.movement import Broadcast, Iota, Mark, Reshape, Transpose
 from fad.ops.notice import Notice
@@ -246,11 +247,20 @@ def _contract(op: Contract, a: Atom, b: Atom, *total: Atom) -> Atom:
 
 @rule(Correlate)
 def _correlate(op: Correlate, x: Atom, v: Atom) -> Atom | None:
-    if x.ndim > 1 or varies([op.start]):
+    if x.ndim > 1 or varies([op.start, *v.shape]):  # a zero in its slack would meet the infinities of x
         return None
     whole = dataclasses.replace(op, length=capacity(op.length))
     result = whole(*(trimmed(padded(y), y.shape, fill=0) for y in (x, v)))
     return ragged(trimmed(result, (op.length,)), (op.length,))
+
+
+@rule(Fourier)
+def _fourier(op: Fourier, x: Atom) -> Atom | None:
+    """Along an axis of a fixed length."""
+    if varies([op.n, x.shape[op.axis]]):
+        return None
+    result = op(trimmed(padded(x), x.shape, fill=0))
+    return ragged(result, [result.shape[d] if d == op.axis else n for d, n in enumerate(x.shape)])
 
 
 @rule(Convolution)
@@ -289,9 +299,14 @@ def _gather(op: Gather, x: Atom, *indices: Atom) -> Atom:
 
 @rule(Scatter)
 def _scatter(op: Scatter, base: Atom, value: Atom, *indices: Atom) -> Atom | None:
-    if op.combine not in (None, "add"):
-        return None
     shape = common(value.shape[: indices[0].ndim], *(index.shape for index in indices))
+    if op.combine not in (None, "add"):  # these have no derivative
+        whole, fill = shape + _others(base.shape, op.axes), neutral(op.combine, base.dtype)
+        places = (trimmed(fit(index, shape), shape, fill=0) for index in indices)
+        result = Scatter(op.axes, op.combine)(
+            padded(base), trimmed(fit(value, whole), whole, fill=fill), *places
+        )
+        return ragged(result, base.shape)
     operands = (
         padded(base),
         fit(value, shape + _others(base.shape, op.axes)),

@@ -47,6 +47,15 @@ def next_capacity(length: int) -> int:
     return max(1 << (length - 1).bit_length(), LEAST_CAPACITY)
 
 
+def is_found_here(n: Extent) -> bool:
+    """Whether the present step or arm computes this length, so that nothing outside it can know the length."""
+    builder = current()
+    if type(n) is not Size or not builder.depth:
+        return False
+    atoms = {symbol.atom for symbol in n.symbols}
+    return n.depth >= builder.depth or any(not atoms.isdisjoint(e.outputs) for e in builder.equations)
+
+
 def _evaluated(size: Size, value: Callable[[Symbol], int]) -> int:
     values = {symbol: value(symbol) for symbol in size.symbols}
     return sum(n * math.prod(values[s] for s in symbols) for symbols, n in size.terms.items())
@@ -122,6 +131,11 @@ class Sizes:
             return True
         self.fixed_at.setdefault(line, []).extend(int(self.trace.peek(x)) for x in atoms)
         return False
+
+    def may_vary_with(self, integers: Atom) -> bool:
+        """Likewise for an array of counts or positions."""
+        weights = ops.reshape(ops.iota((integers.size,)) + 1, integers.shape)
+        return integers.depth >= 0 and self.may_vary([ops.reduce("add", ops.cast(integers, INDEX) * weights)])
 
     def is_from_a_length(self, atom: Atom) -> bool:
         return any(self._behind(atom))
