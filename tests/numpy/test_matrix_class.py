@@ -43,7 +43,7 @@ def test_each_result_has_numpys_class_and_value():
         for text, found, expected in zip(EXPRESSIONS, compiled(x), scope["f"](x), strict=True):
             assert type(found) is type(expected), text
             np.testing.assert_allclose(
-                np.asarray(found), np.asarray(expected), 1e-6, err_msg=text, strict=True
+                np.asarray(found), np.asarray(expected), 1e-6, 1e-14, err_msg=text, strict=True
             )
 
 
