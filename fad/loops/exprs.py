@@ -164,6 +164,21 @@ def apply(name: str, dtype: np.dtype, *operands: Expr, weight: int = 1) -> Expr:
         case "bitwise_and", (Literal(number=known) as first, other) | (other, Literal(number=known) as first):
             if dtype == BOOL:
                 return other if known else first
+        case "bitwise_or", (Literal(number=known) as first, other) | (other, Literal(number=known) as first):
+            if dtype == BOOL:
+                return first if known else other
+        case "invert", (Literal(number=known),) if dtype == BOOL:
+            return literal(not known, BOOL)
+        case "where", (Apply(name="less", operands=test), Position() as yes, Position() as no):
+            period = yes.index - no.index  # a negative index counts from the end
+            if test == (no, literal(0, INDEX)) and not period.terms and yes.index.within(2 * period.offset):
+                return position(no.index % period.offset)
+        case "less" | "less_equal" | "equal" | "not_equal", (a, b) if a.dtype == INDEX:
+            if (decided := _compared(name, a, b)) is not None:
+                return literal(decided, BOOL)
+        case "index_remainder" | "index_quotient", (a, Literal(number=divisor)):
+            index = as_index(a) if not a.buffers else Index.of(Computed(a))
+            return position(index % divisor if name == "index_remainder" else index // divisor)
         case "add" | "subtract" | "multiply" | "maximum" | "minimum", (a, b) if dtype == INDEX:
             if (folded := _affine(name, a, b)) is not None:
                 return position(folded)
@@ -172,6 +187,18 @@ def apply(name: str, dtype: np.dtype, *operands: Expr, weight: int = 1) -> Expr:
 
 def all_of(test: Expr, *others: Expr | None) -> Expr:
     return functools.reduce(lambda a, b: apply("bitwise_and", BOOL, a, b), filter(None, others), test)
+
+
+def _compared(name: str, a: Expr, b: Expr) -> bool | None:
+    """The result of comparing two positions, if their ranges settle it."""
+    if not all(isinstance(x, Position | Literal) and not x.buffers for x in (a, b)):
+        return None
+    low, high = (as_index(a) - as_index(b)).bounds
+    if name in ("equal", "not_equal"):
+        is_known = low == high or not low <= 0 <= high
+        return (low == 0) == (name == "equal") if is_known else None
+    threshold = int(name == "less_equal")
+    return True if high < threshold else False if low >= threshold else None
 
 
 def _affine(name: str, a: Expr, b: Expr) -> Index | None:

@@ -303,7 +303,9 @@ def _rewrite(statement: Statement, how: Rewriter) -> Block:
                 return rewrite(yes if test.number else no, how)
             return (If(test, rewrite(yes, how), rewrite(no, how)),)
         case Require(test, number, details):
-            return (Require(how.expr(test), number, tuple(map(how.expr, details))),)
+            test = how.expr(test)
+            always_holds = isinstance(test, Literal) and test.number
+            return () if always_holds else (Require(test, number, tuple(map(how.expr, details))),)
         case Reserve(buffer, size):
             return (Reserve(buffer, how.index(size)),)
         case Call(routine, inputs, outputs, work, source, limits):

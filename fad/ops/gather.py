@@ -7,6 +7,7 @@ range; here they only have to be harmless.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,8 +20,8 @@ from fad.loops.exprs import as_index
 from fad.loops.index import Index
 from fad.ops.elementwise import where
 from fad.ops.movement import Linear, broadcast, iota, move_axis, or_zeros, plus, reshape, with_batch
-from fad.ops.table import equal
-from fad.tape import INDEX, Atom, Maybe, Primitive, Type, full
+from fad.ops.table import add, equal, subtract
+from fad.tape import BOOL, INDEX, Atom, Maybe, Primitive, Type, full
 from fad.tape.sizes import capacity
 
 Axes = tuple[int, ...]
@@ -128,7 +129,7 @@ class Scatter(Primitive):
         return result
 
     def simplify(self, *inputs: Atom) -> Atom | None:
-        return inputs[0] if inputs[1].size == 0 else None
+        return simpler_write(self, Gather(self.axes), inputs)
 
     def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         assert self.combine in (None, "add")
@@ -175,6 +176,27 @@ class Scatter(Primitive):
         in_order = 0 if self.combine else len(indices[0].shape)
         lowering.assign(picked_view(result, indices, self.axes), value, self.combine, in_order)
         return result
+
+
+def simpler_write(write: Any, read: Primitive, inputs: Sequence[Atom]) -> Atom | None:
+    """`a[i] += v` adds in place, and Python's assignment of a view to itself then does nothing."""
+    base, value, *places = inputs
+
+    def is_old(x: Atom) -> bool:
+        return x.op == read and all(a.key == b.key for a, b in zip(x.operands, (base, *places), strict=False))
+
+    if value.size == 0 or (not write.combine and is_old(value)):
+        return base
+    if write.combine or not write.unique or value.op not in (add, subtract) or value.dtype == BOOL:
+        return None
+    first, second = value.operands
+    if is_old(first):
+        term = second if value.op is add else -second
+    elif value.op is add and is_old(second):
+        term = first
+    else:
+        return None
+    return dataclasses.replace(write, combine="add")(base, term, *places)
 
 
 def scatter(

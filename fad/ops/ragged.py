@@ -20,9 +20,9 @@ from fad.loops.arrays import Array, Limits, Lowering, Point, placeholders
 from fad.loops.exprs import Expr, Rewriter, apply, literal, position
 from fad.loops.index import ZERO
 from fad.ops.elementwise import where
-from fad.ops.gather import Axes, Gather, Scatter, gather, picked_view, scatter
+from fad.ops.gather import Axes, Gather, Scatter, gather, picked_view, scatter, simpler_write
 from fad.ops.movement import Linear, broadcast, iota, move_axis, or_zeros, plus, reshape, with_batch
-from fad.ops.table import add, equal, subtract
+from fad.ops.table import equal
 from fad.ops.window import along, concatenate, window
 from fad.tape import BOOL, INDEX, Atom, Maybe, Primitive, Shape, Type, full
 from fad.tape.dtypes import dtype_kind
@@ -190,19 +190,7 @@ class Put(Sized):
         return self._whole.compute(base, *used) if used[0].size else base
 
     def simplify(self, *inputs: Atom) -> Atom | None:
-        """`a[s] += v` adds in place, and Python's assignment of the view to itself then does nothing."""
-        base, value, *places = inputs
-
-        def is_old(x: Atom) -> bool:
-            pairs = zip(x.operands, (base, *places), strict=False)
-            return x.op == Take(self.axes, self.ragged) and all(a.key == b.key for a, b in pairs)
-
-        if value.size == 0 or (not self.combine and is_old(value)):
-            return base
-        if self.unique and not self.combine and value.op in (add, subtract) and is_old(value.operands[0]):
-            term = value.operands[1] if value.op is add else -value.operands[1]
-            return Put(self.axes, self.ragged, "add", True)(base, term, *places)
-        return None
+        return simpler_write(self, Take(self.axes, self.ragged), inputs)
 
     def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         if self.combine and tangents[1] is None:

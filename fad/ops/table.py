@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fad.ops.elementwise import cast, row, times, where
-from fad.tape import Atom, full
+from fad.tape import INDEX, Atom, Type, full
 
 LIBRARY = 60  # the weight of a C library call, made lane by lane
 
@@ -150,12 +150,20 @@ def _rounds_the_other_way(a: Atom, b: Atom) -> Atom:
     return not_equal(rest, 0) & not_equal(rest < 0, b < 0)
 
 
+def _is_index_arithmetic(a: Atom, b: Atom) -> bool:
+    return a.type == Type((), INDEX) and b.fill is not None and 0 < b.fill < 2**31
+
+
 def _remainder(a: Atom, b: Atom) -> Atom:
+    if _is_index_arithmetic(a, b):
+        return _index_remainder(a, b)
     rest = where(_rounds_the_other_way(a, b), fmod(a, b) + b, fmod(a, b))
     return copysign(rest, b) if a.is_float else rest
 
 
 def _floor_divide(a: Atom, b: Atom) -> Atom:
+    if _is_index_arithmetic(a, b):
+        return _index_quotient(a, b)
     correction = cast(_rounds_the_other_way(a, b), a.dtype)
     if not a.is_float:
         return _exact_quotient(a - fmod(a, b), b) - correction
@@ -164,6 +172,9 @@ def _floor_divide(a: Atom, b: Atom) -> Atom:
 
 
 _exact_quotient = row("exact_quotient", function=np.floor_divide, native="divide", weight=20)
+# These two become terms of an index, whose range may do away with them.
+_index_remainder = row("index_remainder", function=np.remainder, weight=4)
+_index_quotient = row("index_quotient", function=np.floor_divide, weight=4)
 fmod = row("fmod", lambda y, a, b: 1, lambda y, a, b: -rint((a - y) / b), weight=LIBRARY)
 floor_divide = row("floor_divide", weight=LIBRARY, expansion=_floor_divide)
 remainder = row(

@@ -6,14 +6,29 @@ import collections
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 from fad.errors import Source
 from fad.loops.arrays import SHORT, Array, Point, is_tiny, placeholders
-from fad.loops.exprs import Buffer, Expr, Load, all_of, apply, position
+from fad.loops.exprs import Buffer, Expr, Load, Rewriter, Role, all_of, apply, position
 from fad.loops.index import ZERO, Axis, Index
-from fad.loops.statements import Block, Call, Loop, Order, Statement, Store, leaves, walk, with_blocks
+from fad.loops.statements import (
+    Block,
+    Call,
+    Loop,
+    Order,
+    Statement,
+    Store,
+    leaves,
+    private_buffers,
+    rewrite,
+    walk,
+    with_blocks,
+)
 from fad.tape import BOOL
 
+_S = TypeVar("_S", bound=Statement)
 _FEW_ROWS, _VERY_LONG = 12, 16_384
 REUSE = 16  # passes over an array that pay for transposing it
 
@@ -98,3 +113,23 @@ def buffer_users(block: Block) -> collections.Counter[Buffer]:
     """How many statements touch each buffer themselves, rather than in their blocks."""
     heads = (with_blocks(s, [(), ()]) if s.blocks else s for s in walk(block))
     return collections.Counter(buffer for head in heads for buffer in head.touched)
+
+
+def own_buffers(loop: Loop, users: collections.Counter[Buffer]) -> tuple[Buffer, ...]:
+    """A carry is set before its loop, so what the body alone touches does not outlive a step."""
+    inside, taken = buffer_users(loop.body), set(private_buffers(loop.body))
+    touched = dict.fromkeys(access.buffer for access in loop.accesses)
+    return tuple(b for b in touched if b.role is Role.SCRATCH and inside[b] == users[b] and b not in taken)
+
+
+def with_own_copies(statement: _S, buffers: Iterable[Buffer]) -> _S:
+    """A second copy of a statement cannot share its working memory with the first."""
+    copies = {buffer: dataclasses.replace(buffer) for buffer in buffers}
+
+    def renamed(statement: Any) -> Any:
+        statement = with_blocks(statement, [list(map(renamed, block)) for block in statement.blocks])
+        if not isinstance(statement, Loop):
+            return statement
+        return dataclasses.replace(statement, private=tuple(copies.get(b, b) for b in statement.private))
+
+    return renamed(*rewrite([statement], Rewriter({}, relocate=lambda b, index: (copies.get(b, b), index))))

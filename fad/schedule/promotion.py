@@ -9,7 +9,7 @@ import collections
 import dataclasses
 from collections.abc import Collection, Iterator
 
-from fad.loops.exprs import Apply, Buffer, Expr, Load, Rewriter, Role, all_of, apply, literal, load
+from fad.loops.exprs import Apply, Buffer, Expr, Literal, Load, Rewriter, all_of, apply, literal, load
 from fad.loops.index import ZERO, Axis, Index
 from fad.loops.statements import (
     Block,
@@ -30,7 +30,8 @@ from fad.loops.statements import (
 )
 from fad.ops.contract import Matmul
 from fad.schedule.dependence import shared_sums, suits_lanes
-from fad.schedule.nests import buffer_users
+from fad.schedule.nests import buffer_users, own_buffers, with_own_copies
+from fad.schedule.overlap import when_apart, with_sums_apart
 from fad.schedule.threads import THREADED_WORK, likely_work, may_thread
 from fad.tape import BOOL, DYNAMIC
 
@@ -57,19 +58,13 @@ class _Promotion:
             nest = (
                 self._nest(statement, outer) if isinstance(statement, Loop) and _is_steps(statement) else None
             )
+            if nest is None and isinstance(statement, Loop) and _is_steps(statement):
+                nest = self._if_apart(statement)
             if nest is None and statement.is_control:
                 within = (*outer, statement.axis) if isinstance(statement, Loop) else outer
                 statement = with_blocks(statement, [self.block(inner, within) for inner in statement.blocks])
             result += nest or [statement]
         return tuple(result)
-
-    def _own(self, loop: Loop) -> tuple[Buffer, ...]:
-        """A carry is set before its loop, so what the body alone touches does not outlive a step."""
-        inside, taken = buffer_users(loop.body), set(private_buffers(loop.body))
-        touched = dict.fromkeys(access.buffer for access in loop.accesses)
-        return tuple(
-            b for b in touched if b.role is Role.SCRATCH and inside[b] == self.users[b] and b not in taken
-        )
 
     def _nest(self, loop: Loop, outer: tuple[Axis, ...]) -> Block | None:
         parts = list(walk([loop]))
@@ -94,6 +89,21 @@ class _Promotion:
             return nest and (Loop(stretch, nest, Order.STEPS, count),)
         return self._checked(loop, outer, not is_long)
 
+    def _if_apart(self, loop: Loop) -> Block | None:
+        """An innermost loop in lanes where its accesses prove to keep apart, and else as it is."""
+        body = tuple(_masked(loop.body, None))
+        if loop.axis.extent < 2 * _LEAST_STEPS or loop.test or not all(isinstance(s, Store) for s in body):
+            return None
+        own = own_buffers(loop, self.users)
+        flat = Loop(loop.axis, tuple(map(_accumulating, body)), Order.ANY, loop.limit, private=own)  # type: ignore[arg-type]
+        test = None if work([flat]) > 8 * _STRETCH_WORK else when_apart(flat)
+        if test is None:
+            return None
+        fast = with_sums_apart(_ascending(with_own_copies(flat, own)))
+        if not all(_suits_lanes(s) for s in fast if isinstance(s, Loop)):
+            return None
+        return fast if isinstance(test, Literal) else (If(test, fast, (loop,)),)
+
     def _checked(self, loop: Loop, outer: tuple[Axis, ...], may_use_threads: bool) -> Block | None:
         """The nest, with what raises its errors, if it is legal and pays."""
         holds = Buffer(1, BOOL, "whether the checks of a loop hold")
@@ -112,14 +122,14 @@ class _Promotion:
         return Store(holds, ZERO, literal(True, BOOL)), nest, If(load(holds, ZERO), (), (again,))
 
     def _in_any_order(self, loop: Loop, outer: tuple[Axis, ...], holds: Buffer) -> Loop | None:
-        own = self._own(loop)
+        own = own_buffers(loop, self.users)
         body = tuple(self._inside(loop.body, (*outer, loop.axis), holds))
         taken = set(private_buffers(body))
         nest = Loop(loop.axis, body, Order.ANY, loop.limit, private=tuple(b for b in own if b not in taken))
         if shared_sums(nest, outer) is None:
             return None
         flat = dataclasses.replace(nest, body=tuple(_masked(body, None)))
-        return flat if flat.is_innermost and _suits_lanes(flat) else nest
+        return _ascending(flat if flat.is_innermost and _suits_lanes(flat) else nest)
 
     def _inside(self, block: Block, outer: tuple[Axis, ...], holds: Buffer) -> Iterator[Statement]:
         """The statements as part of a kernel."""
@@ -159,6 +169,20 @@ def _suits_lanes(loop: Loop) -> bool:
     """A private buffer is then a few registers, so its elements must be known."""
     return suits_lanes(loop) and all(
         a.index and not a.index.terms for a in loop.accesses if a.buffer in loop.private
+    )
+
+
+def _ascending(loop: Loop) -> Loop:
+    """A reverse sweep goes down through memory, for which lanes would have to be shuffled. Now any order will do."""
+    count, strides = (
+        loop.limit or Index(loop.axis.extent),
+        (a.index and loop.stride(a.index) for a in loop.accesses),
+    )
+    may_stop_short = count.bounds[1] > loop.axis.extent and loop.axis.extent is not DYNAMIC
+    if sum((stride > 0) - (stride < 0) for stride in strides if stride) >= 0 or may_stop_short:
+        return loop
+    return dataclasses.replace(
+        loop, body=rewrite(loop.body, Rewriter({loop.axis: count - 1 - Index.of(loop.axis)}))
     )
 
 
@@ -213,15 +237,4 @@ def _checks_alone(loop: Loop, private: Collection[Buffer]) -> Statement | None:
         (checks,) = kept((loop,))
     if not checks.written <= set(private):
         return None
-    copies = {buffer: dataclasses.replace(buffer) for buffer in private}
-    (checks,) = rewrite([checks], Rewriter({}, relocate=lambda b, index: (copies.get(b, b), index)))
-    return _with_private(checks, copies)
-
-
-def _with_private(statement: Statement, copies: dict[Buffer, Buffer]) -> Statement:
-    statement = with_blocks(
-        statement, [[_with_private(s, copies) for s in block] for block in statement.blocks]
-    )
-    if not isinstance(statement, Loop):
-        return statement
-    return dataclasses.replace(statement, private=tuple(copies[b] for b in statement.private))
+    return with_own_copies(checks, private)

@@ -50,8 +50,11 @@ _STATEMENTS = [
     "a = I; b = I; p[a], p[b] = p[b], p[a]",
     "v[p[I]] = F",
     "s += m[p[I], I] * v[p[I]]",
+    "m[I, K] -= 0.2 * m[I, K] * m[I, I]",
+    "m[I, K] = np.sin(m[I, K] + v[K])",
 ]
 _SUMS = ["s += F", "r -= F", "v[I] += F", "m[I, I] += F", "v[K] = F", "m[K, I] = F"]
+_SUMS += ["v[K] = x[K - 1] * x[K] - x[K - 2] * F", "m[I, K] += w[I, K - 1] * w[I, K] * x[K - 3]"]
 
 
 class _Writer:
@@ -75,6 +78,15 @@ class _Writer:
                 f"({i} + {j}) % {n}",
                 f"at[{i}]",
                 "1",
+                pick(
+                    [
+                        f"({i} + 1) % {n}",
+                        f"({i} - 2) % {n}",
+                        f"min({i} + 1, {n - 1})",
+                        f"max({i} - 1, 0)",
+                        f"{i} // 2",
+                    ]
+                ),
             ]
         )
 
@@ -152,7 +164,9 @@ class _Writer:
     def branch(self, counters, depth, is_independent):
         elements = _UNCARRIED if is_independent else _ELEMENTS
         test = self.fill(
-            self.choose.choice(["E > 0.05", "E < E + 0.01", "I % 2 == 0", "I < I"]), counters, elements
+            self.choose.choice(["E > 0.05", "E < E + 0.01", "I % 2 == 0", "I < I", "K > 0", "K == 1"]),
+            counters,
+            elements,
         )
         arms = [self.block(counters, depth, is_independent), []]
         arms[1] = self.block(counters, depth, is_independent) if self.choose.random() < 0.5 else []
@@ -162,7 +176,7 @@ class _Writer:
 
 def generate(seed):
     choose = random.Random(seed)
-    n, depth = choose.choice([(5, 2), (5, 2), (6, 1), (9, 1), (17, 0), (11, 1)])
+    n, depth = choose.choice([(5, 2), (5, 2), (6, 1), (9, 1), (17, 0), (11, 1), (22, 0), (19, 1)])
     writer = _Writer(choose, n)
     opening = [f"{_STATE} = x[0], w[0, 1], np.sin(x), 0.5 * w, np.arange({n})"]
     body = choose.choice([writer.counted] * 4 + [writer.until])([], depth, False)

@@ -308,7 +308,8 @@ def _extreme(function: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> 
             and all(map(_is_double, items))
         ):
             return _extreme_of_many(function, items)
-        if scope() and not options.get("key") and (best := extreme(watcher, beats, items)) is not None:
+        may_differ = not options.get("key") and (scope() or not all(map(_is_double, items)))
+        if may_differ and (best := extreme(watcher, beats, items)) is not None:
             return best
         if options.get("key") or not (all(map(_is_double, items)) and any(type(x) is Tracer for x in items)):
             return standard.call(watcher, function, *([items] if len(args) == 1 else args), **options)

@@ -23,8 +23,10 @@ from fad.schedule import memory, vectors
 from fad.schedule.cpu import sliding
 from fad.schedule.cpu.jam import jammed
 from fad.schedule.cpu.libraries import WORTH_A_STALL, product_beside_library, wakes_library
+from fad.schedule.cpu.neighbours import gathered
 from fad.schedule.cpu.sharing import LENGTH, with_shared_kernels
 from fad.schedule.cpu.tiles import tiled
+from fad.schedule.edges import peeled
 from fad.schedule.job import Job
 from fad.schedule.pipeline import fused_program
 from fad.schedule.promotion import promoted
@@ -37,7 +39,7 @@ def _for_cpu(beside_library: bool, statement: Statement, outer: Outer) -> Iterat
             for kernel in vectors.with_unit_strides(vectors.unrolled(vectors.collapsed(statement))):
                 stays_serial = beside_library and work([kernel]) < WORTH_A_STALL
                 for part in (kernel,) if stays_serial else threaded(kernel, outer):
-                    yield vectors.with_lanes(tiled(part))
+                    yield from gathered(vectors.with_lanes(tiled(part)))
         case Call(Matmul()):
             yield from [product_beside_library(statement)] if beside_library else threaded_product(statement)
         case Call(Convolution() | Pool()):
@@ -55,7 +57,7 @@ def cpu_program(job: Job, shares: bool = True, has_bfloat16: bool = False) -> Pr
         body = jammed(map_leaves(program.body, for_cpu, outer), Order.ANY, outer)
         return memory.plan(dataclasses.replace(program, body=body))
 
-    body = promoted(jammed(program.body, Order.STEPS))
+    body = promoted(peeled(jammed(program.body, Order.STEPS)))
     if shares:
         body = with_shared_kernels(body, lambda kernel: planned(kernel, (LENGTH,)))
     return dataclasses.replace(planned(Program(program.arguments, body)), room=job.room)

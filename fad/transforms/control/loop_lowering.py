@@ -103,7 +103,7 @@ def lower(op: Repeating, lowering: Lowering, inputs: Sequence[Array]) -> list[Ar
     t = count - step - 1 if op.reverse else step
 
     carry, given, results = _carries(op, lowering, [*consts, *xs], init, step, count)
-    stacks = None if isinstance(op.length, int) else Stacks(lowering, most)
+    stacks = None if isinstance(op.length, int) else Stacks(lowering, DYNAMIC if op.reverse else most)
 
     def stack(row: Type, result: int | None) -> Array:
         if stacks:

@@ -73,7 +73,8 @@ def reverse(op: Repeating, sweep: Sweep, cotangents: Sequence[Maybe], totals: Se
 
     by_rows = present(of_ys + to_xs)
     back = ReverseStep(step, *incoming(start, [full(Type(x.shape[1:], x.dtype), 0) for x in by_rows]))
-    back.use_undo_logs(count if isinstance(count, int) and count else math.inf)
+    # A loop around this one can put the last version back too, so that none need be kept.
+    back.use_undo_logs(count if isinstance(count, int) and count and not stacked.is_inner else math.inf)
     is_sum = all(
         new is old for new, old in zip(back.outputs[op.consts :], back.inputs[: op.carries], strict=False)
     )

@@ -9,11 +9,25 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from fad.ops.elementwise import Elementwise
 from fad.ops.gather import Scatter, gather
 from fad.ops.movement import Reshape, Transpose, inverse
 from fad.ops.ragged import Put, Take
 from fad.ops.window import Update, window
-from fad.tape import Atom, Builder, Equation, Primitive, Sweep, Tape, Var, building, current, inline
+from fad.tape import (
+    INDEX,
+    Atom,
+    Builder,
+    Equation,
+    Primitive,
+    Sweep,
+    Tape,
+    Type,
+    Var,
+    building,
+    current,
+    inline,
+)
 from fad.tape.builder import close
 from fad.transforms import vjp
 from fad.transforms.control.carries import Link, updates_of
@@ -121,7 +135,8 @@ class Step:
 
     def is_cheap(self, var: Atom) -> bool:
         """Whether the reverse sweep may compute it again from its operands."""
-        return var.op is not None and var.op.cheap and var not in self.versions
+        is_index = isinstance(var.op, Elementwise) and var.type == Type((), INDEX)
+        return var.op is not None and (var.op.cheap or is_index) and var not in self.versions
 
     def _candidates(self) -> dict[Atom, Why]:
         """A cheap value is no candidate if it is as large as the only operand that would have to be saved for it."""
