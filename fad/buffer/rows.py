@@ -17,6 +17,7 @@ from fad import ops
 from fad.api.loops import fori_loop
 from fad.buffer.values import as_dtype, zeros
 from fad.ops.complex.parts import Conjugate, conj
+from fad.ops.elementwise import Cast
 from fad.ops.gather import Scatter
 from fad.ops.window import Update
 from fad.tape import FLOAT, INDEX, Atom, Type, constant, full
@@ -93,6 +94,8 @@ def lookups(gradient: Atom) -> list[tuple[Atom, Atom]] | None:
                 pending.append(x.operands[0])
             case Conjugate() if (inner := lookups(x.operands[0])) is not None:
                 pieces += [(rows, conj(values)) for rows, values in inner]
+            case Cast() if not x.operands[0].is_complex and (inner := lookups(x.operands[0])) is not None:
+                pieces += [(rows, ops.cast(values, x.dtype)) for rows, values in inner]
             case op if op is ops.table.add:
                 pending += x.operands
             case _:

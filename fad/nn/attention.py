@@ -15,7 +15,7 @@ from fad.api.rules import stop_gradient
 from fad.errors import ArgumentError, DTypeError, ShapeError
 from fad.nn.activations import normalised_exp
 from fad.numpy.protocol.core import common_shape
-from fad.numpy.protocol.half import in_single
+from fad.numpy.protocol.half import in_single_but
 from fad.numpy.protocol.operands import Array, array, check, converted, floats, number, setting
 from fad.schedule.sizes import ceil_div
 from fad.tape import Shape
@@ -267,7 +267,7 @@ def _checked_dropout(p: Any, key: Array) -> _Dropout | None:
     return None if key is None or (not has_tracer(p) and p == 0) else _Dropout(random.checked_key(key), 1 - p)
 
 
-@in_single
+@in_single_but("attn_mask")
 def scaled_dot_product_attention(
     query: Array,
     key: Array,

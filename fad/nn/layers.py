@@ -24,6 +24,7 @@ from fad.numpy.protocol.operands import (
     whole,
 )
 from fad.tape import INDEX, Shape
+from fad.tape.dtypes import working
 from fad.trace.lifting import lift
 from fad.trace.tracer import Tracer
 
@@ -167,7 +168,6 @@ def normalize(input: Array, p: float = 2.0, dim: int | Sequence[int] = 1, eps: f
         return x / np.where(norm < least, least, norm)
 
 
-@in_single
 def batch_norm(
     x: Array,
     mean: Array,
@@ -184,6 +184,7 @@ def batch_norm(
     keep their dtype, carry no derivative, and may both be None.
     """
     x, weight, bias = floats({"x": x}, weight=weight, bias=bias)
+    dtype, x = x.dtype, converted(x, working(x.dtype))
     if x.ndim < 2:
         raise ShapeError(f"batch_norm takes x of shape (batch, channels, ...), not {x.shape}.")
     if (mean is None) != (var is None) or (mean is None and not training):
@@ -208,9 +209,11 @@ def batch_norm(
         y = _normalised(x, *used, by_channel(weight), by_channel(bias), eps)
         if training and mean is not None:
             rate, (own_mean, own_var) = setting(momentum, "momentum", 1), stop_gradient(used)
-            moved = lambda old, new: converted((1 - rate) * old + rate * new.reshape(old.shape), old.dtype)
+            moved = lambda old, new: converted(
+                (1 - rate) * converted(old, working(old.dtype)) + rate * new.reshape(old.shape), old.dtype
+            )
             mean, var = moved(mean, own_mean), moved(var, own_var * (count / (count - 1)))
-    return y, (mean, var)
+    return converted(y, dtype), (mean, var)
 
 
 @in_single

@@ -10,7 +10,7 @@ from fad.errors import ArgumentError, DTypeError, IndexingError, ShapeError
 from fad.nn.activations import below_maximum, log_parts, surprise
 from fad.nn.layers import check_shapes
 from fad.numpy.protocol.core import axis_number, common_shape
-from fad.numpy.protocol.half import in_single
+from fad.numpy.protocol.half import in_single, in_single_but
 from fad.numpy.protocol.operands import (
     Array,
     array,
@@ -89,7 +89,7 @@ def kl_div(input: Array, target: Array, *, reduction: str = "mean", log_target: 
         return reduced(losses, reduction, losses.size)
 
 
-@in_single
+@in_single_but("target", "weight", "pos_weight")
 def binary_cross_entropy_with_logits(
     input: Array, target: Array, weight: Array = None, *, reduction: str = "mean", pos_weight: Array = None
 ) -> Array:
@@ -149,7 +149,7 @@ def _picked(values: Array, numbers: Array, axis: int) -> Array:
     return np.squeeze(np.take_along_axis(lift(values) if has_tracer(places) else values, places, axis), axis)
 
 
-@in_single
+@in_single_but("weight")
 def nll_loss(
     input: Array, target: Array, weight: Array = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Array:
@@ -173,7 +173,7 @@ def _mean_surprise(shifted: Array, is_label: Array, own: Array, weight: Array, a
     return (own + level) * np.mean(weight) - np.mean(shifted * weight, axis=axis)
 
 
-@in_single
+@in_single_but("labels", "weight")
 def cross_entropy(
     logits: Array,
     labels: Array,

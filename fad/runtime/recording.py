@@ -32,6 +32,7 @@ from fad.transforms.control.custom import Custom
 from fad.transforms.control.loop import Scan
 from fad.transforms.jvp import active_variables
 from fad.transforms.repeated import limit
+from fad.transforms.wide_sums import with_wide_sums
 
 
 def differentiable(argument: Any, what: str) -> Flat:
@@ -86,7 +87,11 @@ class Recording:
 
     def forward(self, active: Sequence[bool] | None = None) -> vjp.Forward:
         wanted = [True] * self.count if active is None else active
-        return vjp.forward(self._reviewed(wanted), self.tape.inputs, self._replayed(wanted))
+        tape, flags = self._reviewed(wanted), self._replayed(wanted)
+        run = vjp.forward(with_wide_sums(tape, flags), self.tape.inputs, flags)
+        if run.tape is not tape:  # all of it has been emitted anew, so what may fail need not run twice
+            current().root.repeated.update(tape.producers.keys() - run.names.values())
+        return run
 
     def _reviewed(self, active: Sequence[bool]) -> Tape:
         """The tape, once it has been searched for the causes of a GradientWarning."""

@@ -75,6 +75,36 @@ def test_layers_against_torch(half, name):
 
 
 @halves
+def test_masks_class_weights_and_running_statistics_leave_the_dtype_alone(half):
+    x, key = draw(half, 4, 3, 3), fad.random.key(0)
+    y, statistics = nn.batch_norm(x, np.zeros(3, np.float32), np.ones(3, half), training=True)
+    assert [s.dtype for s in statistics] == [np.float32, half]
+    assert_close(statistics[0], 0.1 * x.astype(float).mean((0, 2)), half, 1)
+    results = [
+        y,
+        nn.scaled_dot_product_attention(x, x, x, np.zeros((3, 3))),
+        nn.cross_entropy(x[0], np.arange(3), weight=np.ones(3)),
+        nn.binary_cross_entropy_with_logits(x, np.ones(x.shape)),
+        nn.dropout(x, np.float32(0.5), key=key),
+    ]
+    assert {result.dtype for result in results} == {np.dtype(half)}
+
+
+@halves
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_row_that_is_looked_up_often_gets_every_term(half, sparse):
+    w, b = np.zeros((3, 2), half), fad.backward(lambda w: np.sum(nn.embedding(np.ones(4096, int), w)))
+    buf = b(fad.GradBuffer.like(w, sparse=sparse), w)[1]
+    assert_same(buf.grads, np.outer([0, 4096, 0], [1, 1]).astype(half))
+
+
+def test_so_it_does_when_the_number_of_lookups_varies():
+    slope = fad.grad(lambda w, rows: np.sum(w[rows]), backend="numpy")
+    for count in range(512, 560, 8):
+        assert slope(np.zeros(2, bfloat16), np.ones(count, int))[1] == count
+
+
+@halves
 def test_random_numbers_are_those_of_float32_rounded(half):
     key = fad.random.key(0)
     for name in ("uniform", "normal", "exponential", "gumbel"):

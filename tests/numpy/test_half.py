@@ -165,6 +165,20 @@ def test_gradient_through_a_loop_a_branch_and_lookups(half, backend):
 
 
 @halves
+def test_the_gradient_of_what_every_step_reads_is_summed_wide(half, backend):
+    def loss(w, xs):
+        own, total = w.astype(half), np.float32(0)
+        for x in xs:
+            if x > 0:
+                total += own.T[int(x), 0] + fad.checkpoint(np.multiply)(own[1, 1], x)
+        return total
+
+    xs = np.ones(4096, half)
+    for w in (np.ones((2, 2), half), np.ones((2, 2), np.float32)):
+        assert_same(fad.grad(loss, backend=backend)(w, xs), np.array([[0, 4096], [0, 4096]], w.dtype))
+
+
+@halves
 def test_every_transformation(half):
     x, options = draw(half, 5), {"backend": "numpy"}
     wide, f = x.astype(float), lambda x: np.sum(np.sin(x))

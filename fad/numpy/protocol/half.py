@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -69,7 +70,7 @@ def _widely(body: Any, arguments: Sequence[Any], options: Mapping[str, Any], wid
 def _rounded(result: Any, operands: Sequence[Any]) -> Any:
     """To the common dtype of the operands that are floats, if that is a half."""
     strong = [x.dtype for x in _arrays(operands) if dtype_kind(x.dtype) == "f" and not is_weak(x)]
-    dtype = promote(strong)
+    dtype = promote(strong or [SINGLE])
     return _mapped(lambda x: _as(x, dtype) if x.dtype == SINGLE and dtype in HALVES else x, result)
 
 
@@ -124,14 +125,27 @@ def _taken_in(x: Any) -> Any:
     return array(x, "an operand") if is_foreign else tuple(map(_taken_in, x)) if type(x) is tuple else x
 
 
-def in_single(function: _F) -> _F:
-    """For a function of plain or traced arrays. It sees halves as float32, and its results are rounded."""
+def in_single(function: _F, settings: Container[str] = ()) -> _F:
+    """For a function of plain or traced arrays. It sees halves as float32, and its results are rounded.
+
+    The parameters named in `settings` have no say in the results' dtype, and nor have scalars after the first.
+    """
+    names = list(inspect.signature(function).parameters)
 
     @functools.wraps(function)
     def widened(*arguments: Any, **options: Any) -> Any:
         arguments, options = _taken_in(arguments), {name: _taken_in(x) for name, x in options.items()}
         if not has_half(*arguments, *options.values()):
             return function(*arguments, **options)
-        return _rounded(_widely(function, arguments, options, SINGLE), [*arguments, *options.values()])
+        given = dict(zip(names, arguments, strict=False)) | options
+        counts = lambda name, x: (
+            name == names[0] or (name not in settings and getattr(x, "shape", None) != ())
+        )
+        operands = [x for name, x in given.items() if counts(name, x)]
+        return _rounded(_widely(function, arguments, options, SINGLE), operands)
 
     return widened  # type: ignore[return-value]
+
+
+def in_single_but(*settings: str) -> Callable[[_F], _F]:
+    return functools.partial(in_single, settings=settings)
