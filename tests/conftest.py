@@ -21,6 +21,11 @@ _cache = tempfile.TemporaryDirectory(prefix="fad-tests-")
 os.environ["FAD_CACHE_DIR"] = _cache.name
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and os.environ.get("FAD_EXHAUSTIVE") != "1":
+        pytest.skip("set FAD_EXHAUSTIVE=1")
+
+
 @pytest.fixture(params=["numpy", "cpu"])
 def backend(request):
     return request.param

@@ -19,7 +19,7 @@ from typing import Any
 from fad import tree
 from fad.capture.bytecode import hooks  # noqa: F401
 from fad.capture.bytecode.audit import auditing
-from fad.capture.calls import reports
+from fad.capture.calls import elements, reports  # noqa: F401
 from fad.capture.calls.caller import Caller
 from fad.capture.pandas import queries
 from fad.capture.pandas.labelled import Labelled

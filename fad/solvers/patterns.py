@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,11 @@ from fad.transforms.sparsity.pattern import pattern_of
 class Pattern(NamedTuple):
     rows: np.ndarray
     columns: np.ndarray
+
+    def matrix(self, size: int) -> Any:
+        from scipy import sparse  # slow to import
+
+        return sparse.csr_array((np.ones(self.rows.size, bool), tuple(self)), shape=(size, size))
 
 
 def jacobian_pattern(f: Function, known: Sequence[np.ndarray | None], most: int) -> Pattern | None:

@@ -1,4 +1,4 @@
-"""Functions that call one of the user's. They unroll, as the Python loops inside NumPy's own would."""
+"""Functions that call one of the user's. Most unroll, as the Python loops inside NumPy's own would."""
 
 from __future__ import annotations
 
@@ -16,6 +16,11 @@ from fad.numpy.protocol.undecided import decided
 from fad.tape import BOOL
 from fad.trace.lifting import Array, atom, convert, lift, wrap
 from fad.trace.tracer import FUNCTIONS, Kind
+
+_SHORT = 8  # elements, which np.vectorize unrolls
+ROLLED: list[
+    Callable[..., Any]
+] = []  # `capture` adds its way to call a function on each element of some columns
 
 
 def _gathered(results: Sequence[Array], shape: tuple[int, ...], dtype: Any = None) -> Array:
@@ -102,6 +107,10 @@ def _call_vectorized(vectorized: Any, /, *args: Any, **kwargs: Any) -> Any:
         first = call(lambda column: column[0])
         dtypes = [lift(decided(x)).dtype for x in (first if isinstance(first, tuple) else [first])]
         results = [first] if vectorized.cache else []
+    is_plain = len(dtypes) == 1 and 0 < len(columns) == len(args) and not (kwargs or results)
+    for rolled in ROLLED if is_plain and np.prod(shape) > _SHORT else ():
+        if (found := rolled(vectorized.pyfunc, list(columns.values()), as_dtype(dtypes[0]))) is not None:
+            return found.reshape(shape + found.shape[1:])
     for i in range(len(results), int(np.prod(shape))):
         results.append(call(operator.methodcaller("item", i)))
     if len(dtypes) == 1:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from fad import ops
 from fad.ops.elementwise import where
-from fad.ops.linalg.matrices import swap
 from fad.ops.table import absolute, ceil, equal, maximum, minimum
 from fad.solvers.base import clip, largest, ravel, repeat, row, scan, select, unravel, zeros
 from fad.solvers.functions import Function
@@ -80,8 +79,8 @@ def pull_back(
 
         system = System(
             slope,
-            lambda u, _: swap(jacobian(*point(u))) * direction,
-            equation.block,
+            lambda u, _: equation.matrices.transposed(jacobian(*point(u))) * direction,
+            equation.matrices,
             controls.rtol,
             atol,
             q_atol,
@@ -114,7 +113,7 @@ def pull_back(
         return repeat(goes_on, lambda s: stretch(s, segment), sweep), None
 
     end, gradient = row(times, -1), zeros(sum(p.size for p in moving)) if moving else None
-    memory = equation.method.memory(problem.y0, equation.block)
+    memory = equation.method.memory(problem.y0, equation.matrices)
     first = _Sweep(
         end,
         constant(times.size - 1),

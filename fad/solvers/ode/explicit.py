@@ -11,6 +11,7 @@ from scipy import integrate
 from fad.ops.elementwise import where
 from fad.ops.table import equal, maximum, sqrt
 from fad.solvers.base import clip, combined, scan, with_row, zeros
+from fad.solvers.ode.matrices import Matrices
 from fad.solvers.ode.method import Attempt, Counts, System, nested_form
 from fad.tape import Atom, Maybe, constant
 
@@ -28,7 +29,7 @@ class Explicit:
     dense: np.ndarray
     new_slopes: int  # how many a step costs in SciPy
 
-    def memory(self, y: Atom, block: int) -> Any:
+    def memory(self, y: Atom, matrices: Matrices) -> Any:
         return False  # whether the last attempt was rejected
 
     def attempt(

@@ -10,11 +10,10 @@ import numpy as np
 
 from fad import ops
 from fad.ops.elementwise import where
-from fad.ops.linalg.matrices import identity
 from fad.ops.table import absolute, equal, isfinite, maximum, minimum, nextafter, sqrt
 from fad.solvers.base import (
     count,
-    for_each,
+    largest,
     repeat,
     row,
     rows,
@@ -26,6 +25,7 @@ from fad.solvers.base import (
     zeros,
 )
 from fad.solvers.functions import Function
+from fad.solvers.ode.matrices import Matrices
 from fad.solvers.ode.method import Counts, Method, Segment, System
 from fad.tape import INDEX, Atom, constant
 
@@ -69,25 +69,22 @@ class Equation:
     method: Method
     slope: Function  # of t and the state
     base: Function  # of t and a vector
+    matrices: Matrices
     made: dict[Any, Any] = field(default_factory=dict)  # derived from it, so that equal work is shared
 
-    @property
-    def block(self) -> int:
-        return self.base.result.size
-
     def jacobian(self, params: Sequence[Atom]) -> Callable[[Atom, Atom], Atom]:
-        """Transposed. It only steers Newton's method, so a rough one gives the same solution."""
+        """It only steers Newton's method, so a rough one gives the same solution."""
 
         def at(t: Atom, state: Atom) -> Atom:
-            given, y = [*params[: self.base.count], t], rows(state, 0, self.block)
-            if self.base.is_opaque:
-                steps = ops.reshape(1.5e-8 * maximum(absolute(y), 1e-5), (y.size, 1))
-                moved = for_each(
-                    lambda x: self.base(given[:-1], t, x), y + identity((y.size, y.size)) * steps
-                )
-                found = (moved - self.base(given[:-1], t, y)) / steps
-            else:
-                found = self.base.transposed_jacobian([*given, y])
+            own, y = params[: self.base.count], rows(state, 0, self.matrices.size)
+
+            def along(v: Atom) -> Atom:
+                if not self.base.is_opaque:
+                    return self.base.tangent([*own, t, y], [*[None] * (len(own) + 1), v])
+                step = 1.5e-8 * maximum(largest(y * v), 1e-5)
+                return (self.base(own, t, y + step * v) - self.base(own, t, y)) / step
+
+            found = self.matrices.jacobian(along)
             return where(isfinite(found), found, 0)
 
         return at
@@ -97,7 +94,7 @@ class Equation:
         return System(
             lambda t, y: (slope(t, y), None),
             self.jacobian(problem.params),
-            self.block,
+            self.matrices,
             controls.rtol,
             controls.atol,
         )
@@ -176,7 +173,10 @@ def march(
 
     length = controls.first_step or _first_step(system, problem, equation.method.order)
     counts = Counts(1 if controls.first_step else 2)
-    length, memory = maximum(length, spacing(problem.t0)), equation.method.memory(problem.y0, equation.block)
+    length, memory = (
+        maximum(length, spacing(problem.t0)),
+        equation.method.memory(problem.y0, equation.matrices),
+    )
     first = Walk(problem.t0, problem.y0, length, False, 0, 0, 0, counts, memory)
     (last, seen), segments = scan_while(goes_on, attempt, (first, seen))
     return last, seen, segments

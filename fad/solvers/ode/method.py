@@ -11,6 +11,7 @@ from fad import ops
 from fad.ops.elementwise import where
 from fad.ops.table import absolute, equal, maximum
 from fad.solvers.base import row
+from fad.solvers.ode.matrices import Matrices
 from fad.tape import Atom, Maybe
 
 
@@ -18,10 +19,8 @@ class System(NamedTuple):
     """y' = f(t, y), perhaps with a vector q that is the integral of some function of t and y."""
 
     slope: Callable[[Atom, Atom], tuple[Atom, Maybe]]  # y' and q'
-    jacobian: Callable[
-        [Atom, Atom], Atom
-    ]  # transposed, so that a block of the state multiplies it from the left
-    block: int  # the length of one
+    jacobian: Callable[[Atom, Atom], Atom]
+    matrices: Matrices
     rtol: Atom
     atol: Atom
     q_atol: Maybe = None
@@ -31,7 +30,9 @@ class System(NamedTuple):
 
     def square(self, x: Atom) -> Atom:
         """The mean square of one block. For several it lies between their mean and their sum."""
-        return ops.reduce("add", x * x) * ((self.block * self.rtol.size) ** -0.5 * self.rtol.size / x.size)
+        return ops.reduce("add", x * x) * (
+            (self.matrices.size * self.rtol.size) ** -0.5 * self.rtol.size / x.size
+        )
 
     def q_error(self, error: Atom, before: Atom, after: Atom) -> Atom:
         """The square of its size."""
@@ -60,7 +61,7 @@ class Method(Protocol):
     def order(self) -> int:
         """Of its error estimate."""
 
-    def memory(self, y: Atom, block: int) -> Any:
+    def memory(self, y: Atom, matrices: Matrices) -> Any:
         """What it hands from one attempt to the next, before the first."""
 
     def attempt(

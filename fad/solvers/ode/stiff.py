@@ -8,12 +8,9 @@ import numpy as np
 
 from fad import ops
 from fad.ops.elementwise import where
-from fad.ops.linalg.matrices import identity, swap
-from fad.ops.linalg.square import factors, lu_solve
-from fad.ops.table import absolute, equal, isfinite, maximum, minimum, sqrt
+from fad.ops.table import absolute, isfinite, maximum, minimum, sqrt
 from fad.solvers.base import (
     EPS,
-    argmax,
     branch,
     clip,
     combined,
@@ -23,15 +20,13 @@ from fad.solvers.base import (
     scan,
     select,
     stack,
-    with_row,
     zeros,
 )
 from fad.solvers.ode.explicit import RK45
+from fad.solvers.ode.matrices import Matrices, Spectrum
 from fad.solvers.ode.method import Attempt, Counts, System, change_at, nested_form
 from fad.tape import FLOAT, INDEX, Atom, Maybe, constant
 
-MOST_STATES = 2000  # the matrices are dense
-_OWN_INVERSE = 48  # up to this many rows, calling LAPACK costs more than the work
 _ITERATIONS = 6
 
 # The method is collocation at these nodes, and all of its constants follow from them.
@@ -41,59 +36,12 @@ _TO_SLOPES = ([1, 2, 3] * _NODES[:, None] ** [0, 1, 2]) @ _POWERS  # the inverse
 _FROM_SLOPES = np.linalg.inv(_TO_SLOPES)
 _DEFECT = -_POWERS[0]  # with the slope at the start, how far the polynomial's misses it
 _DENSE = np.vstack([[0, 0, 1], nested_form(_POWERS)[1:]])
-
-
-def _spectrum() -> tuple[float, complex, np.ndarray]:
-    """The real eigenvalue, one of the complex pair, and the weights of the three real inverses in the whole."""
-    values, vectors = np.linalg.eig(_TO_SLOPES)
-    real, upper = np.argmin(abs(values.imag)), np.argmax(values.imag)
-    projector = lambda k: np.outer(vectors[:, k], np.linalg.inv(vectors)[k])
-    weights = [projector(real).real, 2 * projector(upper).real, -2 * projector(upper).imag]
-    return values[real].real, values[upper], np.hstack(weights)
-
-
-_REAL, _COMPLEX, _PROJECTORS = _spectrum()
-
-
-def _inverse(a: Atom) -> Atom:
-    n = a.shape[0]
-    if n > _OWN_INVERSE:
-        both, pivots = factors(a)
-        return lu_solve(both, pivots, identity((n, n)), False)
-
-    def eliminate(carry: tuple[Atom, Atom], j: Atom) -> tuple[tuple[Atom, Atom], Atom]:
-        table, is_free = carry
-        column = row(swap(table), j)
-        pivot = argmax(where(is_free, absolute(column), -1))
-        scaled = row(table, pivot) / row(column, pivot)
-        table = with_row(table - ops.reshape(column, (n, 1)) * scaled, pivot, scaled)
-        return (table, is_free & ~equal(ops.iota((n,)), pivot)), pivot
-
-    first = ops.concatenate([a, identity((n, n))], 1), constant(np.ones(n, bool))
-    (table, _), order = scan(eliminate, first, ops.iota((n,)), n)
-    return ops.gather(ops.window(table, [range(n), range(n, 2 * n)]), [order], [0])
-
-
-def _inverses(jacobian: Atom, h: Atom) -> Atom:
-    """The inverse of Newton's matrix for the real eigenvalue, and the two parts of that for the complex one.
-
-    The inverse of A + ib has the real part R = (A + b**2 X)**-1 and the imaginary part -b X R, where X = A**-1.
-    """
-    n, b = jacobian.shape[0], _COMPLEX.imag / h
-
-    def invert(last: Atom, given: tuple[Atom, Atom]) -> tuple[Atom, Atom]:
-        shift, adds_last = given
-        found = _inverse(identity((n, n)) * (shift / h) - jacobian + where(adds_last, b * b * last, 0))
-        return found, found
-
-    table = np.array([_REAL, _COMPLEX.real, _COMPLEX.real]), np.array([False, False, True])
-    found = scan(invert, zeros(n, n), table, 3)[1]
-    return stack([row(found, 0), row(found, 2), -b * ops.contract(row(found, 1), row(found, 2))])
+_SPECTRUM = Spectrum.of(_TO_SLOPES)
 
 
 class _Matrices(NamedTuple):
     jacobian: Atom
-    inverses: Atom
+    factors: Any
 
 
 class _Memory(NamedTuple):
@@ -120,9 +68,8 @@ class _Iterate(NamedTuple):
 class Radau:
     order = 3
 
-    def memory(self, y: Atom, block: int) -> Any:
-        matrices = _Matrices(zeros(block, block), zeros(3, block, block))
-        return _Memory(matrices, 0.0, True, True, zeros(3, *y.shape), np.inf, 0.0)
+    def memory(self, y: Atom, matrices: Matrices) -> Any:
+        return _Memory(_Matrices(*matrices.blank()), 0.0, True, True, zeros(3, *y.shape), np.inf, 0.0)
 
     def attempt(
         self, system: System, t: Atom, y: Atom, q: Maybe, h: Atom, remaining: Atom, memory: Any
@@ -131,7 +78,7 @@ class Radau:
             jacobian = branch(
                 memory.needs_jacobian, lambda: system.jacobian(t, y), lambda: memory.matrices.jacobian
             )
-            return _Matrices(jacobian, _inverses(jacobian, h))
+            return _Matrices(jacobian, system.matrices.factors(jacobian, _SPECTRUM, h))
 
         is_stale = memory.needs_jacobian | (absolute(h - memory.inverted_for) > 1e-3 * absolute(h))
         matrices, is_fresh = (
@@ -140,18 +87,17 @@ class Radau:
         )
         ahead = ops.reshape(1 + constant(_NODES) * (h / memory.h), (3, 1))
         found = self._collocate(
-            system, t, y, q, h, matrices.inverses, change_at(memory.dense, ahead) - row(memory.dense, 0)
+            system, t, y, q, h, matrices.factors, change_at(memory.dense, ahead) - row(memory.dense, 0)
         )
 
         following = y + row(found.changes, 2)
-        defect = ops.reshape(
-            found.slope + combined(_DEFECT, found.changes) / h, (y.size // system.block, system.block)
+        defect = system.matrices.solve_real(
+            matrices.factors, found.slope + combined(_DEFECT, found.changes) / h
         )
-        defect = ops.reshape(ops.contract(defect, row(matrices.inverses, 0)), y.shape)
         square = system.square(defect / system.scale(y, following))
         if q is not None and found.integrands is not None:
             q, before = q + h * combined(np.append(0, _FROM_SLOPES[2]), found.integrands), q
-            defect = h * combined(np.append(1, _DEFECT @ _FROM_SLOPES) / _REAL, found.integrands)
+            defect = h * combined(np.append(1, _DEFECT @ _FROM_SLOPES) / _SPECTRUM.real, found.integrands)
             square = maximum(square, system.q_error(defect, before, q))
         error = sqrt(square)
         is_accepted = found.is_converged & (error <= 1)
@@ -161,7 +107,9 @@ class Radau:
         safety = 0.9 * (2 * _ITERATIONS + 1) / (2 * _ITERATIONS + ops.cast(found.count, FLOAT))
         factor = clip(safety * minimum(trend, 1) / sqrt(sqrt(error)), 0.2, 10.0)
         is_slow = is_accepted & (found.count > 2) & (found.rate > 1e-3)
-        factor = where(is_accepted & ~is_slow & (factor < 1.2), 1, factor)
+        factor = where(
+            is_accepted & ~is_slow & (factor < (2.5 if system.matrices.is_dear else 1.2)), 1, factor
+        )
         factor = where(found.is_converged, factor, select(is_fresh, 0.5, 1.0))
 
         dense = combined(_DENSE, found.changes)
@@ -175,11 +123,10 @@ class Radau:
         return Attempt(is_accepted, following, q, dense, factor, memory, counts)
 
     def _collocate(
-        self, system: System, t: Atom, y: Atom, q: Maybe, h: Atom, inverses: Atom, guess: Atom
+        self, system: System, t: Atom, y: Atom, q: Maybe, h: Atom, factors: Any, guess: Atom
     ) -> _Iterate:
         """Newton's method, with one matrix for all iterations."""
         rtol, scale = ops.reduce("minimum", system.rtol), system.scale(y, y)
-        k, n = y.size // system.block, system.block
         enough = maximum(10 * EPS / rtol, minimum(sqrt(rtol), 0.03))
 
         def iterate(state: _Iterate) -> _Iterate:
@@ -188,8 +135,7 @@ class Radau:
                 lambda _, x: (None, system.slope(t + x[0] * h, y + x[1])), None, points, 4
             )[1]
             residual = rows(slopes, 1, 4) - combined(_TO_SLOPES, state.changes) / h
-            products = ops.contract(ops.broadcast(ops.reshape(residual, (3 * k, n)), (3, 3 * k, n)), inverses)
-            correction = combined(_PROJECTORS, ops.reshape(products, (9, y.size)))
+            correction = system.matrices.solve_stages(factors, _SPECTRUM, residual)
             size = sqrt(system.square(correction / scale))
             rate = size / state.size
             left = where((state.count > 0) & (rate < 1), rate / (1 - rate) * size, size * 100)
@@ -218,8 +164,8 @@ class Switching:
 
     order = RK45.order
 
-    def memory(self, y: Atom, block: int) -> Any:
-        return _Choice(False, 0, RK45.memory(y, block), RADAU.memory(y, block))
+    def memory(self, y: Atom, matrices: Matrices) -> Any:
+        return _Choice(False, 0, RK45.memory(y, matrices), RADAU.memory(y, matrices))
 
     def attempt(
         self, system: System, t: Atom, y: Atom, q: Maybe, h: Atom, remaining: Atom, memory: Any
@@ -238,7 +184,7 @@ class Switching:
 
         def implicit() -> Attempt:
             found = RADAU.attempt(system, t, y, q, h, remaining, memory.implicit)
-            bound = ops.reduce("maximum", ops.reduce("add", absolute(found.memory.matrices.jacobian), [0]))
+            bound = system.matrices.bound(found.memory.matrices.jacobian)
             is_stiff = ~(found.is_accepted & (bound * absolute(h) * found.factor < 0.5))
             dense = ops.concatenate([found.dense, stack([zeros(*y.shape)])])
             return found._replace(dense=dense, memory=_Choice(is_stiff, 0, False, found.memory))

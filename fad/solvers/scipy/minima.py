@@ -1,4 +1,4 @@
-"""minimize, minimize_scalar and least_squares. SciPy finds the minimum, with the user's function compiled.
+"""minimize and minimize_scalar. SciPy finds the minimum, with the user's function compiled.
 
 Its derivative is that of the root of the gradient. A variable that a bound holds moves with that bound instead.
 """
@@ -15,7 +15,7 @@ from fad import ops
 from fad.errors import ArgumentError
 from fad.ops.elementwise import where
 from fad.ops.linalg.matrices import diagonal
-from fad.ops.table import absolute, arctan, equal, log1p, maximum, sqrt
+from fad.ops.table import absolute, equal, maximum
 from fad.solvers import implicit
 from fad.solvers.base import ravel, row, solved, stack
 from fad.solvers.functions import Function
@@ -31,7 +31,6 @@ from fad.solvers.scipy.common import (
     refuse,
     solves,
     traced,
-    watcher,
 )
 from fad.solvers.scipy.systems import gradient, of_vector
 from fad.tape import Atom, constant
@@ -39,17 +38,10 @@ from fad.trace.lifting import wrap
 
 Bounds = tuple[Atom, Atom]
 
-_LOSSES: dict[str, Callable[[Atom], Atom]] = {
-    "linear": lambda z: z,
-    "soft_l1": lambda z: 2 * (sqrt(1 + z) - 1),
-    "huber": lambda z: where(z <= 1, z, 2 * sqrt(maximum(z, 0.5)) - 1),
-    "cauchy": log1p,
-    "arctan": arctan,
-}
 _IGNORING_BOUNDS = ("cg", "bfgs", "newton-cg", "dogleg", "trust-ncg", "trust-exact", "trust-krylov")
 
 
-def _minimum(
+def minimum(
     label: str,
     slope: implicit.Equations,
     params: Sequence[Atom],
@@ -84,11 +76,11 @@ def _minimum(
     return implicit.root(label, equations, [*params, *ends], x, atom(succeeded), may_be_close=True)
 
 
-def _slope_of(f: Function) -> implicit.Equations:
+def slope_of(f: Function) -> implicit.Equations:
     return lambda params, x: gradient(f, params, x, constant(1.0))
 
 
-def _ends(bounds: Any) -> Bounds:
+def ends_of(bounds: Any) -> Bounds:
     return reals(attribute(bounds, "lb"), "a bound"), reals(attribute(bounds, "ub"), "a bound")
 
 
@@ -141,7 +133,7 @@ def minimize(
         )
     ends, keeps = None, False
     if isinstance(bounds, optimize.Bounds):
-        ends, keeps = _ends(bounds), attribute(bounds, "keep_feasible")
+        ends, keeps = ends_of(bounds), attribute(bounds, "keep_feasible")
     elif bounds is not None:
         side = lambda k, default: stack(
             [real(default if pair[k] is None else pair[k], "a bound") for pair in bounds]
@@ -154,9 +146,9 @@ def minimize(
     slope, params = (
         (jac.function, jac.params)
         if f.function.is_opaque and type(jac) is Later
-        else (_slope_of(f.function), f.params)
+        else (slope_of(f.function), f.params)
     )
-    x = _minimum(
+    x = minimum(
         "minimize",
         slope,
         params,
@@ -194,72 +186,7 @@ def minimize_scalar(
         tol=tol,
         options=options,
     )
-    slope = lambda params, x: ravel(_slope_of(f.function)(params, row(x, 0)))
-    x = row(_minimum("minimize_scalar", slope, f.params, ravel(atom(found.x)), found.success, ends), 0)
+    slope = lambda params, x: ravel(slope_of(f.function)(params, row(x, 0)))
+    x = row(minimum("minimize_scalar", slope, f.params, ravel(atom(found.x)), found.success, ends), 0)
     found.update(x=wrap(x), fun=wrap(f.function(f.params, x)))
-    return found
-
-
-class _WithKeywords:
-    def __init__(self, function: Any, keywords: Any) -> None:
-        self.__wrapped__ = function, dict(keywords or {})
-
-    def __call__(self, *args: Any) -> Any:
-        return watcher().callee(self.__wrapped__[0])(*args, **self.__wrapped__[1])
-
-
-@solves(optimize.least_squares)
-def least_squares(
-    fun: Any,
-    x0: Any,
-    jac: Any = "2-point",
-    bounds: Any = (-np.inf, np.inf),
-    *more: Any,
-    args: Any = (),
-    kwargs: Any = None,
-    **options: Any,
-) -> Any:
-    options |= dict(zip(("method", "ftol", "xtol", "gtol", "x_scale", "loss", "f_scale"), more, strict=False))
-    loss, given = options.get("loss", "linear"), reals(x0, "x0")
-    for is_refused, option in (
-        (len(more) > 7, "so many arguments by position"),
-        (callable(loss), "a loss of your own"),
-        (jac == "cs", "jac='cs'"),
-        (options.get("callback"), "a callback"),
-        (options.get("workers"), "workers"),
-    ):
-        if is_refused:
-            refuse("least_squares", option)
-    if given.ndim > 1:
-        raise ArgumentError("`x0` must have at most 1 dimension.")
-    start = ravel(given)
-    f = of_vector("least_squares", _WithKeywords(fun, kwargs), start, tuple(args))
-    jac = (
-        of_vector("least_squares", _WithKeywords(jac, kwargs), start, tuple(args), is_flat=False)
-        if callable(jac)
-        else jac
-    )
-    low, high = (
-        _ends(bounds) if isinstance(bounds, optimize.Bounds) else (reals(end, "a bound") for end in bounds)
-    )
-    found = by_scipy(
-        "least_squares", optimize.least_squares, f, wrap(start), jac, (wrap(low), wrap(high)), **options
-    )
-
-    def cost(params: Sequence[Atom], x: Atom) -> Atom:
-        *own, scale = params
-        scaled = f.function(own, x) / scale
-        return 0.5 * scale * scale * ops.reduce("add", _LOSSES[loss](scaled * scaled))
-
-    params = [*f.params, real(options.get("f_scale", 1.0), "f_scale")]
-    ends = None if (low.fill, high.fill) == (-np.inf, np.inf) else (low, high)
-    x = _minimum(
-        "least_squares",
-        _slope_of(Function.of(cost, params, start.type)),
-        params,
-        atom(found.x),
-        found.success,
-        ends,
-    )
-    found.update(x=wrap(x), fun=wrap(f.function(f.params, x)), cost=wrap(cost(params, x)))
     return found

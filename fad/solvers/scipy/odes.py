@@ -21,6 +21,7 @@ from fad.solvers.ode import explicit, stiff
 from fad.solvers.ode.events import Events
 from fad.solvers.ode.flow import flow
 from fad.solvers.ode.march import STEP_TOO_SMALL, TOO_MANY_STEPS, Controls, Equation, Problem
+from fad.solvers.ode.matrices import MOST_DENSE, Dense, matrices_for
 from fad.solvers.ode.method import Method
 from fad.solvers.ode.writes import expect_idle
 from fad.solvers.scipy.common import (
@@ -58,16 +59,18 @@ _NO_LIMIT = 2**62
 _INTERVALS, _MOST_INTERVALS = 20, 500  # see `_watchful`. The first is for a solution without t_eval
 
 
-def _equation(label: str, method: Method, base: Function) -> Equation:
+def _equation(label: str, method: Method, base: Function, params: Sequence[Atom]) -> Equation:
     (n,) = base.result.shape
     if n == 0:
         refuse(label, "an empty state")
-    if n > stiff.MOST_STATES and not isinstance(method, explicit.Explicit):
+    matrices = Dense(n) if isinstance(method, explicit.Explicit) else matrices_for(base, params)
+    if matrices is None and method is not stiff.SWITCHING:
         raise UnsupportedError(
-            f"{label} has {n:,} states here, but fad's stiff methods take at most {stiff.MOST_STATES:,}.",
+            f"{label} has {n:,} states here. fad's stiff methods take at most {MOST_DENSE:,}, unless the "
+            "Jacobian can be ordered into a narrow band.",
             "Call solve_ivp with RK45 or DOP853 if the problem is not stiff.",
         )
-    return Equation(label, method, base, base)
+    return Equation(label, method if matrices else explicit.RK45, base, base, matrices or Dense(n))
 
 
 def _right_side(
@@ -192,7 +195,7 @@ def odeint(
         constant(True),
     )
     problem = Problem(params, written(t0, start) if written else start, t0, times, row(times, -1), controls)
-    found = flow(_equation("odeint", stiff.SWITCHING, base), _watchful(problem, base, times.size - 1))
+    found = flow(_equation("odeint", stiff.SWITCHING, base, params), _watchful(problem, base, times.size - 1))
     for status, cause in (
         (TOO_MANY_STEPS, "Excess work done on this call (perhaps wrong Dfun type)."),
         (STEP_TOO_SMALL, "Repeated error test failures (internal error)."),
@@ -354,7 +357,7 @@ def solve_ivp(
     events = [events] if callable(events) else events
     arguments = lambda t, y: [wrap(t), wrap(unpacked(y, (n,), is_complex))]
     watched = _events(events, [t0, start], arguments, args) if events else None
-    equation = _equation("solve_ivp", stepper, base)
+    equation = _equation("solve_ivp", stepper, base, params)
     problem = problem._replace(params=params, y0=written(t0, start) if written else start)
     if not isinstance(stepper, explicit.Explicit):
         problem = _watchful(problem, base, _INTERVALS if times is None else times.size - 1)
