@@ -76,6 +76,7 @@ class Capture:
     def finish(self, result: Any) -> Captured:
         watcher = self._watcher
         self.rolling.check_copies()
+        self.rolling.check_iterators()
         for leaf in tree.flatten(result, tree.is_sealed)[0]:
             if not (tree.is_numeric(leaf) or objects.is_traced(leaf)) and has_state(watcher, leaf):
                 watcher.only_this_call(f"it returns {describe(leaf)} that it has made")

@@ -19,7 +19,7 @@ from unittest import mock
 import numpy as np
 
 import fad
-from fad.capture.rolling import hooks, state, stepping
+from fad.capture.rolling import generators, state, stepping
 
 N = 6
 _NUMBER = r"-?\d+\.?\d*(?:e[-+]?\d+)?"
@@ -355,7 +355,7 @@ def check_program(seed, backend="numpy", body=None):
             found = _outcome(rolled, namespace, x, y)
             _assert_agree(found, _outcome(plain, namespace, x, y), is_repeated)
         if not isinstance(found[0], Exception):
-            with mock.patch.object(hooks, "_plan", lambda entry: None):
+            with mock.patch.object(generators, "plan_of", lambda entry: None):
                 unrolled = _outcome(fad.value_and_grad(plain, backend="numpy"), namespace, x, y)
             _assert_close(found[0][1], unrolled[0][1])
     return [verdict.reason for variant in rolled._variants[-1:] for verdict in variant.loops]

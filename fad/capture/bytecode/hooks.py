@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import operator
 import sys
 from collections.abc import Callable
@@ -14,6 +15,9 @@ from fad.capture.bytecode import lazy_imports, operators
 from fad.capture.bytecode.operators import SIMPLE
 from fad.capture.bytecode.rewrite import HOOKS, Site
 from fad.capture.calls import objects, reflection
+from fad.capture.rolling import cases, choices, numbers
+from fad.capture.rolling.choices import Choice
+from fad.capture.rolling.lists import StandIn
 from fad.capture.state import attributes, origins
 from fad.capture.state.attributes import special
 from fad.capture.state.holders import Holder, Items
@@ -92,6 +96,8 @@ def load_attribute(site: Site, owner: Any) -> Any:
     watcher = active_watcher()
     if watcher is None:
         return getattr(owner, site.name)
+    if type(owner) is Choice:
+        return cases.attribute(watcher, owner, site.name)
     if issubclass(type(owner), Holder):
         if method := _lazy_method(watcher, owner, site.name):
             return method
@@ -117,10 +123,16 @@ def load_super(site: Site, function: Any, kind: type, instance: Any) -> Any:
 @_hook
 def store_attribute(site: Site, *operands: Any) -> None:
     *value, owner = operands
-    if watcher := active_watcher():
+    if type(owner) is Choice:
+        cases.each(owner.watcher, functools.partial(_store_in, site, tuple(value)), owner)
+    elif watcher := active_watcher():
         attributes.store(watcher, owner, site.name, value[0] if value else MISSING)
     else:
         (setattr if value else delattr)(owner, site.name, *value)  # type: ignore[operator]
+
+
+def _store_in(site: Site, value: tuple[Any, ...], owner: Any) -> None:
+    store_attribute(site, *value, owner)
 
 
 @_hook
@@ -165,24 +177,43 @@ def binary(site: Site, a: Any, b: Any) -> Any:
 @_hook
 def negative(site: Site, value: Any) -> Any:
     watcher = active_watcher()
-    return operators.unary(watcher, operator.neg, "__neg__", value) if watcher else -value
+    return operators.unary(watcher, operator.neg, "__neg__", cases.present(value)) if watcher else -value
 
 
 @_hook
-def identity(site: Site, a: Any, b: Any) -> bool:
+def inverted(site: Site, value: Any) -> Any:
+    if watcher := active_watcher():
+        numbers.check_inversion(watcher, value)
+    return value
+
+
+@_hook
+def identity(site: Site, a: Any, b: Any) -> Any:
     """`(x > 0) is True` has to look at the value, and `x is y` at what the two stand for."""
+    if type(a) is Choice or type(b) is Choice:
+        return cases.identity((a if type(a) is Choice else b).watcher, a, b, site.name)
+    if b is None:
+        return (a is None) != site.name
     are_bools = all(type(x) in (bool, np.bool_) or (type(x) is Tracer and x.dtype == bool) for x in (a, b))
     if are_bools and plain_type(a) is plain_type(b) and plain_type(a) is not np.ndarray:
         return (bool(a) == bool(b)) != site.name
     if type(a) is Tracer and type(b) is Tracer and b.cell in a.cell.twins:
         raise RollingError("whether two arrays are the same depends on the path taken.", a.cell.twins[b.cell])
-    watcher = None if a is b or a is None or b is None else active_watcher()
+    watcher = None if a is b or a is None else active_watcher()
     return (watcher.are_one(a, b) if watcher else a is b) != site.name
+
+
+@_hook
+def subject(site: Site, value: Any) -> Any:
+    """A pattern goes by the type alone."""
+    return choices.refuse() if issubclass(type(value), Choice | StandIn) else value
 
 
 @_hook
 def match_class(site: Site, subject: Any, kind: type, keywords: tuple[str, ...]) -> tuple[Any, ...] | None:
     watcher, names = active_watcher(), getattr(kind, "__match_args__", None)
+    if type(subject) is Choice:
+        choices.refuse()
     if not (watcher.callee(isinstance) if watcher else isinstance)(subject, kind):
         return None
     matches_itself = site.name == 1 and names is None and issubclass(kind, tuple(SIMPLE))
@@ -230,6 +261,8 @@ def callee(site: Site, function: Any) -> Any:
     if watcher and function is globals and site.is_lazy and not site.in_library:
         holder = watcher.holder(sys._getframe(2).f_globals)
         return lambda: holder
+    if watcher and watcher.rolling.has_choices:
+        return cases.callee(watcher, function)
     return watcher.callee(function) if watcher else function
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import collections
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -16,7 +17,8 @@ from fad.capture.calls import reflection, untraced
 from fad.capture.calls.reports import displayed
 from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
-from fad.capture.rolling import forms, numbers, sequences, tables, texts
+from fad.capture.rolling import cases, choices, forms, numbers, sequences, tables, texts
+from fad.capture.rolling.choices import Choice
 from fad.capture.rolling.lists import StandIn
 from fad.capture.rolling.sequences import Span, Walk
 from fad.capture.rolling.state import Outgrown, scope
@@ -65,6 +67,8 @@ def binary(watcher: Watcher, stem: str, a: Any, b: Any) -> Any:
     if type(a) in OPERANDS and type(b) in OPERANDS:
         result = canonical(watcher.unaudited(operation, a, b))
         return numbers.note_mixed(watcher, stem, a, b, result) if watcher.rolling.mixed else result
+    if type(a) is Choice or type(b) is Choice or (type(a) is str and cases.among(b)):
+        return cases.binary(watcher, functools.partial(binary, watcher, stem), a, b)
     if type(a) is str and stem.endswith("mod") and (text := texts.formatted(watcher.rolling, a, b)):
         return text
     if issubclass(type(a), StandIn):
@@ -130,6 +134,7 @@ def _key(key: Any) -> Any:
     """A dict key or a list index. A traced one gets a guard."""
     if type(key) is Tracer and key.kind is not Kind.ARRAY:
         return key.assumed("a key")
+    texts.refuse_reading(key)
     return tuple(map(_key, key)) if type(key) is tuple else key
 
 
@@ -142,7 +147,11 @@ def load_item(watcher: Watcher, container: Any, key: Any, site: Site | None = No
     subclasses.check_inherited(watcher, container, "__getitem__")
     if type(container) is Tracer and type(key) is int:
         return canonical(watcher.unaudited(operator.getitem, container, key))
+    if watcher.rolling.has_choices and (type(container) is Choice or cases.among(key)):
+        return cases.item(watcher, functools.partial(load_item, watcher), container, key)
     container, key = _held(watcher, container), mapped(decided, key)
+    if (place := cases.key_among(watcher, container, key)) is not None:
+        return cases.entry(watcher, container, key, place)
     kind = type(container)
     if kind is Tracer or kind is np.ndarray:
         key = frames.unlabelled(watcher, key)
@@ -158,14 +167,22 @@ def load_item(watcher: Watcher, container: Any, key: Any, site: Site | None = No
     if kind is np.ndarray and any(type(item) is Tracer for item in inside(key)):
         is_constant = dtype_kind(container.dtype) not in "biufc"
         container, key = (container, mapped(_index, key)) if is_constant else (lift(container), key)
-    elif kind in (list, tuple) and type(key) is Tracer and key.atom.depth > 0:
+    elif kind in (list, tuple) and type(key) is slice and scope() and any(map(_differs, inside(key))):
+        return tables.sliced(watcher, container, key)
+    elif kind in (list, tuple, str) and type(key) is Tracer and key.atom.depth > 0:
+        texts.refuse_reading(container)
         return tables.picked(watcher, container, key) if scope() else _pick(container, key)
-    texts.refuse_reading(container)
+    texts.refuse_reading(container if kind in (str, dict) else None)
+    texts.refuse_reading(key)
     if kind in SIMPLE or issubclass(kind, StandIn) or isinstance(container, type):
         item = container[key]
         return canonical(item) if type(container) is Tracer else item  # a plain array's view stays one
     method = None if kind in CONTAINERS else special(watcher, container, "__getitem__")
     return method(key) if method else container[key]
+
+
+def _differs(end: Any) -> bool:
+    return type(end) is Tracer and end.atom.depth > 0
 
 
 def _index(item: Any) -> Any:
@@ -185,7 +202,17 @@ def store_item(watcher: Watcher, container: Any, key: Any, value: Any) -> None:
     if type(container) is Tracer and type(key) is int and type(value) in OPERANDS:
         watcher.unaudited(operator.setitem, container, key, value)
         return
+    if watcher.rolling.has_choices:
+        if type(container) is Choice or cases.among(key):
+            key = key if type(container) is not Tracer else cases.present(key)
+            cases.each(watcher, functools.partial(_store_in, watcher, [value]), cases.present(container), key)
+            return
+        if type(container) in (Tracer, np.ndarray) and Choice in map(type, inside(value)):
+            choices.refuse()
     container, key = _held(watcher, container), mapped(decided, key)
+    if value is not MISSING and (place := cases.key_among(watcher, container, key)) is not None:
+        cases.set_entry(watcher, container, key, place, value)
+        return
     if type(container) is Tracer or (type(container) is np.ndarray and container.dtype != object):
         key, value = frames.unlabelled(watcher, (key, value))
     if type(container) is list and scope():
@@ -220,12 +247,19 @@ def store_item(watcher: Watcher, container: Any, key: Any, value: Any) -> None:
         getattr(operator, name)(container, key, *given)
 
 
+def _store_in(watcher: Watcher, value: list[Any], container: Any, key: Any) -> None:
+    store_item(watcher, container, key, value[0])
+
+
 def iterable(watcher: Watcher, value: Any) -> Any:
     """Something that yields what `value` does, without running any code that is not hooked."""
     kind = type(value)
+    if kind is Choice:
+        return choices.refuse() if (known := cases.present(value)) is value else iterable(watcher, known)
     if kind is Tracer:
         subclasses.check_inherited(watcher, value, "__iter__")
         return sequences.rows(watcher, value)
+    texts.refuse_reading(value if kind is str else None)
     if issubclass(kind, Walk | Span | StandIn):
         return value
     if kind in SIMPLE or (kind.__module__ in ("builtins", "itertools") and id(value) not in watcher.captured):
@@ -235,7 +269,9 @@ def iterable(watcher: Watcher, value: Any) -> Any:
         item = special(watcher, value, "__getitem__")
         return value if item is None else _by_index(item)
     iterator = start()
-    if type(iterator).__module__ == "builtins" and id(iterator) not in watcher.captured:
+    if type(iterator) is Walk or (
+        type(iterator).__module__ == "builtins" and id(iterator) not in watcher.captured
+    ):
         return iterator
     advance = special(watcher, iterator, "__next__")
     return iterator if advance is None else _by_call(advance)

@@ -116,6 +116,11 @@ def _replacing(site: Site, depth: int) -> list[Instr]:
     return [*swap(), *through(site, 1), *swap()]
 
 
+def _to_bool() -> list[Instr]:
+    """From Python 3.13 a jump takes nothing but a bool."""
+    return [Instr("TO_BOOL")] if _VERSION >= (3, 13) else []
+
+
 def _as_callee(is_called: bool) -> list[Instr]:
     """Adds the empty slot that a call expects beside a callee that is not an unbound method."""
     if not is_called:
@@ -240,8 +245,8 @@ def _entry(code: CodeType, items: list[Any], in_library: bool) -> Entry | None:
     has_loop = any(
         "BACKWARD" in name or name == "FOR_ITER" for name in names - {"JUMP_BACKWARD_NO_INTERRUPT"}
     )
-    is_expression = code.co_name == "<genexpr>" and code.co_flags & _SUSPENDS == inspect.CO_GENERATOR
-    if (code.co_flags & _SUSPENDS and not is_expression) or not _SEE_THE_FRAME.isdisjoint(code.co_names):
+    is_generator = code.co_flags & _SUSPENDS == inspect.CO_GENERATOR and "SEND" not in names
+    if (code.co_flags & _SUSPENDS and not is_generator) or not _SEE_THE_FRAME.isdisjoint(code.co_names):
         return None
     if not (
         code.co_flags & inspect.CO_OPTIMIZED and (has_loop or any(n.startswith(_STEERING) for n in names))
@@ -324,13 +329,20 @@ def _hooks_for(
         case "BINARY_OP":
             symbol = _OPERATORS[arg]
             return through(Site("binary", STEMS.get(symbol) or "i" + STEMS[symbol[:-1]]), 2)
+        case "UNARY_INVERT":
+            return [*through(Site("inverted"), 1), item]
         case "UNARY_NEGATIVE":
             return through(Site("negative"), 1)
         case "LOAD_COMMON_CONSTANT" if "BUILTIN" in arg.name and _name(items[n + 1]) == "IS_OP":
             # From Python 3.14, `any(x for ...)` and its kin skip the call if they find the builtin.
             return [loaded(_HOOKED_CALL)]
         case "IS_OP":
-            return through(Site("identity", bool(arg)), 2)
+            return [*through(Site("identity", bool(arg)), 2), *_to_bool()]
+        case _ if name.startswith("POP_JUMP") and name.endswith("_NONE"):
+            jump = Instr(name.replace("NOT_NONE", "FALSE").replace("NONE", "TRUE"), arg)
+            return [loaded(None), *through(Site("identity", False), 2), *_to_bool(), jump]
+        case "MATCH_SEQUENCE" | "MATCH_MAPPING":
+            return [*through(Site("subject"), 1), item]
         case "COMPARE_OP":
             return [*_replacing(Site("examined", name), 2), *_replacing(Site("examined", name), 1), item]
         case "CONTAINS_OP":

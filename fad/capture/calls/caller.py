@@ -20,7 +20,8 @@ from fad.capture.calls.maths import MATHS, call_maths
 from fad.capture.calls.substitutes import SUBSTITUTES
 from fad.capture.pandas import frames, queries
 from fad.capture.pandas.labelled import Labelled, is_pandas
-from fad.capture.rolling import reporting, tables
+from fad.capture.rolling import cases, reporting, sequences, tables, texts
+from fad.capture.rolling.state import scope
 from fad.capture.state import attributes, jitclasses, origins, trees
 from fad.capture.state.attributes import Member, special
 from fad.capture.state.kinds import MISSING, class_entry, is_compiled
@@ -62,6 +63,9 @@ class Caller(Watcher):
     def picked(self, items: Any, key: Any) -> Any:  # type: ignore[override]
         return tables.picked(self, items, key)
 
+    def walk(self, items: list[Any]) -> Any:  # type: ignore[override]
+        return sequences.Walk(self, sequences.Indexed(items, range(len(items))))
+
     def adopt(self, value: Any, source: str, varies: bool = False) -> Any:
         if is_pandas(value):
             return queries.stand_in(self, Labelled(type(value), value), source)
@@ -101,6 +105,8 @@ class Caller(Watcher):
             return method
         if issubclass(type(bound), logging.Logger) and method.__name__ in _LOGGING:
             return functools.partial(reports.deferred, self, method)
+        if builtin := jitted.builtin_for(self, method):
+            return builtin
         origin = origins.of(function)
         if _is_users(function) or type(function) in (_CACHED, functools.partial) or is_compiled(function):
             if origin is not Origin.NUMERIC:
@@ -119,8 +125,8 @@ class Caller(Watcher):
             return functools.partial(self.instantiate, kind)
         if issubclass(kind, BaseException):
             return functools.partial(reports.exception, kind)
-        if (kind.__module__, kind.__name__) == ("numba.misc.special", "prange"):
-            return self.callee(range)
+        if builtin := jitted.builtin_for(self, kind):
+            return builtin
         is_record = origin is Origin.NUMERIC and issubclass(kind, dict | tuple)  # such as OptimizeResult
         is_record &= not origins.module_name(kind).startswith("scipy.sparse")
         return self._by_origin(kind, Origin.STRUCTURAL if origin is Origin.USER or is_record else origin)
@@ -169,6 +175,8 @@ class Caller(Watcher):
             unbound: Any = vars(base).get(name)
             if standard.is_among(unbound, SUBSTITUTES) and method == unbound.__get__(bound):
                 return functools.partial(SUBSTITUTES[unbound], self, bound)
+        if type(bound) is dict and name == "get" and scope() and id(bound) not in self.captured:
+            return functools.partial(self._get, bound)
         if type(bound) is contextvars.ContextVar and name == "get":
             return functools.partial(self._variable, bound)
         if name == "__call__" and type(bound) in _HOLDING_CODE:
@@ -248,6 +256,12 @@ class Caller(Watcher):
         return self.materialised(
             self.adopt(value, f"{constant(function)}(*{constant(args)}, **{constant(kwargs)})")
         )
+
+    def _get(self, mapping: dict[Any, Any], key: Any, default: Any = None, /) -> Any:
+        if (place := cases.key_among(self, mapping, key)) is not None:
+            return cases.entry(self, mapping, key, place, default)
+        texts.refuse_reading((mapping, key))
+        return mapping.get(key, default)
 
     def _variable(self, variable: contextvars.ContextVar[Any], *default: Any) -> Any:
         value = self.asked(variable.get, MISSING) if default else self.asked(variable.get)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from fad.capture.calls import gufuncs
+from fad.capture.calls import gufuncs, stencils
 from fad.capture.state import frozen, jitclasses
 from fad.capture.state.kinds import is_compiled
 from fad.capture.state.values import canonical, inside
@@ -26,6 +27,10 @@ def route(watcher: Watcher, function: Any) -> Callable[..., Any] | None:
     """What to call in place of a function under `numba.njit` or `numba.vectorize`."""
     if not is_compiled(function):
         return None
+    if type(function).__module__ == "numba.core.types.scalars" and (kind := np.sctypeDict.get(str(function))):
+        return functools.partial(_converted, watcher, function, kind)
+    if type(function).__name__ == "StencilFunc":
+        return functools.partial(stencils.call, watcher, functools.partial(_as_in_numba, watcher), function)
     if type(function).__name__ == "DUFunc":
         return functools.partial(_elementwise, watcher, function)
     if type(function).__name__ == "GUFunc":
@@ -36,6 +41,35 @@ def route(watcher: Watcher, function: Any) -> Callable[..., Any] | None:
     signatures = function.nopython_signatures
     is_declared = not function._can_compile and len(signatures) == 1
     return functools.partial(_declared, watcher, body, signatures[0]) if is_declared else body
+
+
+def _converted(watcher: Watcher, function: Any, kind: type, /, *args: Any) -> Any:
+    """`numba.float64(x)`. With a type for its argument it makes a signature."""
+    is_signature = len(args) != 1 or type(args[0]).__module__.startswith("numba")
+    return function(*args) if is_signature else watcher.callee(kind)(*args)
+
+
+def builtin_for(watcher: Watcher, function: Any) -> Callable[..., Any] | None:
+    """Python's own in place of `prange`, and of a typed list or dict that converts none of its items."""
+    owner = function.__self__ if type(function) is types.MethodType else function
+    if not isinstance(owner, type):
+        return None
+    name = f"{owner.__module__}.{owner.__name__}"
+    if name == "numba.misc.special.prange":
+        return watcher.callee(range)
+    kind = {"numba.typed.typedlist.List": list, "numba.typed.typeddict.Dict": dict}.get(name)
+    if kind is None or not (owner is function or function.__name__ in ("empty", "empty_list")):
+        return None
+    return watcher.callee(kind) if owner is function else functools.partial(_empty, kind)
+
+
+def _empty(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    for declared in map(str, (*args, *kwargs.values())):
+        if declared in np.sctypeDict and declared not in ("float64", "int64", "complex128", "bool"):
+            raise UnsupportedError(
+                f"fad cannot trace a typed {kind.__name__} of {declared}.", "Use an array."
+            )
+    return kind()
 
 
 def _compiled(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ from fad.capture.calls import objects, opaque, sparse, trusted, untraced
 from fad.capture.calls.solving import Solving
 from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
-from fad.capture.rolling import filled
+from fad.capture.rolling import filled, texts
 from fad.capture.state import attributes, origins, subclasses
 from fad.capture.state.attributes import Member
 from fad.capture.state.kinds import class_entry, describe, fields_of, is_watchable
@@ -41,6 +41,7 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Tries each way to call `function`, beginning with the one that gives the best program."""
     function, args, kwargs = filled.with_arrays(watcher, function, args, kwargs)
     given = inside((args, kwargs))
+    texts.refuse_reading(given)
     if Labelled in map(type, given):
         source = None if isinstance(function, Member) else _source(watcher, function)
         args, kwargs = mapped(undecided.decided, (args, kwargs))

@@ -21,7 +21,8 @@ import numpy as np
 from fad.capture.bytecode.operators import SIMPLE, iterable
 from fad.capture.calls import reflection, trusted
 from fad.capture.rolling import hooks as rolled
-from fad.capture.rolling import pairings, sequences, texts
+from fad.capture.rolling import iterating, pairings, sequences, texts
+from fad.capture.rolling.state import scope
 from fad.capture.state import origins
 from fad.capture.state.kinds import MISSING, describe
 from fad.capture.state.origins import Origin
@@ -78,7 +79,12 @@ def is_among(function: Any, functions: Container[Any]) -> bool:
 def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function is operator.call and args:
         return watcher.callee(args[0])(*args[1:], **kwargs)
-    texts.refuse_reading(getattr(function, "__self__", None))
+    if scope() and getattr(function, "__name__", "") not in ("append", "join"):
+        texts.refuse_reading((getattr(function, "__self__", None), args, tuple(kwargs.values())))
+    elif scope() and type(owner := getattr(function, "__self__", None)) is str:
+        texts.refuse_reading(owner)
+    if (found := iterating.call(watcher, function, args, kwargs)) is not MISSING:
+        return found
     if len(args) == 1 and is_among(function, _CONSUMING):
         args = (rolled.collected(watcher, args[0]),)
     elif len(args) == 1 and is_among(function, (any, all)):

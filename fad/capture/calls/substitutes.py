@@ -27,9 +27,10 @@ from fad.capture.calls.maths import real
 from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
 from fad.capture.rolling import hooks as rolled
-from fad.capture.rolling import sequences, texts
+from fad.capture.rolling import inlined, sequences, texts
+from fad.capture.rolling.generators import is_fresh
 from fad.capture.rolling.lists import StandIn
-from fad.capture.rolling.numbers import extreme
+from fad.capture.rolling.numbers import check_type, extreme
 from fad.capture.rolling.sequences import Span
 from fad.capture.rolling.state import scope
 from fad.capture.rolling.stepping import SHORT
@@ -68,6 +69,7 @@ def _replaces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., A
 def _type(watcher: Watcher, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and issubclass(type(args[0]), StandIn | Span):
         return args[0].plain_type
+    check_type(watcher, args[0] if args else None, lambda: True)
     return attributes.class_of(watcher, args[0]) if len(args) == 1 else type(*args, **kwargs)
 
 
@@ -81,6 +83,7 @@ def _isinstance(watcher: Watcher, value: Any, kinds: Any) -> bool:
     if (real := subclasses.argument(watcher, value)) is not None:
         return reflection.is_subclass(watcher, type(real), kinds)
     verdict = reflection.is_subclass(watcher, plain_type(value), kinds)
+    check_type(watcher, value, lambda: reflection.is_subclass(watcher, int, kinds) != verdict)
     attempt = "the type of an array that is computed from it"
     subclasses.check(watcher, value, attempt, lambda real: isinstance(real, kinds) != verdict)
     return verdict
@@ -107,6 +110,7 @@ for _function in (np.isscalar, np.iterable, np.result_type, np.iscomplexobj, np.
 
 @_replaces(getattr)
 def _getattr(watcher: Watcher, owner: Any, name: str, default: Any = MISSING) -> Any:
+    texts.refuse_reading(name)
     try:
         return watcher.materialised(attributes.load(watcher, owner, name))
     except AttributeError:
@@ -257,6 +261,8 @@ SUBSTITUTES[operator.getitem] = operators.load_item
 def _sum(watcher: Watcher, items: Any, /, start: Any = 0) -> Any:
     if (total := rolled.summed(watcher, items, start)) is not MISSING:
         return total
+    if issubclass(type(items), StandIn | Span):
+        return inlined.call(watcher, inlined.reduced, operator.add, items, start, True)
     is_long = (
         type(items) in (Tracer, list)
         and (capacity(items.shape[0]) if type(items) is Tracer and items.ndim else len(items)) > SHORT
@@ -354,6 +360,8 @@ def _ndindex(watcher: Watcher, *shape: Any) -> Any:
 def _next(watcher: Watcher, iterator: Any, default: Any = MISSING) -> Any:
     if any(id(iterator) in snapshot.fragile for snapshot in watcher.rolling.snapshots):
         raise UnsupportedError("it advances an iterator from outside.")
+    if is_fresh(iterator) and iterator.gi_code.co_name == "<genexpr>":
+        return inlined.call(watcher, inlined.first, iterator, () if default is MISSING else (default,))
     advance = special(watcher, iterator, "__next__")
     try:
         return advance() if advance else next(iterator)

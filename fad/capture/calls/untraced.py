@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import functools
 import inspect
 import random
 import sys
@@ -19,11 +20,12 @@ from fad.capture.rolling import draws
 from fad.capture.rolling.state import scope
 from fad.capture.state import origins
 from fad.capture.state.attributes import Member, is_for_library
+from fad.capture.state.holders import are_same, contents
 from fad.capture.state.kinds import fields_of, is_inert, is_loadable, is_watchable, reachable
 from fad.capture.state.values import canonical, inside, mapped
 from fad.capture.state.watcher import Watcher
 from fad.errors import ArgumentError, FadError, UnsupportedError, logged_refusals
-from fad.trace.lifting import lift
+from fad.trace.lifting import has_tracer, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import REWRITE, Kind, Tracer, qualified_name
 
@@ -86,29 +88,62 @@ def can_wait(function: Any, keywords: dict[str, Any]) -> bool:
     return is_free and not writes
 
 
-def shifted_draw(watcher: Watcher, function: Any, bound: Any) -> Callable[..., Any] | None:
-    """The traced form of a generator's `normal` or `uniform`: NumPy too scales and shifts a standard draw."""
+def _shuffle(watcher: Watcher, shuffle: Any, /, *args: Any, **kwargs: Any) -> None:
+    """A list's items are not looked at."""
+    if kwargs or len(args) != 1 or type(args[0]) is not list or not has_tracer(args[0]):
+        raise UnsupportedError(f"fad cannot trace {shown(shuffle)}.", REWRITE)
+    order = list(range(len(args[0])))
+    watcher.callee(shuffle)(order)
+    args[0][:] = [args[0][k] for k in order]
 
-    def draw(start: Any, width: Any, size: Any) -> Any:
-        shape = np.broadcast_shapes(lift(start).shape, lift(width).shape) or None
-        return lift(start) + lift(width) * watcher.callee(function)(0.0, 1.0, shape if size is None else size)
+
+def shifted_draw(watcher: Watcher, function: Any, bound: Any) -> Callable[..., Any] | None:
+    """The traced form of a generator's `normal`, `exponential` and so on: NumPy too transforms a standard draw."""
+
+    if (is_generator(bound) or type(bound) is random.Random) and function.__name__ == "shuffle":
+        return functools.partial(_shuffle, watcher, function)
+    if not is_generator(bound):
+        return None
+
+    def draw(start: Any, width: Any, size: Any, *standard: Any, method: Any = function) -> Any:
+        start, width = (lift(x).astype(float) for x in (start, width))  # type: ignore[attr-defined]
+        shape = np.broadcast_shapes(start.shape, width.shape, *map(np.shape, standard)) or None
+        return start + width * watcher.callee(method)(*standard, shape if size is None else size)
+
+    def checked(scale: Any) -> Any:
+        require(~(lift(scale).atom < 0), lambda _: ArgumentError("scale < 0"))
+        return scale
 
     def normal(loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
-        require(~(lift(scale).atom < 0), lambda _: ArgumentError("scale < 0"))
-        return draw(loc, scale, size)
+        return draw(loc, checked(scale), size, 0.0, 1.0)
 
     def uniform(low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
-        return draw(low, lift(high) - low, size)  # type: ignore[operator]
+        return draw(low, lift(high) - low, size, 0.0, 1.0)  # type: ignore[operator]
+
+    def exponential(scale: Any = 1.0, size: Any = None) -> Any:
+        return draw(0.0, checked(scale), size, 1.0)
+
+    def gamma(shape: Any, scale: Any = 1.0, size: Any = None) -> Any:
+        return draw(0.0, checked(scale), size, shape, 1.0)
+
+    def lognormal(mean: Any = 0.0, sigma: Any = 1.0, size: Any = None) -> Any:
+        return np.exp(draw(mean, checked(sigma), size, 0.0, 1.0, method=bound.normal))
+
+    forms: dict[str, Callable[..., Any]] = dict.fromkeys(["normal", "laplace", "logistic", "gumbel"], normal)
+    forms |= {"exponential": exponential, "rayleigh": exponential}
+    forms |= {"uniform": uniform, "gamma": gamma, "lognormal": lognormal}
 
     def traced(*args: Any, **kwargs: Any) -> Any:
         atoms = [item.atom for item in inside((args, kwargs)) if type(item) is Tracer]
-        if not any(map(watcher.trace.carries_derivative, atoms)):
+        is_standard = function.__name__ == "gamma" and not has_tracer(args[1:2] or kwargs.get("scale"))
+        if is_standard or not any(x.depth > 0 or watcher.trace.carries_derivative(x) for x in atoms):
             raise UnsupportedError(
                 f"fad cannot trace {shown(function)}.", REWRITE
             )  # so it is called for real
-        return (normal if function.__name__ == "normal" else uniform)(*args, **kwargs)
+        result = forms[function.__name__](*args, **kwargs)
+        return result if result.shape else wrap(result.atom, Kind.NUMBER)
 
-    return traced if is_generator(bound) and function.__name__ in ("normal", "uniform") else None
+    return traced if function.__name__ in forms else None
 
 
 def _is_numpys(function: Any, arguments: Any) -> bool:
@@ -146,7 +181,11 @@ def evaluate(watcher: Watcher, function: Any, arguments: Any, is_pure: bool, out
 
     watcher.loans += [Loan(tracers[key], copy) for key, copy in copies.items() if type(copy) is np.ndarray]
     args, kwargs = mapped(lambda item: copies.get(id(item), item), arguments)
+    given_and_passed = zip((*arguments[0], *arguments[1].values()), (*args, *kwargs.values()), strict=True)
+    twins = [(x, contents(x)) for own, x in given_and_passed if type(x) in (list, dict) and x is not own]
     result = _for_real(watcher, function, args, kwargs)
+    if not all(are_same(contents(twin), before) for twin, before in twins):
+        raise UnsupportedError(f"{name} changes a list or a dict that holds traced values.", REWRITE)
 
     enter = canonical if is_guarded else lambda value: _input(watcher, value)
     watcher.loans = [loan for loan in watcher.loans if loan.write_back(enter)]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture.pandas import queries, series
+from fad.capture.pandas import queries, rows, series
 from fad.capture.pandas.labelled import ADVICE, INDEXES, Labelled, is_pandas
 from fad.capture.state import origins
 from fad.capture.state.attributes import Member
@@ -68,6 +68,10 @@ def converts(function: Any) -> bool:
 def _traced(watcher: Watcher, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     is_first = bool(args) and type(args[0]) is Labelled
     if isinstance(function, Member) and is_first:
+        if (found := rows.iterator(watcher, function.__name__, *args, **kwargs)) is not MISSING:
+            return found
+        if function.__name__ == "__getitem__" and (found := rows.picked(watcher, *args)) is not MISSING:
+            return found
         if function.__name__ == "__iter__" and args[0].real is not None:
             return queries.items(watcher, args[0]) if id(args[0]) in watcher.names else MISSING
         return series.member(watcher, function.__name__, *args, **kwargs)

@@ -184,9 +184,7 @@ def numbers_of(real: Any) -> np.ndarray | None:
 
 
 def items(watcher: Watcher, value: Labelled) -> Any:
-    """What iterating gives: Python numbers, or labels. MISSING for any other kind."""
-    if value.plain_type.__name__ == "Series" and (numbers := ask(watcher, numbers_of, value)) is not None:
-        return (number.item() for number in numbers)
+    """What iterating gives, if that is labels. MISSING for any other kind."""
     labels = list(value.real) if value.plain_type.__name__ in ("DataFrame", "Series", *INDEXES) else [MISSING]
     if not all(type(label) in (str, int, float) for label in labels):
         return MISSING

@@ -132,7 +132,7 @@ def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 def member(watcher: Watcher, name: str, x: Labelled, /, *args: Any, **kwargs: Any) -> Any:
     """A method or an attribute."""
-    if not hasattr(x.plain_type, name) and name not in _RULES and x.plain_type.__name__ == "DataFrame":
+    if not hasattr(x.plain_type, name) and name not in _RULES and x.plain_type.__name__ in _AXES:
         name, args = "__getitem__", (name,)
     try:
         inspect.signature(_RULES[name]).bind(watcher, x, None, *args, **kwargs)
@@ -237,7 +237,6 @@ _RULES.update(
     iloc=lambda watcher, x, values: Positions(x),
     tolist=lambda watcher, x, values: values.tolist() if values.ndim == 1 else MISSING,
     __len__=lambda watcher, x, values: len(values),
-    __iter__=lambda watcher, x, values: (v.item() for v in values) if values.ndim == 1 else MISSING,
 )
 
 

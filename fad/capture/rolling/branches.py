@@ -13,7 +13,7 @@ from fad.capture.rolling import forms, raising
 from fad.capture.rolling.forms import Leaf
 from fad.capture.rolling.heap import Snapshot
 from fad.capture.rolling.paths import FALSE, Paths, Slot, both, either, possible
-from fad.capture.rolling.state import Scope, scope
+from fad.capture.rolling.state import Mismatch, Scope, scope
 from fad.capture.rolling.trials import Trial, check_present, naming
 from fad.capture.state.kinds import MISSING
 from fad.errors import Source, UnsupportedError, logged_refusals, logging_refusals
@@ -140,11 +140,13 @@ class _Fork:
             with trial.resumed():
                 own.update((place, place.get()) for place in places)
                 found.append({slot: self._form(trial, slot, value) for slot, value in own.items()})
-        shapes = {}
+        shapes, may_mix = {}, self.test.depth > 0 and bool(scope())
         for slot in slots:
             with naming(slot, self.source):
                 check_present(slot, *(own.get(slot, MISSING) for own in live))
-                shapes[slot] = forms.joined(watcher, found[0].get(slot), found[1].get(slot))
+                shapes[slot] = forms.joined(watcher, found[0].get(slot), found[1].get(slot), may_mix)
+                if not may_mix and forms.has_choices(shapes[slot]):  # a guard on the test does as well
+                    raise Mismatch("it holds another object on each path.")
 
         cells = list(dict.fromkeys(cell for trial in trials for cell in trial.scope.journal))
         blocks = sorted({*ends[0].flags, *ends[1].flags}, key=lambda block: block.order)

@@ -51,7 +51,9 @@ def draw(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> Any:
     around, name = list(scopes())[::-1], function.__name__
     if not is_rolled_throughout() or any(x.counter is None or x.least != x.most for x in around):
         raise UnsupportedError("the number of random draws that it makes depends on values.")
-    if name in _NO_DRAWS or "out" in kwargs:
+    is_varied = type(function.__self__) is random.Random and name == "choice"
+    is_varied = is_varied and len(set(map(type, args[0] if args else kwargs["seq"]))) > 1
+    if name in _NO_DRAWS or "out" in kwargs or is_varied:
         raise UnsupportedError(f"it calls a random generator's {name}.")
     args, kwargs = mapped(
         lambda x: x.assumed(f"an argument of {name}") if type(x) is Tracer else x, (args, kwargs)

@@ -55,7 +55,11 @@ def with_arrays(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> tupl
     """A call that has the same result."""
     if not any(map(_is_filled, args)) or not origins.module_name(function).startswith("numpy"):
         return function, args, kwargs
-    if type(function) is type or function in _OF_PIECES:
+    if (
+        type(function) is type
+        or function in _OF_PIECES
+        or origins.module_name(function).startswith("numpy.random")
+    ):
         return function, args, kwargs
     first, *rest = (watcher.unaudited(_as_array, x) if _is_filled(x) else x for x in args)
     axis = rest[0] if rest else kwargs.get("axis", 0)

@@ -5,21 +5,22 @@ from __future__ import annotations
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fad.capture.rolling import texts
+from fad.capture.rolling.choices import Choice, is_symbol, key_of, looked_up
 from fad.capture.rolling.heap import are_same, contents_of, is_record
-from fad.capture.rolling.state import Mismatch
+from fad.capture.rolling.state import Mismatch, scope
 from fad.capture.state import kinds
 from fad.capture.state.kinds import MISSING
 from fad.capture.state.values import canonical
 from fad.capture.state.watcher import Watcher
 from fad.errors import Source, UnsupportedError
-from fad.tape import FLOAT, INDEX, Atom, Shape, Type
+from fad.tape import FLOAT, INDEX, Atom, Shape, Type, constant, full
 from fad.tape.dtypes import NUMBERS, is_supported, promote, yields_to
 from fad.tape.sizes import capacities, padded, ragged
 from fad.trace.lifting import convert, wrap
@@ -66,7 +67,25 @@ class Node:
     parts: tuple[Form, ...]
 
 
-Form = Same | Number | Array | Node | None  # None where there is no value, or none that is read
+@dataclass(frozen=True)
+class Either:
+    """One of these symbols, or else a value of the form `other`. Its first leaf says which."""
+
+    keys: tuple[Any, ...]
+    symbols: tuple[Any, ...] = field(compare=False)
+    other: Form = None
+
+    @staticmethod
+    def of(symbols: Iterable[Any], other: Form = None) -> Either:
+        distinct = {key_of(symbol): symbol for symbol in symbols}
+        return Either(tuple(distinct), tuple(distinct.values()), other)
+
+    def codes(self, values: Iterable[Any]) -> list[int]:
+        places = {key: k for k, key in enumerate(self.keys)}
+        return [places.get(key_of(value), len(places)) for value in values]
+
+
+Form = Same | Number | Array | Node | Either | None  # None where there is no value, or none that is read
 
 
 class Leaf(NamedTuple):
@@ -122,10 +141,21 @@ def _opened(watcher: Watcher, value: Any, part: Callable[[Any], Form]) -> Form:
         return None if kind is int and not -(2**63) <= value < 2**63 else Number(np.dtype(kind), Kind.NUMBER)
     if issubclass(kind, np.generic):
         return Number(value.dtype, Kind.SCALAR) if is_supported(value.dtype) else None
+    if kind is Choice:
+        others = _others(watcher, value)
+        if len(others) > 1:
+            raise Mismatch("it holds one of several objects, depending on the step.")
+        symbols = (x for x in value.options if is_symbol(watcher, x))
+        return Either.of(symbols, part(others[0]) if others else None)
     found = parts_of(watcher, value)
     if found is None or len(found[1]) > MOST_PARTS:
         return None
     return Node(kind, found[0], tuple(map(part, found[1])))
+
+
+def _others(watcher: Watcher, value: Any) -> list[Any]:
+    """What a value may be, apart from symbols."""
+    return [x for x in (value.options if type(value) is Choice else [value]) if not is_symbol(watcher, x)]
 
 
 def form_of(watcher: Watcher, value: Any, is_old: Callable[[Any], bool]) -> Form:
@@ -133,7 +163,7 @@ def form_of(watcher: Watcher, value: Any, is_old: Callable[[Any], bool]) -> Form
     if value is MISSING:
         return None
     kind = type(value)
-    if kind is str and texts.has_value(value):
+    if kind is str and texts.has_value(value) and not is_old(value):
         raise UnsupportedError("a text that is made of a traced value is kept.")
     if is_old(value) or kind in NUMBERS or issubclass(kind, np.generic) or id(value) in watcher.captured:
         return Same(value)
@@ -168,6 +198,8 @@ def shown(form: Form) -> str:
             return str(form.type)
         case Node(kind, _, parts):
             return f"a {kind.__name__} of {len(parts)}"
+        case Either(_, symbols, other):
+            return " or ".join([*(shown(Same(x)) for x in symbols[:2]), *([shown(other)] if other else [])])
     return "no value"
 
 
@@ -179,23 +211,40 @@ def _number(a: Number, b: Number) -> Number | None:
         a, b = b, a
     if a.kind is Kind.NUMBER:
         dtype = b.dtype if yields_to(a.dtype, b.dtype) else promote([a.dtype, b.dtype])
-        return Number(dtype, Kind.SCALAR, dtype == FLOAT or dtype.kind in "iu")
+        return Number(dtype, Kind.SCALAR, dtype == FLOAT or dtype.kind in "iub")
     if a.dtype == b.dtype or {a.dtype, b.dtype} == {FLOAT, INDEX}:
         return Number(promote([a.dtype, b.dtype]), Kind.SCALAR, a.is_mixed or b.is_mixed)
     return None
 
 
-def joined(watcher: Watcher, first: Form, second: Form) -> Form:
+def _as_either(watcher: Watcher, form: Form) -> Either:
+    if isinstance(form, Same) and type(form.value) is Choice:
+        form = _opened(watcher, form.value, Same)
+    if isinstance(form, Same) and is_symbol(watcher, form.value):
+        return Either.of([form.value])
+    return form if isinstance(form, Either) else Either.of([], form)
+
+
+def has_choices(form: Form) -> bool:
+    return isinstance(form, Either) or (isinstance(form, Node) and any(map(has_choices, form.parts)))
+
+
+def joined(watcher: Watcher, first: Form, second: Form, may_mix: bool = False) -> Form:
+    """`may_mix` lets a symbol, such as None, meet a value of another form for the first time."""
     if first is None or second is None or first == second:
         return second if first is None else first
     a, b = (_opened(watcher, x.value, Same) if isinstance(x, Same) else x for x in (first, second))
     if isinstance(a, Number) and isinstance(b, Number) and (number := _number(a, b)):
+        watcher.rolling.has_promoted |= (a.dtype.kind in "iub") != (b.dtype.kind in "iub")
         return number
     if isinstance(a, Array) and isinstance(b, Array) and a.type == b.type:
         return a if a == b else dataclasses.replace(a, strides=None)
     if isinstance(a, Node) and isinstance(b, Node) and (a.kind, a.keys) == (b.kind, b.keys):
-        parts = (joined(watcher, *pair) for pair in zip(a.parts, b.parts, strict=True))
+        parts = (joined(watcher, x, y, may_mix) for x, y in zip(a.parts, b.parts, strict=True))
         return dataclasses.replace(a, parts=tuple(parts))
+    x, y = _as_either(watcher, first), _as_either(watcher, second)
+    if (x.symbols or y.symbols) and (may_mix or not (x.other or y.other) or Either in (type(a), type(b))):
+        return Either.of([*x.symbols, *y.symbols], joined(watcher, x.other, y.other, may_mix))
     raise Mismatch(f"it holds {shown(first)} on one path and {shown(second)} on another.")
 
 
@@ -207,11 +256,15 @@ def types_of(form: Form) -> list[Type]:
             return [Type(capacities(type.shape), type.dtype)]
         case Node(_, _, parts):
             return [type for part in parts for type in types_of(part)]
+        case Either(_, _, other):
+            return [Type((), INDEX), *types_of(other)]
     return []
 
 
 def cells_of(watcher: Watcher, form: Form, value: Any) -> list[Cell | None]:
     """The memory of each leaf that is an array. Nothing is read."""
+    if isinstance(form, Either):
+        return [None, *cells_of(watcher, form.other, (*_others(watcher, value), MISSING)[0])]
     if isinstance(form, Node) and (found := parts_of(watcher, value)):
         return [x for pair in zip(form.parts, found[1], strict=True) for x in cells_of(watcher, *pair)]
     return [value.cell if isinstance(form, Array) and value is not MISSING else None] * len(types_of(form))
@@ -226,6 +279,14 @@ def leaves_of(watcher: Watcher, form: Form, value: Any, objects: list[Any]) -> l
             return [Leaf(convert(value, dtype), None)]
         case Array():
             return [Leaf(padded(value.atom), value.cell)]
+        case Either(_, _, other):
+            options, code = (value.options, value.code) if type(value) is Choice else ([value], constant(0))
+            rest = leaves_of(watcher, other, (*_others(watcher, value), MISSING)[0], objects)
+            zeros = (Leaf(full(x, 0), None) for x in types_of(other))
+            rest = [zero if leaf.atom is None else leaf for leaf, zero in zip(rest, zeros, strict=True)]
+            codes = form.codes(options)
+            is_same = codes == list(range(len(codes)))
+            return [Leaf(code if is_same else looked_up(codes, code, INDEX), None), *rest]
         case Node(kind, _, parts):
             if is_mutable(kind):
                 if any(value is other for other in objects):
@@ -257,6 +318,13 @@ def built(watcher: Watcher, form: Form, atoms: Iterator[Atom], cells: list[Any],
             made = rebuilt(watcher, kind, keys, [built(watcher, x, atoms, cells, objects) for x in parts])
             objects += [made] if is_mutable(kind) else []
             return made
+        case Either(_, symbols, other):
+            code = next(atoms)
+            cells.append(None)
+            options = [*symbols, *([built(watcher, other, atoms, cells, objects)] if other else [])]
+            if scope() and code.fill is None:
+                return Choice(watcher, options, code)
+            return options[int(watcher.trace.assume(code, "the object that a name stands for"))]
     return MISSING
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from fad import ops
 from fad.capture.bytecode.blocks import Block, Loop
 from fad.capture.bytecode.resumable import Resumable
-from fad.capture.rolling import branches, stepping
+from fad.capture.rolling import branches, inlined, stepping
+from fad.capture.rolling.choices import Choice
 from fad.capture.rolling.lists import StandIn
 from fad.capture.rolling.managers import unwind
 from fad.capture.rolling.paths import Paths
@@ -120,6 +121,8 @@ class Frame:
 
     def _test(self, block: Block, stack: list[Any], paths: Paths) -> Paths | None:
         (yes, no), value = block.outcomes, stack[-1]
+        if type(value) is Choice:
+            value = inlined.call_at(self.watcher, block.source, inlined.truth, value)
         if type(value) is bool:
             paths = Paths.at(yes if value else no, paths.values)
             paths.put_stack(yes if value else no, stack)

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from fad.capture.rolling.choices import Choice
 from fad.capture.state import kinds, origins
 from fad.capture.state.holders import Holder
 from fad.capture.state.kinds import MISSING, fields_of
@@ -173,6 +174,8 @@ class Snapshot:
         kind, watcher = type(value), self.watcher
         if issubclass(kind, tuple):
             return value
+        if kind is Choice:
+            return value.options
         if kind is types.FunctionType:
             is_own = watcher.is_owned(value)
             return (

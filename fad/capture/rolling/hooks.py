@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import functools
-import gc
-import inspect
 import operator
 import sys
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from fad.capture.bytecode import operators
-from fad.capture.bytecode.resumable import FOLD, TOTAL, Resumable, free, resumable
-from fad.capture.bytecode.rewrite import HOOKS, Entry, Site, is_hooked
-from fad.capture.rolling import sequences
+from fad.capture.bytecode.resumable import free
+from fad.capture.bytecode.rewrite import HOOKS, Site
+from fad.capture.rolling import cases, generators
+from fad.capture.rolling.choices import Choice
 from fad.capture.rolling.frames import Frame, traced_truth
+from fad.capture.rolling.generators import Fold, folded, may_branch
 from fad.capture.rolling.managers import Managed
-from fad.capture.rolling.stepping import SHORT
 from fad.capture.state.kinds import MISSING
 from fad.capture.state.values import OPERANDS, canonical
 from fad.capture.state.watcher import Watcher, active_watcher
 from fad.errors import UnboundError
-from fad.tape import current
 from fad.trace.lifting import wrap
 from fad.trace.trace import require
 from fad.trace.tracer import Kind, Tracer
@@ -34,22 +31,12 @@ def _hook(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def _plan(entry: Entry) -> Resumable | None:
-    if entry.resumable is None:
-        entry.resumable = resumable(entry) or False
-    return entry.resumable or None
-
-
-def _may_branch(watcher: Watcher, entry: Entry) -> bool:
-    return current().depth > 0 or (watcher.rolling.policy.compiles_branches and not entry.in_library)
-
-
 @_hook
 def is_driven(site: Site) -> bool:
     watcher, entry = active_watcher(), site.name
-    if watcher is None or not ((entry.has_loop and not entry.in_library) or _may_branch(watcher, entry)):
+    if watcher is None or not ((entry.has_loop and not entry.in_library) or may_branch(watcher, entry)):
         return False
-    return watcher.unaudited(_plan, entry) is not None
+    return watcher.unaudited(generators.plan_of, entry) is not None
 
 
 @_hook
@@ -60,40 +47,7 @@ def drive(site: Site, *values: Any) -> Any:
     return Frame(watcher, entry.resumable, sys._getframe(2).f_globals, entry.in_library).run(given)
 
 
-# ---- Generator expressions
-
-
-@dataclass(frozen=True)
-class Fold:
-    add: Callable[[Any, Any], Any]
-    stops_at: bool | None = None  # the total that settles the result, for `any` and `all`
-
-
-def folded(watcher: Watcher, items: Any, fold: Fold, start: Any) -> Any:
-    """Runs a generator expression that has not begun as a loop of `fold`. MISSING if Python had better run it."""
-    if type(items) is not types.GeneratorType or not is_hooked(items.gi_code):
-        return MISSING
-    entry = items.gi_code.co_consts[-2]
-    if entry is None or inspect.getgeneratorstate(items) != inspect.GEN_CREATED:
-        return MISSING
-    source = items.gi_frame.f_locals[".0"]  # type: ignore[union-attr]
-    sequence = sequences.of_collection(source) or sequences.described(source, [])
-    is_long = sequence is not None and (sequence.length.fill is None or sequence.length.fill > SHORT // 4)
-    is_nest = sum(x.name == "FOR_ITER" for x in entry.items if hasattr(x, "name")) > 1
-    may_restart = (
-        sequence is not None or hasattr(type(source), "__next__") or type(source).__module__ == "builtins"
-    )
-    is_wanted = _may_branch(watcher, entry) or ((is_long or is_nest) and not entry.in_library)
-    if not (may_restart and is_wanted) or (plan := watcher.unaudited(_plan, entry)) is None:
-        return MISSING
-    code = items.gi_code
-    function = next(
-        x for x in gc.get_referents(items) if type(x) is types.FunctionType and x.__code__ is code
-    )
-    given = dict(zip(map(free, code.co_freevars), function.__closure__ or (), strict=True))
-    items.close()
-    frame = Frame(watcher, plan, function.__globals__, entry.in_library)
-    return frame.run(given | {".0": source, FOLD: fold, TOTAL: start})
+# ---- Generators
 
 
 def _appended(total: Any, item: Any) -> Any:
@@ -102,7 +56,7 @@ def _appended(total: Any, item: Any) -> Any:
 
 
 def collected(watcher: Watcher, items: Any) -> Any:
-    """A list in place of a generator expression that is about to be used up. Anything else stays as it is."""
+    """A list in place of a generator that is about to be used up. Anything else stays as it is."""
     found = folded(watcher, items, Fold(_appended), [])
     return items if found is MISSING else found
 
@@ -131,6 +85,8 @@ def is_settled(site: Site, total: Any, how: Fold) -> Any:
 
 @_hook
 def truth(site: Site | None, value: Any) -> Any:
+    if type(value) is Choice:
+        return cases.truth(value)
     watcher = active_watcher()
     atom = watcher and traced_truth(watcher, value)
     return canonical(wrap(atom, Kind.NUMBER)) if atom else bool(value)
@@ -139,6 +95,12 @@ def truth(site: Site | None, value: Any) -> Any:
 @_hook
 def contains(site: Site, item: Any, container: Any) -> Any:
     watcher = active_watcher()
+    if watcher and watcher.rolling.has_choices and (cases.among(item) or type(container) is Choice):
+        found = cases.contains(watcher, container, item)
+        return negated(site, found) if site.name else found
+    if watcher and (place := cases.key_among(watcher, container, item)) is not None:
+        found = wrap(place.code < len(place.options) - 1, Kind.NUMBER)
+        return negated(site, found) if site.name else found
     is_traced = watcher and type(item) is Tracer and not item.shape and traced_truth(watcher, item)
     if (
         is_traced

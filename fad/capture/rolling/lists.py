@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.capture.rolling import forms
-from fad.capture.rolling.forms import Array, Form, Node, Number, Same
-from fad.capture.rolling.state import Mismatch, Outgrown, scope
+from fad.capture.rolling import forms, inlined
+from fad.capture.rolling.choices import Choice, is_symbol
+from fad.capture.rolling.forms import Array, Either, Form, Node, Number, Same
+from fad.capture.rolling.state import Early, Mismatch, Outgrown, scope
 from fad.capture.state import kinds
 from fad.capture.state.values import canonical
 from fad.capture.state.watcher import Watcher
@@ -30,6 +31,14 @@ _LARGE = 2**12  # bytes. A few arrays of this size are better left where they ar
 _FEW = 128
 
 
+def _parts_alike(watcher: Watcher, items: Sequence[Any]) -> tuple[Any, list[Any]] | None:
+    """For containers or records of one type: the keys that all have, and the items of each."""
+    found = [forms.parts_of(watcher, item) or (None, ()) for item in items]
+    keys, first = found[0]
+    is_alike = keys is not None and len(first) <= forms.MOST_PARTS and all(x[0] == keys for x in found)
+    return (keys, [x[1] for x in found]) if is_alike else None
+
+
 def common_form(watcher: Watcher, items: Sequence[Any]) -> Form:
     """The form of all these items. It goes by columns, since a list may be long."""
     if not items:
@@ -42,8 +51,13 @@ def common_form(watcher: Watcher, items: Sequence[Any]) -> Form:
             *{type(x): x for x in items}.values(),
             *((min(items), max(items)) if types == {int} else ()),
         ]
-    elif len(types) == 1 and type(first) is tuple and len(set(map(len, items))) == 1:
-        return Node(tuple, (len(first),), tuple(common_form(watcher, x) for x in zip(*items, strict=True)))
+    elif any(is_symbol(watcher, x) for x in items) and Choice not in types:
+        other = common_form(watcher, [x for x in items if not is_symbol(watcher, x)])
+        either = Either.of((x for x in items if is_symbol(watcher, x)), other)
+        return either if other or len(either.keys) > 1 else Same(first)
+    elif len(types) == 1 and (parts := _parts_alike(watcher, items)):
+        columns = zip(*parts[1], strict=True)
+        return Node(type(first), parts[0], tuple(common_form(watcher, x) for x in columns))
     else:
         distinct = items
     form: Form = None
@@ -61,6 +75,13 @@ def columns_of(watcher: Watcher, form: Form, items: Sequence[Any]) -> list[tuple
         rows = items if form.kind is tuple else [(forms.parts_of(watcher, x) or ((), ()))[1] for x in items]
         by_part = zip(form.parts, zip(*rows, strict=True), strict=True)
         return [column for part, values in by_part for column in columns_of(watcher, part, values)]
+    if isinstance(form, Either):
+        if Choice in map(type, items):
+            raise UnsupportedError("it goes through a list of texts or objects that differ between steps.")
+        codes = form.codes(items)
+        filler = next((x for x, code in zip(items, codes, strict=True) if code == len(form.keys)), None)
+        others = [x if code == len(form.keys) else filler for x, code in zip(items, codes, strict=True)]
+        return [(constant(np.array(codes, INDEX)), set()), *columns_of(watcher, form.other, others)]
     if not isinstance(form, Number | Array):
         return []
     cells = {x.cell for x in items if type(x) is Tracer}
@@ -73,11 +94,13 @@ def columns_of(watcher: Watcher, form: Form, items: Sequence[Any]) -> list[tuple
 
 def _mutable_in(watcher: Watcher, form: Form, items: Sequence[Any]) -> list[Any]:
     """The lists and other objects in these items, of which a loop gets copies."""
+    if isinstance(form, Either):
+        return _mutable_in(watcher, form.other, [x for x in items if not is_symbol(watcher, x)])
     if not (isinstance(form, Node) and items):
         return []
     found = list(items) if forms.is_mutable(form.kind) else []
     for k, part in enumerate(form.parts):
-        if isinstance(part, Node):
+        if isinstance(part, Node | Either):
             found += _mutable_in(
                 watcher, part, [(forms.parts_of(watcher, x) or ((), ()))[1][k] for x in items]
             )
@@ -105,14 +128,14 @@ def _item(watcher: Watcher, form: Form, columns: Sequence[tuple[Atom, Iterable[C
     )
     for cell, (_, originals) in zip(cells, columns, strict=True):
         if cell is not None:
-            cell.on_write = _refuse_write
+            cell.on_write = refuse_write
             for original in originals:
                 cell.pair_with(original, None)
     forms.keep_unchanged(watcher, objects, None)
     return item
 
 
-def _refuse_write(_: Cell) -> None:
+def refuse_write(_: Cell) -> None:
     raise UnsupportedError("it updates in place an array that it takes from a list.")
 
 
@@ -132,10 +155,10 @@ def picked(watcher: Watcher, items: Sequence[Any], key: Tracer) -> Any:
 class StandIn:
     """Takes a list's place inside a rolled loop. What it does not offer is not rolled."""
 
-    plain_type = list
+    plain_type: type = list
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
-        raise UnsupportedError("it uses the whole of a list whose items differ between steps.")
+        raise Early("it uses the whole of a list whose items differ between steps.")
 
     __len__ = __iter__ = __bool__ = __contains__ = __eq__ = __ne__ = __add__ = __radd__ = _refuse  # type: ignore[assignment]
     __repr__ = __getitem__ = __setitem__ = __iadd__ = __format__ = __array__ = __delitem__ = __mul__ = (
@@ -162,6 +185,8 @@ class Stacked(StandIn):
     ) -> None:
         self._watcher, self.real, self.source = watcher, real, source
         self.form = forms.joined(watcher, form, watcher.unaudited(common_form, watcher, real))
+        if forms.has_choices(self.form):
+            raise Mismatch("it puts texts or objects that differ between steps into a list.")
         self.capacity = max(capacity, len(real), 1)
         self.may_grow = capacity > len(real)
         self.is_rewritten = False
@@ -244,7 +269,7 @@ class Stacked(StandIn):
 
     def __getitem__(self, key: Any) -> Any:
         if type(key) is slice:
-            self._refuse()
+            return self._last(key)
         for token in self._tokens:
             token.read(())
         columns = [
@@ -254,6 +279,25 @@ class Stacked(StandIn):
         return _item(
             self._watcher, self.form, columns, table.minimum(at, self.capacity - 1) if self.may_grow else at
         )
+
+    def __len__(self) -> int:  # type: ignore[override]
+        return self._refuse() if self.may_grow else len(self.real)
+
+    def __iter__(self) -> Any:
+        return self._refuse() if self.may_grow else self._watcher.walk(self.real)
+
+    def index(self, item: Any) -> Any:
+        return inlined.call(self._watcher, inlined.index, self, item)
+
+    def _last(self, key: slice) -> list[Any]:
+        """A few items from the end, of which there are enough from the start."""
+        start, stop = key.start, 0 if key.stop is None else key.stop
+        is_fixed = type(start) is type(stop) is int and key.step is None and (stop < 0 or key.stop is None)
+        if not (is_fixed and -_FEW <= start < 0):
+            self._refuse()
+        if -start > len(self.real):
+            raise Early("it takes a slice of a list that may be shorter.", -start - len(self.real))
+        return [self[k] for k in range(start, stop)]
 
     def __setitem__(self, key: Any, item: Any) -> None:
         if type(key) is slice:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from fad.capture.rolling.forms import Form, Number, Same
 from fad.capture.rolling.growing import Lists
 from fad.capture.rolling.heap import Place, Snapshot
 from fad.capture.rolling.paths import FALSE, TRUE, Paths, Slot, both, either, possible, slots_at
-from fad.capture.rolling.sequences import Sequence, bounds
+from fad.capture.rolling.sequences import ENDLESS, Sequence, bounds
 from fad.capture.rolling.state import Outgrown, Scope, Verdict, scope
 from fad.capture.rolling.trials import Trial, check_present, naming
 from fad.capture.state.kinds import MISSING
@@ -88,7 +89,7 @@ class Roll:
         self.length = sequence.length if sequence else None
         self.count: int | None = self.length.fill if self.length else None
         self.most = bounds(self.length)[1] if self.length else math.inf
-        self.most = math.inf if self.most >= 2**61 else self.most
+        self.most = math.inf if self.most >= ENDLESS else self.most
         self.lists = Lists(self.watcher, self.paths, self._snapshot, self.most, self.source)
         self.lists.iterated = sequence.lists if sequence else []
         self.fed: dict[Slot, Form] = {}
@@ -117,6 +118,12 @@ class Roll:
                         return after
                 except Outgrown as outgrown:
                     self.lists.open(outgrown, trial.snapshot)
+                    taken = {id(x) for x in (outgrown.real, *(outgrown.real if outgrown.is_table else ()))}
+                    self.fed = {
+                        slot: form
+                        for slot, form in self.fed.items()
+                        if not (isinstance(slot, Place) and id(slot.holder) in taken)
+                    }
                 finally:
                     trial.close()
             raise UnsupportedError("the types of its variables do not settle.", "", self.source)
@@ -220,7 +227,7 @@ class Roll:
         watcher, trial, header = self.watcher, step.trial, self.header
         slots = [*step.fed, *(slot for slot in step.forms if slot not in step.fed)]
         exits = sorted({*self.paths.flags, *step.end.flags} - {header}, key=lambda block: block.order)
-        if self.length is None and not exits:
+        if not exits and (self.length is None or (self.count or 0) >= ENDLESS):
             raise UnsupportedError("nothing but an error ends it.", "", self.source)
         is_whole = self.length is not None and not exits
         is_sure = is_whole and bool(self.count)
@@ -270,7 +277,7 @@ class Roll:
 
             made: list[Any] = []
             objects: list[Any] = []
-            atoms = iter(results)
+            atoms = iter(self._without_idle_choices(step, slots, results, exits))
             values = {slot: forms.built(watcher, step.forms[slot], atoms, made, objects) for slot in slots}
             if is_sure:
                 values |= self._as_the_last_step_leaves(step, values)
@@ -293,6 +300,17 @@ class Roll:
         self.lists.finish(trial.scope, is_sure)
         self._account(trial)
         return self._leaving(dict(zip(exits, results[len(results) - len(exits) :], strict=True)))
+
+    def _without_idle_choices(
+        self, step: _Step, slots: list[Slot], results: list[Atom], exits: list[Block]
+    ) -> Iterator[Atom]:
+        """Outside all loops a choice gets a guard. One that nothing reads any more needs none."""
+        read = slots_at({*exits, *([self.header.target] if self.length and self.header.target else [])})
+        atoms = iter(results)
+        for slot in slots:
+            is_idle = forms.has_choices(step.forms[slot]) and not (isinstance(slot, Place) or slot in read)
+            for type, atom in zip(forms.types_of(step.forms[slot]), atoms, strict=False):
+                yield full(type, 0) if is_idle else atom
 
     def _are_whole(self, step: _Step) -> bool:
         """Whether the arrays that variables carry are held directly, and are no views."""
@@ -359,7 +377,9 @@ class Roll:
     def _account(self, trial: Trial) -> None:
         inner = trial.scope
         steps = _GUESSED_STEPS if math.isinf(self.most) else self.most
-        self.rolling.verdicts.append(Verdict(self.source, None, self.count))
+        self.rolling.verdicts.append(
+            Verdict(self.source, None, None if math.isinf(self.most) else self.count)
+        )
         trial.keep()
         if not scope():
             self.rolling.catches |= self.watcher.trace.is_inside_try()

@@ -12,14 +12,30 @@ import numpy as np
 from fad import ops
 from fad.capture.rolling import forms
 from fad.capture.rolling.sequences import bounds
+from fad.capture.rolling.state import Mismatch, scope
 from fad.capture.state.watcher import Watcher
 from fad.errors import DivisionError, RangeError, UnsupportedError
 from fad.ops import table
-from fad.tape import INDEX
+from fad.tape import BOOL, INDEX
 from fad.tape.dtypes import BFLOAT16, dtype_kind
 from fad.trace.lifting import convert, is_weak, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import Kind, Tracer
+
+_TWO_BOOLS = "a result depends on whether a truth value is Python's or NumPy's, which differs between paths."
+
+
+def check_inversion(watcher: Watcher, value: Any) -> None:
+    """Before `~value`, which makes an int of Python's bool."""
+    if type(value) is Tracer and value.dtype == BOOL and value.cell.value in watcher.rolling.mixed:
+        raise Mismatch(_TWO_BOOLS)
+
+
+def check_type(watcher: Watcher, value: Any, tells_apart: Callable[[], bool]) -> None:
+    """Before a question about the type of a value. A float of a loop may stand for an int."""
+    is_float = type(value) is Tracer and value.kind is not Kind.ARRAY and value.dtype.kind == "f"
+    if is_float and watcher.rolling.has_promoted and scope() and value.atom.depth > 0 and tells_apart():
+        raise Mismatch("it asks for the type of a number that may be an int on some paths.")
 
 
 def note_mixed(watcher: Watcher, stem: str, a: Any, b: Any, result: Any) -> Any:
@@ -29,6 +45,8 @@ def note_mixed(watcher: Watcher, stem: str, a: Any, b: Any, result: Any) -> Any:
     if not any(flags) or watcher.promote:
         return result
     if all(flag or is_weak(x) for flag, x in zip(flags, (a, b), strict=True)):
+        if lift(a).dtype == lift(b).dtype == BOOL and not stem.endswith(("and", "or")):
+            raise Mismatch(_TWO_BOOLS)
         if stem.endswith(("div", "mod")):
             require(table.not_equal(lift(b).atom, 0), lambda _: DivisionError("division by zero."))
         if type(result) is Tracer and result.dtype.kind in "iu" and result.dtype != INDEX:

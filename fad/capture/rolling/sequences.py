@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import collections
 import functools
+import gc
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +26,7 @@ from fad.trace.trace import require, this_trace
 from fad.trace.tracer import Kind, Tracer
 
 WIDEST = -(2**63), 2**63 - 1
+ENDLESS = 2**61  # a length of this or more stands for no end
 _LONG_GRID = 16
 
 
@@ -113,6 +116,34 @@ class Indexed(Sequence):
     @property
     def lists(self) -> list[Any]:
         return [self.container] if type(self.container) is list else []
+
+
+@dataclass
+class Entries(Sequence):
+    """A dict's keys, values or items. Each is read when its step begins, since earlier steps may have changed it."""
+
+    mapping: dict[Any, Any]
+    view: Callable[[Any], Any]
+    size: int
+    skipped: int
+
+    def __post_init__(self) -> None:
+        self._keys = list(dict.keys(self.mapping))[self.skipped :]
+
+    @property
+    def length(self) -> Atom:
+        if len(self.mapping) != self.size:
+            raise RuntimeError("dictionary changed size during iteration")
+        return constant(len(self._keys))
+
+    def item(self, watcher: Watcher, step: Atom) -> Any:
+        keys = self._keys if step.fill is None else [self._keys[step.fill]]
+        items = list(self.view({key: dict.__getitem__(self.mapping, key) for key in keys}))
+        return items[0] if step.fill is not None else Indexed(items, range(len(items))).item(watcher, step)
+
+    @property
+    def lists(self) -> list[Any]:
+        return [self.mapping]
 
 
 @dataclass
@@ -283,15 +314,19 @@ def of_collection(value: Any) -> Sequence | None:
         return Counting.of(value) if max(abs(value.start), abs(value.stop), abs(value.step)) < 2**62 else None
     if type(value) is Tracer:
         return _rows_of(value)
-    return Indexed(value, range(len(value))) if type(value) in (list, tuple) else None
+    return Indexed(value, range(len(value))) if type(value) in (list, tuple, str) else None
 
 
-_FORWARD = {type(iter([])), type(iter(())), type(iter(range(0)))}
+_FORWARD = {type(iter(x)) for x in ([], (), range(0), "a", "é")}
 _BACKWARD = {type(reversed([])), reversed}
-_OF_DICTS = {type(iter(view)) for view in ({0: 0}, {0: 0}.values(), {0: 0}.items())}
+_OF_DICTS = {type(iter(view({0: 0}))): view for view in (dict.keys, dict.values, dict.items)}
 
 
-def described(iterator: Any, parts: list[Any], takes_dicts: bool = False) -> Sequence | None:
+def _dict_of(iterator: Any) -> dict[Any, Any]:
+    return next((x for x in gc.get_referents(iterator) if isinstance(x, dict)), {})
+
+
+def described(iterator: Any, parts: list[Any]) -> Sequence | None:
     """What an iterator has yet to give, if that can be told. Adds it, and the iterators inside it, to `parts`."""
     kind = type(iterator)
     if any(iterator is other for other in parts):
@@ -299,28 +334,59 @@ def described(iterator: Any, parts: list[Any], takes_dicts: bool = False) -> Seq
     parts.append(iterator)
     if kind is Walk:
         return rest(iterator.sequence, iterator.position)
-    if kind in _FORWARD or kind in _BACKWARD or (takes_dicts and kind in _OF_DICTS):
+    if kind in _OF_DICTS:
+        real = _dict_of(iterator)
+        return Entries(real, _OF_DICTS[kind], len(real), len(real) - operator.length_hint(iterator))
+    if kind is itertools.count and (
+        ends := re.fullmatch(r"count\((-?\d{1,12})(?:, (-?1))?\)", repr(iterator))
+    ):
+        return Counting(constant(int(ends[1])), constant(int(ends[2] or 1)), constant(ENDLESS))
+    if kind in _FORWARD or kind in _BACKWARD:
         _, (source,), *state = iterator.__reduce__()
         position = state[0] if state and state[0] is not None else 0
         if type(source) is range:
             return of_collection(source[position:])
-        if type(source) not in (list, tuple, Tracer):
+        if type(source) not in (list, tuple, str, Tracer):
             return None
         is_backward = kind in _BACKWARD and bool(state)
         return Indexed(source, range(position, -1, -1) if is_backward else range(position, len(source)))
     if kind is enumerate:
         inner, start = iterator.__reduce__()[1]
-        found = described(inner, parts, takes_dicts)
+        found = described(inner, parts)
         if found is None or abs(start) > 2**61:
             return None
         most = start + min(bounds(found.length)[1], 2**62) - 1
         return Zipped([Counting(constant(start), constant(1), constant(2**62), start, most), found])
     if kind is zip:
         _, inner, *is_strict = iterator.__reduce__()
-        each = [x for x in (described(x, parts, takes_dicts) for x in inner) if x is not None]
+        each = [x for x in (described(x, parts) for x in inner) if x is not None]
         is_even = not any(is_strict) or len({x.length.key for x in each}) == 1
         return Zipped(each) if each and len(each) == len(inner) and is_even else None
     return None
+
+
+def is_exact(parts: list[Any]) -> bool:
+    """Whether `pass_over` leaves each of these where Python would. `zip` may take one item too many."""
+    return zip not in map(type, parts) and itertools.count not in map(type, parts)
+
+
+def _position(iterator: Any) -> Any:
+    """Changes when an item is taken, but not when what it goes through does."""
+    kind = type(iterator)
+    if kind in _FORWARD or kind in _BACKWARD:
+        _, (source,), *state = iterator.__reduce__()
+        return source if type(source) is range else id(source) if state else None, state
+    return iterator.position if kind is Walk else repr(iterator) if kind is itertools.count else None
+
+
+def stillness(iterator: Any) -> Callable[[], bool]:
+    """A test that no more items have been taken from this, as distinct from the iterators inside it."""
+    if type(iterator) in _OF_DICTS:  # which fails anyway once its dict has another size
+        real, left = _dict_of(iterator), operator.length_hint(iterator)
+        size = len(real)
+        return lambda: len(real) != size or operator.length_hint(iterator) == left
+    before = _position(iterator)
+    return lambda: _position(iterator) == before
 
 
 def pass_over(parts: list[Any], count: int) -> None:
@@ -330,7 +396,7 @@ def pass_over(parts: list[Any], count: int) -> None:
             iterator.position += count
         elif type(iterator) in _BACKWARD:
             iterator.__setstate__(-1)
-        elif type(iterator) in _FORWARD:
+        elif type(iterator) in _FORWARD or type(iterator) in _OF_DICTS:
             collections.deque(itertools.islice(iterator, count), 0)
 
 

@@ -14,6 +14,10 @@ from fad.tape import Atom, Builder
 from fad.tape.builder import MAX_EQUATIONS, state
 from fad.trace.views import Region
 
+SHORT = 32  # steps. Up to here a small, straight body is unrolled
+OFTEN = 64  # steps, with those of the unrolled loops around
+BRIEF = "it is short."
+REUSED = "its iterator is also used elsewhere."
 _REPEATABLE = 20_000  # operations. Unrolling this many to meet an error in Python takes a second or two
 
 
@@ -29,6 +33,14 @@ class Policy:
 
 class Mismatch(UnsupportedError):
     """Two values cannot share a variable of the program. After one more step of a loop, they might."""
+
+
+class Early(UnsupportedError):
+    """A list or a deque may be a window that is still filling. `steps` says for how long, if that is known."""
+
+    def __init__(self, what: str, steps: int = 0) -> None:
+        super().__init__(what)
+        self.steps = steps
 
 
 class TooLongToUnroll(UnsupportedError):
@@ -66,6 +78,7 @@ class Scope(Region):
         self.fills_lists = False  # a loop inside has, so arrays on its tape need not be the program's
         self.draws: list[Any] = []
         self.work = 0.0  # the operations that the loops and branches inside would unroll into
+        self.has_texts = False
         self.unshown: set[int] = set()  # the texts made of values, which have yet to be printed or raised
 
     def grow(self, stacked: Any, least: float, most: float) -> None:
@@ -122,11 +135,16 @@ class Rolling:
         self.texts: list[tuple[Callable[..., str], list[Any]]] = []
         self.copies: list[tuple[Callable[[], bool], Source | None]] = []  # tests that objects stay unchanged
         self.mixed: set[Atom] = set()  # numbers that are Python's on some paths, and NumPy's on others
+        self.has_promoted = False  # some number is an int on one path, and a float on another
+        self.has_choices = False  # some object stands for one of several, such as a letter of a text
+        self.entries: dict[tuple[int, Atom], Any] = {}  # the dicts that were read by a traced key
+        self.spent: dict[int, tuple[Any, Callable[[], bool], Source | None]] = {}  # see `leave_behind`
         self.repeats = 1  # the steps of the unrolled loops around here
         self.catches = False  # a `try` or a `with` may be around something that is rolled
         self.outside: dict[Any, int] = {}  # the holders of the lists that the log appends to
         self.untraceable: Exception | None = None  # the latest refusal of an arm
         self.has_gaps = False  # such an arm has been left as an error for when it is reached
+        self.misuse: RollingError | None = None  # of an iterator that was left behind
         self.fatal: RollingError | None = None  # a trial that could not be undone
 
     def objection(self, source: Source | None) -> str | None:
@@ -147,6 +165,32 @@ class Rolling:
         is_noted = error.real is self.log or type(error.real) is Record
         return is_noted or key in self.stacked or any(key in x.seen for x in self.snapshots)
 
+    def leave_behind(self, iterator: Any, is_unused: Callable[[], bool], source: Source | None) -> None:
+        """For an iterator that Python would have advanced by a number of items that only a run knows.
+
+        It stays where it was, which is right as long as nothing uses it again.
+        """
+        self.spent[id(iterator)] = iterator, is_unused, source
+
+    def refuse_if_short(self) -> None:
+        """A few steps over names or objects are better traced one by one than with a choice among them."""
+        steps = next((around.least for around in scopes() if around.counter is not None), 0)
+        if 0 < steps <= SHORT and steps * self.repeats <= OFTEN:
+            raise UnsupportedError(BRIEF)
+
+    def note_use(self, iterator: Any) -> None:
+        """For a use that leaves no mark."""
+        if id(iterator) in self.spent:
+            self.misuse = RollingError(REUSED, self.spent[id(iterator)][2])
+
+    def _reused(self) -> RollingError | None:
+        sources = (source for _, is_unused, source in self.spent.values() if not is_unused())
+        return next((RollingError(REUSED, source) for source in sources), None)
+
+    def check_iterators(self) -> None:
+        if error := self._reused() or self.misuse:
+            raise error
+
     def check_copies(self) -> None:
         for is_unchanged, source in self.copies:
             if not is_unchanged():
@@ -161,7 +205,7 @@ class Rolling:
 
     def after_refusal(self, error: Exception) -> Policy | None:
         """For a trace that has failed: the policy to try next, if rolling may be to blame."""
-        error = self.fatal or error
+        error = self._reused() or self.misuse or self.fatal or error
         if isinstance(error, TooLongToUnroll):
             return None
         reason = getattr(error, "what", None) or f"the function raises {type(error).__name__}."

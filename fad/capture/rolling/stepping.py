@@ -6,12 +6,22 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from fad.capture.bytecode.blocks import Loop
-from fad.capture.rolling import branches, sequences
+from fad.capture.rolling import branches, generators, sequences
 from fad.capture.rolling.heap import Snapshot
 from fad.capture.rolling.loops import Declined, Roll, begin_step, exhausted
 from fad.capture.rolling.paths import Paths, both
 from fad.capture.rolling.sequences import Sequence
-from fad.capture.rolling.state import Mismatch, TooLongToUnroll, Verdict, scope
+from fad.capture.rolling.state import (
+    BRIEF,
+    OFTEN,
+    REUSED,
+    SHORT,
+    Early,
+    Mismatch,
+    TooLongToUnroll,
+    Verdict,
+    scope,
+)
 from fad.capture.rolling.trials import Trial
 from fad.capture.state.kinds import MISSING
 from fad.errors import FadError, UnsupportedError, logged_refusals, logging_refusals
@@ -22,17 +32,18 @@ if TYPE_CHECKING:
     from fad.capture.rolling.frames import Frame
 
 FEW = 4  # steps. A loop of no more is unrolled, unless the unrolled loops around it repeat it often
-SHORT = 32  # steps. Up to here a small, straight body is unrolled too
-_OFTEN = 64
 _MANY = 1000
 _SMALL = 300  # operations, in all the steps together
 _LONGEST_PLAIN = 10_000  # steps of a loop on constants alone, which Python runs exactly and once
 _MOST_PEELED = 3  # first steps that are unrolled, until the variables have the types that they keep
+_WIDEST_WINDOW = 256  # steps that are unrolled while a list or a deque fills
 _SAMPLE = 3_000  # operations, from which it is judged whether unrolling will pass the limit
 
 
 def run(frame: Frame, loop: Loop, paths: Paths) -> Paths:
     """Gives the paths that leave the loop."""
+    if (after := generators.looped_over(frame, loop, paths)) is not None:
+        return after
     rolling, repeats = frame.rolling, frame.rolling.repeats
     stepper = _Stepper(frame, loop, paths)
     try:
@@ -52,7 +63,7 @@ class _Stepper:
         self.frame, self.watcher, self.rolling = frame, frame.watcher, frame.rolling
         self.loop, self.header, self.source = loop, loop.header, loop.header.source
         self.repeats, self.builder = self.rolling.repeats, current()
-        self.reason = "it is short."
+        self.reason = BRIEF
         self.refusal: FadError | None = None
         self.next_try: float = 0  # the step before which to try rolling
         self.decisions = len(self.watcher.trace.decisions)
@@ -64,12 +75,14 @@ class _Stepper:
     def _take_over(self, paths: Paths) -> Sequence | None:
         """The loop's items, if nothing else can advance its iterator. Python goes through any others."""
         slot, parts = (self.header, self.loop.iterator), list[Any]()
-        sequence = sequences.described(paths.values[slot], parts, bool(scope()) and self.loop.may_break)
+        sequence = sequences.described(paths.values[slot], parts)
         if sequence is None:
             self.reason, self.next_try = "fad cannot tell the items of what it goes through.", -1
             self.refusal = _unlogged(self.reason, self.source)
             return None
         count = sequence.length.fill
+        for part in parts:
+            self.rolling.note_use(part)
         if (
             count is not None
             and not self._is_long(count)
@@ -84,17 +97,26 @@ class _Stepper:
             return any(id(part) in seen for part in parts)
 
         is_shared = is_reached(paths.values)
-        if is_shared and (count is None or self.loop.may_break or is_reached(self.header.live)):
-            self.reason, self.next_try = "its iterator has a name, by which it may be advanced.", -1
+        is_exact = count is not None and not self.loop.may_break and sequences.is_exact(parts)
+        is_older = any(id(part) in snapshot.seen for snapshot in self.rolling.snapshots for part in parts)
+        is_reused = self.rolling.forbidden.get(self.source) == REUSED
+        is_reused |= any(id(part) in self.watcher.captured for part in parts)
+        if (is_shared and is_reached(self.header.live)) or is_reused or (is_older and not is_exact):
+            self.reason, self.next_try = REUSED, -1
             self.refusal = _unlogged(self.reason, self.source)
             return None
-        if is_shared or ".0" in paths.values:  # the iterator of a comprehension comes from its caller
+        if is_exact and (
+            is_shared or is_older or ".0" in paths.values
+        ):  # a comprehension's comes from its caller
             sequences.pass_over(parts, count or 0)
+        else:
+            for part in parts:
+                self.rolling.leave_behind(part, sequences.stillness(part), self.source)
         paths.values[slot] = None
         return sequence
 
     def _is_long(self, count: int) -> bool:
-        return count > FEW or (count > 1 and count * self.repeats > _OFTEN)
+        return count > FEW or (count > 1 and count * self.repeats > OFTEN)
 
     def run(self, paths: Paths, k: int) -> Paths:
         """From step k on."""
@@ -162,12 +184,11 @@ class _Stepper:
             self.reason = objection
             self.refusal = _unlogged(self.reason, self.source)
             return None
-        if count is not None and (
-            not self._is_long(count) or (count <= _OFTEN and rolling.failures[key] > 2)
-        ):
+        if count is not None and (not self._is_long(count) or (count <= OFTEN and rolling.failures[key] > 2)):
             return None
         if not is_bounded and not current().depth and rolling.failures[key] > 8:
             return None
+        rolling.has_promoted &= bool(scope())
         for is_lenient in (False, True):
             try:
                 with logging_refusals():
@@ -188,10 +209,14 @@ class _Stepper:
                     )
                     where = self.refusal.source
                     self.reason = self.refusal.what + (
-                        f" ({where})" if where and where != self.source else ""
+                        f" ({where})" if where and where != self.source and self.refusal.what != BRIEF else ""
                     )
                 if isinstance(error, Mismatch):
                     self.next_try = k + 1 if k < _MOST_PEELED or k % SHORT < _MOST_PEELED else -1
+                elif isinstance(error, Early) and not scope():
+                    wanted = k + error.steps if error.steps else max(4 * k, 2 * FEW)
+                    is_worthwhile = wanted <= _WIDEST_WINDOW and (count is None or count > 2 * (wanted - k))
+                    self.next_try = wanted if is_worthwhile else -1
                 if not self._needs_leniency(error, count):
                     break
         rolling.failures[key] += self.next_try < 0
@@ -217,7 +242,7 @@ class _Stepper:
             and (k < SHORT or (is_plain and k < _LONGEST_PLAIN and not scope()))
         ):
             self.next_try = SHORT if k < SHORT else _LONGEST_PLAIN
-            raise Declined("it is short." if k < SHORT else "it computes with constants alone.")
+            raise Declined(BRIEF if k < SHORT else "it computes with constants alone.")
         if count is None:
             return
         if (
@@ -228,12 +253,14 @@ class _Stepper:
             raise Declined("it computes with constants alone.")
         size = count * self.repeats * len(inner.equations)
         if count <= SHORT and size <= _SMALL and not (scope() or inner.work or is_open_ended):
-            raise Declined("it is short.")
+            raise Declined(BRIEF)
 
     def _check_size(self, k: int, count: int | None) -> None:
         """Gives up early on a loop that will not fit."""
         emitted = len(self.builder.equations) - self.emitted
-        is_sampled = self.refusal and count and emitted > _SAMPLE and k > FEW and not self.loop.may_break
+        is_sampled = (
+            self.refusal and self.next_try < k and emitted > _SAMPLE and k > FEW and not self.loop.may_break
+        )
         if is_sampled and count and emitted * (1 + (count - 1) / k) > 1.5 * MAX_EQUATIONS:
             raise self.too_long()
 

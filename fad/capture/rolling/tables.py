@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from fad import ops
 from fad.capture.rolling import forms, lists, sequences
+from fad.capture.rolling.choices import looked_up
 from fad.capture.rolling.forms import Form, Number
 from fad.capture.rolling.lists import Stacked, StandIn
-from fad.capture.rolling.state import Outgrown
+from fad.capture.rolling.state import SHORT, Outgrown
+from fad.capture.state.values import canonical
 from fad.capture.state.watcher import Watcher
-from fad.errors import Source
-from fad.tape import Atom, constant
-from fad.trace.lifting import wrap
+from fad.errors import Source, UnsupportedError, logging_refusals
+from fad.ops import table
+from fad.tape import INDEX, Atom, constant
+from fad.tape.sizes import varies
+from fad.trace.lifting import lift, wrap
 from fad.trace.tracer import Kind, Tracer
 
+_MOST_JOINED = 2**12
 _NARROW = 16  # a row of up to this many numbers is read as a whole
 
 
@@ -30,8 +39,20 @@ def _flat(rows: Sequence[list[Any]]) -> list[Any]:
     return list(itertools.chain.from_iterable(rows))
 
 
+def _form_if_any(watcher: Watcher, items: list[Any]) -> Form:
+    with logging_refusals(), contextlib.suppress(UnsupportedError):
+        return watcher.unaudited(lists.common_form, watcher, items)
+    return None
+
+
 def picked(watcher: Watcher, items: Any, key: Tracer) -> Any:
     """`items[key]`, for an index that differs between steps."""
+    if len(items) <= SHORT and forms.has_choices(_form_if_any(watcher, list(items))):
+        watcher.rolling.refuse_if_short()
+    if type(items) is str:
+        return lists.picked(watcher, list(items), key)
+    if (row := _ragged_row(watcher, items, key)) is not None:
+        return row
     if not is_table(watcher, items):
         return lists.picked(watcher, items, key)
     if len(items[0]) > _NARROW:
@@ -39,6 +60,72 @@ def picked(watcher: Watcher, items: Any, key: Tracer) -> Any:
     row = lists.picked(watcher, items, key)
     watcher.rolling.rows[id(row)] = row, items
     return row
+
+
+def _ragged_row(watcher: Watcher, rows: Any, key: Tracer) -> Any:
+    """For lists or arrays whose lengths differ. One flat list or array has all of their items."""
+    kinds = set(map(type, rows))
+    if kinds == {Tracer}:
+        return _ragged_array(rows, key)
+    if kinds not in ({list}, {tuple}) or len(set(map(len, rows))) < 2:
+        return None
+    watcher.rolling.refuse_if_short()
+    forms.keep_unchanged(watcher, rows if kinds == {list} else (), None)
+    at, lengths = lists.position(key, constant(len(rows))), list(map(len, rows))
+    start, length = (looked_up(x, at, INDEX) for x in ([0, *itertools.accumulate(lengths)], lengths))
+    if length.fill is None:
+        watcher.trace.ranges[length] = min(lengths), max(lengths)
+    return Part(watcher, _flat(rows), start, length, *kinds)
+
+
+def _ragged_array(rows: Sequence[Tracer], key: Tracer) -> Tracer | None:
+    if not all(x.ndim and not varies(x.shape) for x in rows) or len({x.shape for x in rows}) < 2:
+        return None
+    if len({(x.shape[1:], x.dtype) for x in rows}) > 1 or not SHORT < len(rows) <= _MOST_JOINED:
+        return None
+    at, lengths = lists.position(key, constant(len(rows))), [len(x) for x in rows]
+    ends = [0, *itertools.accumulate(lengths)]
+    start, stop = (wrap(looked_up(x, at, INDEX), Kind.NUMBER) for x in (ends[:-1], ends[1:]))
+    whole: Any = np.concatenate(rows)
+    whole.cell.on_write = lists.refuse_write
+    for row in rows:
+        whole.cell.pair_with(row.cell, None)
+    return whole[start:stop]
+
+
+def sliced(watcher: Watcher, items: Any, key: slice) -> Any:
+    """`items[key]`, for ends that differ between steps."""
+    if not items or key.step is not None:
+        return items[key]
+    positions: Any = lift(np.arange(len(items)))[key]  # type: ignore[index]
+    (length,) = positions.shape
+    if type(length) is int and length <= _NARROW * 4:
+        return type(items)(
+            picked(watcher, items, wrap(positions[k].atom, Kind.NUMBER)) for k in range(length)
+        )
+    start = lift(key.start if key.start is not None else 0).atom
+    start = ops.cast(ops.where(start < 0, table.maximum(start + len(items), 0), start), INDEX)
+    return Part(watcher, list(items), start, lift(canonical(length)).atom, type(items))
+
+
+class Part(StandIn):
+    """Some neighbouring items of a list. It can be read, an item at a time."""
+
+    def __init__(self, watcher: Watcher, items: list[Any], start: Atom, length: Atom, kind: type) -> None:
+        self._watcher, self._items, self._start, self._length = watcher, items, start, length
+        self.plain_type = kind
+
+    def size(self) -> Any:
+        return canonical(wrap(self._length, Kind.NUMBER))
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is slice:
+            self._refuse()
+        place = self._start + lists.position(key, self._length)
+        return picked(self._watcher, self._items, wrap(place, Kind.NUMBER))
+
+    def __iter__(self) -> Any:
+        return sequences.Walk(self._watcher, _Along(self))
 
 
 def refuse_write(watcher: Watcher, row: list[Any], value: Any) -> None:
@@ -107,11 +194,11 @@ class TableRow(StandIn):
 
 @dataclass(eq=False)
 class _Along(sequences.Sequence):
-    row: TableRow
+    row: TableRow | Part
 
     @property
     def length(self) -> Atom:
-        return constant(self.row.size())
+        return lift(self.row.size()).atom
 
     def item(self, watcher: Watcher, step: Atom) -> Any:
         return self.row[wrap(step, Kind.NUMBER)]

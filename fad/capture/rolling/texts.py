@@ -28,6 +28,7 @@ def token(rolling: Rolling, show: Callable[..., str], values: Sequence[Tracer]) 
     if (inner := scope()) is None:
         return None
     show(*(x.blank() for x in values))  # for its errors
+    inner.has_texts = True
     inner.unshown.add(len(rolling.texts))
     rolling.texts.append((show, [wrap(x.atom, x.kind) for x in values]))
     return f"{_OPEN}{len(rolling.texts) - 1}{_CLOSE}"
@@ -50,6 +51,9 @@ def formatted(rolling: Rolling, template: str, given: Any) -> str | None:
 def refuse_reading(value: Any) -> None:
     if type(value) is str and _OPEN in value:
         raise UnsupportedError("a text that is made of a traced value is looked into.")
+    if type(value) in (tuple, list, set, dict) and any(around.has_texts for around in scopes()):
+        for item in value:
+            refuse_reading(item)
 
 
 def taken_apart(rolling: Rolling, text: str) -> tuple[Callable[[Iterator[Any]], str], list[Tracer]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from fad.capture.rolling import forms
 from fad.capture.rolling.heap import Contents, Place, Snapshot, refill
 from fad.capture.rolling.managers import unwind
-from fad.capture.rolling.state import Mismatch, Outgrown, Scope
+from fad.capture.rolling.state import Early, Mismatch, Outgrown, Scope
 from fad.capture.state.kinds import MISSING, describe
 from fad.errors import RollingError, Source, UnsupportedError, logging_refusals
 from fad.tape import building
@@ -120,6 +121,8 @@ class Trial:
                 with self.resumed():
                     form = forms.generalised(self.watcher, holder[-1])
                 raise Outgrown(holder, form, len(new) - len(old))
+            elif type(holder) is collections.deque and len(old) < len(new):
+                raise Early("it lengthens a deque.", (holder.maxlen or len(old)) - len(old))
             else:
                 raise Mismatch(f"it adds items to a {type(holder).__name__}, or takes some away.")
         return found

@@ -118,6 +118,18 @@ def _freeze(function: types.FunctionType, results: list[Any], may_compile: bool)
     return Frozen(twin, doubtful, list(results) if doubtful else [])
 
 
+def of_stencil(stencil: Any) -> types.FunctionType:
+    """The kernel, which numba has read when it was decorated."""
+    function = stencil.kernel_ir.func_id.func
+    twin = _freeze(function, [types.SimpleNamespace(type_annotation=stencil.kernel_ir)], False)
+    if twin.doubtful:
+        raise UnsupportedError(
+            f"the stencil {function.__name__} reads {', '.join(twin.doubtful)}, of which numba may keep an older copy.",
+            "Pass it as an argument, and name it in `standard_indexing`.",
+        )
+    return twin.function
+
+
 def _signature(dispatcher: Any, args: tuple[Any, ...]) -> Any:
     """The compiled signature that numba would pick for arguments like these, if there is one."""
 

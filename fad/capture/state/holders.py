@@ -14,6 +14,7 @@ from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from fad.capture.bytecode.rewrite import Site
+from fad.capture.rolling import texts
 from fad.capture.rolling.state import scope
 from fad.capture.state.kinds import (
     MISSING,
@@ -70,6 +71,9 @@ class Holder:
 
     def get_or(self, key: Any, default: Any = None) -> Any:
         """`dict.get`."""
+        texts.refuse_reading(key)
+        if type(key) is Tracer and key.atom.depth > 0:
+            return self.watcher.callee(self.whole().get)(key, default)
         found = self.get(key.assumed("a key") if type(key) is Tracer else key)
         return default if found is MISSING else self.watcher.materialised(found)
 

@@ -40,6 +40,7 @@ class Watcher:
     hooked: Callable[[Any], Any]
     instantiate: Callable[..., Any]
     picked: Callable[[Any, Any], Any]
+    walk: Callable[[list[Any]], Any]
     append_later: Callable[..., None]
 
     def __init__(self, inputs: Inputs, rolling: Rolling) -> None:

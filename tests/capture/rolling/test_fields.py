@@ -7,12 +7,10 @@ import fad
 from bench.workloads.fields import PROGRAMS
 from tests.support.cuda import case
 
-ALWAYS = {"truss", "roads", "neuron", "warehouse"}
+ALWAYS = {"truss", "roads", "neuron", "warehouse", "folding"}
 
 
-@pytest.mark.parametrize(
-    "name", [case(name, always=name in ALWAYS) for name in PROGRAMS if name != "folding"]
-)
+@pytest.mark.parametrize("name", [case(name, always=name in ALWAYS) for name in PROGRAMS])
 def test_value_and_gradient(name):
     f, x, *data = PROGRAMS[name](0.25)
     direction, step = np.random.default_rng(1).normal(size=x.shape), 1e-7

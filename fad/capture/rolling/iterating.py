@@ -1,0 +1,132 @@
+"""Sends the builtins that go through many items, or that test traced values, to their versions in `inlined`."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from fad.capture.rolling import inlined, sequences
+from fad.capture.rolling.generators import is_fresh
+from fad.capture.rolling.lists import StandIn
+from fad.capture.rolling.sequences import Span
+from fad.capture.rolling.state import scope
+from fad.capture.rolling.stepping import SHORT
+from fad.capture.state.kinds import MISSING
+from fad.capture.state.watcher import Watcher
+from fad.trace.lifting import has_tracer
+from fad.trace.tracer import Tracer
+
+_VERSIONS: dict[int, Callable[..., Any]] = {}  # each gives a function of `inlined` and its arguments, or None
+
+
+def _version(*functions: Any) -> Callable[[Any], Any]:
+    def register(version: Any) -> Any:
+        _VERSIONS.update({id(function): functools.partial(version, function) for function in functions})
+        return version
+
+    return register
+
+
+def call(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> Any:
+    """MISSING if the builtin itself is to run, as it is for any arguments that it would reject."""
+    is_index = getattr(function, "__name__", "") == "index" and type(getattr(function, "__self__", 0)) in (
+        list,
+        tuple,
+    )
+    if is_index and scope() and len(args) == 1 and not kwargs and has_tracer([args[0], *function.__self__]):
+        return inlined.call(watcher, inlined.index, function.__self__, args[0])
+    version = _VERSIONS.get(id(function))
+    found = version and version(args, kwargs)
+    return inlined.call(watcher, *found) if found else MISSING
+
+
+def is_long(items: Any) -> bool:
+    """Whether a loop over these may be worth rolling."""
+    if is_fresh(items) or type(items) is Span:
+        return True
+    if type(items) is Tracer and not items.shape:
+        return False
+    sequence = sequences.of_collection(items) or sequences.described(items, [])
+    return sequence is not None and (sequence.length.fill is None or sequence.length.fill > SHORT)
+
+
+@_version(map, filter, itertools.starmap, itertools.takewhile)
+def _applying(function: Any, args: Any, kwargs: Any) -> Any:
+    if kwargs or len(args) < 2 or not callable(args[0]) or not all(map(is_long, args[1:])):
+        return None
+    if len(args) > 2:
+        return (inlined.mapped_together, args[0], args[1:]) if function is map else None
+    versions: Any = {map: inlined.mapped, filter: inlined.filtered, itertools.starmap: inlined.starred}
+    return versions.get(function, inlined.taken_while), *args
+
+
+@_version(enumerate)
+def _enumerate(_: Any, args: Any, kwargs: Any) -> Any:
+    given = (*args, *kwargs.values(), 0)
+    is_usual = args and len(given) <= 3 and kwargs.keys() <= {"start"} and type(given[1]) is int
+    return (inlined.numbered, *given[:2]) if is_usual and is_fresh(args[0]) else None
+
+
+@_version(itertools.islice)
+def _islice(_: Any, args: Any, kwargs: Any) -> Any:
+    is_usual = 2 <= len(args) <= 4 and all(x is None or (type(x) is int and x >= 0) for x in args[1:])
+    if kwargs or not is_usual or not is_long(args[0]):
+        return None
+    ends = slice(*args[1:])
+    start, step = ends.start or 0, 1 if ends.step is None else ends.step
+    is_short = ends.stop is not None and ends.stop - start <= SHORT
+    return None if is_short or not step else (inlined.sliced, args[0], start, ends.stop, step)
+
+
+@_version(itertools.chain)
+def _chain(_: Any, args: Any, kwargs: Any) -> Any:
+    return (inlined.chained, args) if not kwargs and any(map(is_long, args)) else None
+
+
+@_version(itertools.accumulate)
+def _accumulate(_: Any, args: Any, kwargs: Any) -> Any:
+    if (
+        not 0 < len(args) <= 2 - ("func" in kwargs)
+        or kwargs.keys() - {"func", "initial"}
+        or not is_long(args[0])
+    ):
+        return None
+    function, start = args[1] if args[1:] else kwargs.get("func"), kwargs.get("initial")
+    return (
+        inlined.accumulated,
+        args[0],
+        operator.add if function is None else function,
+        start,
+        start is not None,
+    )
+
+
+@_version(functools.reduce)
+def _reduce(_: Any, args: Any, kwargs: Any) -> Any:
+    if kwargs or len(args) not in (2, 3) or not is_long(args[1]):
+        return None
+    return inlined.reduced, *args[:2], args[-1] if args[2:] else None, len(args) == 3
+
+
+@_version(min, max)
+def _extreme(function: Any, args: Any, kwargs: Any) -> Any:
+    items = args[0] if len(args) == 1 else args
+    if kwargs.keys() != {"key"} or kwargs["key"] is None or type(items) not in (list, tuple) or not items:
+        return None
+    return (inlined.best, items, kwargs["key"], function is min) if scope() else None
+
+
+@_version(bisect.bisect_left, bisect.bisect_right)
+def _bisect(function: Any, args: Any, kwargs: Any) -> Any:
+    if (
+        kwargs
+        or len(args) != 2
+        or not scope()
+        or not issubclass(type(args[0]), list | tuple | Tracer | StandIn)
+    ):
+        return None
+    return inlined.bisected, *args, function is bisect.bisect_left
