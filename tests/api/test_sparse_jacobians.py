@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings("error::fad.PerformanceWarning")
 
 X = np.random.default_rng(0).uniform(0.5, 1.5, 12)
 EDGES, MASK = np.array([[0, 3], [3, 7], [7, 0], [5, 11]]), np.arange(16) % 4 > 0
+LINKS = np.stack([np.arange(220), (7 * np.arange(220) + 1) % 240], 1)
 MATRIX = sparse.random_array((9, 12), density=0.2, rng=0).tocsr()
 
 
@@ -103,6 +104,49 @@ def test_the_pattern_holds_at_other_points(f):
         agree(jacobian(x).toarray(), by_differences(f, x), 1e-8)
 
 
+def by_pixels(x):
+    u, r = x.reshape(15, 16), np.zeros((15, 16))
+    for i in range(15):
+        for j in range(16):
+            if i == 0 or j == 15:
+                r[i, j] = u[i, j] ** 2
+            else:
+                r[i, j] += u[i - 1, j] * u[i, j + 1]
+    return r.ravel()
+
+
+def by_links(x):
+    r, total = np.zeros(240), 0.0
+    for k, link in enumerate(LINKS):
+        r[link] -= np.sin(x[link[::-1]])
+        total += x[k // 20] ** 2
+    return np.append(r, total)
+
+
+def by_recurrence(x):
+    r = x * x
+    for i in range(3, 240):
+        r[i] += 0.9 * r[i - 3] * (i % 30 > 2)
+    return r
+
+
+def through_a_buffer(x):
+    r, buffer = np.zeros(240), np.zeros(2)
+    for i in range(239):
+        buffer[:1], buffer[1] = x[i], x[i + 1]
+        r[i] = buffer[0] * buffer[1]
+    return r
+
+
+@pytest.mark.parametrize("f", [by_pixels, by_links, by_recurrence, through_a_buffer])
+def test_the_pattern_of_a_long_loop(f):
+    x = np.linspace(0.5, 1.5, 240)
+    expected = np.stack([f(x + 1e-6 * unit) - f(x - 1e-6 * unit) for unit in np.eye(240)], 1) / 2e-6
+    found = fad.jacobian(f, sparse=True, backend="numpy")(x)
+    agree(found.toarray(), expected, 1e-7)
+    assert found.nnz == np.count_nonzero(expected)
+
+
 def test_a_custom_rule_sets_the_pattern():
     agree(fad.jacobian(swapped_rule, sparse=True, backend="numpy")(X).toarray(), np.eye(12)[::-1], 0)
 
@@ -131,10 +175,10 @@ def rosenbrock_by_terms(x):
 
 @pytest.mark.parametrize("f", [optimize.rosen, rosenbrock_by_terms])
 def test_a_hessian(f):
-    x = np.linspace(0.5, 1.5, 100)
+    x = np.linspace(0.5, 1.5, 210)
     found = fad.hessian(f, sparse=True, backend="numpy")(x)
     agree(found.toarray(), optimize.rosen_hess(x), 1e-13)
-    assert found.nnz == 298
+    assert found.nnz == 628
 
 
 def test_an_arrow_takes_two_colours():

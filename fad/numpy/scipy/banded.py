@@ -14,7 +14,7 @@ from fad.numpy.scipy.objects import fixed, operand, refuse
 from fad.numpy.scipy.systems import LastFactor, check_sides, floating, solve_band
 from fad.ops.movement import StopGradient
 from fad.tape import BOOL, Atom, Type, emit
-from fad.trace.lifting import Array
+from fad.trace.lifting import Array, atom, wrap
 from fad.trace.trace import require
 from fad.transforms.control.callback import Callback
 from fad.transforms.control.linear_solve import NO_RULE
@@ -102,3 +102,36 @@ def cho_solve_banded(
     band, width = _lower_form(given, cb_and_lower[1]), len(given) - 1
     above = np.stack([np.roll(band[k], k).conj() for k in range(width, -1, -1)])
     return solve_band(0, width, above, solve_band(width, 0, band, right))
+
+
+@implements(scipy.linalg.cholesky_banded, ordered=False, takes_complex=True)
+def cholesky_banded(
+    ab: Array, overwrite_ab: bool = False, lower: bool = False, check_finite: bool = True
+) -> Array:
+    """A window of the matrix moves down its diagonal. Each step eliminates its first column, and takes in a row."""
+    given = operand(ab)
+    given = _operands("cholesky_banded", given, np.zeros(given.shape[-1:]), check_finite)[0]
+    given, (height, n) = given.astype(floating(given.dtype)), given.shape
+    is_used = np.add.outer(np.arange(height), np.arange(n)) < n
+    # It starts and ends in a unit matrix. The rows of `incoming` are the parts of the matrix's rows up to the diagonal.
+    band = np.where(is_used, _lower_form(given, lower), 0)
+    unit = np.eye(height, 1, dtype=given.dtype).repeat(height, 1)
+    wide = np.concatenate([unit, np.concatenate([band[:1].real, band[1:]]), unit], 1)
+    incoming = np.stack([wide[k, height - k : n + 2 * height - k] for k in range(height - 1, -1, -1)], 1)
+
+    def step(carry: list[Atom], row: list[Atom]) -> tuple[list[Atom], list[Atom]]:
+        window: Any = wrap(carry[0])
+        column = window[:, 0] / np.sqrt(window[0, 0].real)
+        rest = np.pad(window[1:, 1:] - np.outer(column[1:], column[1:].conj()), [(0, 0), (0, 1)])
+        return [atom(np.concatenate([rest, operand(wrap(row[0]))[None]]))], [
+            column.atom,
+            window[0, 0].real.atom,
+        ]
+
+    columns, pivots = loop(step, [atom(np.eye(height, dtype=given.dtype))], [incoming.atom], n + height)[1]
+    require(~(pivots <= 0), lambda _: LinAlgError("a leading minor is not positive definite."))
+    factor = operand(wrap(columns))[height:].T
+    if lower:
+        return np.where(is_used, factor, given)
+    turned = np.stack([np.roll(factor[k], k).conj() for k in range(height - 1, -1, -1)])
+    return np.where(is_used[::-1, ::-1], turned, given)

@@ -151,7 +151,10 @@ def _normalised(b: Any, a: Any) -> tuple[Any, Any]:
 
 @form(signal.lfilter)
 def lfilter(b: Any, a: Any, x: Any, axis: Any = -1, zi: Any = None) -> Any:
-    b, a, x, *given = _inexact(b, a, x, *([] if zi is None else [zi]))
+    b, a, x, *given = _alike(b, a, x, *([] if zi is None else [zi]))
+    if x.dtype.kind not in "fc":  # which some versions refuse
+        signal.lfilter(*(np.ones(min(y.size, 2), x.dtype) for y in (b, a, x)))
+    b, a, x, *given = _inexact(b, a, x, *given)
     (b, a), axis = _normalised(b, a), axis_number(axis, x.ndim)
     shape = (*x.shape[:axis], max(len(a), len(b)) - 1, *x.shape[axis + 1 :])
     if given and (given[0].ndim != x.ndim or given[0].shape[axis] != shape[axis]):

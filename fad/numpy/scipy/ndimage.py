@@ -178,7 +178,12 @@ _image_form(ndimage.gaussian_filter1d)(lambda x, axis, **rest: gaussian_filter(x
 @_image_form(ndimage.uniform_filter)
 def uniform_filter(x: Any, size: Any, mode: Any, cval: Any, origin: Any, axes: Any) -> Any:
     for axis, n, edge, shift in _by_axis(x, axes, size, mode, origin):
-        x = _along(x, np.ones(int(n)), axis, edge, cval, shift) / int(n) if n > 1 else x
+        if n > 1:
+            # SciPy keeps a running sum, which stays NaN once a NaN or an infinity has passed through it.
+            oldest = _slide(x, operand(np.eye(int(n))[0]), [axis], [shift], edge, cval, skips_zeros=True)
+            spoilt = np.cumsum(0 * operand(wrap(StopGradient()(oldest.atom))), axis)
+            spoilt = padded(spoilt, [(1, -1) if d == axis else (0, 0) for d in range(x.ndim)], "constant")
+            x = _along(x, np.ones(int(n)), axis, edge, cval, shift) / int(n) + spoilt
     return x
 
 

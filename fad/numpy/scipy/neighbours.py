@@ -12,11 +12,12 @@ from scipy import spatial
 from fad.errors import ShapeError, UnsupportedAttributeError
 from fad.numpy.protocol.core import as_array
 from fad.numpy.protocol.operators import StandIn
-from fad.numpy.scipy.objects import doubles, fixed, form, methods
+from fad.numpy.scipy.objects import doubles, fixed, form, methods, refuse
 from fad.numpy.scipy.systems import LastFactor
 from fad.ops.movement import StopGradient
 from fad.tape import FLOAT, INDEX, Type, emit
 from fad.trace.lifting import atom, wrap
+from fad.trace.trace import this_trace
 from fad.trace.tracer import Kind, Tracer
 from fad.transforms.control.callback import Callback
 from fad.transforms.control.linear_solve import NO_RULE
@@ -90,14 +91,17 @@ class Tree(StandIn):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.plain_type, name):
             raise AttributeError(f"{self.plain_type.__name__!r} object has no attribute {name!r}")
-        if name not in _LISTS:
-            raise UnsupportedAttributeError(
-                f"fad cannot trace {name} of a tree of traced points.", "It has .query."
-            )
-        return functools.partial(self._listed, name)
+        if name not in _LISTS and this_trace().carries_derivative(self.data.atom):
+            raise UnsupportedAttributeError(f"fad cannot differentiate {name} of a tree.", "It has .query.")
+        if callable(getattr(self.plain_type, name)):
+            return functools.partial(self._listed, name)
+        return getattr(self._plain(), name)
 
     def _listed(self, name: str, *args: Any, **options: Any) -> Any:
         """This needs the points while the function is traced, so it is traced again on every call."""
+        others = [x.data.atom for x in (*args, *options.values()) if type(x) is Tree]
+        if name not in _LISTS and any(map(this_trace().carries_derivative, others)):
+            refuse(f"{name} of a tree whose points are differentiated", "It has .query.")
         plain = lambda x: (
             x._plain() if type(x) is Tree else np.asarray(_stopped(x)) if type(x) is Tracer else x
         )

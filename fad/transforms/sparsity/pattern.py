@@ -32,6 +32,7 @@ from fad.transforms.control.loop import Scan
 from fad.transforms.control.nested import Wrapper, present, split
 from fad.transforms.control.stacks import Pop, Push
 from fad.transforms.control.trips import Trips
+from fad.transforms.sparsity.lanes import all_at_once
 from fad.transforms.sparsity.sets import Sets
 
 Marks = np.ndarray | None  # a set for each element, or None if all are empty
@@ -52,6 +53,7 @@ class _Analysis:
     def __init__(self, columns: int, most: int | None) -> None:
         self.sets = Sets(columns, most)
         self._slices: dict[tuple[Tape, Atom], tuple[Tape, list[Var]]] = {}
+        self._restated: dict[Equation, Tape | None] = {}
 
     def run(self, tape: Tape, inputs: Sequence[Marks], known: Known) -> list[Marks]:
         marks: dict[Atom, Marks] = dict(zip(tape.inputs, inputs, strict=True))
@@ -95,7 +97,12 @@ class _Analysis:
         asks = [functools.partial(known, x) for x in inputs]
         match op:
             case Scan():
-                return self._loop(op, marks, asks)
+                if equation not in self._restated:
+                    self._restated[equation] = all_at_once(op, [x.type for x in inputs])
+                if (tape := self._restated[equation]) is None:
+                    return self._loop(op, marks, asks)
+                asks[op.consts : op.consts + op.carries] = [lambda _: None] * op.carries  # type: ignore[list-item]
+                return self.run(tape, marks, self._inside(tape, asks))
             case Cond():
                 test = known(inputs[0], False)
                 tapes = op.subtapes if test is None else [op.yes if test else op.no]

@@ -90,7 +90,12 @@ def test_a_nan_spreads_as_in_scipy():
     def f(image, cross):
         wide = np.pad(cross, 2)
         each = [ndimage.convolve(image, k) for k in (cross, wide, 1e-17 * cross, np.eye(3))]
-        return [*each, ndimage.sobel(image), signal.convolve2d(image, np.eye(2))]
+        return [
+            *each,
+            ndimage.sobel(image),
+            ndimage.uniform_filter(image, 2),
+            signal.convolve2d(image, np.eye(2)),
+        ]
 
     image, cross = (
         np.where(IMAGE[3, 3] == IMAGE, np.nan, IMAGE),

@@ -168,6 +168,9 @@ CALLS = {
     "solve_banded": lambda x: linalg.solve_banded((2, 1), band(x), np.outer(x, VECTOR)),
     "tridiagonal": lambda x: linalg.solve_banded((1, 1), np.stack([x, x - 0.9, 3 * x]), x * x),
     "solveh_banded": lambda x: linalg.solveh_banded(band(x)[1:], x, lower=True) + linalg.solveh_banded(band(x)[:2], x),
+    "cholesky_banded": lambda x: np.vstack([linalg.cholesky_banded(band(x)[1:], lower=True), linalg.cholesky_banded(
+        np.stack([1j * x, x, x + 9])
+    )]),
     "cho_solve_banded": lambda x: linalg.cho_solve_banded((band(x)[:2], False), x),
 }  # fmt: skip
 THOROUGH = ("finite elements", "tridiagonal", "cg, operator", "eigenvectors")
@@ -285,6 +288,11 @@ def test_a_function_with_no_form_gives_its_value_and_refuses_a_derivative():
     g = lambda x: sla.spilu(skewed(x)).solve(x).sum()
     with pytest.raises(fad.UnsupportedError, match="spilu"):
         fad.grad(g, backend="numpy")(X)
+    h = lambda x: sla.splu(skewed(x)).U.diagonal().prod()
+    with pytest.warns(fad.PerformanceWarning, match=r"SuperLU\.U"):
+        agree(fad.jit(h, backend="numpy")(X), h(X), 1e-13)
+    with pytest.raises(fad.UnsupportedError, match=r"SuperLU\.U"):
+        fad.grad(h, backend="numpy")(X)
 
 
 def test_a_matrix_from_before_a_loop_cannot_change_inside_it():

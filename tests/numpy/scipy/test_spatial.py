@@ -91,6 +91,16 @@ def test_missing_neighbours_are_as_in_scipy():
         np.testing.assert_allclose(found, expected, strict=True)
 
 
+def test_any_other_method_gives_its_value_and_refuses_a_derivative():
+    f = lambda x: (
+        cKDTree(CLOUD * x[:3]).sparse_distance_matrix(cKDTree(CLOUD), 2.0, output_type="coo_matrix").sum()
+    )
+    with pytest.warns(fad.PerformanceWarning):
+        agree(fad.jit(f, backend="numpy")(X), f(X), 1e-14)
+    with pytest.raises(fad.UnsupportedError, match="sparse_distance_matrix"):
+        fad.grad(f, backend="numpy")(X)
+
+
 def test_lists_of_pairs_are_traced_on_every_call():
     def energy(x):
         points = CLOUD * x[:3]

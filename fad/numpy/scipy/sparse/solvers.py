@@ -16,6 +16,7 @@ from fad.numpy.arrays.matrix_class import plain_array
 from fad.numpy.protocol.operators import StandIn
 from fad.numpy.scipy.objects import (
     FORMS,
+    Access,
     fixed,
     form,
     methods,
@@ -41,7 +42,7 @@ from fad.numpy.scipy.systems import (
 from fad.ops.movement import StopGradient
 from fad.tape import Atom, Type, emit, full
 from fad.trace.lifting import wrap
-from fad.trace.trace import require
+from fad.trace.trace import require, this_trace
 from fad.transforms.control.cond import cond
 from fad.transforms.control.linear_solve import LinearSolve, System
 
@@ -135,8 +136,11 @@ def _with_factor(
 class Factors(StandIn):
     plain_type = linalg.SuperLU
 
-    def __init__(self, system: System, values: Atom, size: int, zero: Atom | None = None) -> None:
-        """`zero` refuses a derivative by the entries, for factors that are incomplete."""
+    def __init__(
+        self, system: System, values: Atom, size: int, plain: Callable[..., Any], zero: Atom | None = None
+    ) -> None:
+        """`plain` gives SciPy's object for some entries. `zero` refuses a derivative by those."""
+        self._plain = plain
         self._system, self._values, self.shape = system, wrap(values), (size, size)
         self._zero = zero and wrap(zero)
 
@@ -147,7 +151,13 @@ class Factors(StandIn):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.plain_type, name):
             raise AttributeError(f"'SuperLU' object has no attribute {name!r}")
-        raise UnsupportedAttributeError(f"fad cannot trace SuperLU.{name}.", "It has .solve and .shape.")
+        trace, source = this_trace(), self._values if self._zero is None else self._zero
+        if name in ("L", "U") and trace.carries_derivative(source.atom):
+            raise UnsupportedAttributeError(f"fad cannot differentiate SuperLU.{name}.", "It has .solve.")
+        entries = trace.peek(self._values.atom, f"SuperLU.{name}")
+        trace.only_this_call(f"it reads SuperLU.{name}")
+        found = getattr(self._plain(entries), name)
+        return Access.own(found) if is_sparse(found) else operand(found) if np.ndim(found) else found
 
 
 @form(linalg.splu)
@@ -171,7 +181,12 @@ def splu(
     system = _system("splu", pattern, values, **settings)
     status = emit(LinearSolve(system), values, full(Type((1, pattern.size), values.dtype), 0))[1]
     require(ops.table.equal(status, 0), lambda _: SingularError("Factor is exactly singular"))
-    return Factors(system, values, pattern.size)
+    drops_zeros, given = (
+        stored(plain_array(A)).match,
+        {name: fixed(x, "an option of splu") for name, x in settings.items()},
+    )
+    plain = lambda entries: linalg.splu(Compressor(pattern)(entries, drops_zeros), **given)
+    return Factors(system, values, pattern.size, plain)
 
 
 @form(linalg.spilu)
@@ -189,7 +204,7 @@ def spilu(A: Any, *args: Any, **options: Any) -> Factors:
     solve = lambda is_transposed, entries, b: (factor(entries).solve(b.T, "NT"[is_transposed]).T, 0)
     what = "fad cannot differentiate the factors of spilu by the matrix."
     zero = underivable(values, what, "Use them as the `M` of an iterative solver, or use splu.")
-    return Factors(System("spilu", None, solve), StopGradient()(values), pattern.size, zero)
+    return Factors(System("spilu", None, solve), StopGradient()(values), pattern.size, factor, zero)
 
 
 @form(linalg.factorized)
