@@ -26,7 +26,8 @@ from fad.loops.statements import (
 STACK_BYTES = 16 * 1024  # the largest buffer that one iteration of a kernel keeps on the stack
 _REGISTER_BYTES = 256  # smaller buffers are left to the compiler, which holds them in registers if it can
 _SECTION_LENGTH = 96  # statements
-_LINE = 64
+_LINE, _PAGE = 64, 4096
+_STAGGER, _STAGGERED_BYTES = 5 * _LINE, 8 * _PAGE
 GROWING_SLOT = 16  # a growing buffer's address and capacity
 
 
@@ -130,11 +131,15 @@ def plan(program: Program) -> Program:
     body = map_leaves(program.body, lambda statement, _: [_off_the_threads_stacks(statement)])
     body = (_assign_stack(Loop(Axis.fresh(1), _in_sections(body), Order.SECTION)),)
     private = set(private_buffers(body))
-    return placed(Program(program.arguments, body), private)
+    return placed(Program(program.arguments, body), private, _STAGGER)
 
 
-def placed(program: Program, private: Collection[Buffer]) -> Program:
-    """Gives an offset to each scratch buffer but the `private` ones."""
+def placed(program: Program, private: Collection[Buffer], stagger: int = 0) -> Program:
+    """Gives an offset to each scratch buffer but the `private` ones.
+
+    A gap of `stagger` bytes follows one of many whole pages. The same element of each such array
+    would otherwise fall into the same set of the caches, and a kernel over a dozen would evict its own lines.
+    """
     body = program.body
     spans = {
         b: span for b, span in _lifetimes(body).items() if b.role is not Role.ARGUMENT and b not in private
@@ -152,6 +157,7 @@ def placed(program: Program, private: Collection[Buffer]) -> Program:
         while expiring and expiring[0][0] < spans[buffer][0]:
             used.remove(heapq.heappop(expiring)[1])
         size, start = buffer.nbytes + -buffer.nbytes % _LINE, floor
+        size += stagger * (size >= _STAGGERED_BYTES and size % _PAGE == 0)
         for begin, end in used:
             if begin - start >= size:
                 break

@@ -93,7 +93,7 @@ def _over(axis: Axis, store: Store) -> Loop | Store:
 
 
 def threaded_product(call: Call) -> Block:
-    """A matrix product, cut into blocks of rows or columns."""
+    """A matrix product, cut into blocks of rows, of columns or of both."""
     (a, b), (c,) = call.inputs, call.outputs
     if a.shape[1] >= 16 * max(c.shape) and max(c.shape) < 4 * _PRODUCT_CHUNK_SIDE:
         return _product_by_depth(call)
@@ -109,30 +109,36 @@ def threaded_product(call: Call) -> Block:
     if count == 1 or not is_own:
         return (call,)
     routine = dataclasses.replace(call.routine, by_library=False)
-    length = ceil_div(extent, count)
+    strips = 1 if side or call.limits else _strips(extent, c.shape[1], count)
+    length, breadth = ceil_div(extent, count // strips), c.shape[1 - side] // strips
     length += -length % 16
-    chunk = Axis.fresh(ceil_div(extent, length))
+    chunk = Axis.fresh(ceil_div(extent, length) * strips)
+    first, beside = Index.of(chunk) // strips * length, Index.of(chunk) % strips * breadth
 
     def block(size: int) -> Block:
-        def cut(region: Region) -> Region:
-            shape = (region.shape[0], size) if side else (size, region.shape[1])
-            return region._replace(
-                start=region.start + Index.of(chunk) * (length * region.strides[side]), shape=shape
-            )
-
-        inputs = (a, cut(b)) if side else (cut(a), b)
+        (top, height), (left, width) = [(first, size), (beside, breadth)][:: -1 if side else 1]
+        rows = lambda x: x._replace(start=x.start + top * x.strides[0], shape=(height, x.shape[1]))
+        columns = lambda x: x._replace(start=x.start + left * x.strides[1], shape=(x.shape[0], width))
         return (
             dataclasses.replace(
                 call,
                 routine=routine,
-                inputs=inputs,
-                outputs=(cut(c),),
-                work=call.work * size // extent,
-                limits=_limits_from(call, 2 * side, Index.of(chunk) * length),
+                inputs=(rows(a), columns(b)),
+                outputs=(rows(columns(c)),),
+                work=call.work * size // extent // strips,
+                limits=_limits_from(call, 2 * side, first),
             ),
         )
 
-    return (_in_chunks(chunk, length, extent, block),)
+    return (_in_chunks(chunk, length, extent, block, strips),)
+
+
+def _strips(rows: int, columns: int, count: int) -> int:
+    """Into how many equal parts to cut the columns too, since each block of rows packs its columns again."""
+    strips = 1
+    while columns % (32 * strips) == 0 and columns * count > 2 * rows * strips**2:
+        strips *= 2
+    return strips
 
 
 def _limits_from(call: Call, axis: int, start: Index) -> tuple[Index | None, ...]:
@@ -177,9 +183,9 @@ def _product_by_depth(call: Call) -> Block:
     return (_in_chunks(chunk, length, depth, block), *start, total)
 
 
-def _in_chunks(chunk: Axis, length: int, extent: int, block: Callable[[int], Block]) -> Loop:
-    """`block(size)` for each chunk, of which the last may be shorter."""
+def _in_chunks(chunk: Axis, length: int, extent: int, block: Callable[[int], Block], last: int = 1) -> Loop:
+    """`block(size)` for each chunk, of which the `last` may be shorter."""
     body = block(length)
     if extent % length:
-        body = (If(inside(Index.of(chunk), chunk.extent - 1), body, block(extent % length)),)
+        body = (If(inside(Index.of(chunk), chunk.extent - last), body, block(extent % length)),)
     return Loop(chunk, body, Order.THREADS)

@@ -68,7 +68,7 @@ def test_a_long_float32_sum_is_accurate():
     assert fad.jit(np.sum)(x) == pytest.approx(3_000_000 * float(x[0]), rel=1e-6)
 
 
-@pytest.mark.parametrize("shape", [(300, 70, 410), (21, 30_011, 7), (1100, 1000, 1000)])
+@pytest.mark.parametrize("shape", [(300, 70, 410), (21, 30_011, 7), (1100, 1030, 1030)])
 def test_large_products(shape):
     m, k, n = shape
     random = np.random.default_rng(0)
@@ -119,3 +119,11 @@ def test_a_sum_is_read_in_a_threaded_chunk_of_one_iteration():
     slope[0], slope[1, 2, 0] = np.cos(x[0]) * y, 1
     with low_thresholds(), fad.options(disk_cache=False):
         np.testing.assert_allclose(fad.jit(f)(x, y), np.sin(slope) * np.cos(slope) + np.tanh(slope))
+
+
+def test_a_product_that_is_cut_both_ways():
+    (m, k, n), rng = (1030, 40, 512), np.random.default_rng(0)
+    a, b, c = (rng.integers(-4, 5, sides).astype(np.float32) for sides in ((k, m), (k, n), (m, n)))
+    f = fad.jit(lambda a, b, c: c + a.T @ b)
+    assert "//" in str(fad.explain(f, a, b, c).kernels[0])
+    np.testing.assert_array_equal(f(a, b, c), c + a.T @ b)

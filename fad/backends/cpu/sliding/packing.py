@@ -5,7 +5,7 @@ from __future__ import annotations
 from llvmlite import ir
 
 from fad.backends import llvm
-from fad.backends.cpu import simd
+from fad.backends.cpu import jit, simd
 from fad.backends.cpu.gemm.matrix import load_first, store_first
 from fad.backends.cpu.sliding.units import Piece
 from fad.backends.cpu.sliding.writer import Writer, unravel
@@ -115,6 +115,11 @@ def unpack(
 def _interleave(w: Writer, plan: Plan, values: ir.Value, row: ir.Value, phase: Index) -> None:
     """Puts `values` a stride apart in a row of x."""
     b, stride = w.b, plan.op.columns.stride
+    if jit.target().vector_bytes < 64:  # AVX2's masked store is very slow on AMD
+        for k in w.range(0, (plan.op.columns.size + stride - 1 - phase) // stride):
+            value, place = b.load(w.at(values, k)), w.at(row, k * stride + phase)
+            b.store(b.fadd(b.load(place), value) if plan.op.adds else value, place)
+        return
     count = per_vector(w.lanes, stride)
     lanes = range(w.lanes if count > 1 else 1)
     is_own = w.fixed([lane % stride == 0 and lane < count * stride for lane in lanes])
