@@ -167,6 +167,8 @@ def apply(name: str, dtype: np.dtype, *operands: Expr, weight: int = 1) -> Expr:
         case "bitwise_or", (Literal(number=known) as first, other) | (other, Literal(number=known) as first):
             if dtype == BOOL:
                 return first if known else other
+        case "negative", (Position() as only,):
+            return apply("subtract", INDEX, literal(0, INDEX), only)
         case "invert", (Literal(number=known),) if dtype == BOOL:
             return literal(not known, BOOL)
         case "where", (Apply(name="less", operands=test), Position() as yes, Position() as no):
@@ -263,6 +265,10 @@ def as_index(expr: Expr) -> Index:
         case Apply(name="add", operands=(a, b)) if a.axes != b.axes:
             return as_index(a) + as_index(b)
     return Index.of(Computed(expr))
+
+
+def at_most(index: Index, bound: int) -> Index:
+    return as_index(apply("minimum", INDEX, position(index), literal(bound, INDEX)))
 
 
 Relocation = Callable[[Buffer, Index], tuple[Buffer, Index]]

@@ -9,7 +9,7 @@ import collections
 import dataclasses
 from collections.abc import Collection, Iterator
 
-from fad.loops.exprs import Apply, Buffer, Expr, Literal, Load, Rewriter, all_of, apply, literal, load
+from fad.loops.exprs import Buffer, Literal, Rewriter, literal, load
 from fad.loops.index import ZERO, Axis, Index
 from fad.loops.statements import (
     Block,
@@ -29,19 +29,24 @@ from fad.loops.statements import (
     work,
 )
 from fad.ops.contract import Matmul
-from fad.schedule.dependence import shared_sums, suits_lanes
+from fad.schedule.dependence import shared_sums
+from fad.schedule.distribution import distributed
+from fad.schedule.lanes import accumulating, ascending, masked, may_use_lanes
 from fad.schedule.nests import buffer_users, own_buffers, with_own_copies
 from fad.schedule.overlap import when_apart, with_sums_apart
 from fad.schedule.threads import THREADED_WORK, likely_work, may_thread
 from fad.tape import BOOL, DYNAMIC
 
 _LEAST_STEPS = 8
-_MOST_MASKED_WORK = 150  # in the arms of a branch that all lanes run
 _STRETCH_WORK = 2**27  # a longer loop runs in stretches, between which it can be interrupted
 
 
 def promoted(program: Block) -> Block:
     return _Promotion(buffer_users(program)).block(program, ())
+
+
+def _flag() -> Buffer:
+    return Buffer(1, BOOL, "whether the checks of a loop hold")
 
 
 def _is_steps(statement: Statement) -> bool:
@@ -59,7 +64,7 @@ class _Promotion:
                 self._nest(statement, outer) if isinstance(statement, Loop) and _is_steps(statement) else None
             )
             if nest is None and isinstance(statement, Loop) and _is_steps(statement):
-                nest = self._if_apart(statement)
+                nest = self._partly(statement)
             if nest is None and statement.is_control:
                 within = (*outer, statement.axis) if isinstance(statement, Loop) else outer
                 statement = with_blocks(statement, [self.block(inner, within) for inner in statement.blocks])
@@ -89,30 +94,32 @@ class _Promotion:
             return nest and (Loop(stretch, nest, Order.STEPS, count),)
         return self._checked(loop, outer, not is_long)
 
-    def _if_apart(self, loop: Loop) -> Block | None:
-        """An innermost loop in lanes where its accesses prove to keep apart, and else as it is."""
-        body = tuple(_masked(loop.body, None))
-        if loop.axis.extent < 2 * _LEAST_STEPS or loop.test or not all(isinstance(s, Store) for s in body):
+    def _partly(self, loop: Loop) -> Block | None:
+        """An innermost loop in lanes whenever its accesses keep apart, or else but for its recurrences."""
+        body = tuple(accumulating(s) if isinstance(s, Store) else s for s in masked(loop.body, None))
+        if (
+            loop.axis.extent < 2 * _LEAST_STEPS
+            or loop.test
+            or not all(isinstance(s, Store | Require) for s in body)
+        ):
             return None
         own = own_buffers(loop, self.users)
-        flat = Loop(loop.axis, tuple(map(_accumulating, body)), Order.ANY, loop.limit, private=own)  # type: ignore[arg-type]
-        test = None if work([flat]) > 8 * _STRETCH_WORK else when_apart(flat)
-        if test is None:
-            return None
-        fast = with_sums_apart(_ascending(with_own_copies(flat, own)))
-        if not all(_suits_lanes(s) for s in fast if isinstance(s, Loop)):
-            return None
-        return fast if isinstance(test, Literal) else (If(test, fast, (loop,)),)
+        flat = Loop(loop.axis, body, Order.ANY, loop.limit, private=own)
+        if flat.is_innermost and work([flat]) <= 8 * _STRETCH_WORK and (test := when_apart(flat)):
+            fast = with_sums_apart(ascending(with_own_copies(flat, own)))
+            if all(may_use_lanes(s) for s in fast if isinstance(s, Loop)):
+                return fast if isinstance(test, Literal) else (If(test, fast, (loop,)),)
+        return distributed(flat, own, _flag(), work(loop.body))
 
     def _checked(self, loop: Loop, outer: tuple[Axis, ...], may_use_threads: bool) -> Block | None:
         """The nest, with what raises its errors, if it is legal and pays."""
-        holds = Buffer(1, BOOL, "whether the checks of a loop hold")
+        holds = _flag()
         nest = self._in_any_order(loop, outer, holds)
         if nest is None:
             return None
         is_regular = all(isinstance(s, Store) or (is_free(s) and not s.limit) for s in walk(nest.body))  # type: ignore[attr-defined]
         is_large = may_use_threads and likely_work(nest) >= THREADED_WORK and may_thread(nest, outer)
-        if not (is_large or (_suits_lanes(nest) if nest.is_innermost else is_regular and may_use_threads)):
+        if not (is_large or (may_use_lanes(nest) if nest.is_innermost else is_regular and may_use_threads)):
             return None
         if not loop.may_fail:
             return (nest,)
@@ -128,21 +135,21 @@ class _Promotion:
         nest = Loop(loop.axis, body, Order.ANY, loop.limit, private=tuple(b for b in own if b not in taken))
         if shared_sums(nest, outer) is None:
             return None
-        flat = dataclasses.replace(nest, body=tuple(_masked(body, None)))
-        return _ascending(flat if flat.is_innermost and _suits_lanes(flat) else nest)
+        flat = dataclasses.replace(nest, body=tuple(masked(body, None)))
+        return ascending(flat if flat.is_innermost and may_use_lanes(flat) else nest)
 
     def _inside(self, block: Block, outer: tuple[Axis, ...], holds: Buffer) -> Iterator[Statement]:
         """The statements as part of a kernel."""
         for statement in block:
             match statement:
                 case Store():
-                    yield _accumulating(statement)
+                    yield accumulating(statement)
                 case Require(test):
                     yield Store(holds, ZERO, test, "minimum")
                 case Loop(order=Order.STEPS):
                     is_long = statement.axis.extent >= _LEAST_STEPS and statement.test is None
                     nest = self._in_any_order(statement, outer, holds) if is_long else None
-                    if nest and nest.is_innermost and _suits_lanes(nest):
+                    if nest and nest.is_innermost and may_use_lanes(nest):
                         yield nest
                     else:
                         body = tuple(self._inside(statement.body, (*outer, statement.axis), holds))
@@ -163,59 +170,6 @@ def _prevents(statement: Statement) -> bool:
         case Call():
             return not isinstance(statement.routine, Matmul) or statement.work >= THREADED_WORK
     return isinstance(statement, Reserve)
-
-
-def _suits_lanes(loop: Loop) -> bool:
-    """A private buffer is then a few registers, so its elements must be known."""
-    return suits_lanes(loop) and all(
-        a.index and not a.index.terms for a in loop.accesses if a.buffer in loop.private
-    )
-
-
-def _ascending(loop: Loop) -> Loop:
-    """A reverse sweep goes down through memory, for which lanes would have to be shuffled. Now any order will do."""
-    count, strides = (
-        loop.limit or Index(loop.axis.extent),
-        (a.index and loop.stride(a.index) for a in loop.accesses),
-    )
-    may_stop_short = count.bounds[1] > loop.axis.extent and loop.axis.extent is not DYNAMIC
-    if sum((stride > 0) - (stride < 0) for stride in strides if stride) >= 0 or may_stop_short:
-        return loop
-    return dataclasses.replace(
-        loop, body=rewrite(loop.body, Rewriter({loop.axis: count - 1 - Index.of(loop.axis)}))
-    )
-
-
-def _accumulating(store: Store) -> Store:
-    """`x[i] = x[i] + term` as `x[i] += term`."""
-    value = store.value
-    if (
-        store.combine
-        or not isinstance(value, Apply)
-        or value.name not in ("add", "subtract", "maximum", "minimum")
-    ):
-        return store
-    for old, term in (value.operands, value.operands[::-1])[: 1 if value.name == "subtract" else 2]:
-        is_same = isinstance(old, Load) and (old.buffer, old.index) == (store.buffer, store.index)
-        if is_same and store.buffer not in term.buffers:
-            if value.name == "subtract":
-                return dataclasses.replace(store, value=apply("negative", term.dtype, term), combine="add")
-            return dataclasses.replace(store, value=term, combine=value.name)
-    return store
-
-
-def _masked(block: Block, test: Expr | None) -> Iterator[Statement]:
-    """Each cheap branch as stores that do nothing where it is not taken."""
-    for statement in block:
-        if isinstance(statement, Store):
-            yield dataclasses.replace(
-                statement, when=all_of(test, statement.when) if test else statement.when
-            )
-        elif isinstance(statement, If) and work(statement.yes + statement.no) <= _MOST_MASKED_WORK:
-            yield from _masked(statement.yes, all_of(statement.test, test))
-            yield from _masked(statement.no, all_of(apply("invert", BOOL, statement.test), test))
-        else:
-            yield statement
 
 
 def _checks_alone(loop: Loop, private: Collection[Buffer]) -> Statement | None:

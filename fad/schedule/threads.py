@@ -9,14 +9,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection
 
-from fad.loops.exprs import Buffer, Rewriter, apply, as_index, inside, literal, load, neutral, position
+from fad.loops.exprs import Buffer, Rewriter, at_most, inside, literal, load, neutral
 from fad.loops.index import Axis, Index
 from fad.loops.statements import Block, Call, If, Loop, Order, Region, Store, private_buffers, rewrite, work
 from fad.ops.contract import Matmul
 from fad.schedule.dependence import shared_sums
 from fad.schedule.memory import STACK_BYTES, copied_for_chunks
 from fad.schedule.sizes import ceil_div, power_of_two_below
-from fad.tape import DYNAMIC, INDEX
+from fad.tape import DYNAMIC
 
 THREADED_WORK = 600_000  # scalar operations, some 20 microseconds: well above the cost of waking threads
 _CHUNK_WORK = THREADED_WORK // 4
@@ -73,7 +73,7 @@ def threaded(loop: Loop, outer: Collection[Axis]) -> tuple[Loop, ...]:
     body = rewrite(loop.body, Rewriter({loop.axis: first + Index.of(step)}, relocate=relocate))
     end = loop.limit or Index(extent)
     if extent % length and end.bounds[1] > extent:  # the chunks reach further than the axis
-        end = as_index(apply("minimum", INDEX, position(end), literal(extent, INDEX)))
+        end = at_most(end, extent)
     limit = end - first if loop.limit or extent % length else None
     starts, ends = [], []
     for buffer, combine in sums.items():

@@ -35,6 +35,8 @@ LOW_THRESHOLDS = {
     "MOST_BLOCKS": 1,
     "_LEAST_TERMS": 1,
     "_LEAST_STEPS": 2,
+    "_BLOCK_STEPS": 4,
+    "_LEAST_GAIN": 0,
     "_STRETCH_WORK": 40,
     "_PUSHED_BYTES": 8,
     "LEAST_KERNELS": 0,

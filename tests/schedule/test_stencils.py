@@ -114,3 +114,17 @@ def test_an_inner_loop_leaves_the_undoing_to_the_outer():
 def test_min_and_max_of_a_counter_in_fads_own_loop():
     f = lambda x: fad.fori_loop(0, 5, lambda i, s: s + x[max(i - 1, 0)] * x[min(i + 1, 4)], 0.0)
     assert fad.jit(f)(np.arange(1.0, 6)) == 1 * 2 + 1 * 3 + 2 * 4 + 3 * 5 + 4 * 5
+
+
+def test_a_window_that_moves_along_two_axes_touches_only_itself():
+    def f(image):
+        total = 0.0
+        for i in range(N - 4):
+            for j in range(996):
+                total += np.sum(image[i : i + 5, j : j + 5] ** 2)
+        return total
+
+    image = RANDOM.normal(size=(N, 1000))
+    covers = [np.convolve(np.ones(n - 4), np.ones(5)) for n in image.shape]
+    np.testing.assert_allclose(fad.grad(f)(image), 2 * image * np.outer(*covers))
+    assert "[5, 1000]" not in fad.explain(fad.grad(f), image).tape

@@ -146,14 +146,20 @@ def _has_traced_bound(entry: Any) -> bool:
 
 
 def _with_varying_slices(x: Tracer, entries: list[Any], spare: int) -> tuple[Tracer, list[Any]]:
-    """If the length of one slice varies, applies them all. Gives the view, and what is left of the key."""
+    """Applies the slices that move, or all if the length of one varies. Gives the view, and what is left of the key."""
     if not (varies(x.shape) or any(map(_has_traced_bound, entries))):
         return x, entries
-    axes = itertools.accumulate((spare if e is Ellipsis else _width(e) for e in entries), initial=0)
+    axes = list(itertools.accumulate((spare if e is Ellipsis else _width(e) for e in entries), initial=0))
     found = {axis: entry for axis, entry in zip(axes, entries, strict=False) if type(entry) is slice}
-    if not any(not _moving_slice(s, x.shape[d]) and slices.may_vary(s, x.shape[d]) for d, s in found.items()):
+    lines = {d: line for d, s in found.items() if (line := _moving_slice(s, x.shape[d]))}
+    if any(d not in lines and slices.may_vary(s, x.shape[d]) for d, s in found.items()):
+        lines = {d: slices.positions(s, x.shape[d]) for d, s in found.items() if not slices.is_whole(s)}
+    elif not lines:
         return x, entries
-    return slices.picked(x, found), [slice(None) if type(entry) is slice else entry for entry in entries]
+    left = [
+        slice(None) if type(e) is slice and d in lines else e for d, e in zip(axes, entries, strict=False)
+    ]
+    return slices.picked(x, lines), left
 
 
 def _picked_first(x: Tracer, entries: list[Any], spare: int) -> tuple[Tracer, bool]:
@@ -182,7 +188,6 @@ def select(x: Tracer, key: Any) -> tuple[Tracer, bool]:
     spans: list[Any] = []
     shape: list[int] = []  # after slicing and adding axes, before any picking
     picks: dict[int, Atom] = {}  # by axis of `shape`
-    moving: dict[int, Atom] = {}
     picking_entries: list[int] = []
 
     def keep(extent: int, part: slice = slice(None)) -> None:
@@ -198,10 +203,7 @@ def select(x: Tracer, key: Any) -> tuple[Tracer, bool]:
             for extent in x.shape[axis : axis + spare]:
                 keep(extent)
         elif isinstance(entry, slice):
-            positions = _moving_slice(entry, x.shape[axis])
-            if positions is not None:
-                moving[len(shape)] = positions
-            keep(x.shape[axis], entry if positions is None else slice(None))
+            keep(x.shape[axis], entry)
         elif _is_mask(entry):
             if not agree(entry.shape, x.shape[axis : axis + entry.ndim]):
                 raise IndexingError(
@@ -223,8 +225,6 @@ def select(x: Tracer, key: Any) -> tuple[Tracer, bool]:
             picking_entries.append(number)
 
     view = steps.reshaped(steps.sliced(x, spans), tuple(shape))
-    for axis, positions in moving.items():
-        view = _in_place_of(steps.picked(view, [positions], [axis], unique=True), 1, axis)
     if picks:
         indices = _together(list(picks.values()))
         unique = all(_is_mask(entries[n]) for n in picking_entries) and len(picking_entries) == 1

@@ -69,9 +69,8 @@ def positions(item: slice, extent: Extent) -> Atom:
     return ops.iota((sizes.extreme(max, length, 0),)) * step + start
 
 
-def picked(x: Tracer, slices: Mapping[int, slice]) -> Tracer:
-    """The view that has these slices of some axes. With the integers that picked `x`, they are one step."""
-    lines = {d: positions(item, x.shape[d]) for d, item in slices.items() if not is_whole(item)}
+def picked(x: Tracer, lines: Mapping[int, Atom]) -> Tracer:
+    """The view that has these positions of some axes. With the integers that picked `x`, they are one step."""
     shape = tuple(line.shape[0] for line in lines.values())
     picks = {
         d: ops.broadcast(ops.reshape(line, line.shape + (1,) * (len(shape) - k - 1)), shape)

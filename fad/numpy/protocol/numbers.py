@@ -64,9 +64,18 @@ def operate(operation: Any, ufunc: np.ufunc, *operands: Any) -> Tracer:
         return number(float_power(*(ops.cast(x, FLOAT) for x in values)))
     result = FUNCTIONS[ufunc](*map(wrap, values)).atom
     if result.dtype == INDEX and not _note_range(operation, values, result) and operation in _SHADOWS:
-        exact = _SHADOWS[operation](*(ops.cast(x, FLOAT) for x in values))
-        require(table.absolute(exact - ops.cast(result, FLOAT)) < 2.0**62, too_large)
+        require(_fits(operation, values, result), too_large)
     return number(result)
+
+
+def _fits(operation: Any, values: list[Atom], result: Atom) -> Atom:
+    if (
+        operation in (operator.add, operator.sub) and values[1].fill is not None
+    ):  # as a counter's, so kept cheap
+        step = operation(0, int(values[1].fill))
+        return values[0] <= 2**63 - 1 - step if step > 0 else values[0] >= -(2**63) - step
+    exact = _SHADOWS[operation](*(ops.cast(x, FLOAT) for x in values))
+    return table.absolute(exact - ops.cast(result, FLOAT)) < 2.0**62
 
 
 def _is_negative(exponent: Atom) -> bool:

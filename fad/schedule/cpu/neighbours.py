@@ -10,10 +10,10 @@ import collections
 import dataclasses
 import functools
 
-from fad.loops.exprs import Buffer, Expr, apply, literal, load
-from fad.loops.index import Axis, Index
-from fad.loops.statements import Block, Loop, Order, Statement, Store, with_blocks
-from fad.schedule.dependence import by_buffer, common_accumulation
+from fad.loops.exprs import Buffer, Expr, apply, at_most, literal, load, position
+from fad.loops.index import ZERO, Axis, Index
+from fad.loops.statements import Block, If, Loop, Order, Statement, Store, with_blocks
+from fad.tape import BOOL, DYNAMIC
 
 _REACH = 8  # elements
 _LEAST_ELEMENTS = 16
@@ -36,16 +36,15 @@ def _visit(statement: Statement) -> tuple[Block, list[Buffer]]:
 
 
 def _neighbourhoods(loop: Loop) -> list[list[Store]]:
-    """The sets of stores that add along one row, a few elements apart."""
-    groups, rows = by_buffer(loop.accesses), collections.defaultdict(list)
-    for store in loop.body:
+    """The sets of stores that add along one row, a few elements apart, and may wait until after the loop."""
+    rows, used = collections.defaultdict(list), set(loop.private)
+    for store in reversed(loop.body):
         assert isinstance(store, Store)
         buffer, index = store.buffer, store.index
-        is_plain = (
-            buffer not in loop.private and store.value.dtype == buffer.dtype and buffer.dtype.kind == "f"
-        )
-        if is_plain and loop.stride(index) == 1 and common_accumulation(groups[buffer]) == "add":
+        is_plain = store.combine == "add" and store.value.dtype == buffer.dtype and buffer.dtype.kind == "f"
+        if is_plain and loop.stride(index) == 1 and buffer not in used:
             rows[buffer, index.terms].append(store)
+        used.update(access.buffer for access in store.accesses if access.combine != "add")
     found: list[list[Store]] = []
     for stores in rows.values():
         stores.sort(key=lambda store: store.index.offset)
@@ -59,7 +58,7 @@ def _neighbourhoods(loop: Loop) -> list[list[Store]]:
 
 def _split(loop: Loop) -> tuple[Block, list[Buffer]]:
     extent = loop.axis.extent
-    neighbourhoods = [] if loop.limit or extent < _LEAST_ELEMENTS else _neighbourhoods(loop)
+    neighbourhoods = [] if not _LEAST_ELEMENTS <= extent < DYNAMIC else _neighbourhoods(loop)
     if not neighbourhoods:
         return (loop,), []
     pad = max(stores[-1].index.offset - stores[0].index.offset for stores in neighbourhoods)
@@ -82,15 +81,22 @@ def _split(loop: Loop) -> tuple[Block, list[Buffer]]:
             body.append(Store(filled[term], Index.of(loop.axis) + pad, term, source=store.source))
         rows[store] = filled[term]
 
+    count = at_most(loop.limit, extent) if loop.limit else Index(extent)
+
     def gathering(stores: list[Store]) -> Loop:
         first, least = stores[0], stores[0].index.offset
-        axis = Axis.fresh(extent + stores[-1].index.offset - least)
+        reach = stores[-1].index.offset - least
+        axis = Axis.fresh(extent + reach)
         terms = (load(rows[s], Index.of(axis) + (pad + least - s.index.offset)) for s in stores)
         total = functools.reduce(lambda a, b: apply("add", a.dtype, a, b), terms)
         place = first.index - Index.of(loop.axis) + Index.of(axis)
-        is_guarded = any(store.guarded for store in stores)
-        return Loop(axis, (Store(first.buffer, place, total, "add", is_guarded, first.source),), Order.LANES)
+        store = Store(first.buffer, place, total, "add", any(s.guarded for s in stores), first.source)
+        return Loop(axis, (store,), Order.LANES, loop.limit and count + reach)
 
-    made, ends = list(dict.fromkeys(rows.values())), [*range(pad), *range(extent + pad, extent + 2 * pad)]
-    zeros = [Store(row, Index(k), literal(0, row.dtype)) for row in made for k in ends]
-    return (*zeros, dataclasses.replace(loop, body=tuple(body)), *map(gathering, neighbourhoods)), made
+    made, ends = (
+        list(dict.fromkeys(rows.values())),
+        [at + k for at in (ZERO, count + pad) for k in range(pad)],
+    )
+    zeros = [Store(row, at, literal(0, row.dtype)) for row in made for at in ends]
+    parts = *zeros, dataclasses.replace(loop, body=tuple(body)), *map(gathering, neighbourhoods)
+    return (If(apply("less", BOOL, position(ZERO), position(count)), parts),) if loop.limit else parts, made

@@ -1,0 +1,175 @@
+"""Splits a loop of steps into several, so that all of it but its recurrences runs in lanes.
+
+Its statements form a graph of dependences, as in Allen and Kennedy's vectoriser. Those on a cycle stay in order.
+A scalar that passes from one part to another becomes a row, and the loop goes a block at a time to keep rows in the cache.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import graphlib
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+from scipy.sparse.csgraph import connected_components
+
+from fad.loops.exprs import Buffer, Expr, Rewriter, at_most, literal, load
+from fad.loops.index import ZERO, Axis, Index
+from fad.loops.statements import Access, Block, If, Loop, Order, Require, Statement, Store, rewrite, work
+from fad.schedule.dependence import by_buffer, common_accumulation
+from fad.schedule.lanes import ascending, is_descending, may_use_lanes
+from fad.schedule.sizes import ceil_div
+from fad.tape import BOOL, DYNAMIC
+
+_LEAST_STEPS = 32
+_MOST_STATEMENTS = 200
+_BLOCK_STEPS = 256
+_LEAST_GAIN = 1.5
+_LANES = 3  # what vectors gain, at the least
+_ROW_WORK = 2  # for a store and a load
+_GATHER_WORK = 6
+
+Edges = dict[tuple[int, int], bool]  # whether one statement must precede another in different steps
+
+
+def distributed(loop: Loop, own: Collection[Buffer], holds: Buffer, before: int) -> Block | None:
+    """For a body of stores and checks, if that takes well under the work `before`."""
+    extent = loop.axis.extent
+    if not _LEAST_STEPS <= extent < DYNAMIC or len(loop.body) > _MOST_STATEMENTS:
+        return None
+    if any(buffer.size > 1 for buffer in own):
+        return None
+    stores, checks, noted = _with_checks_last(loop.body, holds)
+    own = {*own, *noted}
+    parts = _parts(stores, _dependences(dataclasses.replace(loop, body=tuple(stores)), own))
+    users = collections.Counter(
+        buffer
+        for block in (*(part for part, _ in parts), checks)
+        for buffer in _touched(block)
+        if buffer in own
+    )
+    handed = [buffer for buffer, count in users.items() if count > 1]
+    after = sum(_work(loop, part, in_lanes) for part, in_lanes in parts) + _ROW_WORK * len(handed)
+    if after * _LEAST_GAIN > before:
+        return None
+
+    blocks, length = Axis.fresh(ceil_div(extent, _BLOCK_STEPS)), min(extent, _BLOCK_STEPS)
+    first, step = Index.of(blocks) * length, Axis.fresh(length)
+    total = at_most(loop.limit, extent) if loop.limit else Index(extent)
+    count = at_most(total - first, length) if loop.limit or extent % length else None
+    rows = {
+        b: dataclasses.replace(b, size=length, reason="passed between the parts of a loop") for b in handed
+    }
+    place = Index(length - 1) - Index.of(step) if is_descending(loop) else Index.of(step)
+    relocate = lambda buffer, index: (rows[buffer], place) if buffer in rows else (buffer, index)
+    how = Rewriter({loop.axis: first + Index.of(step)}, relocate=relocate)
+
+    body: list[Statement] = [Store(holds, ZERO, literal(True, BOOL))] * bool(checks)
+    for part, in_lanes in parts:
+        new = Loop(step, rewrite(part, how), Order.STEPS, count)
+        if in_lanes:
+            private = tuple(b for b in _touched([new]) if b in own)
+            new = ascending(dataclasses.replace(new, order=Order.ANY, private=private), is_exact=True)
+            if not may_use_lanes(new):
+                return None
+        body.append(new)
+    body += [If(load(holds, ZERO), (), (Loop(step, rewrite(checks, how), Order.STEPS, count),))] * bool(
+        checks
+    )
+    used = (total + (length - 1)) // length if loop.limit else None
+    return (Loop(blocks, tuple(body), Order.STEPS, used),)
+
+
+def _touched(block: Sequence[Statement]) -> list[Buffer]:
+    return list(dict.fromkeys(access.buffer for statement in block for access in statement.accesses))
+
+
+def _work(loop: Loop, part: Sequence[Store], in_lanes: bool) -> float:
+    if not in_lanes:
+        return work(part)
+    accesses = {access for store in part for access in store.accesses if access.index}
+    return work(part) / _LANES + _GATHER_WORK * sum(loop.stride(a.index) not in (0, 1, -1) for a in accesses)  # type: ignore[arg-type]
+
+
+def _with_checks_last(body: Block, holds: Buffer) -> tuple[list[Store], list[Statement], list[Buffer]]:
+    """Each check only notes its outcome. If `holds` falls, the notes are gone through in order."""
+    stores: list[Store] = []
+    checks: list[Statement] = []
+    notes: list[Buffer] = []
+
+    def noted(expr: Expr) -> Expr:
+        notes.append(Buffer(1, expr.dtype, "the outcome of a check"))
+        stores.append(Store(notes[-1], ZERO, expr))
+        return load(notes[-1], ZERO)
+
+    for statement in body:
+        if isinstance(statement, Require):
+            test = noted(statement.test)
+            checks.append(Require(test, statement.number, tuple(map(noted, statement.details))))
+            stores.append(Store(holds, ZERO, test, "minimum"))
+        else:
+            assert isinstance(statement, Store)
+            stores.append(statement)
+    return stores, checks, notes
+
+
+def _distances(loop: Loop, a: Access, b: Access) -> Collection[int]:
+    """The signs that the number of steps from `a` to `b` may have, when they touch one element."""
+    assert a.index is not None and b.index is not None
+    stride, gap = loop.stride(a.index), a.index - b.index
+    if stride is not None and not gap.terms:
+        if not stride:
+            return () if gap.offset else (-1, 0, 1)
+        steps, rest = divmod(gap.offset, stride)
+        return () if rest or abs(steps) >= loop.axis.extent else (int(np.sign(steps)),)
+    if stride is None or loop.stride(b.index) is None:
+        return -1, 0, 1
+    low, high = (
+        a.index - Rewriter({loop.axis: Index.of(Axis.fresh(loop.axis.extent))}).index(b.index)
+    ).bounds
+    return (-1, 0, 1) if low <= 0 <= high else ()
+
+
+def _dependences(loop: Loop, own: Collection[Buffer]) -> Edges:
+    edges: Edges = {}
+    places = collections.defaultdict(list)
+    for k, store in enumerate(loop.body):
+        for buffer, group in by_buffer(store.accesses).items():
+            places[buffer] += [(k, access) for access in group if buffer in loop.written]
+    for buffer, found in places.items():
+        for (j, a), (k, b) in itertools.combinations_with_replacement(found, 2):
+            assert a.index is not None
+            commute = common_accumulation((a, b)) and (j != k or loop.stride(a.index) is not None)
+            if (a.writes or b.writes) and (buffer in own or not commute):
+                for sign in (0,) if buffer in own else _distances(loop, a, b):
+                    pair = (k, j) if sign < 0 else (j, k)
+                    edges[pair] = edges.get(pair, False) or sign != 0
+    return edges
+
+
+def _parts(stores: Sequence[Store], edges: Edges) -> list[tuple[list[Store], bool]]:
+    """Each with whether it may use lanes. A statement goes into the first part that can have it."""
+    graph = np.zeros((len(stores), len(stores)), bool)
+    for pair in edges:
+        graph[pair] = True
+    labels = connected_components(graph, connection="strong")[1].tolist()
+    cyclic = {labels[j] for (j, k), is_carried in edges.items() if is_carried and labels[j] == labels[k]}
+    sources: dict[int, dict[int, bool]] = {label: {} for label in labels}
+    for (j, k), is_carried in edges.items():
+        if labels[j] != labels[k]:
+            sources[labels[k]][labels[j]] = sources[labels[k]].get(labels[j], False) or is_carried
+    levels: dict[int, int] = {}  # the odd ones run in order
+
+    def earliest(label: int) -> Iterator[int]:
+        for source, is_carried in sources[label].items():
+            yield levels[source] + (is_carried and source not in cyclic)
+
+    for label in graphlib.TopologicalSorter(sources).static_order():
+        level = max(earliest(label), default=0)
+        levels[label] = level + (level % 2 != (label in cyclic))
+    parts = collections.defaultdict(list)
+    for store, label in zip(stores, labels, strict=True):
+        parts[levels[label]].append(store)
+    return [(parts[level], level % 2 == 0) for level in sorted(parts)]
