@@ -25,8 +25,12 @@ def test_the_work_around_a_recurrence_runs_in_lanes():
     value, gradient = g(X)
     np.testing.assert_allclose(value, smoothed(X))
     along = np.cos(np.arange(600))
-    np.testing.assert_allclose(gradient @ along, differences(lambda t: smoothed(X + t[0] * along), np.zeros(1)), 1e-6)
-    costly = [kernel.text for kernel in fad.explain(g, X).kernels if "tanh(" in kernel.text or "sin(" in kernel.text]
+    np.testing.assert_allclose(
+        gradient @ along, differences(lambda t: smoothed(X + t[0] * along), np.zeros(1)), 1e-6
+    )
+    costly = [
+        kernel.text for kernel in fad.explain(g, X).kernels if "tanh(" in kernel.text or "sin(" in kernel.text
+    ]
     assert costly and all(text.split()[0] == "lanes" for text in costly)
 
 
@@ -59,4 +63,6 @@ def test_a_row_that_is_updated_from_its_neighbours(ahead):
     value, gradient = fad.value_and_grad(f)(X)
     np.testing.assert_allclose(value, f(X))
     along = np.cos(np.arange(600))
-    np.testing.assert_allclose(gradient @ along, differences(lambda t: f(X + t[0] * along), np.zeros(1)), 1e-6)
+    np.testing.assert_allclose(
+        gradient @ along, differences(lambda t: f(X + t[0] * along), np.zeros(1)), 1e-6
+    )
