@@ -78,7 +78,7 @@ class Root(LaneByLane):
             "Smooth any jump or kink at the solution, or make it a bound. If there is none, tighten the tolerances.",
             where=succeeded & is_wanted(given) & (step > 1e-2 * size + 5e-4),
         )
-        return succeeded | (step <= 1e-5 * size + 1e-10) if self.may_be_close else succeeded
+        return succeeded | (step <= 1e-4 * size + 1e-7) if self.may_be_close else succeeded
 
     def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         x, (succeeded, *params) = self(*inputs), inputs[1:]

@@ -83,8 +83,9 @@ class Cell:
         if self.scope is not current() and not admit(self):
             raise UnsupportedError(
                 "an array from outside is updated in place inside a compiled loop, a branch of fad.cond, "
-                "fad.vmap, fad.checkpoint or a custom rule.",
-                "Pass the array in, as part of the carry for a loop, and return its new value.",
+                "fad.vmap, fad.checkpoint, a custom rule or a solver's function.",
+                "Pass the array in, as part of the carry for a loop, and return its new value. "
+                "If it is only a work array, make it there.",
             )
         for twin, source in self.twins.items():
             twin.outdate(UncertainAlias(source))

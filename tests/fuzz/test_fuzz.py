@@ -23,6 +23,7 @@ from tests.fuzz.nests import check_nest
 from tests.fuzz.rounding import assert_agree
 from tests.fuzz.rows import check_rows
 from tests.fuzz.sizes import check_sizes
+from tests.fuzz.solvers import check_solvers
 from tests.support.cuda import simulator as simulator
 
 NOT_GENERATED = {
@@ -38,8 +39,9 @@ NOT_GENERATED = {
     "CoarseContract": "only matmul_precision emits it, and its rounding is not NumPy's",
     "_Skippable": "it lasts only until it is batched",
     "Missing": "it stands for a derivative that is refused",
+    **dict.fromkeys(["Callback", "Flow", "Pullback", "Quadrature", "Root"], "tests/fuzz/solvers.py has them"),
     **dict.fromkeys(
-        ["Callback", "Eigenpairs", "Flow", "LinearSolve", "Pullback", "Quadrature", "Root"],
+        ["Eigenpairs", "LinearSolve"],
         "a solver agrees with SciPy to its tolerance, and not to rounding",
     ),
 }
@@ -95,6 +97,13 @@ def _family(row):
 @pytest.mark.parametrize("seed", range(30))
 def test_programs_over_rows_agree(seed):
     check_rows(seed)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(k, marks=pytest.mark.exhaustive) for k in range(2, 60))]
+)
+def test_nests_around_solvers_agree(seed):
+    check_solvers(seed)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -95,6 +95,17 @@ def test_compositions(how, is_wide):
     )
 
 
+@exhaustive
+@pytest.mark.parametrize("how", COMPOSITIONS)
+def test_compositions_of_a_stiff_odeint(how):
+    def f(p):
+        return odeint(lambda y, t, k: k * (np.cos(t) - y), p[1], [0, p[2]], (1e5 * p[0],))[-1, 0] * p[0]
+
+    k = lambda p: 1e5 * p[0]
+    exact = lambda p: p[0] * k(p) * (k(p) * np.cos(p[2]) + np.sin(p[2])) / (k(p) ** 2 + 1)
+    check_composed(f, exact, [1.5, 0.2, 1.1], how, 1e-4)
+
+
 @pytest.mark.parametrize("is_wide", some([False, True], [False]))
 @pytest.mark.parametrize(
     ("method", "rate"),

@@ -92,6 +92,13 @@ def test_compositions(how):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("how", COMPOSITIONS)
+@pytest.mark.parametrize("name", ["infinite", "a jump at a point", "quad_vec", "dblquad"])
+def test_compositions_of_other_integrals(name, how):
+    check_composed(*INTEGRALS[name], [2, 0.8], how)
+
+
+@pytest.mark.exhaustive
 def test_one_for_each_of_many_points():
     ends = np.linspace(0.1, 3, 500)
     f = lambda p: np.sum(

@@ -42,6 +42,8 @@ ROOTS = {
     "halley": lambda a, b: optimize.newton(square, 1, slope, (a, b), fprime2=lambda x, a, b: 2 * b),
     "secant": lambda a, b: optimize.newton(square, 1.0, args=(a, b)),
     "many": lambda a, b: optimize.newton(square, np.ones(2), slope, (a * np.array([1, 2]), b))[0],
+    "complex": lambda a, b: optimize.newton(square, 1 + 1j, slope, (-a, b)).imag,
+    "a complex secant": lambda a, b: optimize.root_scalar(square, (-a, b), x0=1j, x1=0.1 + 1j).root.imag,
     "root_scalar": lambda a, b: optimize.root_scalar(square, (a, b), bracket=[0, 4]).root,
     "from a start": lambda a, b: optimize.root_scalar(square, (a, b), x0=1.0).root,
     "with its slope": lambda a, b: (
@@ -71,6 +73,17 @@ ROOTS = {
         lambda x: square(x, a, b), np.ones(1), fad.opaque(lambda f, x: optimize.broyden1(f, x, f_tol=1e-13))
     )[0],
 }
+COMPOSED = [
+    "brentq",
+    "fsolve",
+    "within bounds",
+    "an opaque solver",
+    "many",
+    "complex",
+    "fixed_point",
+    "minimize_scalar",
+    "least_squares",
+]
 exact = lambda p: np.sqrt(p[0] / p[1])
 
 
@@ -82,9 +95,7 @@ def test_value_and_gradient(name):
 
 
 @pytest.mark.parametrize("how", some(COMPOSITIONS, ["forward over reverse", "grad of vmap"]))
-@pytest.mark.parametrize(
-    "name", some(["brentq", "fsolve", "within bounds", "an opaque solver"], ["brentq", "fsolve"])
-)
+@pytest.mark.parametrize("name", some(COMPOSED, ["brentq", "fsolve"]))
 def test_compositions(name, how):
     check_composed(
         lambda p: ROOTS[name](*p), exact, [2, 1.2], how, backend="cpu" if name == "brentq" else "numpy"
@@ -105,6 +116,11 @@ def test_reports_are_scipys(method, maxiter):
     found, expected = fad.jit(report, backend="numpy")(2.0), report(2.0)
     assert type(found) is optimize.RootResults and found.pop("root") == pytest.approx(expected.pop("root"))
     assert dict(found) == dict(expected)
+
+
+def test_a_function_that_gives_its_slope_is_counted_once():
+    f = lambda p: optimize.root_scalar(lambda x: (x * x - p, 2 * x), x0=3.0, fprime=True).function_calls
+    assert fad.jit(f, backend="numpy")(2.0) == f(2.0)
 
 
 def test_failures_are_scipys(backend):
@@ -147,6 +163,7 @@ def test_a_result_object_is_scipys():
         expected.message,
         expected.nit,
     )
+    np.testing.assert_allclose(found.final_simplex[0], expected.final_simplex[0])
     with pytest.raises(fad.UnsupportedError, match="no derivative"):
         fad.grad(lambda p: optimize.minimize(lambda x: np.sum(p * x**2 - x), np.zeros(2)).hess_inv.sum())(
             np.ones(2)

@@ -28,12 +28,14 @@ from fad.solvers.scipy.common import (
     caution,
     insist,
     number,
+    packed,
     real,
     reals,
     refuse,
     result,
     solves,
     traced,
+    unpacked,
 )
 from fad.tape import INDEX, Atom, Shape, constant
 from fad.trace.lifting import wrap
@@ -158,9 +160,12 @@ def newton(
     tolerance = Tolerance(real(tol, "tol"), real(rtol, "rtol"), ops.cast(atom(maxiter), INDEX))
     insist(tolerance.absolute > 0, "tol too small (<= 0)")
     insist(tolerance.iterations >= 1, "maxiter must be greater than 0")
-    given, args = reals(x0, "x0"), tuple(args)
-    if given.size != 1:
-        return _many(func, fprime, fprime2, given, args, tol=tol, maxiter=maxiter, is_full=full_output)
+    given, args = atom(x0) if atom(x0).is_complex else reals(x0, "x0"), tuple(args)
+    if given.size != 1 or given.is_complex:
+        if fprime is _BY_DIFFERENCES:
+            refuse("root_scalar", "a complex start and neither fprime nor x1")
+        options = {"tol": tol, "maxiter": maxiter, "x1": x1, "rtol": rtol, "disp": disp}
+        return _newton_by_scipy(func, fprime, fprime2, given, args, full_output, **options)
     start, shape = ops.reshape(given, ()), given.shape
     scalar = lambda f: traced(
         "newton",
@@ -234,23 +239,28 @@ def newton(
 _BY_DIFFERENCES = object()
 
 
-def _many(
+def _newton_by_scipy(
     func: Any, fprime: Any, fprime2: Any, start: Atom, args: Sequence[Any], is_full: Any, **options: Any
 ) -> Any:
-    """SciPy takes each element for an equation of its own, yet may find the root of some that are coupled."""
-    fitted = lambda y: ops.broadcast(reals(y, "the result of a function given to newton"), start.shape)
+    """For an array or a complex number. SciPy takes each element by itself, yet may solve some that are coupled."""
+    start, what = ops.cast(start, np.dtype(complex if start.is_complex else float)), "the result of func"
+    fitted = lambda y: ops.broadcast(
+        ops.cast(atom(y), start.dtype) if start.is_complex else reals(y, what), start.shape
+    )
     function, *slopes = (
         f and Later(*traced("newton", f, [start], lambda x: [wrap(x)], fitted, args))
         for f in (func, fprime, fprime2)
     )
-    found, converged, is_flat = by_scipy(
-        "newton", _array_newton, function, wrap(start), fprime=slopes[0], fprime2=slopes[1], **options
+    found, *report = by_scipy(
+        "newton", _newton_in_full, function, wrap(start), fprime=slopes[0], fprime2=slopes[1], **options
     )
-    succeeded = ops.reduce("minimum", atom(converged))
-    equations = lambda params, x: ravel(function.function(params, ops.reshape(x, start.shape)))
-    flat = root("newton", equations, function.params, ravel(atom(found)), succeeded, None, may_be_close=True)
-    x = wrap(ops.reshape(flat, start.shape))
-    return _Roots(x, converged, is_flat) if is_full else x
+    succeeded = ops.reduce("minimum", atom(report[0].converged if start.size == 1 else report[0]))
+    shaped = lambda x: unpacked(x, start.shape, start.is_complex)
+    equations = lambda params, x: packed(function.function(params, shaped(x)))
+    x = wrap(shaped(root("newton", equations, function.params, packed(atom(found)), succeeded, None, True)))
+    if start.size == 1:
+        report[0]["root"] = x
+    return x if not is_full else (x, *report) if start.size == 1 else _Roots(x, *report)
 
 
 class _Roots(NamedTuple):
@@ -259,7 +269,7 @@ class _Roots(NamedTuple):
     zero_der: Any
 
 
-def _array_newton(*args: Any, **options: Any) -> tuple[Any, ...]:
+def _newton_in_full(*args: Any, **options: Any) -> tuple[Any, ...]:
     return tuple(optimize.newton(*args, full_output=True, **options))
 
 
