@@ -12,7 +12,7 @@ from fad.errors import Source
 from fad.tape.dtypes import dtype_kind
 from fad.tape.sizes import Extent, Size, capacity, reduced
 from fad.trace.inputs import Inputs
-from fad.trace.sizes.symbols import LEAST_CAPACITY, Policy, next_capacity
+from fad.trace.sizes.symbols import LEAST_CAPACITY, Policy, Sizes, next_capacity
 
 _EXACT_LENGTHS = 2  # of one axis, compiled as they are
 _NEAR = 4  # a length that differs by this factor from all others would share a program with none of them
@@ -38,8 +38,11 @@ class History:
         self.failures: collections.Counter[ArgumentAxis] = collections.Counter()
         self.integers: dict[Source | None, set[tuple[int, ...]]] = {}  # by line, those that were made sizes
         self.fallbacks: list[Source | None] = []  # the lines that last kept an argument's length from varying
+        self.traces, self.needs_real_lists = 0, False
 
     def learn(self, attempt: Attempt) -> None:
+        self.traces += 1
+        self.needs_real_lists |= attempt.needs_real_lists
         for axis, length in attempt.lengths.items():
             self.lengths.setdefault(axis, set()).add(length)
         self.failures.update(attempt.excluded)
@@ -59,6 +62,7 @@ class Attempt:
         self.excluded: set[ArgumentAxis] = set()
         self.fallbacks: list[Source | None] = []
         self.notes: list[str] = []
+        self.needs_real_lists = False
         self._varying: dict[ArgumentAxis, Extent] = {}
         self._shared: dict[Any, Extent] = {}
 
@@ -66,9 +70,9 @@ class Attempt:
         self._varying, self._shared = {}, {}
         if self.history is None:
             return Policy()
-        return Policy(
-            True, {line for line, seen in self.history.integers.items() if len(seen) >= _EXACT_LENGTHS}
-        )
+        lines = {line for line, seen in self.history.integers.items() if len(seen) >= _EXACT_LENGTHS}
+        is_barred = self.needs_real_lists or self.history.needs_real_lists
+        return Policy(True, lines, self.history.traces >= _EXACT_LENGTHS and not is_barred)
 
     def varying_axes(self, argument: str, array: np.ndarray) -> dict[int, Any]:
         """For each, a key that it shares with the axes that have always had its length."""
@@ -97,6 +101,7 @@ class Attempt:
     def holds(self, inputs: Inputs) -> bool:
         """After a trace: whether all that was left to run time could stay so. If not, the next leaves less."""
         sizes = inputs.trace.sizes
+        self.needs_real_lists |= inputs.trace.volatile is not None  # such a trace cannot be made again
         fixed = {axis for axis, size in self._varying.items() if type(reduced(size)) is not Size}
         self.fallbacks += [line for line in sizes.fallbacks if line not in self.fallbacks]
         if sizes.may_retry and (inputs.on_gpu or inputs.is_ragged_written):
@@ -107,6 +112,14 @@ class Attempt:
         self.integers, self.notes = sizes.fixed_at, self._described()
         self._varying, self._shared = {}, {}  # they hold the trace
         return True
+
+    def fail(self, sizes: Sizes, line: Source | None) -> None:
+        """After an error, the next trace leaves less to run time."""
+        if not sizes.has_lists:
+            self.give_up(line)
+            return
+        self.fallbacks += [line] if line else []
+        self.needs_real_lists = True
 
     def give_up(self, line: Source | None) -> bool:
         self.fallbacks += [line] if line else []

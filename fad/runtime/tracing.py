@@ -98,7 +98,7 @@ def trace_call(
             conditions = dataclasses.replace(conditions, untraceable=conditions.untraceable | {failed.code})
         except Exception as error:
             if trace.sizes.may_retry:
-                attempt.give_up(getattr(error, "source", None))
+                attempt.fail(trace.sizes, getattr(error, "source", None))
             elif isinstance(error, OutOfMemoryError) and report.slots >= 6:
                 conditions = dataclasses.replace(conditions, share=1.0, slots=report.slots // 3)
             elif isinstance(error, TooLongToUnroll) and conditions.failure:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture.rolling import reporting
+from fad.capture.rolling import grown, reporting
 from fad.capture.rolling.state import scope
 from fad.capture.state.kinds import CONTAINERS, is_named_tuple
 from fad.capture.state.values import mapped
@@ -47,6 +47,7 @@ def deferred(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> N
 
     A trace for one call makes it at once: the file may be closed, or the stream or the options others, by the end.
     """
+    grown.refuse_among((args, kwargs))
     if scope():
         reporting.note(watcher, function, args, kwargs)
         return

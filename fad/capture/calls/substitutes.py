@@ -29,6 +29,7 @@ from fad.capture.pandas.labelled import Labelled
 from fad.capture.rolling import hooks as rolled
 from fad.capture.rolling import inlined, sequences, texts
 from fad.capture.rolling.generators import is_fresh
+from fad.capture.rolling.grown import Grown
 from fad.capture.rolling.lists import StandIn
 from fad.capture.rolling.numbers import check_type, extreme
 from fad.capture.rolling.sequences import Span
@@ -261,6 +262,8 @@ SUBSTITUTES[operator.getitem] = operators.load_item
 def _sum(watcher: Watcher, items: Any, /, start: Any = 0) -> Any:
     if (total := rolled.summed(watcher, items, start)) is not MISSING:
         return total
+    if type(items) is Grown and (found := items.doubles()):
+        return operators.binary(watcher, "add", start, wrap(FUNCTIONS[np.sum](found[0]).atom, found[1]))
     if issubclass(type(items), StandIn | Span):
         return inlined.call(watcher, inlined.reduced, operator.add, items, start, True)
     is_long = (
@@ -301,11 +304,12 @@ def _extreme(function: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> 
     """min or max. Among doubles it selects rather than branches, so that one program serves all values."""
 
     def substitute(watcher: Watcher, *args: Any, **options: Any) -> Any:
-        array = args[0] if len(args) == 1 and type(args[0]) is Tracer and not options else None
-        if array is not None and array.ndim == 1 and array.dtype == FLOAT and varies(array.shape):
+        only = args[0] if len(args) == 1 and not options else None
+        array, kind = (type(only) is Grown and only.doubles()) or (only, Kind.SCALAR)
+        if type(array) is Tracer and array.ndim == 1 and array.dtype == FLOAT and varies(array.shape):
             fault = lambda _: ArgumentError(f"{function.__name__}() of an empty sequence.")
             require(as_atom(array.size) > 0, fault)
-            return _extreme_of_many(function, array)
+            return wrap(_extreme_of_many(function, array).atom, kind)
         items = list(iterable(watcher, rolled.collected(watcher, args[0])) if len(args) == 1 else args)
         if (
             len(items) > SHORT

@@ -6,12 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from fad.capture.rolling.grown import Grown, refuse_among
 from fad.capture.state import origins
 from fad.capture.state.watcher import Watcher
+from fad.errors import ArgumentError
+from fad.tape.sizes import as_atom
 from fad.trace.lifting import is_row, lift
+from fad.trace.trace import require
 from fad.trace.tracer import Tracer
 
 _FEW = 8
+_NUMERIC = "numpy", "scipy.special"
+_JOINS = np.concatenate, np.vstack, np.hstack, np.column_stack
 _OF_PIECES = (
     np.block,
     np.choose,
@@ -43,16 +49,35 @@ def _as_array(items: list[Any]) -> Any:
 def _joined(function: Any, whole: Any, axis: Any) -> Any:
     """The one piece that gives the same result as all of them, or None."""
     if function is np.column_stack:
-        return whole.reshape(len(whole), -1).T if whole.ndim < 3 else None
+        return whole.reshape(whole.shape[0], -1).T if whole.ndim < 3 else None
     if function is np.vstack and whole.ndim < 3:
-        return whole.reshape(len(whole), -1)
+        return whole.reshape(whole.shape[0], -1)
     if function is np.hstack:
         return whole.reshape(-1) if whole.ndim < 3 else None
     return whole.reshape(-1, *whole.shape[2:]) if whole.ndim > 1 and type(axis) is int and axis == 0 else None
 
 
+def _without_grown(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    module = origins.module_name(function)
+    is_numeric = type(function) is np.ufunc or (module.startswith(_NUMERIC) and "random" not in module)
+    if is_numeric and type(function) is not type and function not in _OF_PIECES and Grown in map(type, args):
+        first, *rest = (x.whole() if type(x) is Grown else x for x in args)
+        axis = rest[0] if rest else kwargs.get("axis", 0)
+        if type(args[0]) is Grown and function in (np.stack, *_JOINS):
+            require(as_atom(first.shape[0]) > 0, lambda _: ArgumentError("need at least one array to join."))
+            if function is np.stack and len(rest) < 2 and kwargs.keys() <= {"axis"}:
+                return np.ascontiguousarray, (np.moveaxis(first, 0, axis),), {}
+            piece = None if function is np.stack else _joined(function, first, axis)
+            first = args[0] if piece is None else [piece]
+        args = first, *rest
+    refuse_among((args, kwargs))
+    return function, args, kwargs
+
+
 def with_arrays(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """A call that has the same result."""
+    if watcher.trace.sizes.has_lists:
+        function, args, kwargs = _without_grown(function, args, kwargs)
     if not any(map(_is_filled, args)) or not origins.module_name(function).startswith("numpy"):
         return function, args, kwargs
     if (
@@ -65,7 +90,7 @@ def with_arrays(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> tupl
     axis = rest[0] if rest else kwargs.get("axis", 0)
     if type(first) is Tracer and function is np.stack and len(rest) < 2 and kwargs.keys() <= {"axis"}:
         return np.ascontiguousarray, (np.moveaxis(first, 0, axis),), {}  # type: ignore[type-var]
-    if type(first) is Tracer and function in (np.concatenate, np.vstack, np.hstack, np.column_stack):
+    if type(first) is Tracer and function in _JOINS:
         piece = _joined(function, first, axis)
         first = args[0] if piece is None else [piece]
     return function, (first, *rest), kwargs

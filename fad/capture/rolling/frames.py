@@ -71,7 +71,7 @@ class Frame:
         )
 
     def run(self, given: dict[str, Any]) -> Any:
-        plan = self.plan
+        plan, self.arguments = self.plan, list(given.values())
         self.rolling.catches |= plan.catches
         entered = len(self.rolling.managers)
         try:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from fad.capture.rolling import forms, reporting
+from fad.capture.rolling import forms, grown, reporting
 from fad.capture.rolling.heap import Place, Snapshot
 from fad.capture.rolling.lists import Stacked
 from fad.capture.rolling.paths import TRUE, Paths, both
@@ -152,21 +152,40 @@ class Lists:
                 self._replace(stacked.real, stacked.form, capacity)
                 return False
         for key, stacked in self.own.items():
-            if stacked.real is self.rolling.log:
-                if key in self._guessed:
-                    trace.assume(results[stacked.length] <= stacked.capacity)
-            elif key not in self._lengths:
-                self._lengths[key] = int(trace.assume(results[stacked.length], "the length of a list"))
+            if key in self._guessed:
+                trace.assume(results[stacked.length] <= stacked.capacity)
         return True
 
-    def finish(self, inner: Scope, is_sure: bool) -> None:
+    def _stays_apart(self, stacked: Stacked, arguments: Iterable[Any]) -> bool:
+        """Whether a `Grown` can take the list's place, which needs that only this call's variables hold it."""
+        sizes = self.watcher.trace.sizes
+        if not (sizes.policy.lists and grown.can_follow(stacked)) or self.watcher.trace.volatile:
+            return False
+        others = [x for x in self.paths.values.values() if x is not stacked.real]
+        return id(stacked.real) not in Snapshot(self.watcher, [*others, *arguments]).seen
+
+    def _give_back(self, stacked: Stacked, arguments: Iterable[Any]) -> None:
+        real, length, trace = stacked.real, stacked.length.value, self.watcher.trace
+        if id(real) in self._lengths:
+            stacked.finish(self._lengths[id(real)])
+        elif length.depth == 0 and self._stays_apart(stacked, arguments):
+            real[:] = [
+                grown.Grown.of(self.watcher, stacked, length)
+            ]  # so that a name that was missed is refused
+            self._swap(real, real[0])
+            trace.sizes.has_lists = True
+        else:
+            stacked.finish(int(trace.assume(length, "the length of a list")))
+
+    def finish(self, inner: Scope, is_sure: bool, arguments: Iterable[Any]) -> None:
+        """`arguments` are what the function's callers may hold."""
         own, around = dict(self.own), scope()
         if id(self.rolling.log) in own:
             reporting.finish(self.watcher, own[id(self.rolling.log)])
         self.put_back()
-        for key, stacked in own.items():
+        for stacked in own.values():
             if stacked.real is not self.rolling.log:
-                stacked.finish(self._lengths[key])
+                self._give_back(stacked, arguments)
         if around and own:
             around.fills_lists = True
         for stacked, (least, most) in inner.growth.items():

@@ -119,7 +119,7 @@ def position(key: Any, length: Atom) -> Atom:
     return ops.where(at < 0, at + length, at)
 
 
-def _item(watcher: Watcher, form: Form, columns: Sequence[tuple[Atom, Iterable[Cell]]], at: Atom) -> Any:
+def item_at(watcher: Watcher, form: Form, columns: Sequence[tuple[Atom, Iterable[Cell]]], at: Atom) -> Any:
     """A copy, so neither it nor the original may be changed while the other is in use."""
     cells: list[Any] = []
     objects: list[Any] = []
@@ -149,7 +149,7 @@ def picked(watcher: Watcher, items: Sequence[Any], key: Tracer) -> Any:
         raise UnsupportedError("it takes large arrays from a short list.")
     at = position(key, constant(len(items)))
     forms.keep_unchanged(watcher, _mutable_in(watcher, form, items), None)
-    return _item(watcher, form, watcher.unaudited(columns_of, watcher, form, items), at)
+    return item_at(watcher, form, watcher.unaudited(columns_of, watcher, form, items), at)
 
 
 class StandIn:
@@ -204,6 +204,10 @@ class Stacked(StandIn):
             self._tokens.append(Cell(empty))  # stands for the arrays that were put in, and is never written
             for original in originals:
                 self._tokens[-1].pair_with(original, source)
+
+    @property
+    def tokens(self) -> Sequence[Cell]:
+        return self._tokens
 
     @property
     def token(self) -> Cell:
@@ -276,7 +280,7 @@ class Stacked(StandIn):
             (column.read(()), [token]) for column, token in zip(self.columns, self._tokens, strict=True)
         ]
         at = position(key, self._length())
-        return _item(
+        return item_at(
             self._watcher, self.form, columns, table.minimum(at, self.capacity - 1) if self.may_grow else at
         )
 

@@ -297,7 +297,7 @@ class Roll:
             place.put(values.pop(place))
         forms.keep_unchanged(watcher, shared and shared + objects, self.source)
         self.paths.values.update(values)
-        self.lists.finish(trial.scope, is_sure)
+        self.lists.finish(trial.scope, is_sure, self.frame.arguments)
         self._account(trial)
         return self._leaving(dict(zip(exits, results[len(results) - len(exits) :], strict=True)))
 

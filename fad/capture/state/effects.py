@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fad.capture.rolling import grown
 from fad.capture.state import kinds, origins
 from fad.capture.state.holders import Attributes, Holder, Items, Members
 from fad.capture.state.kinds import CONTAINERS, MAX_NUMBERS, MISSING
@@ -172,6 +173,7 @@ class Replay:
                 "Keep the values themselves, alone or in lists, tuples, dicts and objects of your own classes.",
                 self._source,
             )
+        grown.refuse_among(value)
         if kind is np.ndarray and value.dtype != object:
             return f"{constant(value)}.copy()"
         if has_state(watcher, value):

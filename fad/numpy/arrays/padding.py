@@ -77,7 +77,7 @@ def pad(
     for axis, pair in enumerate(widths.tolist()):
         copies = mode in ("edge", "wrap", "reflect", "symmetric") and reflect_type == "even"
         if copies and varies(x.shape[axis : axis + 1]):
-            x = _continued(x, axis, *pair, mode) if any(pair) else x
+            x = _continued(x, axis, pair[0], pair[1], mode) if any(pair) else x
         elif copies:
             with numpy_errors():
                 x = taken(x, np.pad(np.arange(x.shape[axis]), pair, mode), axis)  # type: ignore[call-overload]

@@ -37,7 +37,7 @@ from fad.ops.linalg.triangular import Cholesky
 from fad.ops.movement import StopGradient
 from fad.tape import FLOAT, INDEX, Atom, Maybe, Primitive, Type, emit, full
 from fad.tape.dtypes import COMPLEX, complex_of, real_of
-from fad.tape.sizes import Size, agree, as_atom, capacity, ragged, reduced, varies
+from fad.tape.sizes import Extent, Size, agree, as_atom, capacity, ragged, reduced, varies
 from fad.trace.lifting import Array, atom, is_ordered, wrap
 from fad.trace.sizes.padding import fit, trimmed
 from fad.trace.trace import assume, require, this_trace
@@ -298,6 +298,11 @@ def matrix_rank(A: Array, tol: Array = None, hermitian: bool = False, *, rtol: A
     return ops.reduce("add", ops.cast(_significant(s, *bounds), INDEX), [s.ndim - 1])
 
 
+def _with_spare_rows(x: Atom, rows: Extent) -> Atom:
+    shape = rows, int(x.shape[1])
+    return trimmed(fit(x, shape), shape, fill=0)
+
+
 def least_squares(
     a: Array, b: Array, relative: Array, keeps_shape: bool = False
 ) -> tuple[Atom, Atom, Atom, Atom]:
@@ -306,9 +311,7 @@ def least_squares(
         raise LinAlgError(f"Incompatible dimensions for least squares: {x.shape} and {right.shape}.")
     m, n, columns = reduced(x.shape[0]), int(x.shape[1]), as_column(right) if right.ndim == 1 else right
     if type(m) is Size:  # rows of zeros change no solution
-        x, columns = (
-            trimmed(fit(y, (m, k)), (m, k), fill=0) for y, k in ((x, n), (columns, int(columns.shape[1])))
-        )
+        x, columns = _with_spare_rows(x, m), _with_spare_rows(columns, m)
     inverse, rank, s = pseudo_inverse(x, relative, 0.0, max(x.shape) * float(np.finfo(result_dtype(a)).eps))
     solution = ops.contract(inverse, columns)
     squares = ops.reduce("add", squared_modulus(columns - ops.contract(x, solution)), [0])

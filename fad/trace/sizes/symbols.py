@@ -69,6 +69,7 @@ class Policy:
     lines: Collection[Source | None] = (
         frozenset()
     )  # where an integer has given different sizes on earlier calls
+    lists: bool = False  # those that a rolled loop fills
 
 
 class Sizes:
@@ -81,6 +82,7 @@ class Sizes:
         self.symbols: dict[Atom, Symbol] = {}
         self.fixed_at: dict[Source | None, list[int]] = {}  # the integers that became sizes under guards
         self._narrowed: dict[Symbol, None] = {}  # those whose bounds rest on guards
+        self.has_lists = False  # whose lengths are left to run time
         self.fallbacks: dict[Source | None, None] = {}  # the lines that needed an exact length
 
     @property
