@@ -133,9 +133,44 @@ def smoothed_segments(p, rows):
     return total
 
 
-@pytest.mark.parametrize("function", [observed_parts, left_out, smoothed_segments])
-def test_inside_a_rolled_loop(function):
-    compiled, (p, direction) = fad.value_and_grad(function, backend="numpy"), RANDOM.normal(size=(2, 3))
+def absorbed(p, rows):
+    places, speeds, total = rows.copy(), rows[:, 0] * p[0], 0.0
+    for _ in range(60):
+        places += 0.03 * speeds[:, None] + 0.01 * p
+        inside = np.sum(places**2, axis=1) < 5
+        total += speeds[~inside].sum()
+        places, speeds = places[inside], speeds[inside]
+        if len(places) < 5:
+            break
+    return total + places.mean() * len(speeds)
+
+
+def clipped(p, rows):
+    values, previous = rows @ p, rows[:, 0]
+    for k in range(40):
+        previous = values
+        if k % 3 == 0 and values.std() > 0.1:
+            values = values[abs(values - values.mean()) < 2 * values.std()]
+        else:
+            values = np.sin(values) * 1.3
+    return values @ values + previous[-1]
+
+
+def chosen_once(p, rows):
+    total = 0.0
+    for row in rows:
+        part = p[p > p.min()] if row[0] > 0 else 2 * p[p < p.max()]
+        total += np.sin(total + part[0])
+    return total + part.sum()
+
+
+@pytest.mark.parametrize(
+    ("function", "where"),
+    [(f, "numpy") for f in (observed_parts, left_out, smoothed_segments, absorbed, clipped, chosen_once)]
+    + [(absorbed, "cpu")],
+)
+def test_inside_a_rolled_loop(function, where):
+    compiled, (p, direction) = fad.value_and_grad(function, backend=where), RANDOM.normal(size=(2, 3))
     rows = RANDOM.normal(size=(36, 3))
     rows[3] = -1
     value, gradient = compiled(p, rows)

@@ -20,10 +20,12 @@ from fad.capture.state.kinds import MISSING
 from fad.capture.state.values import canonical
 from fad.capture.state.watcher import Watcher
 from fad.errors import Source, UnsupportedError
+from fad.loops.index import row_major
 from fad.tape import FLOAT, INDEX, Atom, Shape, Type, constant, full
 from fad.tape.dtypes import NUMBERS, is_supported, promote, yields_to
-from fad.tape.sizes import capacities, padded, ragged
+from fad.tape.sizes import Extent, as_atom, capacities, capacity, is_same_shape, padded, ragged
 from fad.trace.lifting import convert, wrap
+from fad.trace.sizes.padding import fit
 from fad.trace.sizes.symbols import is_found_here
 from fad.trace.statics import static_key
 from fad.trace.tracer import Kind, Tracer
@@ -59,6 +61,41 @@ class Array:
 
 
 @dataclass(frozen=True)
+class Varying:
+    """An array whose lengths along `axes` differ between paths, and are leaves too. `type` has their capacities."""
+
+    type: Type
+    axes: tuple[int, ...]
+    is_dense: bool
+
+    @staticmethod
+    def of(form: Array | Varying, axes: Iterable[int]) -> Varying:
+        chosen, (shape, dtype) = tuple(sorted(axes)), form.type
+        room = tuple(capacity(n) if d in chosen else n for d, n in enumerate(shape))
+        if isinstance(form, Varying):
+            return Varying(Type(room, dtype), chosen, form.is_dense)
+        return Varying(
+            Type(room, dtype),
+            chosen,
+            form.strides is not None and is_same_shape(form.strides, row_major(shape)),
+        )
+
+    def including(self, other: Array | Varying) -> Varying | None:
+        """The form for both. None if the other needs more room, since a loop may go on lengthening its array."""
+        axes = {*self.axes, *getattr(other, "axes", ())}
+        a, b = Varying.of(self, axes), Varying.of(other, axes)
+        is_alike = a.type.dtype == b.type.dtype and len(a.type.shape) == len(b.type.shape)
+        pairs = enumerate(zip(a.type.shape, b.type.shape, strict=False))
+        if is_alike and all(m >= n if d in axes else is_same_shape([m], [n]) for d, (m, n) in pairs):
+            return dataclasses.replace(a, is_dense=a.is_dense and b.is_dense)
+        return None
+
+    def shape_with(self, lengths: Iterable[Extent]) -> Shape:
+        known = dict(zip(self.axes, lengths, strict=True))
+        return tuple(known.get(d, n) for d, n in enumerate(self.type.shape))
+
+
+@dataclass(frozen=True)
 class Node:
     """A container or a record that is made anew."""
 
@@ -85,7 +122,8 @@ class Either:
         return [places.get(key_of(value), len(places)) for value in values]
 
 
-Form = Same | Number | Array | Node | Either | None  # None where there is no value, or none that is read
+# None where there is no value, or none that is read.
+Form = Same | Number | Array | Varying | Node | Either | None
 
 
 class Leaf(NamedTuple):
@@ -131,9 +169,9 @@ def _opened(watcher: Watcher, value: Any, part: Callable[[Any], Form]) -> Form:
     """The form that says least about a value, or None if it has to stay the object that it is."""
     kind = type(value)
     if kind is Tracer and value.kind is Kind.ARRAY:
-        if part is not Same and any(map(is_found_here, value.shape)):
-            raise UnsupportedError("it keeps an array whose length differs between steps or branches.")
-        return Array(value.type, value.strides)
+        array = Array(value.type, value.strides)
+        axes = [d for d, n in enumerate(value.shape) if part is not Same and is_found_here(n)]
+        return Varying.of(array, axes) if axes else array
     if kind is Tracer:
         is_mixed = value.undecided is not None or value.cell.value in watcher.rolling.mixed
         return Number(value.dtype, value.kind, is_mixed and value.kind is Kind.SCALAR)
@@ -183,6 +221,8 @@ def form_of(watcher: Watcher, value: Any, is_old: Callable[[Any], bool]) -> Form
 def generalised(watcher: Watcher, value: Any) -> Form:
     """The form of an item of a list, in which every number and array may differ from those of the others."""
     form = _opened(watcher, value, lambda item: generalised(watcher, item))
+    if isinstance(form, Varying):
+        raise UnsupportedError("it keeps arrays whose lengths differ between steps or branches.")
     return form or form_of(watcher, value, lambda _: False)
 
 
@@ -194,7 +234,7 @@ def shown(form: Form) -> str:
             return str(value.type)
         case Number(dtype):
             return f"a number of {dtype}"
-        case Array():
+        case Array() | Varying():
             return str(form.type)
         case Node(kind, _, parts):
             return f"a {kind.__name__} of {len(parts)}"
@@ -239,6 +279,12 @@ def joined(watcher: Watcher, first: Form, second: Form, may_mix: bool = False) -
         return number
     if isinstance(a, Array) and isinstance(b, Array) and a.type == b.type:
         return a if a == b else dataclasses.replace(a, strides=None)
+    if isinstance(a, Array | Varying) and isinstance(b, Array | Varying) and Varying in (type(a), type(b)):
+        varying = Varying.of(a, getattr(a, "axes", ())).including(b)
+        if varying := varying or (
+            b.including(a) if isinstance(a, Array) and isinstance(b, Varying) else None
+        ):
+            return varying
     if isinstance(a, Node) and isinstance(b, Node) and (a.kind, a.keys) == (b.kind, b.keys):
         parts = (joined(watcher, x, y, may_mix) for x, y in zip(a.parts, b.parts, strict=True))
         return dataclasses.replace(a, parts=tuple(parts))
@@ -254,6 +300,8 @@ def types_of(form: Form) -> list[Type]:
             return [Type((), dtype)]
         case Array(type):
             return [Type(capacities(type.shape), type.dtype)]
+        case Varying(type, axes):
+            return [Type(capacities(type.shape), type.dtype), *[Type((), INDEX)] * len(axes)]
         case Node(_, _, parts):
             return [type for part in parts for type in types_of(part)]
         case Either(_, _, other):
@@ -267,6 +315,8 @@ def cells_of(watcher: Watcher, form: Form, value: Any) -> list[Cell | None]:
         return [None, *cells_of(watcher, form.other, (*_others(watcher, value), MISSING)[0])]
     if isinstance(form, Node) and (found := parts_of(watcher, value)):
         return [x for pair in zip(form.parts, found[1], strict=True) for x in cells_of(watcher, *pair)]
+    if isinstance(form, Varying) and value is not MISSING:
+        return [value.cell, *[None] * len(form.axes)]
     return [value.cell if isinstance(form, Array) and value is not MISSING else None] * len(types_of(form))
 
 
@@ -279,6 +329,9 @@ def leaves_of(watcher: Watcher, form: Form, value: Any, objects: list[Any]) -> l
             return [Leaf(convert(value, dtype), None)]
         case Array():
             return [Leaf(padded(value.atom), value.cell)]
+        case Varying(type, axes):
+            lengths = (Leaf(as_atom(value.shape[d]), None) for d in axes)
+            return [Leaf(fit(value.atom, type.shape), value.cell), *lengths]
         case Either(_, _, other):
             options, code = (value.options, value.code) if type(value) is Choice else ([value], constant(0))
             rest = leaves_of(watcher, other, (*_others(watcher, value), MISSING)[0], objects)
@@ -314,6 +367,11 @@ def built(watcher: Watcher, form: Form, atoms: Iterator[Atom], cells: list[Any],
         case Array(type, strides):
             cells.append(Cell(ragged(next(atoms), type.shape)))
             return Tracer(cells[-1], (), type, Kind.ARRAY, strides)
+        case Varying(type, axes, is_dense):
+            data = next(atoms)
+            shape = form.shape_with([watcher.trace.sizes.found(next(atoms), type.shape[d]) for d in axes])
+            cells += [cell := Cell(ragged(data, shape)), *[None] * len(axes)]
+            return Tracer(cell, (), cell.value.type, Kind.ARRAY, row_major(shape) if is_dense else None)
         case Node(kind, keys, parts):
             made = rebuilt(watcher, kind, keys, [built(watcher, x, atoms, cells, objects) for x in parts])
             objects += [made] if is_mutable(kind) else []

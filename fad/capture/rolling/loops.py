@@ -319,7 +319,8 @@ class Roll:
             for slot, form in step.forms.items()
             if slot in step.fed and not isinstance(form, Number | Same)
         ]
-        return all(type(x) is Tracer and not x.steps for pair in held for x in pair)
+        is_fixed = not any(isinstance(form, forms.Varying) for form in step.forms.values())
+        return is_fixed and all(type(x) is Tracer and not x.steps for pair in held for x in pair)
 
     @staticmethod
     def _renamed(value: Any, old: Cell, new: Cell) -> Any:

@@ -144,7 +144,13 @@ class GeneralisedEig(Stacked):
     def expand(self, *inputs: Atom) -> Sequence[Atom] | None:
         (a, b), n = inputs, inputs[0].shape[-1]
         before: tuple[Any, ...] = "N", "V", n, a, n, b, n, *[vector(n, a.dtype)] * (2 if a.is_complex else 3)
-        after: tuple[Any, ...] = matrix(1, 1, a.dtype), 1, matrix(n, n, a.dtype), n, *workspace((8 + 2 * BLOCK) * n, a.dtype)
+        after: tuple[Any, ...] = (
+            matrix(1, 1, a.dtype),
+            1,
+            matrix(n, n, a.dtype),
+            n,
+            *workspace((8 + 2 * BLOCK) * n, a.dtype),
+        )
         if a.is_complex:
             _, _, alpha, beta, _, v, *_, info = call("zggev", *before, *after, vector(8 * n, FLOAT), INFO)
             return info, alpha / beta, v

@@ -101,6 +101,14 @@ class Sizes:
             self.trace.padding = emit_padded
         return of_symbol(self.symbols[atom])
 
+    def found(self, atom: Atom, most: int) -> Extent:
+        """A length that a loop or a branch hands on."""
+        return (
+            self.symbol(atom, 0, most)
+            if atom.depth > 0 or self.policy.masks
+            else int(self.trace.assume(atom))
+        )
+
     def of(self, atom: Atom, depth: int = _DEEPEST) -> Extent:
         """An int64 as a polynomial. This adds no guard."""
         if atom in self.symbols:
