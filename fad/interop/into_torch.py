@@ -30,9 +30,9 @@ Needs = Sequence[
 def _array(tensor: Any) -> Any:
     """The same memory, unless a change of sign is pending. A GPU's tensor is read through DLPack."""
     try:
-        return (tensor.detach() if tensor.requires_grad else tensor).numpy()
+        return tensor.numpy(force=True) if tensor.is_cpu else tensor.detach()
     except (RuntimeError, TypeError):
-        return array_of(tensor) if tensor.is_cpu else tensor.detach()
+        return array_of(tensor)
 
 
 def _replaced(leaves: Sequence[Any], places: Sequence[int], values: Sequence[Any]) -> list[Any]:
@@ -79,6 +79,7 @@ class _Trace:
         leaves, self._structure = tree.flatten(result)
         self.numbers = [k for k, leaf in enumerate(leaves) if tree.is_numeric(leaf)]
         self._statics = _replaced(leaves, self.numbers, [None] * len(self.numbers))
+        self._is_one_number = tree.is_numeric(result)
         if pullback is not None:
             tensors = (
                 x for x, flag in zip(tree.flatten(call)[0], needs_grad, strict=True) if flag is not None
@@ -91,6 +92,8 @@ class _Trace:
             self.backward = Compiled(self._backward, name=f"the pullback of {name_of(f)}")
 
     def result(self, numbers: Sequence[Any]) -> Any:
+        if self._is_one_number:
+            return numbers[0]
         is_whole = len(numbers) == len(self._statics)
         return self._structure.unflatten(
             numbers if is_whole else _replaced(self._statics, self.numbers, numbers)

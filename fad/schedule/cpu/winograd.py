@@ -32,7 +32,7 @@ class Side(NamedTuple):
     """One axis, on which result k meets the sources from k - before on."""
 
     size: int  # of the sources
-    count: int  # of the results
+    results: int
     before: int
 
 
@@ -64,11 +64,11 @@ class Winograd(Division):
     @property
     def down(self) -> int:
         """Tiles of one image in a piece, as is `across`."""
-        return ceil_div(ceil_div(self.sides[0].count, 2), self.bands)
+        return ceil_div(ceil_div(self.sides[0].results, 2), self.bands)
 
     @property
     def across(self) -> int:
-        return ceil_div(self.sides[1].count, 2)
+        return ceil_div(self.sides[1].results, 2)
 
     @property
     def tiles(self) -> int:

@@ -20,7 +20,8 @@ def group_size(element: ir.Type) -> int:
 
 def load_across(b: ir.IRBuilder, runs: Sequence[ir.Value], length: int, lanes: int) -> list[ir.Value]:
     """Vector k holds element k of each run, and then zeros."""
-    group, found = group_size(runs[0].type.pointee), {}
+    group = group_size(runs[0].type.pointee)
+    found: dict[int, ir.Value] = {}
     for position in range(0, length, group):
         start = max(min(position, length - group), 0)  # the last group moves back to fit
         pieces = [load_first(b, b.gep(run, [llvm.i64(start)]), length - start, group) for run in runs]

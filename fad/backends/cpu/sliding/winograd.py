@@ -75,7 +75,7 @@ class _Work:
             w.at(self.start, offset) for offset in plan.layout[:-1]
         )
         self.piece = Piece.numbered(w, plan, unit.piece, 2 * plan.down)
-        self.height = least(w.b, 2 * plan.down, plan.sides[0].count - self.piece.first_row)
+        self.height = least(w.b, 2 * plan.down, plan.sides[0].results - self.piece.first_row)
         self.tile_terms, self.filter_terms, self.sum_terms = (
             range(0, TERMS * pitch, pitch) for pitch in plan.term_pitches
         )
@@ -109,7 +109,7 @@ class _Work:
     def each_result(self) -> Iterator[tuple[Index, Index, Index]]:
         for image in self.w.range(0, self.piece.images):
             for row in self.w.range(0, self.height):
-                for column in self.w.range(0, self.plan.sides[1].count):
+                for column in self.w.range(0, self.plan.sides[1].results):
                     yield image, row, column
 
     def each_vector(self) -> Iterator[Index]:
@@ -134,10 +134,10 @@ class _Work:
 
     def each_result_run(
         self, images: ir.Value, first: Index
-    ) -> Iterator[tuple[list[ir.Value], ir.Value, list[int]]]:
+    ) -> Iterator[tuple[list[ir.Value], Index, range]]:
         """As `each_run`, with where the columns are in `results`, for the first vector of a panel."""
         p, top = self.plan, self.piece.first_row
-        shape = p.sides[0].count, p.sides[1].count
+        shape = p.sides[0].results, p.sides[1].results
         for runs, length, (image, row, column) in self.each_run(
             images, p.targets, first, shape, (top, top + self.height), range(shape[1])
         ):
