@@ -60,13 +60,22 @@ def bratu(u):
     return laplacian(u) + 1e-5 * np.exp(u)
 
 
+def bratu_in_loops(u):
+    p, residual = np.pad(u, 1), np.zeros_like(u)
+    for i in range(u.shape[0]):
+        for j in range(u.shape[1]):
+            around = p[i, j + 1] + p[i + 2, j + 1] + p[i + 1, j] + p[i + 1, j + 2]
+            residual[i, j] = around - 4 * u[i, j] + 1e-5 * np.exp(u[i, j])
+    return residual
+
+
 def main():
     numba.set_num_threads(1)
     random = np.random.default_rng(0)
-    print(f"{'work':34} {'first call, s':>13} {'fad, ms':>9} {'value, ms':>10} {'ratio':>6}")
+    print(f"{'work':38} {'first call, s':>13} {'fad, ms':>9} {'value, ms':>10} {'ratio':>6}")
 
     def report(name, first, own, value):
-        print(f"{name:34} {first:13.2f} {own * 1e3:9.2f} {value * 1e3:10.3f} {own / value:6.2f}")
+        print(f"{name:38} {first:13.2f} {own * 1e3:9.2f} {value * 1e3:10.3f} {own / value:6.2f}")
 
     with fad.options(disk_cache=False):
         compliance, points = compliance_of(100), random.uniform(0.3, 1, (3, 10_000))
@@ -76,7 +85,7 @@ def main():
         report("spsolve, 10,000 unknowns", first, *best_times([gradient, compliance], points, 12))
 
         points = random.uniform(0, 1, (2, 500, 500))
-        for stencil in (allen_cahn, bratu):
+        for stencil in (allen_cahn, bratu, bratu_in_loops):
             jacobian, value = fad.jacobian(stencil, sparse=True), fad.jit(stencil)
             matrix, first = first_call(jacobian, points[0])
             assert np.allclose(

@@ -1,5 +1,7 @@
 """np.matrix, captured or from a sparse matrix, against NumPy."""
 
+import types
+
 import numpy as np
 import pytest
 from scipy import linalg, sparse
@@ -64,3 +66,20 @@ def test_any_other_use_gives_the_value_and_refuses_a_derivative():
     agree(fad.grad(lambda x: x[0] * OUTSIDE.trace()[0, 0], backend="numpy")(X), [16, 0, 0], 0)
     with pytest.raises(fad.UnsupportedError, match="matrix"):
         fad.grad(lambda x: made(x).take([1])[0, 0], backend="numpy")(X)
+
+
+def test_a_matrix_goes_round_a_loop_and_is_kept_on_an_object():
+    def f(x):
+        u = made(x).sum(1)
+        for _ in range(40):
+            u = u - 0.01 * OUTSIDE * u
+        state.u = u
+        return u.sum()
+
+    state = types.SimpleNamespace()
+    compiled = fad.jit(f, backend="numpy")
+    for x in (X, 2 * X):
+        total, expected = f(x), state.u
+        agree(compiled(x), total, 1e-13)
+        assert type(state.u) is np.matrix and state.u is not expected
+        agree(state.u, expected.A, 1e-13)

@@ -74,7 +74,7 @@ def finisher(function: Any, args: tuple[Any, ...]) -> Callable[[Any], Any] | Non
     if is_among((np.linalg.eig, np.linalg.eigh)):
         return lambda pair: type(pair)(pair[0], Matrix(pair[1]))
     is_first = bool(args) and (function is np.dot or is_matrix(args[0]) or type(args[0]) in (list, tuple))
-    return _result if is_among(_KEEPING) and is_first else None
+    return Matrix if is_among(_KEEPING) and is_first else None
 
 
 class Matrix(StandIn):

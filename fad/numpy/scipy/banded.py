@@ -128,7 +128,7 @@ def cholesky_banded(
             window[0, 0].real.atom,
         ]
 
-    columns, pivots = loop(step, [atom(np.eye(height, dtype=given.dtype))], [incoming.atom], n + height)[1]
+    columns, pivots = loop(step, [atom(np.eye(height, dtype=given.dtype))], [atom(incoming)], n + height)[1]
     require(~(pivots <= 0), lambda _: LinAlgError("a leading minor is not positive definite."))
     factor = operand(wrap(columns))[height:].T
     if lower:

@@ -46,7 +46,7 @@ def _image_form(*functions: Any) -> Callable[[Callable[..., Any]], Callable[...,
         }
         small = {key: np.ones(*x.type) if key in _DATA else x for key, x in given.items()}
         small.update({key: small[key][()] for key in _DATA if key in small})
-        if np.ndim(small.get("matrix")) == 2:
+        if rank(small.get("matrix")) == 2:
             small["matrix"] = np.eye(*small["matrix"].shape)
         small["input"] = np.ones((1,) * given["input"].ndim, given["input"].dtype)
         if "coordinates" in small:

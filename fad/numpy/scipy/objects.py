@@ -37,6 +37,7 @@ ON_READ: dict[type, Callable[[Any, str], None]] = {}  # called before other code
 ON_EXIT: dict[type, Callable[[Any], None]] = {}  # called on the plain object that leaves a compiled function
 ON_EDITS: dict[type, Callable[[Any, Tracer, Atom], None]] = {}  # puts in what a compiled loop has written
 
+DELEGATE = "_delegate_to"  # from SciPy 1.18 on, a spline keeps its fields in this other object
 _FEW = 16  # items of a list
 
 _memory: weakref.WeakKeyDictionary[Trace, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -153,6 +154,9 @@ def field(owner: Any, name: str) -> Any:
 def with_fields(owner: _T, **values: Any) -> _T:
     """Sets fields of a new object, past any property. SciPy keeps some under a leading underscore."""
     present = Access.fields(owner)
+    if present.get(DELEGATE) is not None:
+        with_fields(present[DELEGATE], **values)
+        return Access.own(owner)
     for name, value in values.items():
         object.__setattr__(owner, f"_{name}" if f"_{name}" in present else name, value)
     return Access.own(owner)

@@ -55,6 +55,8 @@ def _squared(x: Any) -> Any:
 
 
 def _quaternion(rotation: Any) -> Any:
+    if not hasattr(rotation, "__dict__"):  # before SciPy 1.17, where it cannot be a traced one
+        return doubles(rotation.as_quat())
     held = doubles(field(rotation, "_quat"))
     return held[0] if field(rotation, "_single") else held
 
@@ -283,7 +285,7 @@ def power(rotation: Any, n: Any) -> Any:
 
 @methods(Rotation, "__getitem__")
 def get(rotation: Any, indexer: Any) -> Any:
-    if field(rotation, "_single"):
+    if _quaternion(rotation).ndim == 1:
         raise TypeError("Single rotation is not subscriptable.")
     return _rotation(_quaternion(rotation)[indexer, ...])
 

@@ -57,6 +57,8 @@ CALLS = {
     "a tree from outside": lambda x: TREE.query(x.reshape(2, 3), 2)[0] * TREE.query(x[:3])[1],
     "a tree of traced points": springs,
 }  # fmt: skip
+IS_COMPILED = not hasattr(TURN, "__dict__")  # before SciPy 1.17
+CALLS = {name: f for name, f in CALLS.items() if "tree" in name or not IS_COMPILED}
 THOROUGH = ("near the identity", "a tree of traced points")
 
 
@@ -70,6 +72,15 @@ def test_second_order_batches_and_loops(name):
     check_everywhere(CALLS[name], X)
 
 
+@pytest.mark.skipif(not IS_COMPILED, reason="Rotation is written in Python")
+def test_a_compiled_rotation_turns_traced_vectors_and_is_otherwise_refused():
+    with pytest.warns(fad.PerformanceWarning):
+        check_first_order(lambda x: TURN.apply(x.reshape(2, 3)), X)
+    with pytest.raises(fad.UnsupportedError, match="from_rotvec"):
+        fad.grad(lambda x: Rotation.from_rotvec(x[:3]).magnitude(), backend="numpy")(X)
+
+
+@pytest.mark.skipif(IS_COMPILED, reason="Rotation is a compiled class")
 def test_euler_angles_in_every_order_and_in_gimbal_lock():
     orders = [a + b + c for a, b, c in itertools.product("xyz", repeat=3) if a != b != c]
     angles = np.array(

@@ -9,7 +9,6 @@ from scipy import interpolate
 from scipy.interpolate import BSpline
 
 from fad.errors import ArgumentError
-from fad.numpy.scipy import objects
 from fad.numpy.scipy.interpolate import common
 from fad.numpy.scipy.interpolate.common import changed, evaluated, extrapolation, spread, stand_ins
 from fad.numpy.scipy.objects import (
@@ -27,7 +26,7 @@ from fad.numpy.scipy.sparse.solvers import solve_entries
 from fad.numpy.scipy.systems import solve_band
 from fad.numpy.scipy.windows import weighted
 
-objects.KINDS.append(BSpline)
+common.register(BSpline([0.0, 1.0], [0.0], 0))
 
 
 def _ratio(top: Any, bottom: Any) -> Any:

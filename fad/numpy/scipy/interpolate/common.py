@@ -7,8 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from fad.numpy.scipy.objects import Access, check, doubles, field, fixed, fresh, operand, with_fields
+from fad.numpy.scipy.objects import (
+    DELEGATE,
+    KINDS,
+    Access,
+    check,
+    doubles,
+    field,
+    fixed,
+    fresh,
+    operand,
+    with_fields,
+)
 from fad.trace.tracer import FUNCTIONS
+
+
+def register(model: Any) -> None:
+    """Lets objects like this one hold tracers, and so too the one that it may leave its fields to."""
+    KINDS.extend({type(model), type(getattr(model, DELEGATE, model))})
 
 
 def spread(x: Any, like: Any) -> Any:
@@ -71,5 +87,6 @@ def changed(spline: Any, **values: Any) -> Any:
     """A new object of the same class, with some other fields."""
     twin = object.__new__(type(spline))
     for name in Access.fields(spline):
-        object.__setattr__(twin, name, field(spline, name))
+        own = field(spline, name)
+        object.__setattr__(twin, name, changed(own) if name == DELEGATE and own is not None else own)
     return with_fields(twin, **values)

@@ -10,7 +10,6 @@ from scipy import interpolate
 from scipy.interpolate import PPoly
 
 from fad.errors import ArgumentError
-from fad.numpy.scipy import objects
 from fad.numpy.scipy.interpolate.common import (
     changed,
     check_finite,
@@ -20,6 +19,7 @@ from fad.numpy.scipy.interpolate.common import (
     extrapolation,
     kept,
     periodic_integral,
+    register,
     spread,
     stand_ins,
 )
@@ -27,7 +27,7 @@ from fad.numpy.scipy.objects import check, doubles, field, fixed, form, fresh, m
 from fad.numpy.scipy.sparse.solvers import solve_entries
 from fad.numpy.scipy.systems import solve_band
 
-objects.KINDS.append(PPoly)
+register(PPoly([[0.0]], [0.0, 1.0]))
 
 
 def _differentiated(c: Any, order: int) -> Any:

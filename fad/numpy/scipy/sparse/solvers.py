@@ -142,7 +142,7 @@ class Factors(StandIn):
         """`plain` gives SciPy's object for some entries. `zero` refuses a derivative by those."""
         self._plain = plain
         self._system, self._values, self.shape = system, wrap(values), (size, size)
-        self._zero = zero and wrap(zero)
+        self._zero = None if zero is None else wrap(zero)
 
     def solve(self, rhs: Any, trans: str = "N") -> Any:
         x = _with_factor(self._system, [self._values.atom], self.shape[0], self._values.dtype, rhs, trans)
