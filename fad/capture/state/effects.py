@@ -157,6 +157,8 @@ class Replay:
         is_object = (
             id(value) in watcher.owned and kinds.is_watchable(kind) and origins.of(kind) is not Origin.NUMERIC
         )
+        if kind in objects.ARRAYS:
+            return f"{self.build(objects.ARRAYS[kind](value))}.view({constant(value.plain_type)})"
         if id(value) in watcher.owned and objects.is_traced(value):
             name, fields = f"m{len(self._made)}", kinds.fields_of(value)
             self._made[id(value)] = value, name

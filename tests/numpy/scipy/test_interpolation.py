@@ -111,7 +111,14 @@ CALLS = {
     "map_coordinates": lambda x: ndimage.map_coordinates(plane(x), points(x)),
 }  # fmt: skip
 THOROUGH = ("Pchip", "interp1d")
-SLOW = ("splrep", "UnivariateSpline", "a surface from outside", "zoom, whole pixels", "affine_transform", "rotate, planes")
+SLOW = (
+    "splrep",
+    "UnivariateSpline",
+    "a surface from outside",
+    "zoom, whole pixels",
+    "affine_transform",
+    "rotate, planes",
+)
 
 
 @pytest.mark.parametrize("name", mostly_exhaustive(CALLS, CALLS.keys() - SLOW))
