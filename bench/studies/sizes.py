@@ -1,6 +1,6 @@
 """Counts the compiles of three functions whose sizes keep changing, and times them against programs for fixed sizes.
 
-    python -m bench.studies.sizes [cutoff] [likelihood] [transformer]
+    python -m bench.studies.sizes [--processor-time] [cutoff] [likelihood] [transformer]
 
 A time is the least of several calls, taken in turns with the program that it is compared with.
 """
@@ -15,18 +15,19 @@ import fad
 
 RANDOM = np.random.default_rng(0)
 CUTOFF = 2.5
+CLOCK = time.process_time if "--processor-time" in sys.argv else time.perf_counter
 
 
 def ratio(varying, fixed, *arguments, seconds=0.3):
     """The two functions' times, in seconds, once they are seen to agree."""
     for a, b in zip(*(fad.tree.leaves(f(*arguments)) for f in (varying, fixed)), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-4 * np.max(np.abs(b)) + 1e-7)
-    times, start = ([], []), time.perf_counter()
-    while time.perf_counter() - start < seconds or len(times[0]) < 10:
+    times, start = ([], []), CLOCK()
+    while CLOCK() - start < seconds or len(times[0]) < 10:
         for function, own in zip((varying, fixed), times, strict=True):
-            before = time.perf_counter()
+            before = CLOCK()
             function(*arguments)
-            own.append(time.perf_counter() - before)
+            own.append(CLOCK() - before)
     return min(times[0]), min(times[1])
 
 
@@ -114,5 +115,5 @@ STUDIES = {study.__name__: study for study in (cutoff, likelihood, transformer)}
 
 if __name__ == "__main__":
     with fad.options(disk_cache=False):
-        for name in sys.argv[1:] or STUDIES:
+        for name in [x for x in sys.argv[1:] if x != "--processor-time"] or STUDIES:
             STUDIES[name]()
