@@ -329,9 +329,9 @@ def leaves_of(watcher: Watcher, form: Form, value: Any, objects: list[Any]) -> l
             return [Leaf(convert(value, dtype), None)]
         case Array():
             return [Leaf(padded(value.atom), value.cell)]
-        case Varying(type, axes):
+        case Varying(room, axes):
             lengths = (Leaf(as_atom(value.shape[d]), None) for d in axes)
-            return [Leaf(fit(value.atom, type.shape), value.cell), *lengths]
+            return [Leaf(fit(value.atom, room.shape), value.cell), *lengths]
         case Either(_, _, other):
             options, code = (value.options, value.code) if type(value) is Choice else ([value], constant(0))
             rest = leaves_of(watcher, other, (*_others(watcher, value), MISSING)[0], objects)
