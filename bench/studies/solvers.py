@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import importlib.util
 import math
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -71,6 +72,7 @@ class Fit:
         return loss
 
     def in_diffrax(self) -> Callable[..., Any]:
+        os.environ["EQX_ON_ERROR"] = "nan"  # a tolerance at which it fails is passed over
         import diffrax
         import jax
         import jax.numpy as jnp
@@ -159,7 +161,8 @@ def main(words: list[str]) -> None:
                 loosest = next(
                     (x for x in tolerances if error(peer(fit.params, x)) <= 2 * reached), tolerances[-1]
                 )
-                ratio = f"{_seconds(peer, fit.params, loosest) / own:.1f}"
+                has_failed = np.isnan(error(peer(fit.params, loosest)))
+                ratio = "fails" if has_failed else f"{_seconds(peer, fit.params, loosest) / own:.1f}"
             print(
                 row([f"{name}, {len(fit.start)} states, {solver}", *cells, f"{reached:.0e}", ratio]),
                 flush=True,

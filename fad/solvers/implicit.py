@@ -9,7 +9,7 @@ from typing import Any
 
 from fad import ops
 from fad.ops.linalg.square import Solve, factors
-from fad.ops.movement import or_zeros, plus
+from fad.ops.movement import StopGradient, or_zeros, plus
 from fad.ops.notice import warn
 from fad.solvers.base import is_wanted, largest, solved, unless_failed
 from fad.solvers.functions import Function
@@ -115,6 +115,12 @@ def root(
         if x.size
         else x
     )
+
+
+def moving_like(model: Atom, x: Atom) -> Atom:
+    """`x`, with the derivatives of an array that nearly equals it. Without them, that array is not computed."""
+    equations = lambda params, y: y - params[0] - StopGradient()(y - params[0])
+    return root("a solver", equations, [model], x, constant(True), are_separate=True)
 
 
 def _solve_iteratively(

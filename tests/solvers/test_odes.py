@@ -96,6 +96,34 @@ def test_compositions(how, is_wide):
 
 
 @exhaustive
+def test_a_stiff_state_is_right_between_the_steps_and_by_the_times():
+    times = np.linspace(1, 9, 5)
+    f = lambda t, k: odeint(lambda y, t: k * (np.cos(t) - y), 1.0, np.append(0, t))[1:, 0]
+    values, slopes = fad.jit(lambda t, k: fad.jvp(lambda t: f(t, k), (t,), (np.ones(5),)))(times, 1e9)
+    np.testing.assert_allclose(values, np.cos(times), atol=1e-7)
+    np.testing.assert_allclose(slopes, -np.sin(times), atol=3e-6)
+
+
+@exhaustive
+def test_the_time_of_a_stiff_event_after_a_jump():
+    def f(p):
+        slope = lambda t, y: [p[0] if t < 1 else 2 * p[0], 1e7 * (y[0] ** 2 - y[1])]
+        events = [lambda t, y: y[1] - p[1], lambda t, y: y[0] - p[1]]
+        found = solve_ivp(slope, (0, 3), [0, 0], "BDF", events=events, rtol=1e-6, atol=1e-9)
+        return found.t_events[1][0] + found.t_events[0][0]
+
+    check_first(f, lambda p: 1 + (p[1] + np.sqrt(p[1])) / (2 * p[0]), [1, 3], 1e-4)
+
+
+@exhaustive
+def test_a_second_derivative_by_a_stiff_time_after_a_jump_is_warned_of():
+    slope = lambda t, y: [1.0 if t < 1 else 2.0, 1e7 * (np.sin(y[0]) - y[1])]
+    f = lambda end: solve_ivp(slope, (0, end), [0, 0], "BDF", rtol=1e-6, atol=1e-9).y[1, -1]
+    with pytest.warns(fad.GradientWarning, match="second derivative by a time"):
+        assert fad.jvp(fad.grad(f), (2.0,), (1.0,))[0] == pytest.approx(2 * np.cos(3), rel=1e-4)
+
+
+@exhaustive
 @pytest.mark.parametrize("how", COMPOSITIONS)
 def test_compositions_of_a_stiff_odeint(how):
     def f(p):

@@ -84,6 +84,7 @@ def pull_back(
             controls.rtol,
             atol,
             q_atol,
+            interpolates=False,
         )
 
         def attempt(state: tuple[Atom, Atom, _Sweep]) -> tuple[Atom, Atom, _Sweep]:

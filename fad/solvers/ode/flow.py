@@ -18,6 +18,7 @@ from fad import ops
 from fad.ops.elementwise import times, where
 from fad.ops.linalg.matrices import identity
 from fad.ops.movement import or_zeros, plus
+from fad.ops.notice import Concern, Notice
 from fad.ops.table import absolute, equal, maximum
 from fad.solvers import jumps
 from fad.solvers.base import (
@@ -34,11 +35,20 @@ from fad.solvers.base import (
     zeros,
 )
 from fad.solvers.functions import Function
+from fad.solvers.implicit import moving_like
 from fad.solvers.ode.adjoint import pull_back
 from fad.solvers.ode.explicit import Explicit
-from fad.solvers.ode.march import FINISHED, Equation, Problem, Solution, ends_of_steps, solve
+from fad.solvers.ode.march import (
+    FINISHED,
+    Equation,
+    Problem,
+    Solution,
+    ends_of_steps,
+    interpolated_slopes,
+    solve,
+)
 from fad.solvers.ode.method import Segment
-from fad.tape import Atom, Duals, Maybe, Sweep, Type, constant, emit, subtape
+from fad.tape import Atom, Duals, Maybe, Sweep, Type, constant, current, emit, subtape
 from fad.transforms import vjp
 from fad.transforms.control.nested import chosen, present, split, spread
 
@@ -72,27 +82,34 @@ def flow(equation: Equation, problem: Problem) -> Solution:
 
 
 def _with_tangents(
-    equation: Equation, params: Sequence[Atom], tangents: Sequence[Maybe], size: int
+    equation: Equation, params: Sequence[Atom], tangents: Sequence[Maybe], size: int, by_time: bool
 ) -> Equation:
     """The equation for the state, and after it `size` tangents. The parameters' tangents are further parameters."""
     moving = tuple(t is not None for t in tangents)
-    if (moving, size) not in equation.made:
+    if (moving, size, by_time) not in equation.made:
         time, n = equation.slope.tape.inputs[-2].type, equation.slope.result.size
 
         def slope(given: Sequence[Atom], t: Atom, state: Atom) -> Atom:
             own, directions = split(given, len(moving))
             at = [*own, t, rows(state, 0, n)]
-            along = lambda dy, *dp: equation.slope.tangent(at, [*spread(dp, moving), None, dy])
+            along = lambda dy, *dp: equation.slope.tangent(
+                at, [*spread(dp, moving), constant(1.0) if by_time else None, dy]
+            )
             slopes = for_each(along, ops.reshape(rows(state, n, state.size), (size, n)), *directions)
             return ravel(equation.slope(own, *at[-2:]), slopes)
 
         whole = Function.of(slope, [*params, *present(tangents)], time, Type((n + size * n,), time.dtype))
-        equation.made[moving, size] = dataclasses.replace(equation, slope=whole, made={})
-    return equation.made[moving, size]
+        equation.made[moving, size, by_time] = dataclasses.replace(equation, slope=whole, made={})
+    return equation.made[moving, size, by_time]
 
 
 def _sensitivities(
-    equation: Equation, problem: Problem, known: Solution, of_params: Sequence[Maybe], of_y0: Atom
+    equation: Equation,
+    problem: Problem,
+    known: Solution,
+    of_params: Sequence[Maybe],
+    of_y0: Atom,
+    by_time: bool = False,
 ) -> tuple[Atom, Atom]:
     """The outputs' tangents, for the directions along the first axis of those given, and whether they were found.
 
@@ -105,21 +122,53 @@ def _sensitivities(
         if tangent is not None and tangent.size:
             relative = ops.cast(absolute(tangent) / maximum(absolute(value), 1), reach.dtype)
             reach = maximum(reach, ops.reduce("maximum", relative, range(1, relative.ndim)))
+    span = absolute(row(problem.times, -1) - problem.t0)
+    reach = ops.broadcast(where(span > 0, 1 / span, 1), (size,)) if by_time else reach
     extended = lambda own, more: ravel(own, ops.broadcast(more, (size, n)))
     atol = where(controls.atol > 0, controls.atol, 1e-6 * controls.rtol)
     controls = controls._replace(
         rtol=extended(controls.rtol, controls.rtol),
         atol=extended(controls.atol, ops.reshape(where(reach > 0, reach, 1), (size, 1)) * atol),
-        first_step=controls.first_step or 1e-6 * absolute(row(problem.times, -1) - problem.t0),
+        first_step=controls.first_step or 1e-6 * span,
         marks=rows(ends_of_steps(known, _MARKS, stride, problem.direction * np.inf), 1, _MARKS),
         most_attempts=ops.table.minimum(controls.most_attempts, 2**50) * 100,
     )
     larger = problem._replace(
         params=[*problem.params, *present(of_params)], y0=extended(problem.y0, of_y0), controls=controls
     )
-    found = flow(_with_tangents(equation, problem.params, of_params, size), larger)
+    found = flow(_with_tangents(equation, problem.params, of_params, size, by_time), larger)
     tangents = ops.window(found.ys, [range(problem.times.size), range(n, n + size * n)])
     return ops.reshape(tangents, (problem.times.size, size, n)), equal(found.status, FINISHED)
+
+
+def _slopes(equation: Equation, problem: Problem, found: Solution) -> Atom:
+    """At the outputs. A stiff right-hand side multiplies the error of the state, so they come from the interpolants.
+
+    Their own derivatives are those of a solve for the slopes, which is dead code unless these are wanted.
+    """
+    f, params, controls, (n,) = equation.slope, problem.params, problem.controls, problem.y0.shape
+    direct = for_each(lambda t, y: f(params, t, y), problem.times, found.ys)
+    if isinstance(equation.method, Explicit):
+        return direct
+    (local, steps), is_stiff = interpolated_slopes(problem, found, direct), found.counts.jacobians > 0
+    unit = (controls.atol + controls.rtol * absolute(found.ys)) / ops.reshape(steps, (steps.size, 1))
+    slopes, is_trusted = direct, constant(False)
+    if not f.is_opaque:
+        first = ops.reshape(f(params, problem.t0, problem.y0), (1, n))
+        slopes, is_trusted = _sensitivities(equation, problem, found, [None] * f.count, first, by_time=True)
+        slopes = ops.reshape(slopes, direct.shape)
+    if jumps.may_jump(f.tape, [*[False] * f.count, True, True]):  # which that solve would miss
+        is_close = ops.reduce("minimum", absolute(slopes - local) <= 20 * unit, [1])
+        is_trusted &= ops.reshape(is_close, (steps.size, 1))
+    concern = Concern(
+        f"the equations given to {equation.label} jump or are opaque, "
+        "so a second derivative by a time is unreliable if they are stiff.",
+        "End the integration at each jump, and start another.",
+        current().source,
+    )
+    emit(Notice(concern, False, any), is_stiff & ~is_trusted, direct)
+    best = where(is_stiff & (absolute(direct - local) > unit), local, direct)
+    return moving_like(where(is_stiff & is_trusted, slopes, direct), best)
 
 
 def _warn_of_jumps(equation: Equation, problem: Problem, found: Solution, moving: Sequence[bool]) -> None:
@@ -156,9 +205,6 @@ class Flow(Solver):
         params, *others = self.problem(active)[:4]
         return [any(params) or any(others), *[False] * (len(outputs) - 1)]  # type: ignore[arg-type]
 
-    def _slopes(self, problem: Problem, ys: Atom) -> Atom:
-        return for_each(lambda t, y: self.equation.slope(problem.params, t, y), problem.times, ys)
-
     def jvp(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Duals:
         problem, given, equation = self.problem(inputs), self.problem(tangents), self.equation
         found = flow(equation, problem)
@@ -175,7 +221,7 @@ class Flow(Solver):
         if given.times is not None:
             slopes = plus(
                 slopes,
-                times(self._slopes(problem, found.ys), ops.reshape(given.times, (problem.times.size, 1))),
+                times(_slopes(equation, problem, found), ops.reshape(given.times, (problem.times.size, 1))),
             )
         outputs = flat(found)[0]
         return outputs, [
@@ -203,7 +249,7 @@ class Flow(Solver):
         if active.t0 and to_y0:
             to_t0 = -ops.reduce("add", times(to_y0, equation.slope(problem.params, problem.t0, problem.y0)))
         if active.times:
-            to_times = ops.reduce("add", times(cotangent, self._slopes(problem, found.ys)), [1])
+            to_times = ops.reduce("add", times(cotangent, _slopes(equation, problem, found)), [1])
         shares = unless_failed(
             is_sound, equation.label, [cotangent], [*to_params, to_y0 if active.y0 else None, to_t0, to_times]
         )

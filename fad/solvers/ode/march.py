@@ -26,7 +26,7 @@ from fad.solvers.base import (
 )
 from fad.solvers.functions import Function
 from fad.solvers.ode.matrices import Matrices
-from fad.solvers.ode.method import Counts, Method, Segment, System
+from fad.solvers.ode.method import Counts, Method, Segment, System, change_at
 from fad.tape import INDEX, Atom, constant
 
 _T = TypeVar("_T")
@@ -203,6 +203,25 @@ def ends_of_steps(found: Solution, size: int, stride: Atom | int, filler: Atom) 
 
     first = ops.broadcast(filler, (size,)), constant(0)
     return solved(lambda: scan(note, first, found.segments, found.attempts)[0][0])
+
+
+def interpolated_slopes(problem: Problem, found: Solution, otherwise: Atom) -> tuple[Atom, Atom]:
+    """Those of the interpolants at the outputs, and the length of the step that each lies in, or 0."""
+    times, size = problem.times, problem.times.size
+
+    def observe(seen: tuple[Atom, Atom, Atom], segment: Segment) -> tuple[tuple[Atom, Atom, Atom], None]:
+        h = segment.end - segment.start
+
+        def written(s: tuple[Atom, Atom, Atom]) -> tuple[Atom, Atom, Atom]:
+            x = (row(times, s[2]) - segment.start) / h
+            slope = (change_at(segment.dense, x + 1e-5) - change_at(segment.dense, x - 1e-5)) / (2e-5 * h)
+            return with_row(s[0], s[2], slope), with_row(s[1], s[2], absolute(h)), s[2] + 1
+
+        is_due = lambda s: (s[2] < size) & ((row(times, s[2]) - segment.end) * problem.direction <= 0)
+        return repeat(is_due, written, seen), None
+
+    first = otherwise, zeros(size), count(equal(times, problem.t0))
+    return solved(lambda: scan(observe, first, found.segments, found.attempts)[0][:2])
 
 
 def solve(equation: Equation, problem: Problem) -> Solution:

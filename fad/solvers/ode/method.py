@@ -24,6 +24,7 @@ class System(NamedTuple):
     rtol: Atom
     atol: Atom
     q_atol: Maybe = None
+    interpolates: bool = True  # the solution is read between the ends of a step
 
     def scale(self, before: Atom, after: Atom) -> Atom:
         return self.atol + maximum(absolute(before), absolute(after)) * self.rtol

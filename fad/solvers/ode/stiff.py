@@ -35,6 +35,7 @@ _POWERS = np.linalg.inv(_NODES[:, None] ** [1, 2, 3])  # from the changes at the
 _TO_SLOPES = ([1, 2, 3] * _NODES[:, None] ** [0, 1, 2]) @ _POWERS  # the inverse of Butcher's matrix
 _FROM_SLOPES = np.linalg.inv(_TO_SLOPES)
 _DEFECT = -_POWERS[0]  # with the slope at the start, how far the polynomial's misses it
+_WITHIN = 0.018  # the most that the polynomial with roots at 0 and at the nodes reaches between them
 _DENSE = np.vstack([[0, 0, 1], nested_form(_POWERS)[1:]])
 _SPECTRUM = Spectrum.of(_TO_SLOPES)
 
@@ -86,15 +87,20 @@ class Radau:
             memory.is_fresh | memory.needs_jacobian,
         )
         ahead = ops.reshape(1 + constant(_NODES) * (h / memory.h), (3, 1))
-        found = self._collocate(
-            system, t, y, q, h, matrices.factors, change_at(memory.dense, ahead) - row(memory.dense, 0)
-        )
+        guess = change_at(memory.dense, ahead) - row(memory.dense, 0)
+        found = self._collocate(system, t, y, q, h, matrices.factors, guess)
 
         following = y + row(found.changes, 2)
         defect = system.matrices.solve_real(
             matrices.factors, found.slope + combined(_DEFECT, found.changes) / h
         )
         square = system.square(defect / system.scale(y, following))
+        if system.interpolates:
+            # That estimate forgives a stiff element all but its end. The last step's polynomial shows the rest.
+            r = h / memory.h
+            share = _WITHIN * r**3 / ((1 + r) * (1 + r - _NODES[0]) * (1 + r - _NODES[1]))
+            missed = share * (row(found.changes, 2) - row(guess, 2))
+            square = maximum(square, system.square(missed / system.scale(y, following)))
         if q is not None and found.integrands is not None:
             q, before = q + h * combined(np.append(0, _FROM_SLOPES[2]), found.integrands), q
             defect = h * combined(np.append(1, _DEFECT @ _FROM_SLOPES) / _SPECTRUM.real, found.integrands)
