@@ -11,13 +11,15 @@ import dataclasses
 import graphlib
 import itertools
 from collections.abc import Collection, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
-from fad.loops.exprs import Buffer, Expr, Rewriter, at_most, literal, load
+from fad.errors import Source
+from fad.loops.exprs import Apply, Buffer, Expr, Load, Rewriter, at_most, literal, load
 from fad.loops.index import ZERO, Axis, Index
-from fad.loops.statements import Access, Block, If, Loop, Order, Require, Statement, Store, rewrite, work
+from fad.loops.statements import Access, Block, If, Loop, Order, Require, Statement, Store, rewrite, walk
 from fad.schedule.dependence import by_buffer, common_accumulation
 from fad.schedule.lanes import ascending, is_descending, may_use_lanes
 from fad.schedule.sizes import ceil_div
@@ -30,19 +32,20 @@ _LEAST_GAIN = 1.5
 _LANES = 3  # what vectors gain, at the least
 _ROW_WORK = 2  # for a store and a load
 _GATHER_WORK = 6
+_COSTLY = 8
 
 Edges = dict[tuple[int, int], bool]  # whether one statement must precede another in different steps
 
 
-def distributed(loop: Loop, own: Collection[Buffer], holds: Buffer, before: int) -> Block | None:
-    """For a body of stores and checks, if that takes well under the work `before`."""
+def distributed(loop: Loop, own: Collection[Buffer], holds: Buffer, skipped: int) -> Block | None:
+    """For a body of stores and checks, if it pays. Branches would have `skipped` some of the work."""
     extent = loop.axis.extent
     if not _LEAST_STEPS <= extent < DYNAMIC or len(loop.body) > _MOST_STATEMENTS:
         return None
     if any(buffer.size > 1 for buffer in own):
         return None
-    stores, checks, noted = _with_checks_last(loop.body, holds)
-    own = {*own, *noted}
+    stores, checks, scalars = _in_pieces(loop, own, holds)
+    own = {*own, *scalars}
     parts = _parts(stores, _dependences(dataclasses.replace(loop, body=tuple(stores)), own))
     users = collections.Counter(
         buffer
@@ -52,7 +55,7 @@ def distributed(loop: Loop, own: Collection[Buffer], holds: Buffer, before: int)
     )
     handed = [buffer for buffer, count in users.items() if count > 1]
     after = sum(_work(loop, part, in_lanes) for part, in_lanes in parts) + _ROW_WORK * len(handed)
-    if after * _LEAST_GAIN > before:
+    if after * _LEAST_GAIN > _arithmetic(loop.body) - skipped:
         return None
 
     blocks, length = Axis.fresh(ceil_div(extent, _BLOCK_STEPS)), min(extent, _BLOCK_STEPS)
@@ -86,33 +89,52 @@ def _touched(block: Sequence[Statement]) -> list[Buffer]:
     return list(dict.fromkeys(access.buffer for statement in block for access in statement.accesses))
 
 
+def _arithmetic(block: Sequence[Statement]) -> int:
+    """The instructions of a step. An expression that several statements share counts once."""
+    nodes = {node for s in walk(block) for expr in s.own_exprs() for node in (*expr.nodes, expr)}
+    return sum(node.weight if isinstance(node, Apply) else bool(node.axes) for node in nodes)
+
+
 def _work(loop: Loop, part: Sequence[Store], in_lanes: bool) -> float:
-    if not in_lanes:
-        return work(part)
-    accesses = {access for store in part for access in store.accesses if access.index}
-    return work(part) / _LANES + _GATHER_WORK * sum(loop.stride(a.index) not in (0, 1, -1) for a in accesses)  # type: ignore[arg-type]
+    strides = [loop.stride(a.index) for a in {a for store in part for a in store.accesses} if a.index]
+    gathers = sum(stride not in (0, 1, -1) for stride in strides)
+    return _arithmetic(part) / _LANES + _GATHER_WORK * gathers if in_lanes else _arithmetic(part)
 
 
-def _with_checks_last(body: Block, holds: Buffer) -> tuple[list[Store], list[Statement], list[Buffer]]:
-    """Each check only notes its outcome. If `holds` falls, the notes are gone through in order."""
+def _in_pieces(
+    loop: Loop, own: Collection[Buffer], holds: Buffer
+) -> tuple[list[Store], list[Statement], list[Buffer]]:
+    """Gives a scalar to each costly operation, and to each load of what steps hand on, so that they can part.
+
+    A check only notes its outcome. If `holds` falls, the notes are gone through in order.
+    """
     stores: list[Store] = []
     checks: list[Statement] = []
-    notes: list[Buffer] = []
+    scalars: list[Buffer] = []
+    known: dict[Expr, Expr] = {}
 
-    def noted(expr: Expr) -> Expr:
-        notes.append(Buffer(1, expr.dtype, "the outcome of a check"))
-        stores.append(Store(notes[-1], ZERO, expr))
-        return load(notes[-1], ZERO)
+    def kept(expr: Expr, source: Source | None = None) -> Expr:
+        scalars.append(Buffer(1, expr.dtype, "a part of an expression"))
+        stores.append(Store(scalars[-1], ZERO, Rewriter.replacing(known).expr(expr), source=source))
+        return load(scalars[-1], ZERO)
 
-    for statement in body:
+    def parts_here(node: Expr) -> bool:
+        if isinstance(node, Load):
+            return node.buffer in loop.written and node.buffer not in own
+        return isinstance(node, Apply) and node.weight >= _COSTLY
+
+    for statement in loop.body:
+        for expr in statement.own_exprs():
+            for node in filter(parts_here, (*expr.nodes, expr)):
+                known[node] = known.get(node) or kept(node, getattr(statement, "source", None))
         if isinstance(statement, Require):
-            test = noted(statement.test)
-            checks.append(Require(test, statement.number, tuple(map(noted, statement.details))))
+            test = kept(statement.test)
+            checks.append(Require(test, statement.number, tuple(map(kept, statement.details))))
             stores.append(Store(holds, ZERO, test, "minimum"))
         else:
-            assert isinstance(statement, Store)
-            stores.append(statement)
-    return stores, checks, notes
+            stores += cast(Sequence[Store], rewrite([statement], Rewriter.replacing(known)))
+            known = {node: held for node, held in known.items() if node.buffers.isdisjoint(statement.written)}
+    return stores, checks, scalars
 
 
 def _distances(loop: Loop, a: Access, b: Access) -> Collection[int]:

@@ -109,7 +109,9 @@ class _Promotion:
             fast = with_sums_apart(ascending(with_own_copies(flat, own)))
             if all(may_use_lanes(s) for s in fast if isinstance(s, Loop)):
                 return fast if isinstance(test, Literal) else (If(test, fast, (loop,)),)
-        return distributed(flat, own, _flag(), work(loop.body))
+        return distributed(
+            flat, own, _flag(), work(body) - work(loop.body) if any(s.blocks for s in loop.body) else 0
+        )
 
     def _checked(self, loop: Loop, outer: tuple[Axis, ...], may_use_threads: bool) -> Block | None:
         """The nest, with what raises its errors, if it is legal and pays."""
