@@ -15,7 +15,7 @@ from fad.capture.bytecode import lazy_imports, operators
 from fad.capture.bytecode.operators import SIMPLE
 from fad.capture.bytecode.rewrite import HOOKS, Site
 from fad.capture.calls import objects, reflection
-from fad.capture.rolling import cases, choices, numbers
+from fad.capture.rolling import cases, choices, iterating, numbers
 from fad.capture.rolling.choices import Choice
 from fad.capture.rolling.lists import StandIn
 from fad.capture.state import attributes, origins
@@ -271,6 +271,8 @@ def examined(site: Site, value: Any) -> Any:
     """An operand of a comparison or of an f-string. A search in a dict does not look at its values."""
     if (watcher := active_watcher()) and not (site.name == "CONTAINS_OP" and type(value) is dict):
         reflection.note_contents(watcher, value)
+        if type(value) is tuple and site.name == "COMPARE_OP":
+            return iterating.operand(watcher, value)
         if type(value) not in SIMPLE and site.name == "COMPARE_OP":
             return objects.compared(watcher, value)
     return value

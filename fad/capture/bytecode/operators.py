@@ -260,6 +260,7 @@ def iterable(watcher: Watcher, value: Any) -> Any:
         subclasses.check_inherited(watcher, value, "__iter__")
         return sequences.rows(watcher, value)
     texts.refuse_reading(value if kind is str else None)
+    watcher.rolling.new_lists.pop(id(value), None)  # an iterator will hold it
     if issubclass(kind, Walk | Span | StandIn):
         return value
     if kind in SIMPLE or (kind.__module__ in ("builtins", "itertools") and id(value) not in watcher.captured):

@@ -142,6 +142,8 @@ class _Plain:
                 return [Instr("COPY", 1), Instr(_FORWARD + name.split("_")[2], arg), Instr("POP_TOP")]
             case "GET_ITER":  # Python 3.15 would keep an index beside a list
                 return [*_hook("iterator", 1), item.copy()]
+            case "BUILD_LIST" if arg == 0:
+                return [item.copy(), *_hook("new_list", 1)]
             case "LIST_APPEND":
                 return [Instr("COPY", arg + 1), *_hook("collect", 2), Instr("POP_TOP")]
             case "BEFORE_WITH" | "COPY" if name != "COPY" or following[0].name == "LOAD_SPECIAL":

@@ -83,6 +83,8 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         texts.refuse_reading((getattr(function, "__self__", None), args, tuple(kwargs.values())))
     elif scope() and type(owner := getattr(function, "__self__", None)) is str:
         texts.refuse_reading(owner)
+    for item in args:  # an iterator may come to hold it
+        watcher.rolling.new_lists.pop(id(item), None)
     if (found := iterating.call(watcher, function, args, kwargs)) is not MISSING:
         return found
     if len(args) == 1 and is_among(function, _CONSUMING):

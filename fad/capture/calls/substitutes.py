@@ -310,7 +310,11 @@ def _extreme(function: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> 
             fault = lambda _: ArgumentError(f"{function.__name__}() of an empty sequence.")
             require(as_atom(array.size) > 0, fault)
             return wrap(_extreme_of_many(function, array).atom, kind)
-        items = list(iterable(watcher, rolled.collected(watcher, args[0])) if len(args) == 1 else args)
+        given = rolled.collected(watcher, args[0]) if len(args) == 1 else args
+        if issubclass(type(given), StandIn) and options.keys() <= {"key", "default"}:
+            default = (options["default"],) if "default" in options else ()
+            return inlined.call(watcher, inlined.best, given, options.get("key"), function is min, default)
+        items = list(iterable(watcher, given))
         if (
             len(items) > SHORT
             and is_row(items[-1])
@@ -385,7 +389,7 @@ def _fromiter(watcher: Watcher, iter: Any, dtype: Any, count: int = -1) -> Any:
 @_replaces(np.ndenumerate)
 def _ndenumerate(watcher: Watcher, arr: Any) -> Any:
     array: Any = lift(arr)
-    return ((index, canonical(array[index])) for index in np.ndindex(array.shape))
+    return inlined.call(watcher, inlined.elements, array, _ndindex(watcher, array.shape))
 
 
 @_replaces(np.nditer)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fad import ops
 from fad.capture.bytecode.blocks import Block
-from fad.capture.rolling import forms, raising
+from fad.capture.rolling import forms, raising, uneven
 from fad.capture.rolling.forms import Leaf
 from fad.capture.rolling.heap import Snapshot
 from fad.capture.rolling.paths import FALSE, Paths, Slot, both, either, possible
@@ -85,6 +85,8 @@ def fork(
         with logging_refusals():
             return _Fork(frame, paths, block, source).run(yes, no or (lambda own, _: own))
     except UnsupportedError as error:
+        if not can_guard and not rolling.is_for_outer(error) and uneven.adopt(frame, paths, error):
+            return fork(frame, paths, block, yes, no)
         if rolling.is_for_outer(error) or not can_guard:
             logged_refusals().append(error)
             raise

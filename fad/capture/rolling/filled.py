@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fad.capture.rolling.grown import Grown, refuse_among
+from fad.capture.rolling.lists import StandIn
 from fad.capture.state import origins
 from fad.capture.state.watcher import Watcher
 from fad.errors import ArgumentError
@@ -25,6 +26,19 @@ _OF_PIECES = (
     np.select,
     np.linalg.multi_dot,
 )  # these tell a list from an array
+_OF_ARRAYS = (
+    np.array,
+    np.asarray,
+    np.average,
+    np.dot,
+    np.max,
+    np.mean,
+    np.min,
+    np.prod,
+    np.std,
+    np.sum,
+    np.var,
+)
 
 
 def _is_filled(x: Any) -> bool:
@@ -78,6 +92,8 @@ def with_arrays(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> tupl
     """A call that has the same result."""
     if watcher.trace.sizes.has_lists:
         function, args, kwargs = _without_grown(function, args, kwargs)
+    if args and issubclass(type(args[0]), StandIn) and any(function is x for x in _OF_ARRAYS):
+        args = (args[0].as_array(), *args[1:])
     if not any(map(_is_filled, args)) or not origins.module_name(function).startswith("numpy"):
         return function, args, kwargs
     if (

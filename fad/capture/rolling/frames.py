@@ -112,9 +112,13 @@ class Frame:
             return after
         count = len(plan.variables)
         variables = self._variables(values)[:count] if self._variables else ()
-        following, *held = self._function(
-            *plan.selectors[block], *variables, *stack, *[None] * (plan.depth - len(stack))
-        )
+        caller, self.rolling.frame = self.rolling.frame, self
+        try:
+            following, *held = self._function(
+                *plan.selectors[block], *variables, *stack, *[None] * (plan.depth - len(stack))
+            )
+        finally:
+            self.rolling.frame = caller
         after = Paths.at(following, dict(zip(plan.variables, held, strict=False)))
         after.put_stack(following, held[count:])
         return after

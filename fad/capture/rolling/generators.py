@@ -39,6 +39,7 @@ _FEW = 8  # items, which Python takes faster from an expression
 class Fold:
     add: Callable[[Any, Any], Any]
     stops_at: bool | None = None  # the total that settles the result, for `any` and `all`
+    owns_start: bool = False  # nothing else holds the first total
     held: tuple[Any, ...] = ()  # what `add` changes
 
 
@@ -95,6 +96,8 @@ def folded(watcher: Watcher, items: Any, fold: Fold, start: Any, source: Source 
     else:
         rolling.leave_behind(items, functools.partial(is_fresh, items), source)
     frame = frames.Frame(watcher, plan, function.__globals__, entry.in_library)
+    if type(start) is list and fold.owns_start:
+        rolling.new_lists[id(start)] = start, frame, current()
     return frame.run(given | {FOLD: fold, TOTAL: start})
 
 
@@ -132,7 +135,7 @@ def looped_over(frame: Frame, loop: Loop, paths: Paths) -> Paths | None:
 
     put(Paths.at(header, paths.values | {(header, loop.iterator): None}))
     held = (*(place.holder for place in variables.values()), *flags.values())
-    is_left = folded(frame.watcher, items, Fold(step, True, held), False, header.source)
+    is_left = folded(frame.watcher, items, Fold(step, True, held=held), False, header.source)
     if is_left is MISSING:
         return None
     after = Paths({block: lift(cell.cell_contents).atom for block, cell in flags.items()}, values())

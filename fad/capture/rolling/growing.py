@@ -10,7 +10,7 @@ from fad.capture.rolling import forms, grown, reporting
 from fad.capture.rolling.heap import Place, Snapshot
 from fad.capture.rolling.lists import Stacked
 from fad.capture.rolling.paths import TRUE, Paths, both
-from fad.capture.rolling.state import Outgrown, Record, Scope, scope, scopes
+from fad.capture.rolling.state import Outgrown, Record, Scope, Unsettled, scope, scopes
 from fad.capture.rolling.tables import Table
 from fad.capture.state.watcher import Watcher
 from fad.errors import Source, UnsupportedError
@@ -135,7 +135,7 @@ class Lists:
             if not most or (is_sure and least == most):
                 self._lengths[key] = len(stacked.real) + int(most and most * self.steps)
             elif current().depth:
-                raise Outgrown(stacked.real, stacked.form, most * self.steps)
+                raise Unsettled(stacked.real, stacked.form, most * self.steps)
             else:
                 self._lengths.pop(key, None)
 

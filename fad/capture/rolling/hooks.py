@@ -12,15 +12,17 @@ from typing import Any
 from fad.capture.bytecode import operators
 from fad.capture.bytecode.resumable import free
 from fad.capture.bytecode.rewrite import HOOKS, Site
-from fad.capture.rolling import cases, generators
+from fad.capture.rolling import cases, generators, sequences
 from fad.capture.rolling.choices import Choice
 from fad.capture.rolling.frames import Frame, traced_truth
 from fad.capture.rolling.generators import Fold, folded, may_branch
 from fad.capture.rolling.managers import Managed
+from fad.capture.rolling.state import scope
 from fad.capture.state.kinds import MISSING
 from fad.capture.state.values import OPERANDS, canonical
 from fad.capture.state.watcher import Watcher, active_watcher
 from fad.errors import UnboundError
+from fad.tape import INDEX
 from fad.trace.lifting import wrap
 from fad.trace.trace import require
 from fad.trace.tracer import Kind, Tracer
@@ -57,7 +59,7 @@ def _appended(total: Any, item: Any) -> Any:
 
 def collected(watcher: Watcher, items: Any) -> Any:
     """A list in place of a generator that is about to be used up. Anything else stays as it is."""
-    found = folded(watcher, items, Fold(_appended), [])
+    found = folded(watcher, items, Fold(_appended, owns_start=True), [])
     return items if found is MISSING else found
 
 
@@ -100,6 +102,11 @@ def contains(site: Site, item: Any, container: Any) -> Any:
         return negated(site, found) if site.name else found
     if watcher and (place := cases.key_among(watcher, container, item)) is not None:
         found = wrap(place.code < len(place.options) - 1, Kind.NUMBER)
+        return negated(site, found) if site.name else found
+    is_whole = type(item) is Tracer and item.kind is not Kind.ARRAY and item.dtype == INDEX
+    if is_whole and type(container) is range and scope() and sequences.of_collection(container):
+        low, high = sorted((container[0], container[-1])) if container else (1, 0)
+        found = truth(site, (low <= item) & (item <= high) & ((item - low) % container.step == 0))
         return negated(site, found) if site.name else found
     is_traced = watcher and type(item) is Tracer and not item.shape and traced_truth(watcher, item)
     if (
@@ -179,6 +186,13 @@ def explicit_super(site: Site, kind: types.CellType, instance: Any) -> Any:
 @_hook
 def iterator(site: Site, value: Any) -> Any:
     return iter(value)
+
+
+@_hook
+def new_list(site: Site, items: list[Any]) -> list[Any]:
+    if (inner := scope()) and (watcher := active_watcher()):
+        watcher.rolling.new_lists[id(items)] = items, watcher.rolling.frame, inner
+    return items
 
 
 @_hook

@@ -118,6 +118,37 @@ def sliced(items: Any, start: int, stop: Any, step: int) -> Any:
             return
 
 
+def beside(items: Any, others: Any) -> Any:
+    """`zip` of a generator and a sequence."""
+    k = 0
+    for item in items:
+        if k >= len(others):
+            return
+        yield item, others[k]
+        k = k + 1
+
+
+def behind(others: Any, items: Any) -> Any:
+    """Likewise with the sequence first, which must not be empty."""
+    k, other = 0, others[0]
+    for item in items:
+        yield other, item
+        k = k + 1
+        if k >= len(others):
+            return
+        other = others[k]
+
+
+def elements(array: Any, indices: Any) -> Any:
+    for index in indices:
+        yield index, array[index]
+
+
+def repeated(item: Any, count: int) -> Any:
+    for _ in range(count):
+        yield item
+
+
 def chained(parts: Any) -> Any:
     for part in parts:
         for item in part:  # noqa: UP028
@@ -155,16 +186,28 @@ def first(items: Any, default: tuple[Any, ...]) -> Any:
     return default[0]
 
 
-def best(items: Any, key: Any, is_least: bool) -> Any:
-    """`min` or `max` of a sequence that is not empty."""
+def best(items: Any, key: Any, is_least: bool, default: tuple[Any, ...]) -> Any:
+    """`min` or `max` of a sequence."""
+    if not len(items):
+        if not default:
+            raise ValueError("min() or max() of an empty sequence")
+        return default[0]
     found = items[0]
-    record = key(found)
+    record = found if key is None else key(found)
     for k in range(1, len(items)):
         item = items[k]
-        score = key(item)
+        score = item if key is None else key(item)
         if score < record if is_least else score > record:
             found, record = item, score
     return found
+
+
+def compared(a: Any, b: Any, operation: Any, if_unequal: bool | None) -> Any:
+    """Two tuples. `if_unequal` is the result of `==` or `!=` once two items differ."""
+    for x, y in zip(a, b):  # noqa: B905
+        if not (x is y or x == y):
+            return operation(x, y) if if_unequal is None else if_unequal
+    return operation(len(a), len(b))
 
 
 def index(items: Any, wanted: Any) -> int:

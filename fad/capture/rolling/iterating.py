@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from fad.capture.rolling import inlined, sequences
+from fad.capture.rolling import inlined, numbers, sequences
 from fad.capture.rolling.generators import is_fresh
 from fad.capture.rolling.lists import StandIn
 from fad.capture.rolling.sequences import Span
@@ -39,9 +39,34 @@ def call(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> Any:
     )
     if is_index and scope() and len(args) == 1 and not kwargs and has_tracer([args[0], *function.__self__]):
         return inlined.call(watcher, inlined.index, function.__self__, args[0])
+    if function is sorted and len(args) == 1 and kwargs.keys() <= {"reverse"} and scope():
+        return numbers.in_order(watcher, args[0], kwargs.get("reverse", False))
     version = _VERSIONS.get(id(function))
     found = version and version(args, kwargs)
     return inlined.call(watcher, *found) if found else MISSING
+
+
+class Compared:
+    """A tuple with traced items, as an operand of a comparison."""
+
+    def __init__(self, watcher: Watcher, items: tuple[Any, ...]) -> None:
+        self.watcher, self.items = watcher, items
+
+    def by(self, name: str, other: Any) -> Any:
+        operation, other = getattr(operator, name), other.items if type(other) is Compared else other
+        if type(other) is not tuple:
+            return operation(self.items, other)
+        if_unequal = {"eq": False, "ne": True}.get(name)
+        return inlined.call(self.watcher, inlined.compared, self.items, other, operation, if_unequal)
+
+
+for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+    setattr(Compared, f"__{_name}__", lambda self, other, name=_name: self.by(name, other))
+
+
+def operand(watcher: Watcher, value: tuple[Any, ...]) -> Any:
+    differs = lambda x: type(x) is Tracer and not x.shape and x.atom.depth > 0
+    return Compared(watcher, value) if scope() and any(map(differs, value)) else value
 
 
 def is_long(items: Any) -> bool:
@@ -69,6 +94,22 @@ def _enumerate(_: Any, args: Any, kwargs: Any) -> Any:
     given = (*args, *kwargs.values(), 0)
     is_usual = args and len(given) <= 3 and kwargs.keys() <= {"start"} and type(given[1]) is int
     return (inlined.numbered, *given[:2]) if is_usual and is_fresh(args[0]) else None
+
+
+@_version(zip)
+def _zip(_: Any, args: Any, kwargs: Any) -> Any:
+    if len(args) != 2 or any(kwargs.values()) or kwargs.keys() - {"strict"}:
+        return None
+    for version, (items, others) in ((inlined.beside, args), (inlined.behind, args[::-1])):
+        if is_fresh(items) and type(others) in (Tracer, list, tuple) and is_long(others) and len(others):
+            return version, *args
+    return None
+
+
+@_version(itertools.repeat)
+def _repeat(_: Any, args: Any, kwargs: Any) -> Any:
+    is_counted = len(args) == 2 and not kwargs and type(args[1]) is int and args[1] > SHORT
+    return (inlined.repeated, *args) if is_counted else None
 
 
 @_version(itertools.islice)
@@ -117,7 +158,7 @@ def _extreme(function: Any, args: Any, kwargs: Any) -> Any:
     items = args[0] if len(args) == 1 else args
     if kwargs.keys() != {"key"} or kwargs["key"] is None or type(items) not in (list, tuple) or not items:
         return None
-    return (inlined.best, items, kwargs["key"], function is min) if scope() else None
+    return (inlined.best, items, kwargs["key"], function is min, ()) if scope() else None
 
 
 @_version(bisect.bisect_left, bisect.bisect_right)

@@ -176,6 +176,10 @@ class StandIn:
     def size(self) -> Any:
         raise NotImplementedError
 
+    def as_array(self) -> Any:
+        """What NumPy would make of it."""
+        self._refuse()
+
 
 class Stacked(StandIn):
     """Is put wherever the loop can reach the list."""
@@ -289,6 +293,12 @@ class Stacked(StandIn):
 
     def __iter__(self) -> Any:
         return self._refuse() if self.may_grow else self._watcher.walk(self.real)
+
+    def as_array(self) -> Any:
+        if type(self.form) is not Number and not (type(self.form) is Array and self.real):
+            self._refuse()
+        self.token.read(())
+        return wrap(self.columns[0].read(()))[: self.size()].copy()  # type: ignore[index]
 
     def index(self, item: Any) -> Any:
         return inlined.call(self._watcher, inlined.index, self, item)

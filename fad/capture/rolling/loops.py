@@ -18,7 +18,7 @@ from fad.capture.rolling.growing import Lists
 from fad.capture.rolling.heap import Place, Snapshot
 from fad.capture.rolling.paths import FALSE, TRUE, Paths, Slot, both, either, possible, slots_at
 from fad.capture.rolling.sequences import ENDLESS, Sequence, bounds
-from fad.capture.rolling.state import Outgrown, Scope, Verdict, scope
+from fad.capture.rolling.state import Outgrown, Scope, Unsettled, Verdict, scope
 from fad.capture.rolling.trials import Trial, check_present, naming
 from fad.capture.state.kinds import MISSING
 from fad.errors import UnsupportedError
@@ -117,6 +117,8 @@ class Roll:
                         self._remember(key)
                         return after
                 except Outgrown as outgrown:
+                    if isinstance(outgrown, Unsettled) and id(outgrown.real) in self.lists.own:
+                        raise
                     self.lists.open(outgrown, trial.snapshot)
                     taken = {id(x) for x in (outgrown.real, *(outgrown.real if outgrown.is_table else ()))}
                     self.fed = {

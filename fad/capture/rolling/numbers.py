@@ -10,18 +10,21 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.capture.rolling import forms
+from fad.capture.rolling import forms, lists
 from fad.capture.rolling.sequences import bounds
 from fad.capture.rolling.state import Mismatch, scope
+from fad.capture.state.kinds import MISSING
 from fad.capture.state.watcher import Watcher
 from fad.errors import DivisionError, RangeError, UnsupportedError
 from fad.ops import table
 from fad.tape import BOOL, INDEX
 from fad.tape.dtypes import BFLOAT16, dtype_kind
+from fad.tape.sizes import varies
 from fad.trace.lifting import convert, is_weak, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import Kind, Tracer
 
+_MOST_SORTED = 256
 _TWO_BOOLS = "a result depends on whether a truth value is Python's or NumPy's, which differs between paths."
 
 
@@ -65,14 +68,38 @@ def note_mixed(watcher: Watcher, stem: str, a: Any, b: Any, result: Any) -> Any:
     return result
 
 
+def _unordered(_: float) -> Exception:
+    return UnsupportedError("a compiled loop sorts a list that has a NaN.")
+
+
+def in_order(watcher: Watcher, items: Any, is_reversed: Any) -> Any:
+    """`sorted` of a few numbers, some of which differ between steps. MISSING for any other items."""
+    if type(items) is Tracer and items.ndim == 1 and not varies(items.shape) and len(items) <= _MOST_SORTED:
+        items = list(items)
+    if type(items) not in (list, tuple) or len(items) > _MOST_SORTED or type(is_reversed) is not bool:
+        return MISSING
+    if not all(map(_is_number, items)) or not any(type(x) is Tracer and x.atom.depth > 0 for x in items):
+        return MISSING
+    form = lists.common_form(watcher, items)
+    if not isinstance(form, forms.Number) or form.dtype.kind not in "if":
+        return MISSING
+    whole: Any = wrap(lists.columns_of(watcher, form, items[::-1] if is_reversed else items)[0][0])
+    watcher.rolling.has_gaps = True
+    require(~np.isnan(whole).any().atom, _unordered)  # type: ignore[attr-defined]
+    ordered = whole[np.argsort(whole, kind="stable")]
+    found = [forms.built(watcher, form, iter([x.atom]), [], []) for x in ordered]
+    return found[::-1] if is_reversed else found
+
+
+def _is_number(x: Any) -> bool:
+    if type(x) is Tracer:
+        return x.kind is not Kind.ARRAY
+    return type(x) in (int, float, bool) or isinstance(x, np.number | BFLOAT16.type)
+
+
 def extreme(watcher: Watcher, beats: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
     """`min` or `max` of numbers, some of which differ between steps. None for any other items."""
-    is_number = lambda x: (
-        type(x) in (int, float, bool)
-        or isinstance(x, np.number | BFLOAT16.type)
-        or (type(x) is Tracer and x.kind is not Kind.ARRAY)
-    )
-    if not all(map(is_number, items)) or not any(type(x) is Tracer and x.atom.depth > 0 for x in items):
+    if not all(map(_is_number, items)) or not any(type(x) is Tracer and x.atom.depth > 0 for x in items):
         return None
     form = functools.reduce(
         functools.partial(forms.joined, watcher), (forms.generalised(watcher, x) for x in items)

@@ -317,7 +317,7 @@ def of_collection(value: Any) -> Sequence | None:
     return Indexed(value, range(len(value))) if type(value) in (list, tuple, str) else None
 
 
-_FORWARD = {type(iter(x)) for x in ([], (), range(0), "a", "é")}
+_FORWARD = {type(iter(x)) for x in (["a"], ("a",), range(0), "a", "é")}
 _BACKWARD = {type(reversed([])), reversed}
 _OF_DICTS = {type(iter(view({0: 0}))): view for view in (dict.keys, dict.values, dict.items)}
 

@@ -62,6 +62,10 @@ class Record(list[Any]):
         self.subject, self.home, self.stand_in = subject, home, stand_in
 
 
+class Unsettled(Outgrown):
+    """A loop inside another leaves a list with a length that depends on values."""
+
+
 class Scope(Region):
     """`least` and `most` say how often it runs each time that the scope around it does."""
 
@@ -136,6 +140,8 @@ class Rolling:
         self.copies: list[tuple[Callable[[], bool], Source | None]] = []  # tests that objects stay unchanged
         self.mixed: set[Atom] = set()  # numbers that are Python's on some paths, and NumPy's on others
         self.has_promoted = False  # some number is an int on one path, and a float on another
+        self.frame: Any = None  # the one whose block is running
+        self.new_lists: dict[int, tuple[Any, Any, Any]] = {}  # those of a step, with their frames and scopes
         self.has_choices = False  # some object stands for one of several, such as a letter of a text
         self.entries: dict[tuple[int, Atom], Any] = {}  # the dicts that were read by a traced key
         self.spent: dict[int, tuple[Any, Callable[[], bool], Source | None]] = {}  # see `leave_behind`

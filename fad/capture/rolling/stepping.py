@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from fad.capture.bytecode.blocks import Loop
-from fad.capture.rolling import branches, generators, sequences
+from fad.capture.rolling import branches, generators, sequences, uneven
 from fad.capture.rolling.heap import Snapshot
 from fad.capture.rolling.loops import Declined, Roll, begin_step, exhausted
 from fad.capture.rolling.paths import Paths, both
@@ -203,6 +203,8 @@ class _Stepper:
                 if rolling.is_for_outer(error):
                     logged_refusals().append(rolling.fatal or error)  # type: ignore[arg-type]
                     raise
+                if uneven.adopt(self.frame, paths, error):
+                    return self._attempt(paths, rest, k)
                 if not is_lenient:
                     self.refusal = (
                         error if isinstance(error, FadError) else _unlogged(f"it raises {error!r}.", None)

@@ -115,6 +115,12 @@ class Part(StandIn):
         self._watcher, self._items, self._start, self._length = watcher, items, start, length
         self.plain_type = kind
 
+    def as_array(self) -> Any:
+        if not isinstance(lists.common_form(self._watcher, self._items), Number):
+            self._refuse()
+        start = wrap(self._start, Kind.NUMBER)
+        return lift(self._items)[start : start + self.size()].copy()  # type: ignore[index]
+
     def size(self) -> Any:
         return canonical(wrap(self._length, Kind.NUMBER))
 
@@ -125,7 +131,7 @@ class Part(StandIn):
         return picked(self._watcher, self._items, wrap(place, Kind.NUMBER))
 
     def __iter__(self) -> Any:
-        return sequences.Walk(self._watcher, _Along(self))
+        return sequences.Walk(self._watcher, Along(self))
 
 
 def refuse_write(watcher: Watcher, row: list[Any], value: Any) -> None:
@@ -152,7 +158,7 @@ class Table(Stacked):
             self._refuse()
         return TableRow(self._watcher, self.real, self, lists.position(key, constant(len(self.real))))
 
-    __setitem__ = append = StandIn._refuse
+    __setitem__ = append = as_array = StandIn._refuse
 
     def finish(self, length: int) -> None:
         rows, self.real = self.real, self._items
@@ -189,12 +195,17 @@ class TableRow(StandIn):
         Stacked.__setitem__(self._table, self._place(key), value)
 
     def __iter__(self) -> Any:
-        return sequences.Walk(self._watcher, _Along(self))
+        return sequences.Walk(self._watcher, Along(self))
 
 
 @dataclass(eq=False)
-class _Along(sequences.Sequence):
-    row: TableRow | Part
+class Along(sequences.Sequence):
+    row: StandIn
+    reals: Sequence[Any] = ()
+
+    @property
+    def lists(self) -> list[Any]:
+        return list(self.reals)
 
     @property
     def length(self) -> Atom:

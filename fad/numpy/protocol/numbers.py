@@ -80,6 +80,8 @@ def _fits(operation: Any, values: list[Atom], result: Atom) -> Atom:
 
 def _is_negative(exponent: Atom) -> bool:
     least, most = this_trace().range_of(exponent) or (-1, 0)
+    if exponent.depth > 0 and least < most == 0 and this_trace().range_of(exponent):
+        return True  # as in `2**-k`, of which only the first step gives an int
     return most < 0 or (least < 0 and bool(assume(exponent < 0, "the sign of an exponent")))
 
 

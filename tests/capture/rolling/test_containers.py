@@ -290,6 +290,57 @@ def other_distributions(p):
     )
 
 
+@cases.rolled
+def tuples_are_compared(p):
+    a, b = (Y[:20] * p[0], U[:20])
+    D = np.full((21, 21), np.inf)
+    D[0, 0] = 0
+    for i in range(1, 21):
+        for j in range(max(1, i - 5), min(21, i + 6)):
+            D[i, j] = abs(a[i - 1] - b[j - 1]) + min(D[i - 1, j], D[i, j - 1], D[i - 1, j - 1])
+    i = j = 20
+    s = 0
+    while (i, j) != (1, 1):
+        s += a[i - 1]
+        i, j = min([(i - 1, j - 1), (i - 1, j), (i, j - 1)], key=lambda q: D[q])
+    return D[-1, -1] + s
+
+
+@cases.rolled
+def ints_are_searched_for(p):
+    doses = {0: 100, 24: 50, 48: 50}
+    c = 0
+    auc = 0
+    for t in range(N):
+        if t in doses:
+            c += doses[t] * p[0]
+        c = c * math.exp(-p[1]) + doses.get(t + 1, 0)
+        auc += c * (t in range(10, 20)) + (t in {3, 5})
+    return auc
+
+
+@cases.rolled
+def sorted_window(p):
+    s = 0
+    for i in range(5, N):
+        w = [v * p[0] for v in Y[i - 5 : i]]
+        s += np.median(w) + np.std(w) + sorted(w)[-2]
+    return s
+
+
+@cases.rolled
+def mean_so_far(p):
+    h = [p[0]]
+    for y in Y:
+        h.append(np.mean(h) * p[1] + y)
+    return h[-1]
+
+
+@cases.rolled
+def negative_exponents(p):
+    return sum(p[0] * 2 ** (-k) * Y[k] + 10 ** (-k / 10) + (-1) ** k * p[1] for k in range(60))
+
+
 @pytest.mark.parametrize("name", cases.names)
 def test_against_python(name, capsys):
     cases.check(name, capsys)

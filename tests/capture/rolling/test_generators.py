@@ -7,7 +7,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.support.loops import Cases, N, U, Y
+from tests.support.loops import XY, Cases, N, U, Y
 
 cases = Cases()
 
@@ -242,6 +242,28 @@ def count_goes_on(p):
     for y, k in zip(Y, c, strict=False):
         s += y * k * p[0]
     return s + next(c) * p[1]
+
+
+@cases.rolled
+def zipped(p):
+
+    def g():
+        x = 1.0
+        while True:
+            x = x * p[3] + p[0]
+            yield x
+
+    return sum(((a - y) ** 2 for y, a in zip(Y, g(), strict=False)))
+
+
+@cases.rolled
+def repeated_and_enumerated(p):
+    x = 1.0
+    for _ in itertools.repeat(None, N):
+        x = math.cos(x * p[0])
+    for (i, j), v in np.ndenumerate(XY * p[1]):
+        x += v * v * j if v > 0 else i
+    return x
 
 
 @pytest.mark.parametrize("name", cases.names)
