@@ -25,6 +25,7 @@ from fad.capture.state.kinds import fields_of, is_inert, is_loadable, is_watchab
 from fad.capture.state.values import canonical, inside, mapped
 from fad.capture.state.watcher import Watcher
 from fad.errors import ArgumentError, FadError, UnsupportedError, logged_refusals
+from fad.tape import current
 from fad.trace.lifting import has_tracer, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import REWRITE, Kind, Tracer, qualified_name
@@ -156,9 +157,9 @@ def _is_numpys(function: Any, arguments: Any) -> bool:
 def evaluate(watcher: Watcher, function: Any, arguments: Any, is_pure: bool, outside: list[Any]) -> Any:
     """A pure call on constants and single numbers gets guards on the numbers. Any other holds for one call."""
     trace, name = watcher.trace, shown(function)
-    if scope() and (
-        is_generator(bound := getattr(function, "__self__", None)) or type(bound) is random.Random
-    ):
+    bound = getattr(function, "__self__", None)
+    is_local = scope() is not None and watcher.seeded.get(id(bound)) is scope()  # each step makes it anew
+    if scope() and not is_local and (is_generator(bound) or type(bound) is random.Random):
         return draws.draw(watcher, function, *arguments)
     tracers = {id(item): item for item in inside(arguments) if type(item) is Tracer}
     varying = [tracer for tracer in tracers.values() if not trace.is_static(tracer.atom)]
@@ -172,7 +173,7 @@ def evaluate(watcher: Watcher, function: Any, arguments: Any, is_pure: bool, out
     copies = {key: x.plain_copy(read(x.atom, f"an argument of {name}")) for key, x in tracers.items()}
     if not is_guarded:
         watcher.only_this_call(f"it calls {name}, which fad cannot {'trace' if is_pure else 'watch'}")
-    if not is_pure or is_generator(getattr(function, "__self__", None)):
+    if not is_pure or (is_generator(bound) and not is_local):
         watcher.note_effect(f"{name} is called")
     if not is_pure:
         reports.flush(watcher)  # it may write to the same place
@@ -190,7 +191,8 @@ def evaluate(watcher: Watcher, function: Any, arguments: Any, is_pure: bool, out
     enter = canonical if is_guarded else lambda value: _input(watcher, value)
     watcher.loans = [loan for loan in watcher.loans if loan.write_back(enter)]
     if is_pure and _makes_generator(function):
-        watcher.seeded.add(id(result))
+        shared = (x for x in inside(arguments) if isinstance(x, np.random.BitGenerator))
+        watcher.seeded.setdefault(id(result), next((watcher.seeded[id(x)] for x in shared), current()))
 
     # An array that the library or the caller still holds stays plain, so that writes reach it.
     given = inside((arguments, getattr(function, "__self__", None)))

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from fad import ops
+from fad.capture.rolling import streams
 from fad.capture.rolling.state import Scope, is_rolled_throughout, scope, scopes
 from fad.capture.state import kinds, origins
 from fad.capture.state.values import mapped
@@ -43,14 +44,17 @@ class _Draw:
         np.ndarray
     )  # a row for each time that it is reached, which is filled before the outermost loop is emitted
     count: int
+    home: Scope | None  # the step or the arm that has made the generator
     done: int = 0
 
 
 def draw(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> Any:
     """Stands for a call of a generator's method, inside loops that take all of a known number of steps."""
     around, name = list(scopes())[::-1], function.__name__
-    if not is_rolled_throughout() or any(x.counter is None or x.least != x.most for x in around):
-        raise UnsupportedError("the number of random draws that it makes depends on values.")
+    home = watcher.seeded.get(id(function.__self__))
+    home, around = (home, around[around.index(home) + 1 :]) if home in around else (None, around)
+    if not is_rolled_throughout():
+        streams.refuse()
     is_varied = type(function.__self__) is random.Random and name == "choice"
     is_varied = is_varied and len(set(map(type, args[0] if args else kwargs["seq"]))) > 1
     if name in _NO_DRAWS or "out" in kwargs or is_varied:
@@ -58,6 +62,11 @@ def draw(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = mapped(
         lambda x: x.assumed(f"an argument of {name}") if type(x) is Tracer else x, (args, kwargs)
     )
+    key, open_streams = id(function.__self__), watcher.rolling.streams
+    if key not in open_streams and any(x.counter is None or x.least != x.most for x in around):
+        streams.begin(watcher, function, args, kwargs, around)
+    if key in open_streams:
+        return streams.draw(watcher, open_streams[key], function, args, kwargs)
     with suspended():
         example = getattr(copy.deepcopy(function.__self__), name)(*args, **kwargs)
     if type(example) not in NUMBERS and not kinds.is_loadable(example):
@@ -66,7 +75,7 @@ def draw(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> Any:
     if count * row.nbytes > _MOST_BYTES:
         raise UnsupportedError("its random draws are too many to be made beforehand.")
     table = np.zeros((max(count, INLINE_CONSTANT + 1), *row.shape), row.dtype)
-    around[-1].draws.append(_Draw(function, args, kwargs, table, count))
+    around[-1].draws.append(_Draw(function, copy.deepcopy(args), copy.deepcopy(kwargs), table, count, home))
     position: Any = constant(0)
     for x in around:
         position = position * x.least + x.counter
@@ -80,9 +89,17 @@ def draw(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> Any:
     return wrap(ops.gather(Const(table, table.shape), [position], [0]), kind)
 
 
-def check(inner: Scope, is_sure: bool) -> None:
-    if inner.draws and not is_sure:
-        raise UnsupportedError("the number of random draws that it makes depends on values.")
+def are_ready(watcher: Watcher, inner: Scope, is_sure: bool) -> bool:
+    """If not, the loop may end early, and its step has to be traced again to draw from streams."""
+    each = list(_each(inner.draws))
+    if len({x.home for x in each}) > 1:
+        raise UnsupportedError("it draws from generators that are made in different loops.")
+    is_ready = True
+    for x in each:
+        if not is_sure and id(x.function.__self__) not in watcher.rolling.streams:
+            streams.begin(watcher, x.function, x.args, x.kwargs, [*list(scopes())[::-1], inner])
+        is_ready &= id(x.function.__self__) not in watcher.rolling.streams
+    return is_ready
 
 
 def _each(entries: Sequence[Any]) -> Iterator[_Draw]:
@@ -112,14 +129,15 @@ def _rewinder(generator: Any) -> Callable[[], None]:
 def drawn(watcher: Watcher, inner: Scope) -> Iterator[None]:
     """Around the emission of a loop, which may run it to learn a length. A loop that is given up has drawn nothing."""
     entry, around = (inner.least, inner.draws), scope()
+    is_outermost = bool(inner.draws) and next(_each([entry])).home is around
     with contextlib.ExitStack() as undo:
-        if inner.draws and not around:
+        if is_outermost:
             for x in _each([entry]):
                 undo.callback(_rewinder(x.function.__self__))
             _fill(watcher, entry)
         yield
         undo.pop_all()
-    if inner.draws and around:
+    if inner.draws and around and not is_outermost:
         around.draws.append(entry)
 
 

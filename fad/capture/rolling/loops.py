@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fad import ops
 from fad.capture.bytecode.blocks import Block, Loop
-from fad.capture.rolling import draws, forms
+from fad.capture.rolling import draws, forms, streams
 from fad.capture.rolling.aliases import Aliases, Carried
 from fad.capture.rolling.branches import at, confine, put
 from fad.capture.rolling.forms import Form, Number, Same
@@ -102,6 +102,7 @@ class Roll:
         """`is_worthwhile(trial, paths)` sees the first trace of a step, and may raise Declined."""
         key = self._signature()
         self._recall(key)
+        after = None
         try:
             for attempt in range(_MOST_PASSES):
                 trial = Trial(self._snapshot(), Scope(current(), self.count or 0, self.most), self.source)
@@ -133,6 +134,8 @@ class Roll:
             self.lists.put_back()
             if not scope():
                 self.rolling.learnt.clear()
+            if not current().depth:
+                streams.end(self.watcher, self.source, after is not None)
 
     # ---- An inner loop is met once for each trace of the step around it. It need not learn the same again.
 
@@ -225,7 +228,7 @@ class Roll:
     # ---- The loop
 
     def _emit(self, step: _Step) -> Paths | None:
-        """None if a list has turned out to need more room."""
+        """None if a list has turned out to need more room, or draws to need a stream."""
         watcher, trial, header = self.watcher, step.trial, self.header
         slots = [*step.fed, *(slot for slot in step.forms if slot not in step.fed)]
         exits = sorted({*self.paths.flags, *step.end.flags} - {header}, key=lambda block: block.order)
@@ -258,7 +261,8 @@ class Roll:
                 x for s in slots for x in forms.leaves_of(watcher, step.forms[s], self._first(s), old_objects)
             ]
         shared = [x for x in end_objects if trial.is_old(x)] + ([] if is_sure else old_objects)
-        draws.check(trial.scope, is_sure and not self.lists.are_guessed)
+        if not draws.are_ready(watcher, trial.scope, is_sure and not self.lists.are_guessed):
+            return None
         self.lists.check(trial.scope, is_sure)
 
         types = [type for slot in slots for type in forms.types_of(step.forms[slot])]

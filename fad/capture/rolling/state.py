@@ -17,7 +17,7 @@ from fad.trace.views import Region
 SHORT = 32  # steps. Up to here a small, straight body is unrolled
 OFTEN = 64  # steps, with those of the unrolled loops around
 BRIEF = "it is short."
-REUSED = "its iterator is also used elsewhere."
+REUSED = "its iterator or random generator is also used elsewhere."
 _REPEATABLE = 20_000  # operations. Unrolling this many to meet an error in Python takes a second or two
 
 
@@ -142,6 +142,7 @@ class Rolling:
         self.has_promoted = False  # some number is an int on one path, and a float on another
         self.frame: Any = None  # the one whose block is running
         self.new_lists: dict[int, tuple[Any, Any, Any]] = {}  # those of a step, with their frames and scopes
+        self.streams: dict[int, Any] = {}  # by a random generator's id
         self.has_choices = False  # some object stands for one of several, such as a letter of a text
         self.entries: dict[tuple[int, Atom], Any] = {}  # the dicts that were read by a traced key
         self.spent: dict[int, tuple[Any, Callable[[], bool], Source | None]] = {}  # see `leave_behind`

@@ -57,7 +57,7 @@ class Watcher:
         self.deferred: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []  # calls such as print
         self.snapshots: dict[int, tuple[np.ndarray, bytes]] | None = None  # once unknown code has run
         self.loans: list[Loan] = []
-        self.seeded: set[int] = set()  # the random generators that were made here from a fixed seed
+        self.seeded: dict[int, Any] = {}  # for each random generator from a fixed seed, where it was made
         self.answers: dict[tuple[Any, ...], Any] = {}  # of `asked`
         self.opaque_calls: dict[tuple[Any, ...], Any] = {}  # by function and signature, what has been learnt
         self.has_namespaces = False  # whether a SimpleNamespace is among the captured objects
