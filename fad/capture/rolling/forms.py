@@ -269,6 +269,17 @@ def has_choices(form: Form) -> bool:
     return isinstance(form, Either) or (isinstance(form, Node) and any(map(has_choices, form.parts)))
 
 
+def keeps_growing(before: Form, after: Form) -> bool:
+    """Whether a variable's symbols look as if more steps would give ever more, as when a text is added to."""
+    if isinstance(before, Node) and isinstance(after, Node):
+        return any(map(keeps_growing, before.parts, after.parts))
+    if not (isinstance(before, Either) and isinstance(after, Either)) or before.keys == after.keys:
+        return False
+    old = [x for x in before.keys if type(x) is str and x]
+    new = [x for x in after.keys[len(before.keys) :] if type(x) is str]
+    return len(before.keys) > MOST_PARTS or any(part in text for text in new for part in old)
+
+
 def joined(watcher: Watcher, first: Form, second: Form, may_mix: bool = False) -> Form:
     """`may_mix` lets a symbol, such as None, meet a value of another form for the first time."""
     if first is None or second is None or first == second:

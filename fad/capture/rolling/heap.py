@@ -30,6 +30,7 @@ from fad.trace.tracer import Tracer
 
 _LEAVES = frozenset({*NUMBERS, str, type(None), Tracer, np.float64, np.float32, np.int64})
 _SEQUENCES = (list, collections.deque)
+_CACHED = type(functools.cache(len))
 _OF_DATA = "fad.numpy.", "fad.capture.pandas.", "fad.nn.", "fad.optim."
 _FEW = 256  # in a longer list of tracers, the views go unnoted. They are then copied where paths meet
 
@@ -131,6 +132,8 @@ def _fingerprint(value: Any) -> Any:
     kind = type(value)
     if kind is np.ndarray or kind in (bytearray, array.array):
         return bytes(value) if kind is bytearray else value.tobytes()
+    if kind is _CACHED:
+        return value.cache_info().misses
     if kind is random.Random:
         return value.getstate()
     if not hasattr(kind, "__next__") or origins.of(kind) is origins.Origin.USER:
@@ -202,6 +205,10 @@ class Snapshot:
             return getattr(value, "__func__", None), value.__self__
         elif kind is functools.partial:
             return value.func, value.args, value.keywords
+        elif kind is _CACHED:
+            if watcher.is_owned(value.__wrapped__):  # its cache would keep what a trial has computed
+                self.fragile[id(value)] = value, _fingerprint(value)
+                return [value.__wrapped__]
         elif kind is BoundCompiled:
             return value._bound
         elif (mark := _fingerprint(value)) is not None:

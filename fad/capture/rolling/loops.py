@@ -19,7 +19,7 @@ from fad.capture.rolling.heap import Place, Snapshot
 from fad.capture.rolling.paths import FALSE, TRUE, Paths, Slot, both, either, possible, slots_at
 from fad.capture.rolling.sequences import ENDLESS, Sequence, bounds
 from fad.capture.rolling.state import Outgrown, Scope, Unsettled, Verdict, scope
-from fad.capture.rolling.trials import Trial, check_present, naming
+from fad.capture.rolling.trials import Trial, check_present, name_of, naming
 from fad.capture.state.kinds import MISSING
 from fad.errors import UnsupportedError
 from fad.tape import INDEX, Atom, Type, constant, current, full, inline
@@ -219,6 +219,8 @@ class Roll:
             with naming(slot, self.source):
                 check_present(slot, value, step.ends.get(slot, MISSING))
                 form = forms.joined(self.watcher, before, step.end_forms.get(slot))
+                if forms.keeps_growing(before, form):
+                    raise UnsupportedError(f"{name_of(slot)} is a text that grows.", "", self.source)
             if slot in read and form != before:
                 self.fed[slot], is_settled = form, False
             if slot in step.fed or form != before:

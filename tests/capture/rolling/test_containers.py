@@ -1,6 +1,7 @@
 """Loops over dicts, records and ragged data, and lists that are used as windows or searched."""
 
 import bisect
+import functools
 import math
 import random
 from collections import deque
@@ -339,6 +340,15 @@ def mean_so_far(p):
 @cases.rolled
 def negative_exponents(p):
     return sum(p[0] * 2 ** (-k) * Y[k] + 10 ** (-k / 10) + (-1) ** k * p[1] for k in range(60))
+
+
+@cases.right
+def cache_of_the_function(p):
+    @functools.cache
+    def power(n):
+        return p[0] * power(n - 1) if n else 1.0
+
+    return sum(power(3) * y for y in Y)
 
 
 @pytest.mark.parametrize("name", cases.names)

@@ -192,6 +192,14 @@ def printed_text_is_gone_through(p):
     return s
 
 
+@cases.right
+def text_that_grows(p):
+    path = ""
+    for y in Y[:40]:
+        path += "u" if y > p[0] else "dd"
+    return len(path) * p[1]
+
+
 @pytest.mark.parametrize("name", cases.names)
 def test_against_python(name, capsys):
     cases.check(name, capsys)
