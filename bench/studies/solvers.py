@@ -86,12 +86,15 @@ class Fit:
 
         def loss(p: Any, tolerance: Any) -> Any:
             options = {"saveat": saved, "stepsize_controller": diffrax.PIDController(tolerance, tolerance)}
+            options |= (
+                {"adjoint": diffrax.ForwardMode()} if self.is_stiff else {}
+            )  # its reverse gives NaN on one
             return jnp.sum(
                 (diffrax.diffeqsolve(term, method, 0, self.end, None, self.start, p, **options).ys - 0.3) ** 2
             )
 
-        compiled = jax.jit(jax.value_and_grad(loss))
-        return lambda *args: np.asarray(compiled(*args)[1])
+        compiled = jax.jit(jax.jacfwd(loss) if self.is_stiff else jax.grad(loss))
+        return lambda *args: np.asarray(compiled(*args))
 
 
 FITS = {

@@ -256,9 +256,8 @@ class Quadrature(Solver):
         params, size = [*problem.params, *vector], largest(ravel(*vector))
         g = Function.of(lambda given, x: integrand(*split(given, self.f.count), x), params, Type((), FLOAT))
         # Where the integrand has a kink this one jumps, and so needs more intervals.
-        method = dataclasses.replace(
-            self.method, is_quiet=True, limit=max(self.method.limit, _MOST_INTERVALS)
-        )
+        least = _MOST_INTERVALS if jumps.may_jump(g.tape, [*[False] * g.count, True]) else 0
+        method = dataclasses.replace(self.method, is_quiet=True, limit=max(self.method.limit, least))
         found = integral(
             method, g, problem._replace(params=params, epsabs=problem.epsabs * where(size > 0, size, 1))
         )

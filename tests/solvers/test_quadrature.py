@@ -35,6 +35,10 @@ INTEGRALS = {
         lambda p: integrate.quad(lambda t: np.where(t < p[1], p[1], t), 0, p[0])[0],
         lambda p: (p[0] ** 2 + p[1] ** 2) / 2,
     ),
+    "many kinks": (
+        lambda p: integrate.quad(lambda t: np.maximum(t, p[1] * np.array([1, 1.3, 1.7])).sum(), 0, 2)[0],
+        lambda p: 6 + p[1] ** 2 * (1 + 1.3**2 + 1.7**2) / 2,
+    ),
     "singular": (
         lambda p: integrate.quad(lambda t: (1 - t) ** (p[1] - 1.5), 0, 1)[0],
         lambda p: 1 / (p[1] - 0.5),
@@ -76,7 +80,7 @@ INTEGRALS = {
         lambda p: p[0] * p[1] ** 4 / 4,
     ),
 }
-SLOW = ("dblquad", "tplquad", "singular", "a kink")
+SLOW = ("dblquad", "tplquad", "singular", "a kink", "many kinks")
 
 
 @pytest.mark.parametrize(

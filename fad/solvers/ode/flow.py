@@ -152,7 +152,8 @@ def _slopes(equation: Equation, problem: Problem, found: Solution) -> Atom:
         return direct
     (local, steps), is_stiff = interpolated_slopes(problem, found, direct), found.counts.jacobians > 0
     unit = (controls.atol + controls.rtol * absolute(found.ys)) / ops.reshape(steps, (steps.size, 1))
-    slopes, is_trusted = direct, constant(False)
+    is_trusted: Atom = constant(False)
+    slopes = direct
     if not f.is_opaque:
         first = ops.reshape(f(params, problem.t0, problem.y0), (1, n))
         slopes, is_trusted = _sensitivities(equation, problem, found, [None] * f.count, first, by_time=True)
