@@ -158,7 +158,7 @@ def test_a_call_is_right_or_is_refused_at_the_users_line(name, capfd, monkeypatc
     assert capfd.readouterr().err == "" and sys.excepthook is sys.__excepthook__
 
 
-@pytest.mark.parametrize("name", ["UnivariateSpline", "linkage"])
+@pytest.mark.parametrize("name", ["BPoly", "linkage"])
 def test_a_refusal_names_what_the_user_called(name):
     with pytest.raises(fad.UnsupportedError, match=rf"^fad cannot trace [\w.]*{name}\.\n"):
         fad.grad(lambda x: np.sum(CALLS[name](x)))(POINT)
