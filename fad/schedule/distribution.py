@@ -47,12 +47,8 @@ def distributed(loop: Loop, own: Collection[Buffer], holds: Buffer, skipped: int
     stores, checks, scalars = _in_pieces(loop, own, holds)
     own = {*own, *scalars}
     parts = _parts(stores, _dependences(dataclasses.replace(loop, body=tuple(stores)), own))
-    users = collections.Counter(
-        buffer
-        for block in (*(part for part, _ in parts), checks)
-        for buffer in _touched(block)
-        if buffer in own
-    )
+    readers: list[Sequence[Statement]] = [*(part for part, _ in parts), checks]
+    users = collections.Counter(buffer for block in readers for buffer in _touched(block) if buffer in own)
     handed = [buffer for buffer, count in users.items() if count > 1]
     after = sum(_work(loop, part, in_lanes) for part, in_lanes in parts) + _ROW_WORK * len(handed)
     if after * _LEAST_GAIN > _arithmetic(loop.body) - skipped:
@@ -156,7 +152,7 @@ def _distances(loop: Loop, a: Access, b: Access) -> Collection[int]:
 
 def _dependences(loop: Loop, own: Collection[Buffer]) -> Edges:
     edges: Edges = {}
-    places = collections.defaultdict(list)
+    places: dict[Buffer, list[tuple[int, Access]]] = collections.defaultdict(list)
     for k, store in enumerate(loop.body):
         for buffer, group in by_buffer(store.accesses).items():
             places[buffer] += [(k, access) for access in group if buffer in loop.written]

@@ -37,6 +37,10 @@ NOT_GENERATED = {
         ["Recycled", "InPlace"], "they mark where large logits may be stored, and compute nothing"
     ),
     "CoarseContract": "only matmul_precision emits it, and its rounding is not NumPy's",
+    **dict.fromkeys(
+        ["index_quotient", "index_remainder"], "the nests of tests/fuzz/nests.py index with them"
+    ),
+    **dict.fromkeys(["GeneralisedEig", "GivenEig"], "the order of a pencil's eigenvalues hangs on rounding"),
     "_Skippable": "it lasts only until it is batched",
     "Missing": "it stands for a derivative that is refused",
     **dict.fromkeys(["Callback", "Flow", "Pullback", "Quadrature", "Root"], "tests/fuzz/solvers.py has them"),
@@ -141,7 +145,7 @@ def test_programs_that_mix_real_and_complex_agree(seed):
 
 def test_the_generator_reaches_every_primitive_and_every_row(monkeypatch):
     """Only equations on which a result depends reach the last pass over a tape."""
-    missing = (_primitives() - set(NOT_GENERATED)) | set(map(_family, ROWS))
+    missing = (_primitives() | set(map(_family, ROWS))) - set(NOT_GENERATED)
     emit = simplify.Expanding.emit
 
     def spy(builder, op, inputs):

@@ -221,9 +221,21 @@ def _dispatch(
     return [*loads, Instr("JUMP_FORWARD", label)]
 
 
+def _after_exhaustion(block: Block) -> list[Instr]:
+    """From Python 3.12, a FOR_ITER that ends skips the instructions at its target, and never pushes what they pop."""
+    if not block.code or block.code[0].name != "END_FOR":
+        return []
+    skipped = [Instr("END_FOR"), Instr("POP_TOP")][: 1 + (_VERSION == (3, 13))]
+    return skipped + [loaded(None) for _ in range(1 + (_VERSION < (3, 14)))]
+
+
 def _body(block: Block, start: Label, out: Label, end: Block) -> list[Any]:
     stops = block.stack is not None
-    items: list[Any] = [block.label, *(_leaving(block, out) if stops else ()), start]
+    items: list[Any] = [
+        block.label,
+        *(_after_exhaustion(block) + _leaving(block, out) if stops else ()),
+        start,
+    ]
     for item in block.items:
         if not isinstance(item, Instr):
             items.append(item)
