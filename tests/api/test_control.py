@@ -448,3 +448,19 @@ def test_a_count_of_steps_whose_storage_overflows():
     with pytest.raises(MemoryError):
         slope(np.ones(64), 2**62)
     np.testing.assert_allclose(slope(np.ones(64), 1), np.cos(1))
+
+
+def test_a_loop_that_updates_in_place_inside_a_branch_outside_any_loop(backend):
+    def body(i, state):
+        total, v, m = state
+        m[i] = 3 * v[i]
+        return total + v[i], v, m
+
+    def f(x):
+        run = lambda *state: fad.fori_loop(0, 6, body, state)
+        total, _, m = fad.cond(x[0] > 0, run, lambda *state: state, x[0], x, 2 * x)
+        return total + m.sum()
+
+    gradient = fad.grad(f, backend=backend)
+    assert gradient(np.ones(8)).tolist() == [5, 4, 4, 4, 4, 4, 2, 2]
+    assert gradient(-np.ones(8)).tolist() == [3, 2, 2, 2, 2, 2, 2, 2]

@@ -179,7 +179,8 @@ def generate(seed):
     n, depth = choose.choice([(5, 2), (5, 2), (6, 1), (9, 1), (17, 0), (11, 1), (22, 0), (19, 1)])
     writer = _Writer(choose, n)
     opening = [f"{_STATE} = x[0], w[0, 1], np.sin(x), 0.5 * w, np.arange({n})"]
-    body = choose.choice([writer.counted] * 4 + [writer.until])([], depth, False)
+    outermost = choose.choice([writer.counted] * 7 + [writer.until] * 2 + [writer.branch])
+    body = outermost([], depth + (outermost == writer.branch), False)
     ending = choose.choice(
         ["s + r", "s * r + np.sum(v * v) + np.sum(np.sin(m))", "s + np.sum(m * w)", "v @ x - r"]
     )

@@ -88,6 +88,8 @@ class Step:
         updates: dict[int, tuple[int, list[Link]]] = {}
         for j, wanted in carried.items():
             found = updates_of(body, j)
+            if found and not is_repeated and any(link.equation.op.subtapes for link in found[1]):
+                continue  # only inside a loop does a nested sweep put its arrays back
             if found and wanted in (None, found[0]) and all(i != found[0] for i, _ in updates.values()):
                 updates[j] = found
         nested = {
