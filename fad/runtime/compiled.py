@@ -291,7 +291,7 @@ class Compiled:
             )
             self._warn(
                 f"{name} has taken more than {MAX_PATHS} different paths or sizes, so new ones are interpreted.",
-                "Decide with np.where, fad.cond or fad.while_loop, which compile once for all values.",
+                "This line needs the value in Python. Arrays, np.where and a plain loop compile once for all values.",
                 next(lines, None) or user_source(),
             )
         if variant.widened_at:
@@ -321,7 +321,8 @@ class Compiled:
             self._paths.pop([*self._paths][0], None)  # noqa: RUF015  # an object's death may change it meanwhile
             self._warn(
                 f"{name} has been compiled for more than {MAX_VARIANTS} different shapes or static arguments.",
-                "Pad arrays to a few sizes, and do not create a new function or object for each call.",
+                "Do not create a new function or object for each call. If lengths vary, change the line at which "
+                "fad.explain says that one is needed exactly, or pad the arrays to a few sizes.",
                 user_source(),
             )
         elif len(self._variants) == MAX_VARIANTS and all(v.key == variant.key for v in self._variants):

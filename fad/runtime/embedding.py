@@ -59,7 +59,7 @@ def _check_stands_alone(variant: Variant, arguments: int) -> None:
         if isinstance(equation.op, Check) and equation.op.fault is None:
             raise UnsupportedError(
                 f"{name} cannot be called from njit code, because its Python depends on an argument's value.",
-                "Decide with np.where, fad.cond or fad.while_loop, and make sizes static.",
+                "Outside a loop, decide with np.where or fad.cond. Make an argument that sets a size static.",
                 equation.op.source,
             )
 

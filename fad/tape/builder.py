@@ -89,7 +89,8 @@ class Builder:
         if len(self.equations) >= MAX_EQUATIONS and self.source is None:  # a transformation may add more
             raise UnsupportedError(
                 f"this function unrolls into more than {MAX_EQUATIONS:,} operations.",
-                "Write its long Python loop with fad.scan or fad.fori_loop, which compile the body once.",
+                "Recursion, and a loop that is not compiled as one, are traced step by step. "
+                "Write that part as a `for` over arrays, or with fad.scan or fad.vmap.",
             )
         outputs = tuple([Var(type, depth) for type in types])
         equation = Equation(op, tuple(inputs), outputs, self.source or user_source())

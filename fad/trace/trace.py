@@ -132,7 +132,8 @@ class Trace(Builder):
             raise UnsupportedError(
                 f"{purpose} is needed here, but this {atom.type} differs between the steps of a compiled "
                 "loop, the branches of fad.cond or the lanes of fad.vmap.",
-                "Use np.where, fad.cond or fad.while_loop for a decision, and keep sizes fixed.",
+                "Index an array with it, or decide with np.where or fad.cond. "
+                "Take a size from a mask, a slice or a loop's counter.",
             )
         if type(atom) is Ragged:
             return self.peek(atom.padded)[tuple(slice(self.sizes.value(n)) for n in atom.shape)]

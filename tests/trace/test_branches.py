@@ -65,7 +65,7 @@ def test_paths_past_the_limit_are_interpreted_with_one_warning():
 
     gradient = fad.grad(power)
     built = lambda: gradient.cache_info().compiles + gradient.cache_info().disk_hits
-    with pytest.warns(fad.PerformanceWarning, match=r"(?s)power.*\[x\] \* n.*fad.while_loop") as caught:
+    with pytest.warns(fad.PerformanceWarning, match=r"(?s)power.*\[x\] \* n.*a plain loop") as caught:
         for n in range(1, MAX_PATHS + 6):
             assert gradient(2.0, n) == n * 2.0 ** (n - 1)
     assert len(caught) == 1 and built() == MAX_PATHS
