@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fad.errors import Source
-from fad.loops.index import Axis, Computed, Index
+from fad.loops.index import UNBOUNDED, Axis, Computed, Index
 from fad.tape import BOOL, INDEX
 from fad.tape.caching import cached_property
 from fad.tape.dtypes import dtype_kind
@@ -179,7 +179,7 @@ def apply(name: str, dtype: np.dtype, *operands: Expr, weight: int = 1) -> Expr:
             if (decided := _compared(name, a, b)) is not None:
                 return literal(decided, BOOL)
         case "index_remainder" | "index_quotient", (a, Literal(number=divisor)):
-            index = as_index(a) if not a.buffers else Index.of(Computed(a))
+            index = _dividend(a)
             return position(index % divisor if name == "index_remainder" else index // divisor)
         case "add" | "subtract" | "multiply" | "maximum" | "minimum", (a, b) if dtype == INDEX:
             if (folded := _affine(name, a, b)) is not None:
@@ -203,6 +203,14 @@ def _compared(name: str, a: Expr, b: Expr) -> bool | None:
     return True if high < threshold else False if low >= threshold else None
 
 
+def _dividend(expr: Expr) -> Index:
+    """Indices divide as unbounded integers do, so the terms of a sum that may wrap round are hidden from them."""
+    index = as_index(expr)
+    if max(map(abs, index.bounds)) <= UNBOUNDED:
+        return index
+    return Index.of(Computed(apply("bitwise_or", INDEX, expr, literal(0, INDEX), weight=0)))
+
+
 def _affine(name: str, a: Expr, b: Expr) -> Index | None:
     """Arithmetic on positions is a position, so the loads that it leads to have known strides and bounds."""
     known = [isinstance(x, Position | Literal) for x in (a, b)]
@@ -214,23 +222,18 @@ def _affine(name: str, a: Expr, b: Expr) -> Index | None:
     first, second = as_index(a), as_index(b)
     if name in ("maximum", "minimum"):
         low, high = (first - second).bounds
-        result = None if low < 0 < high else first if (low >= 0) == (name == "maximum") else second
+        if low < 0 < high:
+            return None
+        result = first if (low >= 0) == (name == "maximum") else second
     elif name == "multiply":
-        result = (
-            None
-            if first.terms and second.terms
-            else first * second.offset
-            if first.terms
-            else second * first.offset
-        )
+        if first.terms and second.terms:
+            return None
+        result = first * second.offset if first.terms else second * first.offset
     else:
         result = first + second if name == "add" else first - second
     # Bounds hold only where nothing wraps round.
-    return (
-        result
-        if result and all(abs(n) < 2**21 for _, n in result.terms) and abs(result.offset) < 2**61
-        else None
-    )
+    is_small = all(abs(n) < 2**21 for _, n in result.terms) and abs(result.offset) < 2**61
+    return result if is_small else None
 
 
 def may_leave(buffer: Buffer, index: Index) -> bool:

@@ -65,7 +65,7 @@ def distributed(loop: Loop, own: Collection[Buffer], holds: Buffer, skipped: int
     relocate = lambda buffer, index: (rows[buffer], place) if buffer in rows else (buffer, index)
     how = Rewriter({loop.axis: first + Index.of(step)}, relocate=relocate)
 
-    body: list[Statement] = [Store(holds, ZERO, literal(True, BOOL))] * bool(checks)
+    body: list[Statement] = []
     for part, in_lanes in parts:
         new = Loop(step, rewrite(part, how), Order.STEPS, count)
         if in_lanes:
@@ -74,9 +74,9 @@ def distributed(loop: Loop, own: Collection[Buffer], holds: Buffer, skipped: int
             if not may_use_lanes(new):
                 return None
         body.append(new)
-    body += [If(load(holds, ZERO), (), (Loop(step, rewrite(checks, how), Order.STEPS, count),))] * bool(
-        checks
-    )
+    if checks:
+        again = Loop(step, rewrite(checks, how), Order.STEPS, count)
+        body = [Store(holds, ZERO, literal(True, BOOL)), *body, If(load(holds, ZERO), (), (again,))]
     used = (total + (length - 1)) // length if loop.limit else None
     return (Loop(blocks, tuple(body), Order.STEPS, used),)
 
@@ -144,9 +144,8 @@ def _distances(loop: Loop, a: Access, b: Access) -> Collection[int]:
         return () if rest or abs(steps) >= loop.axis.extent else (int(np.sign(steps)),)
     if stride is None or loop.stride(b.index) is None:
         return -1, 0, 1
-    low, high = (
-        a.index - Rewriter({loop.axis: Index.of(Axis.fresh(loop.axis.extent))}).index(b.index)
-    ).bounds
+    at_any_step = Rewriter({loop.axis: Index.of(Axis.fresh(loop.axis.extent))})
+    low, high = (a.index - at_any_step.index(b.index)).bounds
     return (-1, 0, 1) if low <= 0 <= high else ()
 
 

@@ -21,6 +21,7 @@ from fad.loops.statements import (
     Reserve,
     Statement,
     Store,
+    axes_inside,
     is_free,
     private_buffers,
     rewrite,
@@ -49,10 +50,6 @@ def _flag() -> Buffer:
     return Buffer(1, BOOL, "whether the checks of a loop hold")
 
 
-def _is_steps(statement: Statement) -> bool:
-    return isinstance(statement, Loop) and statement.order is Order.STEPS
-
-
 @dataclasses.dataclass(frozen=True)
 class _Promotion:
     users: collections.Counter[Buffer]
@@ -60,13 +57,11 @@ class _Promotion:
     def block(self, block: Block, outer: tuple[Axis, ...]) -> Block:
         result: list[Statement] = []
         for statement in block:
-            nest = (
-                self._nest(statement, outer) if isinstance(statement, Loop) and _is_steps(statement) else None
-            )
-            if nest is None and isinstance(statement, Loop) and _is_steps(statement):
-                nest = self._partly(statement)
+            nest = None
+            if isinstance(statement, Loop) and statement.order is Order.STEPS:
+                nest = self._nest(statement, outer) or self._partly(statement)
             if nest is None and statement.is_control:
-                within = (*outer, statement.axis) if isinstance(statement, Loop) else outer
+                within = axes_inside(statement, outer)
                 statement = with_blocks(statement, [self.block(inner, within) for inner in statement.blocks])
             result += nest or [statement]
         return tuple(result)
@@ -109,9 +104,8 @@ class _Promotion:
             fast = with_sums_apart(ascending(with_own_copies(flat, own)))
             if all(may_use_lanes(s) for s in fast if isinstance(s, Loop)):
                 return fast if isinstance(test, Literal) else (If(test, fast, (loop,)),)
-        return distributed(
-            flat, own, _flag(), work(body) - work(loop.body) if any(s.blocks for s in loop.body) else 0
-        )
+        skipped = work(body) - work(loop.body) if any(s.blocks for s in loop.body) else 0
+        return distributed(flat, own, _flag(), skipped)
 
     def _checked(self, loop: Loop, outer: tuple[Axis, ...], may_use_threads: bool) -> Block | None:
         """The nest, with what raises its errors, if it is legal and pays."""
@@ -150,14 +144,15 @@ class _Promotion:
                     yield Store(holds, ZERO, test, "minimum")
                 case Loop(order=Order.STEPS):
                     is_long = statement.axis.extent >= _LEAST_STEPS and statement.test is None
-                    nest = self._in_any_order(statement, outer, holds) if is_long else None
+                    is_flat = not any(isinstance(part, Loop) for part in walk(statement.body))
+                    nest = self._in_any_order(statement, outer, holds) if is_long and is_flat else None
                     if nest and nest.is_innermost and may_use_lanes(nest):
                         yield nest
                     else:
                         body = tuple(self._inside(statement.body, (*outer, statement.axis), holds))
                         yield dataclasses.replace(statement, body=body, order=Order.SERIAL)
                 case _:
-                    within = (*outer, statement.axis) if isinstance(statement, Loop) else outer
+                    within = axes_inside(statement, outer)
                     yield with_blocks(
                         statement, [list(self._inside(b, within, holds)) for b in statement.blocks]
                     )
@@ -167,8 +162,8 @@ def _prevents(statement: Statement) -> bool:
     """A kernel cannot end the program, and its parts cannot have threads or plans of their own."""
     match statement:
         case Loop():
-            may_never_end = statement.test is not None and statement.axis.extent is DYNAMIC
-            return may_never_end or (is_free(statement) and work([statement]) >= THREADED_WORK)
+            may_need_interrupting = statement.test is not None and work([statement]) > _STRETCH_WORK
+            return may_need_interrupting or (is_free(statement) and work([statement]) >= THREADED_WORK)
         case Call():
             return not isinstance(statement.routine, Matmul) or statement.work >= THREADED_WORK
     return isinstance(statement, Reserve)

@@ -380,6 +380,15 @@ def test_signals_during_compiles_and_endless_loops(tmp_path):
             assert interrupted(0.01, function, np.inf)
             assert function(8.0) == 1
 
+        @fad.jit
+        def each(xs):
+            step = lambda c: (c[0] + 1, c[1] / 2)
+            capped = lambda x: fad.while_loop(lambda c: (c[0] < 10**11) & (c[1] > 1), step, (0, x))[1]
+            return fad.fori_loop(0, len(xs), lambda i, total: total + capped(xs[i]), 0.0)
+
+        assert each(np.full(16, 4.0)) == 16
+        assert interrupted(0.01, each, np.full(16, np.inf))
+
         backward = fad.backward(lambda p, x: p * halve(x), donate=True)
         _, buffer = backward(fad.GradBuffer.like(1.0), 1.0, 4.0)
         assert interrupted(0.01, backward, buffer, 1.0, np.inf)

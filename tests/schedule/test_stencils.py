@@ -128,3 +128,33 @@ def test_a_window_that_moves_along_two_axes_touches_only_itself():
     covers = [np.convolve(np.ones(n - 4), np.ones(5)) for n in image.shape]
     np.testing.assert_allclose(fad.grad(f)(image), 2 * image * np.outer(*covers))
     assert "[5, 1000]" not in fad.explain(fad.grad(f), image).tape
+
+
+def test_a_masked_stencil_leaves_the_sums_of_other_threads_alone():
+    """The last step would reach one past the end, which is the first element of the next thread's copy."""
+
+    def f(x, weights, is_live):
+        total = 0.0
+        for i in range(len(weights)):
+            for j in range(len(x)):
+                if is_live[j]:
+                    total += weights[i, j] * x[j] * x[j + 1]
+        return total
+
+    x, weights, is_live = RANDOM.normal(size=32), RANDOM.normal(size=(40_000, 32)), np.arange(32) < 31
+    g, sums = fad.grad(f), weights.sum(0)[:-1]
+    expected = np.append(sums * x[1:], 0) + np.append(0, sums * x[:-1])
+    for _ in range(50):
+        np.testing.assert_allclose(g(x, weights, is_live), expected, atol=1e-8)
+
+
+def test_a_generous_bound_on_a_stencil_takes_no_memory():
+    def f(x, n):
+        total = 0.0
+        for j in range(min(n, 10**8)):
+            total += x[j] * x[j + 1]
+        return total
+
+    g, x, n = fad.grad(f), RANDOM.normal(size=N), np.int64(N - 1)
+    np.testing.assert_allclose(g(x, n), np.append(x[1:], 0) + np.append(0, x[:-1]))
+    assert fad.explain(g, x, n).scratch_bytes < 10_000

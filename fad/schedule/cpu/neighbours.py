@@ -42,7 +42,7 @@ def _neighbourhoods(loop: Loop) -> list[list[Store]]:
         assert isinstance(store, Store)
         buffer, index = store.buffer, store.index
         is_plain = store.combine == "add" and store.value.dtype == buffer.dtype and buffer.dtype.kind == "f"
-        if is_plain and loop.stride(index) == 1 and buffer not in used:
+        if is_plain and loop.stride(index) == 1 and buffer not in used and loop.axis.extent <= buffer.size:
             rows[buffer, index.terms].append(store)
         used.update(access.buffer for access in store.accesses if access.combine != "add")
     found: list[list[Store]] = []
@@ -90,13 +90,15 @@ def _split(loop: Loop) -> tuple[Block, list[Buffer]]:
         terms = (load(rows[s], Index.of(axis) + (pad + least - s.index.offset)) for s in stores)
         total = functools.reduce(lambda a, b: apply("add", a.dtype, a, b), terms)
         place = first.index - Index.of(loop.axis) + Index.of(axis)
-        store = Store(first.buffer, place, total, "add", any(s.guarded for s in stores), first.source)
+        # What a masked store would have reached may be another thread's, so not even a zero is added there.
+        when = (
+            apply("not_equal", BOOL, total, literal(0, total.dtype)) if any(s.when for s in stores) else None
+        )
+        store = Store(first.buffer, place, total, "add", any(s.guarded for s in stores), first.source, when)
         return Loop(axis, (store,), Order.LANES, loop.limit and count + reach)
 
-    made, ends = (
-        list(dict.fromkeys(rows.values())),
-        [at + k for at in (ZERO, count + pad) for k in range(pad)],
-    )
+    made = list(dict.fromkeys(rows.values()))
+    ends = [at + k for at in (ZERO, count + pad) for k in range(pad)]
     zeros = [Store(row, at, literal(0, row.dtype)) for row in made for at in ends]
     parts = *zeros, dataclasses.replace(loop, body=tuple(body)), *map(gathering, neighbourhoods)
     return (If(apply("less", BOOL, position(ZERO), position(count)), parts),) if loop.limit else parts, made

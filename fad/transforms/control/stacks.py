@@ -21,9 +21,8 @@ from fad.loops.statements import Reserve
 from fad.ops.movement import Linear, Mark, move_axis, plus
 from fad.tape import DYNAMIC, INDEX, Atom, Maybe, Type
 
-_FIXED_BYTES = (
-    2**15
-)  # a stack that cannot outgrow this gets all of it at once, so that a thread can have its own
+# A stack that cannot outgrow this gets all of it at once, so that a thread can have its own.
+_FIXED_BYTES = 2**15
 
 
 class Why(enum.Enum):
