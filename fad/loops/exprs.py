@@ -332,3 +332,8 @@ def neutral(combine: str, dtype: np.dtype) -> Any:
     else:
         lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
     return lowest if combine == "maximum" else highest
+
+
+def empty_part(combine: str, dtype: np.dtype) -> Any:
+    """What a partial result starts from. Of the two zeros, only the negative one leaves both unchanged when added."""
+    return -0.0 if combine == "add" and dtype_kind(dtype) == "f" else neutral(combine, dtype)

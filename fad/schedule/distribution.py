@@ -26,7 +26,6 @@ from fad.schedule.sizes import ceil_div
 from fad.tape import BOOL, DYNAMIC
 
 _LEAST_STEPS = 32
-_MOST_STATEMENTS = 200
 _BLOCK_STEPS = 256
 _LEAST_GAIN = 1.5
 _LANES = 3  # what vectors gain, at the least
@@ -40,7 +39,7 @@ Edges = dict[tuple[int, int], bool]  # whether one statement must precede anothe
 def distributed(loop: Loop, own: Collection[Buffer], holds: Buffer, skipped: int) -> Block | None:
     """For a body of stores and checks, if it pays. Branches would have `skipped` some of the work."""
     extent = loop.axis.extent
-    if not _LEAST_STEPS <= extent < DYNAMIC or len(loop.body) > _MOST_STATEMENTS:
+    if not _LEAST_STEPS <= extent < DYNAMIC:
         return None
     if any(buffer.size > 1 for buffer in own):
         return None

@@ -16,10 +16,10 @@ from fad.loops.exprs import (
     Rewriter,
     all_of,
     apply,
+    empty_part,
     literal,
     load,
     may_leave,
-    neutral,
     position,
 )
 from fad.loops.index import ZERO, Index
@@ -80,7 +80,7 @@ def with_sums_apart(loop: Loop) -> Block:
         buffer, combine = store.buffer, store.combine
         if combine and buffer not in loop.private and loop.stride(store.index) == 0:
             total = Buffer(1, buffer.dtype, "a sum over a loop's steps", store.source)
-            before.append(Store(total, ZERO, literal(neutral(combine, total.dtype), total.dtype)))
+            before.append(Store(total, ZERO, literal(empty_part(combine, total.dtype), total.dtype)))
             is_guarded = may_leave(buffer, store.index)
             after.append(dataclasses.replace(store, value=load(total, ZERO), guarded=is_guarded, when=None))
             store = dataclasses.replace(store, buffer=total, index=ZERO, guarded=False)

@@ -39,6 +39,7 @@ from fad.schedule.threads import THREADED_WORK, likely_work, may_thread
 from fad.tape import BOOL, DYNAMIC
 
 _LEAST_STEPS = 8
+_MOST_STATEMENTS = 200  # in a loop whose accesses are compared pair by pair
 _STRETCH_WORK = 2**27  # a longer loop runs in stretches, between which it can be interrupted
 
 
@@ -95,6 +96,7 @@ class _Promotion:
         if (
             loop.axis.extent < 2 * _LEAST_STEPS
             or loop.test
+            or len(body) > _MOST_STATEMENTS
             or not all(isinstance(s, Store | Require) for s in body)
         ):
             return None

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection
 
-from fad.loops.exprs import Buffer, Rewriter, at_most, inside, literal, load, neutral
+from fad.loops.exprs import Buffer, Rewriter, at_most, empty_part, inside, literal, load
 from fad.loops.index import Axis, Index
 from fad.loops.statements import Block, Call, If, Loop, Order, Region, Store, private_buffers, rewrite, work
 from fad.ops.contract import Matmul
@@ -80,7 +80,7 @@ def threaded(loop: Loop, outer: Collection[Axis]) -> tuple[Loop, ...]:
         element = Axis.fresh(buffer.size)
         copy, place = relocate(buffer, Index.of(element))
         starts.append(
-            _over(element, Store(copy, place, literal(neutral(combine, buffer.dtype), buffer.dtype)))
+            _over(element, Store(copy, place, literal(empty_part(combine, buffer.dtype), buffer.dtype)))
         )
         ends.append(_over(element, Store(buffer, Index.of(element), load(copy, place), combine)))
     used = loop.limit and (loop.limit + (length - 1)) // length

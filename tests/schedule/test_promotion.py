@@ -86,3 +86,18 @@ def test_a_while_loop_with_a_counter_takes_all_of_its_steps(start, stride, end, 
 
     power = 1 + len(range(start, end + (test is operator.le), stride))
     assert fad.value_and_grad(f)(2.0) == (2**power, power * 2 ** (power - 1))
+
+
+@pytest.mark.parametrize("length", [60, 400_000])
+@pytest.mark.parametrize("also_writes", [False, True])
+def test_a_sum_that_gets_no_term_keeps_its_negative_zero(length, also_writes):
+    def f(x, k):
+        sums = -np.zeros(len(x) + 1 if also_writes else 2)
+        for i in range(len(x)):
+            if x[i] > 100:
+                sums[k] += x[i]
+                if also_writes:
+                    sums[i] = 1.0
+        return sums
+
+    assert np.signbit(fad.jit(f)(np.ones(length), np.int64(-1))).all()

@@ -18,7 +18,7 @@ from fad.backends.cpu.zero_wins import strong_multiply_add
 from fad.backends.llvm import I1, I32, I64, arithmetic, constant, i64, intrinsic, lanes, splat
 from fad.backends.llvm.arithmetic import number, operate
 from fad.backends.llvm.scalars import Scalars
-from fad.loops.exprs import Apply, Buffer, Expr, Inside, Load, load, neutral
+from fad.loops.exprs import Apply, Buffer, Expr, Inside, Load, empty_part, load
 from fad.loops.index import Index
 from fad.loops.statements import Loop, Store
 from fad.tape import BOOL
@@ -242,7 +242,7 @@ def emit_lanes(outer: Scalars, loop: Loop, stop: ir.Value) -> None:
     def run(start: ir.Value, end: ir.Value) -> None:
         for key, slot in sums.items():
             dtype = totals[key].value.dtype
-            b.store(number(neutral(str(totals[key].combine), dtype), dtype, count), slot)
+            b.store(number(empty_part(str(totals[key].combine), dtype), dtype, count), slot)
         if is_all_masked or not (tests or has_tail):
             with llvm.counted(b, start, end, count) as first:
                 masked(first)

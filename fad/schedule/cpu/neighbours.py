@@ -10,7 +10,7 @@ import collections
 import dataclasses
 import functools
 
-from fad.loops.exprs import Buffer, Expr, apply, at_most, literal, load, position
+from fad.loops.exprs import Buffer, Expr, apply, at_most, empty_part, literal, load, position
 from fad.loops.index import ZERO, Axis, Index
 from fad.loops.statements import Block, If, Loop, Order, Statement, Store, with_blocks
 from fad.tape import BOOL, DYNAMIC
@@ -99,6 +99,6 @@ def _split(loop: Loop) -> tuple[Block, list[Buffer]]:
 
     made = list(dict.fromkeys(rows.values()))
     ends = [at + k for at in (ZERO, count + pad) for k in range(pad)]
-    zeros = [Store(row, at, literal(0, row.dtype)) for row in made for at in ends]
+    zeros = [Store(row, at, literal(empty_part("add", row.dtype), row.dtype)) for row in made for at in ends]
     parts = *zeros, dataclasses.replace(loop, body=tuple(body)), *map(gathering, neighbourhoods)
     return (If(apply("less", BOOL, position(ZERO), position(count)), parts),) if loop.limit else parts, made
