@@ -66,3 +66,19 @@ def test_a_row_that_is_updated_from_its_neighbours(ahead):
     np.testing.assert_allclose(
         gradient @ along, differences(lambda t: f(X + t[0] * along), np.zeros(1)), 1e-6
     )
+
+
+def test_a_split_loop_stops_at_a_limit_from_the_data():
+    def f(x, counts):
+        y, level = np.zeros(600), 0.0
+        for k in range(len(counts)):
+            for i in range(min(counts[k], 600)):
+                level = 0.5 * level + math.sqrt(x[i]) * np.tanh(x[i])
+                y[i] += np.sin(level) * np.exp(x[i])
+        return y @ y
+
+    counts, along = np.tile([0, 1, 255, 256, 257, -3, 700, 512, 599], 4), np.cos(np.arange(600))
+    value, gradient = fad.value_and_grad(f)(X, counts)
+    np.testing.assert_allclose(value, f(X, counts))
+    slope = differences(lambda t: f(X + t[0] * along, counts), np.zeros(1))
+    np.testing.assert_allclose(gradient @ along, slope, 1e-6)

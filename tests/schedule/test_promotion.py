@@ -92,12 +92,12 @@ def test_a_while_loop_with_a_counter_takes_all_of_its_steps(start, stride, end, 
 @pytest.mark.parametrize("also_writes", [False, True])
 def test_a_sum_that_gets_no_term_keeps_its_negative_zero(length, also_writes):
     def f(x, k):
-        sums = -np.zeros(len(x) + 1 if also_writes else 2)
+        sums = -np.zeros(len(x) + 1 if also_writes else 64)
         for i in range(len(x)):
             if x[i] > 100:
                 sums[k] += x[i]
-                if also_writes:
-                    sums[i] = 1.0
+            if also_writes:
+                sums[i] = -x[i]
         return sums
 
     assert np.signbit(fad.jit(f)(np.ones(length), np.int64(-1))).all()

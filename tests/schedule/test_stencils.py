@@ -149,12 +149,13 @@ def test_a_masked_stencil_leaves_the_sums_of_other_threads_alone():
 
 
 def test_a_generous_bound_on_a_stencil_takes_no_memory():
-    def f(x, n):
+    def f(x, counts):
         total = 0.0
-        for j in range(min(n, 10**8)):
-            total += x[j] * x[j + 1]
+        for i in range(len(counts)):
+            for j in range(min(counts[i], 10**6)):
+                total += x[j] * x[j + 1]
         return total
 
-    g, x, n = fad.grad(f), RANDOM.normal(size=N), np.int64(N - 1)
-    np.testing.assert_allclose(g(x, n), np.append(x[1:], 0) + np.append(0, x[:-1]))
-    assert fad.explain(g, x, n).scratch_bytes < 10_000
+    g, x, counts = fad.grad(f), RANDOM.normal(size=N), np.tile([N - 1, 0], 20)
+    np.testing.assert_allclose(g(x, counts), 20 * (np.append(x[1:], 0) + np.append(0, x[:-1])))
+    assert fad.explain(g, x, counts).scratch_bytes < 100_000
