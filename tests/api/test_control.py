@@ -11,6 +11,7 @@ from fad.loops.statements import Loop, Order, walk
 from fad.schedule.cpu.pipeline import cpu_program
 from fad.schedule.nests import kernels
 from fad.testing import check_grads
+from tests.fuzz.thresholds import low_thresholds
 from tests.support.against_numpy import numbers
 
 RANDOM = np.random.default_rng(0)
@@ -464,3 +465,19 @@ def test_a_loop_that_updates_in_place_inside_a_branch_outside_any_loop(backend):
     gradient = fad.grad(f, backend=backend)
     assert gradient(np.ones(8)).tolist() == [5, 4, 4, 4, 4, 4, 2, 2]
     assert gradient(-np.ones(8)).tolist() == [3, 2, 2, 2, 2, 2, 2, 2]
+
+
+def test_a_branch_on_a_constant_that_updates_in_place():
+    def bump(v, x):
+        v[1] += x[1]
+        return v
+
+    def f(x):
+        def step(v, _):
+            v = fad.cond(np.False_, lambda v, x: v, bump, v, x)
+            return v, x[0] * v[:2]
+
+        return fad.scan(step, x, length=10)[1].sum()
+
+    with low_thresholds():
+        assert fad.grad(f, backend="numpy")(np.ones(11))[:3].tolist() == [85, 65, 0]

@@ -56,6 +56,11 @@ def cond(test: Atom, yes: Branch, no: Branch, final: bool = False) -> list[Any]:
     """Emits a choice between two functions. A result that only one of them has is zero in the other."""
     if test.fill is not None:
         return list((yes if test.fill else no)())
+    return _both(test, yes, no, final)
+
+
+def _both(test: Atom, yes: Branch, no: Branch, final: bool = False) -> list[Any]:
+    """Even on a constant. The sweeps need that: a loop around them counts on a branch to put its arrays back."""
     builders = [current().child(), current().child()]
     results = []
     for builder, branch in zip(builders, (yes, no), strict=True):
@@ -164,7 +169,7 @@ class Cond(Nesting):
             gaps = [None] * len(offered[1 - side])
             return [*outputs, *gaps, *values] if side else [*outputs, *values, *gaps]
 
-        outputs, *values = split(cond(test, lambda: run(0), lambda: run(1)), count, len(offered[0]))
+        outputs, *values = split(_both(test, lambda: run(0), lambda: run(1)), count, len(offered[0]))
         saved = [dict(zip(own, found, strict=True)) for own, found in zip(offered, values, strict=True)]
         return Sweep(inputs, active, outputs, _Branches(steps, saved, is_inner))
 
@@ -188,7 +193,7 @@ class Cond(Nesting):
             results, before = reverse.emit(known, [*cotangents, *totals[1:]], finals)
             return [*results, *(before[j] for j in restored)]
 
-        results, before = split(cond(test, lambda: back(0), lambda: back(1)), len(operands))
+        results, before = split(_both(test, lambda: back(0), lambda: back(1)), len(operands))
         branches.restored.update(zip(restored, before, strict=True))
         return [None, *results]
 

@@ -120,7 +120,7 @@ class ReverseStep:
             for undo in reversed(chain):
                 readers = tape.readers.get(undo.after, ())
                 made: list[Atom] = [x for e in readers if e.op.subtapes for x in e.outputs]
-                made += present([self._restored.get(undo.before)])  # a branch on a constant is in line
+                made += present([self._restored.get(undo.before)])
                 done = (times[x] for x in made if x in times and x not in self._only_undoing)
                 last = ready[undo.before] = max(last, max(done, default=-1))
         for equation in step.equations if ready else ():
