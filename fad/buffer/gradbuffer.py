@@ -133,7 +133,7 @@ class GradBuffer(Spendable):
     def _audited(self) -> Self:
         packed = self._arrays[-1]
         # Reading a GPU's would wait for the device, so that is left to the next step.
-        may_leak = packed[-1] if type(packed) is np.ndarray else type(packed) is Tracer
+        may_leak = packed.item(-1) if type(packed) is np.ndarray else type(packed) is Tracer
         if may_leak and mistakes.report_leak(self._layout, packed[-1]):
             self._arrays = (*self._arrays[:-1], as_stored(np.concatenate([packed[:-1], np.zeros(1)])))
         return self

@@ -120,6 +120,8 @@ class _Body(maths.Scalars):
                 b, store.combine, wide, before, arithmetic.cast(b, self.value(store.value), dtype, wide)
             )
         match store.combine, store.value:
+            case "add", Apply(name="strong_multiply") if store.value in self._known:
+                pass  # to fuse it, its factors would be masked a second time
             case "add", Apply(name="multiply" | "strong_multiply" as name, operands=factors) if (
                 dtype.kind == "f" and dtype.itemsize >= 4
             ):

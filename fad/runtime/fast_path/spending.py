@@ -93,4 +93,7 @@ class Buffers:
         if not names:
             return [], [], []
         donate = [f"{name}._mark = [{constant(spent_here)}({constant(to)}, True)]" for name in self._donated]
-        return [f"{constant(claim)}({names})"], [f"{constant(unclaim)}({names})"], donate
+        reserve = [f"{constant(claim)}({names})"]
+        if len(self._donated) == 1:  # the usual case, without a call
+            reserve = [f"try: del {self._donated[0]}._unclaimed", f"except AttributeError: {reserve[0]}"]
+        return reserve, [f"{constant(unclaim)}({names})"], donate

@@ -12,21 +12,30 @@ from typing import TypeVar
 
 _V = TypeVar("_V", bound=Hashable)
 _Node = tuple[Hashable, bool]  # a value's entry or, if true, its exit
+_WORK: _Node = (None, False)  # its edge to a value is cut if that is computed again
 
 
 def cheapest(
-    needed: Iterable[_V], operands: Callable[[_V], Sequence[_V] | None], cost: Callable[[_V], float]
+    needed: Iterable[_V],
+    operands: Callable[[_V], Sequence[_V] | None],
+    cost: Callable[[_V], float],
+    work: Callable[[_V], float] = lambda _: 0,
 ) -> list[_V]:
-    """`operands` gives None for a value that cannot be computed again. Among equal cuts the earliest is chosen."""
+    """`cost` is that of keeping a value, and `work` that of computing it again. Among equal cuts the earliest is chosen.
+
+    `operands` gives None for a value that cannot be computed again.
+    """
     sinks = dict.fromkeys(needed)
     room: dict[_Node, dict[_Node, float]] = collections.defaultdict(lambda: collections.defaultdict(float))
-    values, sources, pending = dict(sinks), [], list(sinks)
+    values, sources, pending = dict(sinks), [_WORK], list(sinks)
     while pending:
         value = pending.pop()
         room[value, False][value, True] = cost(value)
         earlier = operands(value)
         if earlier is None:
             sources.append((value, False))
+        else:
+            room[_WORK][value, False] = work(value)
         for operand in earlier or ():
             room[operand, True][value, False] = math.inf
             if operand not in values:

@@ -12,6 +12,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fad.loops.arrays import is_tiny
+from fad.ops.elementwise import Elementwise
 from fad.ops.movement import Reshape
 from fad.tape import DYNAMIC, Atom, Builder, Equation, Maybe, Tape, Var, building, current
 from fad.tape.builder import close
@@ -20,9 +22,9 @@ from fad.transforms.control.nested import Recomputation, present, split, spread
 from fad.transforms.control.packed import Pack
 from fad.transforms.control.step import Step, Undo
 
-_ACCESS_BYTES = (
-    4  # what a store and a load cost beside their bytes, so that a few bools do not beat one float
-)
+# What a store and a load cost beside their bytes, so that a few bools do not beat one float.
+_ACCESS_BYTES = 4
+_INSTRUCTION_BYTES = 3
 
 
 def _cost(atom: Atom) -> int:
@@ -30,6 +32,15 @@ def _cost(atom: Atom) -> int:
     if isinstance(atom.op, Pack):  # it is likely to be far shorter than its capacity
         return atom.operands[0].type.nbytes // 16
     return math.prod(1 if n is DYNAMIC else n for n in atom.shape) * atom.dtype.itemsize + _ACCESS_BYTES
+
+
+def _work(atom: Atom) -> int:
+    """Of computing a value again, in bytes. Arrays wait for memory, so only a few floats' arithmetic counts."""
+    return (
+        _INSTRUCTION_BYTES
+        * atom.size
+        * (isinstance(atom.op, Elementwise) and atom.is_float and is_tiny(atom.shape))
+    )
 
 
 @dataclass(frozen=True)
@@ -137,7 +148,7 @@ class ReverseStep:
             return [x for x in wanting if not needs.is_in_time(x, var)] if step.is_cheap(var) else None
 
         needed = (x for x in needs.perishable if x not in given)
-        return cheapest(needed, operands, lambda x: _cost(x) if x in step.offered else math.inf)
+        return cheapest(needed, operands, lambda x: _cost(x) if x in step.offered else math.inf, _work)
 
     def for_restoring(self) -> list[Atom]:
         """What else to save if the sweep around this one wants every array put back."""
