@@ -14,7 +14,6 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import cast
 
 import numpy as np
-from scipy.sparse.csgraph import connected_components
 
 from fad.errors import Source
 from fad.loops.exprs import Apply, Buffer, Expr, Load, Rewriter, at_most, literal, load
@@ -165,12 +164,19 @@ def _dependences(loop: Loop, own: Collection[Buffer]) -> Edges:
     return edges
 
 
+def _components(count: int, edges: Edges) -> list[int]:
+    """Statements get one label if each leads to the other. SciPy's graphs take longer to import than a loop to compile."""
+    reached = np.eye(count, dtype=bool)
+    for pair in edges:
+        reached[pair] = True
+    for k in range(count):
+        reached[reached[:, k]] |= reached[k]
+    return (reached & reached.T).argmax(axis=1).tolist()
+
+
 def _parts(stores: Sequence[Store], edges: Edges) -> list[tuple[list[Store], bool]]:
     """Each with whether it may use lanes. A statement goes into the first part that can have it."""
-    graph = np.zeros((len(stores), len(stores)), bool)
-    for pair in edges:
-        graph[pair] = True
-    labels = connected_components(graph, connection="strong")[1].tolist()
+    labels = _components(len(stores), edges)
     cyclic = {labels[j] for (j, k), is_carried in edges.items() if is_carried and labels[j] == labels[k]}
     sources: dict[int, dict[int, bool]] = {label: {} for label in labels}
     for (j, k), is_carried in edges.items():

@@ -95,9 +95,9 @@ def test_other_lengths_and_masks():
 
 
 def test_a_program_that_needs_its_length_keeps_it():
-    compiled = fad.jit(lambda x: sum(x[i] * i for i in range(len(x))) + np.linalg.det(np.diag(x))).as_numba(
-        np.ones(5)
-    )
+    compiled = fad.jit(
+        lambda x: sum(x[i] * i for i in range(len(x))) + np.linalg.norm(np.diag(x), 2)
+    ).as_numba(np.ones(5))
     assert compiled(np.ones(5)) == 11
     with pytest.raises(ValueError, match="as in the example"):
         compiled(np.ones(6))

@@ -1,6 +1,5 @@
 """Python's control flow on traced values: guards, the limit on paths, and errors that reach their handlers."""
 
-import itertools
 import math
 import tracemalloc
 
@@ -212,10 +211,10 @@ def test_a_branch_that_rounding_decides(measure, backend):
 
 def heat(u, steps, every):
     total = 0.0
-    for step in itertools.islice(itertools.count(1), steps):  # which is unrolled
+    for step in range(1, steps + 1):
         u = u + 0.1 * (np.roll(u, 1) - 2 * u + np.roll(u, -1))
         total = total + u @ u
-        if step % every == 0 and not np.isfinite(u).all():
+        if hash(step) % every == 0 and not np.isfinite(u).all():  # a hash keeps the loop unrolled
             raise ValueError
     return math.sqrt(total)
 
