@@ -18,6 +18,7 @@ from fad.capture.bytecode.resumable import FOLD, TOTAL, Resumable, free, resumab
 from fad.capture.bytecode.rewrite import Entry, is_hooked
 from fad.capture.rolling import frames, sequences
 from fad.capture.rolling.heap import Place
+from fad.capture.rolling.lists import StandIn
 from fad.capture.rolling.loops import begin_step, exhausted
 from fad.capture.rolling.paths import FALSE, Paths, slots_at
 from fad.capture.rolling.state import REUSED
@@ -63,7 +64,8 @@ def is_fresh(items: Any) -> bool:
 def _is_wanted(watcher: Watcher, entry: Entry, given: dict[str, Any]) -> bool:
     if ".0" not in given:
         return entry.has_loop and not entry.in_library
-    source = given[".0"]
+    source = given[".0"]  # an iterator, but from Python 3.15 the collection itself
+    source = iter(source) if issubclass(type(source), StandIn | sequences.Span) else source
     sequence = sequences.of_collection(source) or sequences.described(source, [])
     is_long = sequence is not None and (sequence.length.fill is None or sequence.length.fill > _FEW)
     is_nest = sum(x.name == "FOR_ITER" for x in entry.items if hasattr(x, "name")) > 1
