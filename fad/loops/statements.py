@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fad.errors import Source
-from fad.loops.exprs import Buffer, Expr, Literal, Rewriter, may_leave, position
+from fad.loops.exprs import Apply, Buffer, Expr, Literal, Rewriter, may_leave, position
 from fad.loops.index import Axis, Index, ravel
 from fad.tape import DYNAMIC
 from fad.tape.caching import cached_property
@@ -249,6 +249,11 @@ def private_buffers(block: Iterable[Statement]) -> list[Buffer]:
     return [buffer for loop in walk(block) if isinstance(loop, Loop) for buffer in loop.private]
 
 
+def buffers_of(block: Iterable[Statement]) -> list[Buffer]:
+    """In the order of their first access, which a set would leave to their addresses."""
+    return list(dict.fromkeys(access.buffer for statement in block for access in statement.accesses))
+
+
 def with_blocks(statement: Statement, blocks: Sequence[Sequence[Statement]]) -> Statement:
     match statement:
         case Loop():
@@ -330,3 +335,9 @@ def work(block: Iterable[Statement], unknown: int = DYNAMIC) -> int:
             case _:
                 total += max((work(inner, unknown) for inner in statement.blocks), default=1)
     return total
+
+
+def instructions(block: Iterable[Statement]) -> int:
+    """Those that evaluate a block's expressions once. One that several statements share counts once."""
+    nodes = {node for s in walk(block) for expr in s.own_exprs() for node in (*expr.nodes, expr)}
+    return sum(node.weight if isinstance(node, Apply) else bool(node.axes) for node in nodes)

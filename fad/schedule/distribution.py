@@ -18,7 +18,19 @@ import numpy as np
 from fad.errors import Source
 from fad.loops.exprs import Apply, Buffer, Expr, Load, Rewriter, at_most, literal, load
 from fad.loops.index import ZERO, Axis, Index
-from fad.loops.statements import Access, Block, If, Loop, Order, Require, Statement, Store, rewrite, walk
+from fad.loops.statements import (
+    Access,
+    Block,
+    If,
+    Loop,
+    Order,
+    Require,
+    Statement,
+    Store,
+    buffers_of,
+    instructions,
+    rewrite,
+)
 from fad.schedule.dependence import by_buffer, common_accumulation
 from fad.schedule.lanes import ascending, is_descending, may_use_lanes
 from fad.schedule.sizes import ceil_div
@@ -46,10 +58,10 @@ def distributed(loop: Loop, own: Collection[Buffer], holds: Buffer, skipped: int
     own = {*own, *scalars}
     parts = _parts(stores, _dependences(dataclasses.replace(loop, body=tuple(stores)), own))
     readers: list[Sequence[Statement]] = [*(part for part, _ in parts), checks]
-    users = collections.Counter(buffer for block in readers for buffer in _touched(block) if buffer in own)
+    users = collections.Counter(buffer for block in readers for buffer in buffers_of(block) if buffer in own)
     handed = [buffer for buffer, count in users.items() if count > 1]
     after = sum(_work(loop, part, in_lanes) for part, in_lanes in parts) + _ROW_WORK * len(handed)
-    if after * _LEAST_GAIN > _arithmetic(loop.body) - skipped:
+    if after * _LEAST_GAIN > instructions(loop.body) - skipped:
         return None
 
     blocks, length = Axis.fresh(ceil_div(extent, _BLOCK_STEPS)), min(extent, _BLOCK_STEPS)
@@ -67,7 +79,7 @@ def distributed(loop: Loop, own: Collection[Buffer], holds: Buffer, skipped: int
     for part, in_lanes in parts:
         new = Loop(step, rewrite(part, how), Order.STEPS, count)
         if in_lanes:
-            private = tuple(b for b in _touched([new]) if b in own)
+            private = tuple(b for b in buffers_of([new]) if b in own)
             new = ascending(dataclasses.replace(new, order=Order.ANY, private=private), is_exact=True)
             if not may_use_lanes(new):
                 return None
@@ -79,20 +91,10 @@ def distributed(loop: Loop, own: Collection[Buffer], holds: Buffer, skipped: int
     return (Loop(blocks, tuple(body), Order.STEPS, used),)
 
 
-def _touched(block: Sequence[Statement]) -> list[Buffer]:
-    return list(dict.fromkeys(access.buffer for statement in block for access in statement.accesses))
-
-
-def _arithmetic(block: Sequence[Statement]) -> int:
-    """The instructions of a step. An expression that several statements share counts once."""
-    nodes = {node for s in walk(block) for expr in s.own_exprs() for node in (*expr.nodes, expr)}
-    return sum(node.weight if isinstance(node, Apply) else bool(node.axes) for node in nodes)
-
-
 def _work(loop: Loop, part: Sequence[Store], in_lanes: bool) -> float:
     strides = [loop.stride(a.index) for a in {a for store in part for a in store.accesses} if a.index]
     gathers = sum(stride not in (0, 1, -1) for stride in strides)
-    return _arithmetic(part) / _LANES + _GATHER_WORK * gathers if in_lanes else _arithmetic(part)
+    return instructions(part) / _LANES + _GATHER_WORK * gathers if in_lanes else instructions(part)
 
 
 def _in_pieces(

@@ -22,12 +22,13 @@ from fad.loops.statements import (
     rewrite,
     with_blocks,
 )
+from fad.schedule.sizes import LINE_BYTES
 
 STACK_BYTES = 16 * 1024  # the largest buffer that one iteration of a kernel keeps on the stack
 _REGISTER_BYTES = 256  # smaller buffers are left to the compiler, which holds them in registers if it can
 _SECTION_LENGTH = 96  # statements
-_LINE, _PAGE = 64, 4096
-_STAGGER, _STAGGERED_BYTES = 5 * _LINE, 8 * _PAGE
+_PAGE = 4096
+_STAGGER, _STAGGERED_BYTES = 5 * LINE_BYTES, 8 * _PAGE
 GROWING_SLOT = 16  # a growing buffer's address and capacity
 
 
@@ -35,7 +36,7 @@ def copied_for_chunks(
     buffers: Iterable[Buffer], chunk: Axis
 ) -> Callable[[Buffer, Index], tuple[Buffer, Index]]:
     """Sends each access to the chunk's own copy, which fills whole cache lines so that threads never share one."""
-    pitches = {b: b.size + -b.size % (_LINE // b.dtype.itemsize) for b in buffers}
+    pitches = {b: b.size + -b.size % (LINE_BYTES // b.dtype.itemsize) for b in buffers}
     copies = {
         b: Buffer(pitch * chunk.extent, b.dtype, "one copy for each chunk of a threaded kernel", b.source)
         for b, pitch in pitches.items()
@@ -147,16 +148,16 @@ def placed(program: Program, private: Collection[Buffer], stagger: int = 0) -> P
     offsets: dict[Buffer, int] = {}
     floor = 0  # buffers too small to be worth sharing come first
     for buffer in spans:
-        if buffer.role is Role.GROWING or buffer.nbytes <= _LINE:
+        if buffer.role is Role.GROWING or buffer.nbytes <= LINE_BYTES:
             offsets[buffer] = floor
             floor += GROWING_SLOT if buffer.role is Role.GROWING else buffer.nbytes + -buffer.nbytes % 8
-    total = floor = floor + -floor % _LINE
+    total = floor = floor + -floor % LINE_BYTES
     used: list[tuple[int, int]] = []  # by offset
     expiring: list[tuple[int, tuple[int, int]]] = []
     for buffer in sorted((b for b in spans if b not in offsets), key=lambda b: (spans[b][0], -b.nbytes)):
         while expiring and expiring[0][0] < spans[buffer][0]:
             used.remove(heapq.heappop(expiring)[1])
-        size, start = buffer.nbytes + -buffer.nbytes % _LINE, floor
+        size, start = buffer.nbytes + -buffer.nbytes % LINE_BYTES, floor
         size += stagger * (size >= _STAGGERED_BYTES and size % _PAGE == 0)
         for begin, end in used:
             if begin - start >= size:

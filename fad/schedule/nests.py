@@ -20,6 +20,7 @@ from fad.loops.statements import (
     Order,
     Statement,
     Store,
+    buffers_of,
     leaves,
     private_buffers,
     rewrite,
@@ -118,7 +119,7 @@ def buffer_users(block: Block) -> collections.Counter[Buffer]:
 def own_buffers(loop: Loop, users: collections.Counter[Buffer]) -> tuple[Buffer, ...]:
     """A carry is set before its loop, so what the body alone touches does not outlive a step."""
     inside, taken = buffer_users(loop.body), set(private_buffers(loop.body))
-    touched = dict.fromkeys(access.buffer for access in loop.accesses)
+    touched = buffers_of([loop])
     return tuple(b for b in touched if b.role is Role.SCRATCH and inside[b] == users[b] and b not in taken)
 
 

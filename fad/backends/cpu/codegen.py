@@ -28,6 +28,7 @@ from fad.loops.statements import (
     Program,
     Reserve,
     Statement,
+    buffers_of,
     private_buffers,
     work,
 )
@@ -186,7 +187,7 @@ class _Section(_Function):
 
     def _call_kernel(self, loop: Loop, scalars: Scalars) -> None:
         axes, private = scalars.axes, set(private_buffers([loop]))
-        buffers = [b for b in dict.fromkeys(access.buffer for access in loop.accesses) if b not in private]
+        buffers = [b for b in buffers_of([loop]) if b not in private]
         values = [*map(self.address, buffers), *axes.values()]
         if loop.order is not Order.THREADS:
             self.b.call(_kernel(self.b.module, loop, buffers, list(axes)), values)

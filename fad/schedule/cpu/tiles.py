@@ -7,9 +7,20 @@ import itertools
 from collections.abc import Iterator, Mapping
 
 from fad.loops.arrays import SHORT
-from fad.loops.exprs import Apply, Buffer, Rewriter, load
+from fad.loops.exprs import Buffer, Rewriter, load
 from fad.loops.index import Axis, Index
-from fad.loops.statements import Block, Loop, Statement, Store, is_free, private_buffers, rewrite, walk, work
+from fad.loops.statements import (
+    Block,
+    Loop,
+    Statement,
+    Store,
+    instructions,
+    is_free,
+    private_buffers,
+    rewrite,
+    walk,
+    work,
+)
 from fad.schedule.dependence import by_buffer
 from fad.schedule.memory import STACK_BYTES
 from fad.schedule.sizes import ceil_div
@@ -40,8 +51,7 @@ def _store_groups(block: Block, repeats: int = 1) -> Iterator[tuple[Block, int]]
 
 
 def _instructions(group: Block) -> int:
-    nodes = {node for store in group for expr in store.own_exprs() for node in (expr, *expr.nodes)}
-    return len(group) + sum(node.weight if isinstance(node, Apply) else bool(node.axes) for node in nodes)
+    return len(group) + instructions(group)
 
 
 def _cost_along_rows(block: Block, lanes: int) -> float:

@@ -19,7 +19,7 @@ def cheapest(
     needed: Iterable[_V],
     operands: Callable[[_V], Sequence[_V] | None],
     cost: Callable[[_V], float],
-    work: Callable[[_V], float] = lambda _: 0,
+    work: Callable[[_V], float],
 ) -> list[_V]:
     """`cost` is that of keeping a value, and `work` that of computing it again. Among equal cuts the earliest is chosen.
 
