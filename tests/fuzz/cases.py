@@ -50,7 +50,7 @@ class Case:
 
     def arguments(self, draw=0):
         numbers = np.random.default_rng([self.seed, draw])
-        return [_array(numbers, *parameter, self.has_special_values) for parameter in self.parameters]
+        return [array(numbers, *parameter, self.has_special_values) for parameter in self.parameters]
 
     def __str__(self):
         fields = dataclasses.asdict(self)
@@ -58,7 +58,7 @@ class Case:
         return f"{fields}\n{self.source}"
 
 
-def _array(numbers, shape, dtype, layout, has_special_values):
+def array(numbers, shape, dtype, layout, has_special_values):
     x = np.array(numbers.normal(size=shape) if "float" in dtype else numbers.integers(-9, 99, shape), dtype)
     if has_special_values and "float" in dtype and x.size:
         x.flat[numbers.integers(x.size, size=3)] = numbers.choice(SPECIAL, 3)

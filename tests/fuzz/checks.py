@@ -158,7 +158,7 @@ def subject(case):
     return function, case.arguments, counterpart
 
 
-def _check_one_thread(run, results):
+def check_one_thread(run, results):
     """This also shows a read of scratch memory that nothing has written, which the first run has changed."""
     threads = numba.get_num_threads()
     numba.set_num_threads(1)
@@ -197,4 +197,4 @@ def _check(case, backend):
                 actual = run(compiled)
             assert_agree(f"{backend} against the interpreter", actual, expected, interpret)
             if backend == "cpu":
-                _check_one_thread(functools.partial(run, compiled), actual)
+                check_one_thread(functools.partial(run, compiled), actual)

@@ -57,7 +57,7 @@ _SUMS = ["s += F", "r -= F", "v[I] += F", "m[I, I] += F", "v[K] = F", "m[K, I] =
 _SUMS += ["v[K] = x[K - 1] * x[K] - x[K - 2] * F", "m[I, K] += w[I, K - 1] * w[I, K] * x[K - 3]"]
 
 
-class _Writer:
+class Writer:
     def __init__(self, choose, n):
         self.choose, self.n, self.numbers = choose, n, itertools.count()
 
@@ -143,22 +143,27 @@ class _Writer:
             ]
         else:
             body = self.block([*counters, i], depth, is_independent or self.choose.random() < 0.25)
+        return self.loop(i, self.choose.choice(bounds), body)
+
+    def loop(self, i, bounds, body):
         name, lines = self.function(f"{i}, state", [f"{_STATE} = state"], body)
         if self.choose.random() < 0.15:
             step = f"lambda c, i: ((c := {name}(i, c)), c[0] * c[2][:2])"
-            scan = f"fad.scan({step}, ({_STATE}), np.arange({n}), reverse={self.choose.random() < 0.5})"
+            scan = f"fad.scan({step}, ({_STATE}), np.arange({self.n}), reverse={self.choose.random() < 0.5})"
             return [*lines, f"({_STATE}), ys = {scan}", "r += np.sin(ys).mean()"]
-        return [*lines, f"{_STATE} = fad.fori_loop({self.choose.choice(bounds)}, {name}, ({_STATE}))"]
+        return [*lines, f"{_STATE} = fad.fori_loop({bounds}, {name}, ({_STATE}))"]
 
     def until(self, counters, depth, is_independent):
         i = f"i{next(self.numbers)}"
         body = self.block([*counters, i], depth, is_independent)
         elements = _UNCARRIED if is_independent else _ELEMENTS
         goes_on = self.fill(f"({i} + 1 < {self.n}) & (E < 0.9)", [*counters, i], elements)
+        return self.repeated(i, self.fill("E < 1.2", counters, elements), body, goes_on)
+
+    def repeated(self, i, first, body, goes_on):
         name, lines = self.function(
             "state", [f"_, {i}, {_STATE} = state"], body, f"{goes_on}, {i} + 1, {_STATE}"
         )
-        first = self.fill("E < 1.2", counters, elements)
         return [*lines, f"_, _, {_STATE} = fad.while_loop(lambda c: c[0], {name}, ({first}, 0, {_STATE}))"]
 
     def branch(self, counters, depth, is_independent):
@@ -170,21 +175,27 @@ class _Writer:
         )
         arms = [self.block(counters, depth, is_independent), []]
         arms[1] = self.block(counters, depth, is_independent) if self.choose.random() < 0.5 else []
-        (yes, first), (no, second) = (self.function(_STATE, [], arm) for arm in self.choose.sample(arms, 2))
+        return self.chosen(test, *self.choose.sample(arms, 2))
+
+    def chosen(self, test, *arms):
+        (yes, first), (no, second) = (self.function(_STATE, [], arm) for arm in arms)
         return [*first, *second, f"{_STATE} = fad.cond(np.bool_({test}), {yes}, {no}, {_STATE})"]
+
+
+def opening(n):
+    return f"{_STATE} = x[0], w[0, 1], np.sin(x), 0.5 * w, np.arange({n})"
 
 
 def generate(seed):
     choose = random.Random(seed)
     n, depth = choose.choice([(5, 2), (5, 2), (6, 1), (9, 1), (17, 0), (11, 1), (22, 0), (19, 1)])
-    writer = _Writer(choose, n)
-    opening = [f"{_STATE} = x[0], w[0, 1], np.sin(x), 0.5 * w, np.arange({n})"]
+    writer = Writer(choose, n)
     outermost = choose.choice([writer.counted] * 7 + [writer.until] * 2 + [writer.branch])
     body = outermost([], depth + (outermost == writer.branch), False)
     ending = choose.choice(
         ["s + r", "s * r + np.sum(v * v) + np.sum(np.sin(m))", "s + np.sum(m * w)", "v @ x - r"]
     )
-    name, lines = writer.function("x, w, at", opening, body, ending)
+    name, lines = writer.function("x, w, at", [opening(n)], body, ending)
     exec(source := "\n".join(lines), names := {"np": np, "fad": fad})
     return names[name], source, n
 

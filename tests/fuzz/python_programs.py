@@ -1,9 +1,8 @@
 """Random Python programs with loops and branches, checked against the plain function and the unrolled trace.
 
-`python -m tests.fuzz.python_programs FIRST COUNT` runs a range of seeds, and prints each that fails, made short.
+`python -m tests.fuzz.python_programs FIRST COUNT [BACKEND]` runs a range of seeds, and prints each that fails, made short.
 """
 
-import argparse
 import collections
 import contextlib
 import io
@@ -11,7 +10,6 @@ import linecache
 import math
 import random
 import re
-import sys
 import types
 import warnings
 from unittest import mock
@@ -20,8 +18,10 @@ import numpy as np
 
 import fad
 from fad.capture.rolling import generators, state, stepping
+from tests.fuzz.seeds import check_range, fewer_lines
 
 N = 6
+LOOPS = collections.Counter()
 _NUMBER = r"-?\d+\.?\d*(?:e[-+]?\d+)?"
 _START = """
 def helper(p, q, z):
@@ -289,8 +289,12 @@ STATEMENTS = [
 ]
 
 
+def source(body):
+    return f"{_START}{body}\n    return {_TOTAL}\n"
+
+
 def _defined(body):
-    text = f"{_START}{body}\n    return {_TOTAL}\n"
+    text = source(body)
     file = f"program{abs(hash(text))}.py"
     linecache.cache[file] = len(text), None, text.splitlines(True), file
     namespace = {
@@ -361,57 +365,22 @@ def check_program(seed, backend="numpy", body=None):
     return [verdict.reason for variant in rolled._variants[-1:] for verdict in variant.loops]
 
 
-def _failure(seed, backend, body):
-    try:
-        check_program(seed, backend, body)
-    except (SyntaxError, IndentationError):
-        return None
-    except Exception as error:
-        return error
-    return None
+def _check(seed, backend):
+    LOOPS.update(
+        re.sub(r" \(.*", "", reason or "loops were rolled") for reason in check_program(seed, backend)
+    )
 
 
-def _shrunk(seed, backend, body, error):
-    lines, k = body.split("\n"), 0
-    indent = lambda line: len(line) - len(line.lstrip())
-    while k < len(lines):
-        end = next((j for j in range(k + 1, len(lines)) if indent(lines[j]) <= indent(lines[k])), len(lines))
-        shorter = lines[:k] + lines[end:]
-        is_needed = re.match(r"\s*(i\d+ \+?= |if i\d+ > 4|break)", lines[k])  # for a `while` to end
-        if (
-            not is_needed
-            and shorter
-            and type(again := _failure(seed, backend, "\n".join(shorter))) is type(error)
-        ):
-            lines, error = shorter, again
-        else:
-            k += 1
-    return "\n".join(lines).replace(_TOTAL, "TOTAL"), error
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("first", type=int)
-    parser.add_argument("count", type=int, nargs="?", default=1)
-    parser.add_argument("--backend", default="numpy")
-    parser.add_argument("--most-failures", type=int, default=5)
-    options, reasons, failures, done = parser.parse_args(), collections.Counter(), 0, 0
-    for seed in range(options.first, options.first + options.count):
-        done += 1
+def _shrink(seed, backend, error):
+    def fails(body):
         try:
-            reasons.update(re.sub(r" \(.*", "", x or "rolled") for x in check_program(seed, options.backend))
-        except Exception as error:
-            if options.count == 1:
-                print(Writer(seed).program().replace(_TOTAL, "TOTAL"))
-                raise
-            body, least = _shrunk(seed, options.backend, Writer(seed).program(), error)
-            print(f"seed {seed}: {type(least).__name__}: {str(least).strip()[:400]}\n{body}\n", flush=True)
-            if (failures := failures + 1) == options.most_failures:
-                break
-    print(f"Python {sys.version.split()[0]}: {done} programs, {failures} failed. Their loops:")
-    print(*(f"{count:6} {reason}" for reason, count in reasons.most_common(12)), sep="\n")
-    sys.exit(bool(failures))
+            check_program(seed, backend, body)
+        except Exception as again:
+            return type(again) is type(error)
+        return False
+
+    return fewer_lines(Writer(seed).program(), fails).replace(_TOTAL, "TOTAL")
 
 
 if __name__ == "__main__":
-    main()
+    check_range(_check, LOOPS, _shrink, backend="numpy")

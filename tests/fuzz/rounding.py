@@ -100,8 +100,11 @@ def _distance(a, b):
     return np.where(is_same, 0, np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf))
 
 
-def assert_agree(what, actual, expected, interpret):
-    """`interpret()` gives the same list of arrays once more, by the interpreter."""
+def assert_agree(what, actual, expected, interpret, tolerance=0):
+    """`interpret()` gives the same list of arrays once more, by the interpreter.
+
+    `tolerance` is a share of each array's largest element, which is excused with no experiment.
+    """
     assert len(actual) == len(expected)
     excess = []
     for k, (a, b) in enumerate(zip(actual, expected, strict=True)):
@@ -109,9 +112,10 @@ def assert_agree(what, actual, expected, interpret):
         assert (a.shape, a.dtype) == (b.shape, b.dtype), f"{what}: result {k} is {a!r}, not {b!r}"
         info = np.finfo(a.dtype) if a.dtype.kind == "f" else None
         allowed = 64 * info.eps * np.nan_to_num(abs(b), posinf=0) + info.tiny if info else 0
+        allowed += tolerance * np.max(abs(b), initial=0, where=np.isfinite(b)) if info else 0
         excess.append(_distance(a, b) - allowed)
     if not any((x > 0).any() for x in excess):
-        VERDICTS["agreed"] += 1
+        VERDICTS["comparisons agreed"] += 1
         return
     exact = interpret()
     is_small = all(

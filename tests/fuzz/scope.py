@@ -56,15 +56,16 @@ def read_only(value):
 
 
 class Scope:
-    def __init__(self, random, extents, weights, values):
+    def __init__(self, random, extents, weights, values, modules=MODULES):
         """`weights(depth)` says how often each kind of statement is drawn. `extents` are the lengths of new axes."""
         self.random, self.extents, self.weights, self.lines = random, extents, weights, []
         self.values, self.own, self.names = dict(values), list(values), itertools.count()
         self.depth, self.repeats = 0, 1  # how often the body runs
+        self.modules, self.inexact = {**modules, "fad": PLAIN}, "f"
 
     def inner(self, values, repeats=1, is_closed=False):
         """The body of a function. It may read this scope's variables, unless it `is_closed`."""
-        body = Scope(self.random, self.extents, self.weights, values)
+        body = Scope(self.random, self.extents, self.weights, values, self.modules)
         body.values = {name: read_only(x) for name, x in self.values.items() if not is_closed} | values
         body.names, body.depth, body.repeats = self.names, self.depth + 1, self.repeats * repeats
         return body
@@ -84,16 +85,32 @@ class Scope:
         return self.random.random() < probability
 
     def evaluate(self, expression):
-        return eval(expression, {**MODULES, "fad": PLAIN, **self.values})
+        return eval(expression, self.modules | self.values)
 
-    def add(self, statement):
-        """Keeps a statement if NumPy accepts it and its results are of a size and dtype worth testing."""
-        names = {**MODULES, "fad": PLAIN, **self.values}
+    @contextlib.contextmanager
+    def complex_for_floats(self):
+        """Statements that are added in the block pick complex variables where they ask for floats."""
+        self.inexact = "c"
+        try:
+            yield
+        finally:
+            self.inexact = "f"
+
+    def add(self, statement, keeps=None, is_moderate=False):
+        """Keeps a statement if NumPy accepts it and its results are of a size and dtype worth testing.
+
+        `keeps` names the new variables that later statements may read, if not all.
+        """
+        names = self.modules | self.values
         try:
             exec(statement, names)
         except (ValueError, TypeError, IndexError, OverflowError, ZeroDivisionError) as error:
             raise Unfit from error
-        new = {k: x for k, x in names.items() if k[0] == "v" and k not in self.values}
+        new = {
+            k: x for k, x in names.items() if k[0] == "v" and k not in self.values and k in (keeps or names)
+        }
+        if is_moderate and not all((abs(x) < 1e3).all() for x in new.values()):
+            raise Unfit
         if any(np.size(x) > MOST_ELEMENTS or np.asarray(x).dtype == np.float16 for x in new.values()):
             raise Unfit
         self.values.update(new)
@@ -113,6 +130,7 @@ class Scope:
 
     def pick(self, kinds="fiub", least_axes=0, fits=lambda x: True):
         """The name and value of a variable, most often a recent one."""
+        kinds = kinds.replace("f", self.inexact)
         found = [
             (name, x)
             for name, value in self.values.items()

@@ -106,7 +106,7 @@ _UPDATES = [
 ]
 
 
-class _Writer:
+class Writer:
     def __init__(self, choose):
         self.choose, self.lines = choose, []
         self.groups = [{"V": ["x"], "M": ["m"]}]  # the arrays of each length
@@ -157,7 +157,7 @@ class _Writer:
 
 
 def source(choose):
-    writer = _Writer(choose)
+    writer = Writer(choose)
     for _ in range(choose.randint(2, 6)):
         writer.statement()
     arrays = [names[-1] for group in writer.groups for names in group.values() if names]
@@ -227,7 +227,4 @@ def check_sizes(seed, backend="cpu"):
 
 
 if __name__ == "__main__":
-    try:
-        check_range(check_sizes)
-    finally:
-        print(dict(TALLY))
+    check_range(check_sizes, TALLY)

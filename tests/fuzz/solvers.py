@@ -6,6 +6,7 @@ import numpy as np
 from scipy import integrate, optimize
 
 import fad
+from tests.fuzz.seeds import check_range
 
 TIGHT = {"rtol": 1e-9, "atol": 1e-11}
 
@@ -101,7 +102,7 @@ def _checkpoint(inner, closed, draw):
     return fad.checkpoint(inner), closed
 
 
-def check_solvers(seed):
+def check_solvers(seed, backend="cpu"):
     draw = random.Random(seed)
     leaf, nest = (
         draw.choice(list(LEAVES)),
@@ -131,4 +132,8 @@ def check_solvers(seed):
         ]
     )
     story = f"seed {seed}: {how} of {leaf} in {[around.__name__ for around in nest]}"
-    np.testing.assert_allclose(fad.jit(g)(point), expected, rtol=1e-5, atol=1e-6, err_msg=story)
+    np.testing.assert_allclose(fad.jit(g, backend=backend)(point), expected, 1e-5, 1e-6, err_msg=story)
+
+
+if __name__ == "__main__":
+    check_range(check_solvers)
