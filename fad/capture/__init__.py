@@ -19,12 +19,13 @@ from typing import Any
 from fad import tree
 from fad.capture.bytecode import hooks  # noqa: F401
 from fad.capture.bytecode.audit import auditing
-from fad.capture.calls import elements, reports  # noqa: F401
+from fad.capture.calls import elements  # noqa: F401
 from fad.capture.calls.caller import Caller
+from fad.capture.calls.stdlib import reports
 from fad.capture.pandas import queries
 from fad.capture.pandas.labelled import Labelled
-from fad.capture.rolling import texts
 from fad.capture.rolling.state import Rolling
+from fad.capture.rolling.values import texts
 from fad.capture.state import trees
 from fad.capture.state.effects import Replay, has_state
 from fad.capture.state.kinds import describe, is_inert

@@ -13,7 +13,7 @@ import numpy as np
 from fad import config, tree
 from fad.backends.cuda.views import view_of
 from fad.backends.failure import NO_MEMORY, Failure
-from fad.capture.rolling.raising import Raised
+from fad.capture.rolling.effects.raising import Raised
 from fad.capture.state.references import Reference, References, is_abandoned
 from fad.errors import FadError, OutOfMemoryError, Source
 from fad.ops.check import Check, Failed

@@ -17,7 +17,8 @@ from unittest import mock
 import numpy as np
 
 import fad
-from fad.capture.rolling import generators, state, stepping
+from fad.capture.rolling import state, stepping
+from fad.capture.rolling.iteration import generators
 from tests.fuzz.seeds import check_range, fewer_lines
 
 N = 6

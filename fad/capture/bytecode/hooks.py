@@ -14,10 +14,12 @@ import numpy as np
 from fad.capture.bytecode import lazy_imports, operators
 from fad.capture.bytecode.operators import SIMPLE
 from fad.capture.bytecode.rewrite import HOOKS, Site
-from fad.capture.calls import objects, reflection
-from fad.capture.rolling import cases, choices, iterating, numbers
-from fad.capture.rolling.choices import Choice
-from fad.capture.rolling.lists import StandIn
+from fad.capture.calls import objects
+from fad.capture.calls.stdlib import reflection
+from fad.capture.rolling.iteration import iterating
+from fad.capture.rolling.lists.stacked import StandIn
+from fad.capture.rolling.values import cases, choices, numbers
+from fad.capture.rolling.values.choices import Choice
 from fad.capture.state import attributes, origins
 from fad.capture.state.attributes import special
 from fad.capture.state.holders import Holder, Items

@@ -13,15 +13,18 @@ from typing import Any
 import numpy as np
 
 from fad.capture.bytecode.rewrite import STEMS, Site
-from fad.capture.calls import reflection, untraced
-from fad.capture.calls.reports import displayed
+from fad.capture.calls import untraced
+from fad.capture.calls.stdlib import reflection
+from fad.capture.calls.stdlib.reports import displayed
 from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
-from fad.capture.rolling import cases, choices, forms, numbers, sequences, tables, texts
-from fad.capture.rolling.choices import Choice
-from fad.capture.rolling.lists import StandIn
-from fad.capture.rolling.sequences import Span, Walk
+from fad.capture.rolling.iteration import sequences
+from fad.capture.rolling.iteration.sequences import Span, Walk
+from fad.capture.rolling.lists import tables
+from fad.capture.rolling.lists.stacked import StandIn
 from fad.capture.rolling.state import Outgrown, scope
+from fad.capture.rolling.values import cases, choices, forms, numbers, texts
+from fad.capture.rolling.values.choices import Choice
 from fad.capture.state import subclasses
 from fad.capture.state.attributes import special
 from fad.capture.state.holders import Holder, Items

@@ -15,13 +15,18 @@ import numpy as np
 
 from fad import tree
 from fad.capture.bytecode import rewrite
-from fad.capture.calls import jitted, libraries, reflection, reports, standard
-from fad.capture.calls.maths import MATHS, call_maths
-from fad.capture.calls.substitutes import SUBSTITUTES
+from fad.capture.calls import libraries
+from fad.capture.calls.numba import jitted
+from fad.capture.calls.stdlib import reflection, reports, standard
+from fad.capture.calls.stdlib.maths import MATHS, call_maths
+from fad.capture.calls.stdlib.substitutes import SUBSTITUTES
 from fad.capture.pandas import frames, queries
 from fad.capture.pandas.labelled import Labelled, is_pandas
-from fad.capture.rolling import cases, reporting, sequences, tables, texts
+from fad.capture.rolling.effects import reporting
+from fad.capture.rolling.iteration import sequences
+from fad.capture.rolling.lists import tables
 from fad.capture.rolling.state import scope
+from fad.capture.rolling.values import cases, texts
 from fad.capture.state import attributes, jitclasses, origins, trees
 from fad.capture.state.attributes import Member, special
 from fad.capture.state.kinds import MISSING, class_entry, is_compiled

@@ -17,7 +17,8 @@ from fad.capture.calls import objects, opaque, sparse, trusted, untraced
 from fad.capture.calls.solving import Solving
 from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
-from fad.capture.rolling import filled, texts
+from fad.capture.rolling.lists import filled
+from fad.capture.rolling.values import texts
 from fad.capture.state import attributes, origins, subclasses
 from fad.capture.state.attributes import Member
 from fad.capture.state.kinds import class_entry, describe, fields_of, is_watchable

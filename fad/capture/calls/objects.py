@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fad.capture.calls import untraced
-from fad.capture.rolling import entries
+from fad.capture.rolling.lists import entries
 from fad.capture.state import attributes, origins
 from fad.capture.state.kinds import fields_of, is_inert
 from fad.capture.state.origins import Origin

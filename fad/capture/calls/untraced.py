@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture.calls import reports, trusted
+from fad.capture.calls import trusted
 from fad.capture.calls.loans import Loan
-from fad.capture.rolling import draws
+from fad.capture.calls.stdlib import reports
+from fad.capture.rolling.effects import draws
 from fad.capture.rolling.state import scope
 from fad.capture.state import origins
 from fad.capture.state.attributes import Member, is_for_library

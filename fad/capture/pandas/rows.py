@@ -10,7 +10,7 @@ from typing import Any
 from fad.capture.pandas import queries, series
 from fad.capture.pandas.labelled import Labelled
 from fad.capture.pandas.queries import ask, numbers_of
-from fad.capture.rolling.sequences import Sequence, Walk
+from fad.capture.rolling.iteration.sequences import Sequence, Walk
 from fad.capture.state.attributes import Member
 from fad.capture.state.kinds import MISSING
 from fad.capture.state.values import canonical

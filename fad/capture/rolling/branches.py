@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from fad import ops
 from fad.capture.bytecode.blocks import Block
-from fad.capture.rolling import forms, raising, uneven
-from fad.capture.rolling.forms import Leaf
+from fad.capture.rolling.effects import raising
 from fad.capture.rolling.heap import Snapshot
+from fad.capture.rolling.lists import uneven
 from fad.capture.rolling.paths import FALSE, Paths, Slot, both, either, possible
 from fad.capture.rolling.state import Mismatch, Scope, scope
 from fad.capture.rolling.trials import Trial, check_present, naming
+from fad.capture.rolling.values import forms
+from fad.capture.rolling.values.forms import Leaf
 from fad.capture.state.kinds import MISSING
 from fad.errors import Source, UnsupportedError, logged_refusals, logging_refusals
 from fad.tape import BOOL, Atom, Builder, Maybe, Var, current, inline

@@ -10,13 +10,14 @@ from typing import Any
 from fad import ops
 from fad.capture.bytecode.blocks import Block, Loop
 from fad.capture.bytecode.resumable import Resumable
-from fad.capture.rolling import branches, inlined, stepping
-from fad.capture.rolling.choices import Choice
-from fad.capture.rolling.lists import StandIn
-from fad.capture.rolling.managers import unwind
+from fad.capture.rolling import branches, stepping
+from fad.capture.rolling.effects.managers import unwind
+from fad.capture.rolling.iteration import inlined
+from fad.capture.rolling.iteration.sequences import Span
+from fad.capture.rolling.lists.stacked import StandIn
 from fad.capture.rolling.paths import Paths
-from fad.capture.rolling.sequences import Span
 from fad.capture.rolling.state import scope, scopes
+from fad.capture.rolling.values.choices import Choice
 from fad.capture.state.kinds import MISSING
 from fad.capture.state.watcher import Watcher
 from fad.ops import table

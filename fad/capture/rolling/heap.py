@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture.rolling.choices import Choice
+from fad.capture.rolling.values.choices import Choice
 from fad.capture.state import kinds, origins
 from fad.capture.state.holders import Holder
 from fad.capture.state.kinds import MISSING, fields_of

@@ -12,12 +12,13 @@ from typing import Any
 from fad.capture.bytecode import operators
 from fad.capture.bytecode.resumable import free
 from fad.capture.bytecode.rewrite import HOOKS, Site
-from fad.capture.rolling import cases, generators, sequences
-from fad.capture.rolling.choices import Choice
+from fad.capture.rolling.effects.managers import Managed
 from fad.capture.rolling.frames import Frame, traced_truth
-from fad.capture.rolling.generators import Fold, folded, may_branch
-from fad.capture.rolling.managers import Managed
+from fad.capture.rolling.iteration import generators, sequences
+from fad.capture.rolling.iteration.generators import Fold, folded, may_branch
 from fad.capture.rolling.state import scope
+from fad.capture.rolling.values import cases
+from fad.capture.rolling.values.choices import Choice
 from fad.capture.state.kinds import MISSING
 from fad.capture.state.values import OPERANDS, canonical
 from fad.capture.state.watcher import Watcher, active_watcher

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 from fad import ops
 from fad.capture.bytecode.blocks import Block, Loop
-from fad.capture.rolling import draws, forms, streams
-from fad.capture.rolling.aliases import Aliases, Carried
 from fad.capture.rolling.branches import at, confine, put
-from fad.capture.rolling.forms import Form, Number, Same
-from fad.capture.rolling.growing import Lists
+from fad.capture.rolling.effects import draws, streams
 from fad.capture.rolling.heap import Place, Snapshot
+from fad.capture.rolling.iteration.sequences import ENDLESS, Sequence, bounds
+from fad.capture.rolling.lists.growing import Lists
 from fad.capture.rolling.paths import FALSE, TRUE, Paths, Slot, both, either, possible, slots_at
-from fad.capture.rolling.sequences import ENDLESS, Sequence, bounds
 from fad.capture.rolling.state import Outgrown, Scope, Unsettled, Verdict, scope
 from fad.capture.rolling.trials import Trial, check_present, name_of, naming
+from fad.capture.rolling.values import forms
+from fad.capture.rolling.values.aliases import Aliases, Carried
+from fad.capture.rolling.values.forms import Form, Number, Same
 from fad.capture.state.kinds import MISSING
 from fad.errors import UnsupportedError
 from fad.tape import INDEX, Atom, Type, constant, current, full, inline

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from fad.capture.bytecode.blocks import Loop
-from fad.capture.rolling import branches, generators, sequences, uneven
+from fad.capture.rolling import branches
 from fad.capture.rolling.heap import Snapshot
+from fad.capture.rolling.iteration import generators, sequences
+from fad.capture.rolling.iteration.sequences import Sequence
+from fad.capture.rolling.lists import uneven
 from fad.capture.rolling.loops import Declined, Roll, begin_step, exhausted
 from fad.capture.rolling.paths import Paths, both
-from fad.capture.rolling.sequences import Sequence
 from fad.capture.rolling.state import (
     BRIEF,
     OFTEN,

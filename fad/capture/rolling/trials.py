@@ -7,10 +7,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from fad.capture.rolling import forms
+from fad.capture.rolling.effects.managers import unwind
 from fad.capture.rolling.heap import Contents, Place, Snapshot, refill
-from fad.capture.rolling.managers import unwind
 from fad.capture.rolling.state import Early, Mismatch, Outgrown, Scope
+from fad.capture.rolling.values import forms
 from fad.capture.state.kinds import MISSING, describe
 from fad.errors import RollingError, Source, UnsupportedError, logging_refusals
 from fad.tape import building

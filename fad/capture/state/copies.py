@@ -6,7 +6,7 @@ import copy
 import types
 from typing import Any
 
-from fad.capture.calls import standard
+from fad.capture.calls.stdlib import standard
 from fad.capture.state.attributes import special
 from fad.capture.state.kinds import class_entry, fields_of, is_watchable
 from fad.capture.state.values import inside

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture.rolling import grown
+from fad.capture.rolling.lists import grown
 from fad.capture.state import kinds, origins
 from fad.capture.state.holders import Attributes, Holder, Items, Members
 from fad.capture.state.kinds import CONTAINERS, MAX_NUMBERS, MISSING

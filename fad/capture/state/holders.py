@@ -14,8 +14,8 @@ from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from fad.capture.bytecode.rewrite import Site
-from fad.capture.rolling import texts
 from fad.capture.rolling.state import scope
+from fad.capture.rolling.values import texts
 from fad.capture.state.kinds import (
     MISSING,
     class_entry,

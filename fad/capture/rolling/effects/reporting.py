@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.capture.rolling import texts
-from fad.capture.rolling.forms import Number
-from fad.capture.rolling.lists import Stacked
+from fad.capture.rolling.lists.stacked import Stacked
 from fad.capture.rolling.state import Outgrown, is_rolled_throughout, scope
+from fad.capture.rolling.values import texts
+from fad.capture.rolling.values.forms import Number
 from fad.capture.state import kinds
 from fad.capture.state.holders import Holder
 from fad.capture.state.watcher import Watcher

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture.rolling.grown import Grown, refuse_among
-from fad.capture.rolling.lists import StandIn
+from fad.capture.rolling.lists.grown import Grown, refuse_among
+from fad.capture.rolling.lists.stacked import StandIn
 from fad.capture.state import origins
 from fad.capture.state.watcher import Watcher
 from fad.errors import ArgumentError

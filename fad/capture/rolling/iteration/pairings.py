@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.capture.rolling.sequences import Sequence, Walk, of_collection, rest
+from fad.capture.rolling.iteration.sequences import Sequence, Walk, of_collection, rest
 from fad.capture.rolling.state import scope
 from fad.capture.rolling.stepping import FEW, SHORT
 from fad.capture.state.watcher import Watcher

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fad import ops
-from fad.capture.rolling.forms import Node, Number
-from fad.capture.rolling.lists import Stacked
+from fad.capture.rolling.lists.stacked import Stacked
 from fad.capture.rolling.state import Outgrown, Record, scopes
+from fad.capture.rolling.values.forms import Node, Number
 from fad.capture.state.watcher import Watcher
 from fad.errors import RollingError, UnsupportedError, logging_refusals
 from fad.numpy.arrays.matrix_class import plain_array

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from fad.capture.bytecode import operators
-from fad.capture.rolling import inlined
-from fad.capture.state import frozen
+from fad.capture.calls.numba import frozen
+from fad.capture.rolling.iteration import inlined
 from fad.capture.state.values import canonical, mapped
 from fad.capture.state.watcher import Watcher
 from fad.errors import ShapeError

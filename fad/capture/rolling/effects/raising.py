@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fad.capture.bytecode.rewrite import is_hooked
-from fad.capture.rolling import texts
 from fad.capture.rolling.paths import FALSE
 from fad.capture.rolling.state import Mismatch, Outgrown, TooLongToUnroll, scopes
+from fad.capture.rolling.values import texts
 from fad.capture.state.kinds import reachable
 from fad.capture.state.watcher import Watcher
 from fad.errors import FadError, RollingError, Source, UnsupportedError, is_library, logged_refusals

@@ -19,10 +19,12 @@ from typing import Any
 import numpy as np
 
 from fad.capture.bytecode.operators import SIMPLE, iterable
-from fad.capture.calls import reflection, trusted
+from fad.capture.calls import trusted
+from fad.capture.calls.stdlib import reflection
 from fad.capture.rolling import hooks as rolled
-from fad.capture.rolling import iterating, pairings, sequences, texts
+from fad.capture.rolling.iteration import iterating, pairings, sequences
 from fad.capture.rolling.state import scope
+from fad.capture.rolling.values import texts
 from fad.capture.state import origins
 from fad.capture.state.kinds import MISSING, describe
 from fad.capture.state.origins import Origin

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture.calls import gufuncs, stencils
-from fad.capture.state import frozen, jitclasses
+from fad.capture.calls.numba import frozen, gufuncs, stencils
+from fad.capture.state import jitclasses
 from fad.capture.state.kinds import is_compiled
 from fad.capture.state.values import canonical, inside
 from fad.capture.state.watcher import Watcher

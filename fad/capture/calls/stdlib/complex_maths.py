@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.capture.calls.maths import MATHS, real
+from fad.capture.calls.stdlib.maths import MATHS, real
 from fad.errors import ArgumentError, DTypeError, RangeError
 from fad.numpy.protocol.numbers import number
 from fad.ops import table

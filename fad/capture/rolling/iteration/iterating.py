@@ -9,12 +9,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from fad.capture.rolling import inlined, numbers, sequences
-from fad.capture.rolling.generators import is_fresh
-from fad.capture.rolling.lists import StandIn
-from fad.capture.rolling.sequences import Span
+from fad.capture.rolling.iteration import inlined, sequences
+from fad.capture.rolling.iteration.generators import is_fresh
+from fad.capture.rolling.iteration.sequences import Span
+from fad.capture.rolling.lists.stacked import StandIn
 from fad.capture.rolling.state import scope
 from fad.capture.rolling.stepping import SHORT
+from fad.capture.rolling.values import numbers
 from fad.capture.state.kinds import MISSING
 from fad.capture.state.watcher import Watcher
 from fad.trace.lifting import has_tracer

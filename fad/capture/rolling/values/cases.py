@@ -18,9 +18,11 @@ from typing import Any
 import numpy as np
 
 from fad.capture.bytecode.rewrite import is_hooked
-from fad.capture.rolling import choices, inlined, lists, texts
-from fad.capture.rolling.choices import Choice, looked_up, refuse
+from fad.capture.rolling.iteration import inlined
+from fad.capture.rolling.lists import stacked
 from fad.capture.rolling.state import scope
+from fad.capture.rolling.values import choices, texts
+from fad.capture.rolling.values.choices import Choice, looked_up, refuse
 from fad.capture.state import attributes, kinds, origins
 from fad.capture.state.holders import Holder
 from fad.capture.state.values import canonical, inside
@@ -79,7 +81,7 @@ def _chosen(watcher: Watcher, items: list[Any], code: Any) -> Any:
     if not all(map(is_data, items)):
         return Choice(watcher, items, code)
     watcher.trace.ranges[code] = 0, len(items) - 1
-    return lists.picked(watcher, items, wrap(code, Kind.NUMBER))
+    return stacked.picked(watcher, items, wrap(code, Kind.NUMBER))
 
 
 @dataclass(frozen=True)
@@ -282,7 +284,7 @@ def _call(watcher: Watcher, function: Any, route: Any, /, *args: Any, **kwargs: 
     owner = function.__self__ if type(function) in (types.MethodType, types.BuiltinMethodType) else None
     name = "" if owner is None else getattr(function, "__name__", "")
     is_record = type(function) is type and kinds.is_named_tuple(function)
-    if is_record or (name == "append" and (type(owner) is list or isinstance(owner, lists.StandIn))):
+    if is_record or (name == "append" and (type(owner) is list or isinstance(owner, stacked.StandIn))):
         return route(*args, **kwargs)
     given = (*args, *kwargs.values())
     if count > len(among(given)):  # a list would have to be copied

@@ -6,12 +6,14 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from fad.capture.rolling import forms, grown, reporting
+from fad.capture.rolling.effects import reporting
 from fad.capture.rolling.heap import Place, Snapshot
-from fad.capture.rolling.lists import Stacked
+from fad.capture.rolling.lists import grown
+from fad.capture.rolling.lists.stacked import Stacked
+from fad.capture.rolling.lists.tables import Table
 from fad.capture.rolling.paths import TRUE, Paths, both
 from fad.capture.rolling.state import Outgrown, Record, Scope, Unsettled, scope, scopes
-from fad.capture.rolling.tables import Table
+from fad.capture.rolling.values import forms
 from fad.capture.state.watcher import Watcher
 from fad.errors import Source, UnsupportedError
 from fad.tape import Atom, current

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.capture.rolling import streams
+from fad.capture.rolling.effects import streams
 from fad.capture.rolling.state import Scope, is_rolled_throughout, scope, scopes
 from fad.capture.state import kinds, origins
 from fad.capture.state.values import mapped

@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable
 from typing import Any, cast, get_args
 
-from fad.capture.rolling import texts
+from fad.capture.rolling.values import texts
 from fad.capture.state import kinds, origins
 from fad.capture.state.kinds import class_entry, describe, is_inert
 from fad.capture.state.origins import Origin

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fad import ops
-from fad.capture.rolling import texts
 from fad.capture.rolling.state import Mismatch
+from fad.capture.rolling.values import texts
 from fad.capture.state import origins
 from fad.capture.state.watcher import Watcher
 from fad.tape import Atom, constant

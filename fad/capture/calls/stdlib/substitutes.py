@@ -21,20 +21,22 @@ import numpy as np
 from fad import ops
 from fad.capture.bytecode import operators
 from fad.capture.bytecode.operators import SIMPLE, iterable
-from fad.capture.calls import libraries, reflection, reports, standard
-from fad.capture.calls.complex_maths import make_complex
-from fad.capture.calls.maths import real
+from fad.capture.calls import libraries
+from fad.capture.calls.stdlib import reflection, reports, standard
+from fad.capture.calls.stdlib.complex_maths import make_complex
+from fad.capture.calls.stdlib.maths import real
 from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
 from fad.capture.rolling import hooks as rolled
-from fad.capture.rolling import inlined, sequences, texts
-from fad.capture.rolling.generators import is_fresh
-from fad.capture.rolling.grown import Grown
-from fad.capture.rolling.lists import StandIn
-from fad.capture.rolling.numbers import check_type, extreme
-from fad.capture.rolling.sequences import Span
+from fad.capture.rolling.iteration import inlined, sequences
+from fad.capture.rolling.iteration.generators import is_fresh
+from fad.capture.rolling.iteration.sequences import Span
+from fad.capture.rolling.lists.grown import Grown
+from fad.capture.rolling.lists.stacked import StandIn
 from fad.capture.rolling.state import scope
 from fad.capture.rolling.stepping import SHORT
+from fad.capture.rolling.values import texts
+from fad.capture.rolling.values.numbers import check_type, extreme
 from fad.capture.state import attributes, subclasses, trees
 from fad.capture.state.attributes import special
 from fad.capture.state.copies import copied

@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any
 from fad.capture.bytecode.blocks import Loop
 from fad.capture.bytecode.resumable import FOLD, TOTAL, Resumable, free, resumable
 from fad.capture.bytecode.rewrite import Entry, is_hooked
-from fad.capture.rolling import frames, sequences
+from fad.capture.rolling import frames
 from fad.capture.rolling.heap import Place
-from fad.capture.rolling.lists import StandIn
+from fad.capture.rolling.iteration import sequences
+from fad.capture.rolling.lists.stacked import StandIn
 from fad.capture.rolling.loops import begin_step, exhausted
 from fad.capture.rolling.paths import FALSE, Paths, slots_at
 from fad.capture.rolling.state import REUSED

@@ -5,12 +5,13 @@ from __future__ import annotations
 import types
 from typing import TYPE_CHECKING, Any
 
-from fad.capture.rolling import forms, sequences
 from fad.capture.rolling.heap import Snapshot
-from fad.capture.rolling.lists import Stacked
+from fad.capture.rolling.iteration import sequences
+from fad.capture.rolling.lists.stacked import Stacked
+from fad.capture.rolling.lists.tables import Along
 from fad.capture.rolling.paths import Paths
 from fad.capture.rolling.state import Outgrown, scopes
-from fad.capture.rolling.tables import Along
+from fad.capture.rolling.values import forms
 from fad.errors import UnsupportedError
 from fad.tape import Atom, current
 from fad.trace.trace import require

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.capture.rolling import forms, inlined
-from fad.capture.rolling.choices import Choice, is_symbol
-from fad.capture.rolling.forms import Array, Either, Form, Node, Number, Same
+from fad.capture.rolling.iteration import inlined
 from fad.capture.rolling.state import Early, Mismatch, Outgrown, scope
+from fad.capture.rolling.values import forms
+from fad.capture.rolling.values.choices import Choice, is_symbol
+from fad.capture.rolling.values.forms import Array, Either, Form, Node, Number, Same
 from fad.capture.state import kinds
 from fad.capture.state.values import canonical
 from fad.capture.state.watcher import Watcher

@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.capture.rolling import forms, lists, sequences
-from fad.capture.rolling.choices import looked_up
-from fad.capture.rolling.forms import Form, Number
-from fad.capture.rolling.lists import Stacked, StandIn
+from fad.capture.rolling.iteration import sequences
+from fad.capture.rolling.lists import stacked
+from fad.capture.rolling.lists.stacked import Stacked, StandIn
 from fad.capture.rolling.state import SHORT, Outgrown
+from fad.capture.rolling.values import forms
+from fad.capture.rolling.values.choices import looked_up
+from fad.capture.rolling.values.forms import Form, Number
 from fad.capture.state.values import canonical
 from fad.capture.state.watcher import Watcher
 from fad.errors import Source, UnsupportedError, logging_refusals
@@ -41,7 +43,7 @@ def _flat(rows: Sequence[list[Any]]) -> list[Any]:
 
 def _form_if_any(watcher: Watcher, items: list[Any]) -> Form:
     with logging_refusals(), contextlib.suppress(UnsupportedError):
-        return watcher.unaudited(lists.common_form, watcher, items)
+        return watcher.unaudited(stacked.common_form, watcher, items)
     return None
 
 
@@ -50,14 +52,14 @@ def picked(watcher: Watcher, items: Any, key: Tracer) -> Any:
     if len(items) <= SHORT and forms.has_choices(_form_if_any(watcher, list(items))):
         watcher.rolling.refuse_if_short()
     if type(items) is str:
-        return lists.picked(watcher, list(items), key)
+        return stacked.picked(watcher, list(items), key)
     if (row := _ragged_row(watcher, items, key)) is not None:
         return row
     if not is_table(watcher, items):
-        return lists.picked(watcher, items, key)
+        return stacked.picked(watcher, items, key)
     if len(items[0]) > _NARROW:
-        return TableRow(watcher, items, None, lists.position(key, constant(len(items))))
-    row = lists.picked(watcher, items, key)
+        return TableRow(watcher, items, None, stacked.position(key, constant(len(items))))
+    row = stacked.picked(watcher, items, key)
     watcher.rolling.rows[id(row)] = row, items
     return row
 
@@ -71,7 +73,7 @@ def _ragged_row(watcher: Watcher, rows: Any, key: Tracer) -> Any:
         return None
     watcher.rolling.refuse_if_short()
     forms.keep_unchanged(watcher, rows if kinds == {list} else (), None)
-    at, lengths = lists.position(key, constant(len(rows))), list(map(len, rows))
+    at, lengths = stacked.position(key, constant(len(rows))), list(map(len, rows))
     start, length = (looked_up(x, at, INDEX) for x in ([0, *itertools.accumulate(lengths)], lengths))
     if length.fill is None:
         watcher.trace.ranges[length] = min(lengths), max(lengths)
@@ -83,11 +85,11 @@ def _ragged_array(rows: Sequence[Tracer], key: Tracer) -> Tracer | None:
         return None
     if len({(x.shape[1:], x.dtype) for x in rows}) > 1 or not SHORT < len(rows) <= _MOST_JOINED:
         return None
-    at, lengths = lists.position(key, constant(len(rows))), [len(x) for x in rows]
+    at, lengths = stacked.position(key, constant(len(rows))), [len(x) for x in rows]
     ends = [0, *itertools.accumulate(lengths)]
     start, stop = (wrap(looked_up(x, at, INDEX), Kind.NUMBER) for x in (ends[:-1], ends[1:]))
     whole: Any = np.concatenate(rows)
-    whole.cell.on_write = lists.refuse_write
+    whole.cell.on_write = stacked.refuse_write
     for row in rows:
         whole.cell.pair_with(row.cell, None)
     return whole[start:stop]
@@ -116,7 +118,7 @@ class Part(StandIn):
         self.plain_type = kind
 
     def as_array(self) -> Any:
-        if not isinstance(lists.common_form(self._watcher, self._items), Number):
+        if not isinstance(stacked.common_form(self._watcher, self._items), Number):
             self._refuse()
         start = wrap(self._start, Kind.NUMBER)
         return lift(self._items)[start : start + self.size()].copy()  # type: ignore[index]
@@ -127,7 +129,7 @@ class Part(StandIn):
     def __getitem__(self, key: Any) -> Any:
         if type(key) is slice:
             self._refuse()
-        place = self._start + lists.position(key, self._length)
+        place = self._start + stacked.position(key, self._length)
         return picked(self._watcher, self._items, wrap(place, Kind.NUMBER))
 
     def __iter__(self) -> Any:
@@ -156,7 +158,7 @@ class Table(Stacked):
     def __getitem__(self, key: Any) -> Any:
         if type(key) is slice:
             self._refuse()
-        return TableRow(self._watcher, self.real, self, lists.position(key, constant(len(self.real))))
+        return TableRow(self._watcher, self.real, self, stacked.position(key, constant(len(self.real))))
 
     __setitem__ = append = as_array = StandIn._refuse
 
@@ -179,14 +181,14 @@ class TableRow(StandIn):
     def _place(self, key: Any) -> Tracer:
         if type(key) is slice:
             self._refuse()
-        place = self._at * self.size() + lists.position(key, constant(self.size()))
+        place = self._at * self.size() + stacked.position(key, constant(self.size()))
         if place.fill is None:
             self._watcher.trace.ranges[place] = 0, len(self._rows) * self.size() - 1
         return wrap(place, Kind.NUMBER)
 
     def __getitem__(self, key: Any) -> Any:
         if self._table is None:
-            return lists.picked(self._watcher, _flat(self._rows), self._place(key))
+            return stacked.picked(self._watcher, _flat(self._rows), self._place(key))
         return Stacked.__getitem__(self._table, self._place(key))
 
     def __setitem__(self, key: Any, value: Any) -> None:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.capture.rolling import forms, lists
-from fad.capture.rolling.sequences import bounds
+from fad.capture.rolling.iteration.sequences import bounds
+from fad.capture.rolling.lists import stacked
 from fad.capture.rolling.state import Mismatch, scope
+from fad.capture.rolling.values import forms
 from fad.capture.state.kinds import MISSING
 from fad.capture.state.watcher import Watcher
 from fad.errors import DivisionError, RangeError, UnsupportedError
@@ -80,10 +81,10 @@ def in_order(watcher: Watcher, items: Any, is_reversed: Any) -> Any:
         return MISSING
     if not all(map(_is_number, items)) or not any(type(x) is Tracer and x.atom.depth > 0 for x in items):
         return MISSING
-    form = lists.common_form(watcher, items)
+    form = stacked.common_form(watcher, items)
     if not isinstance(form, forms.Number) or form.dtype.kind not in "if":
         return MISSING
-    whole: Any = wrap(lists.columns_of(watcher, form, items[::-1] if is_reversed else items)[0][0])
+    whole: Any = wrap(stacked.columns_of(watcher, form, items[::-1] if is_reversed else items)[0][0])
     watcher.rolling.has_gaps = True
     require(~np.isnan(whole).any().atom, _unordered)  # type: ignore[attr-defined]
     ordered = whole[np.argsort(whole, kind="stable")]

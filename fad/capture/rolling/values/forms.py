@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fad.capture.rolling import texts
-from fad.capture.rolling.choices import Choice, is_symbol, key_of, looked_up
 from fad.capture.rolling.heap import are_same, contents_of, is_record
 from fad.capture.rolling.state import Mismatch, scope
+from fad.capture.rolling.values import texts
+from fad.capture.rolling.values.choices import Choice, is_symbol, key_of, looked_up
 from fad.capture.state import kinds
 from fad.capture.state.kinds import MISSING
 from fad.capture.state.values import canonical

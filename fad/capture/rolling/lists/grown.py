@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from fad import tree
-from fad.capture.rolling import lists, sequences
-from fad.capture.rolling.forms import Array, Form, Node, Number
-from fad.capture.rolling.lists import Stacked, StandIn
+from fad.capture.rolling.iteration import sequences
+from fad.capture.rolling.lists.stacked import Stacked, StandIn, item_at, position
+from fad.capture.rolling.values.forms import Array, Form, Node, Number
 from fad.capture.state.values import canonical, inside
 from fad.capture.state.watcher import Watcher
 from fad.errors import UnsupportedError
@@ -81,7 +81,7 @@ class Grown(StandIn):
                 self._watcher, self._form, [lift(wrap(x)[key]).atom for x in self._read()], self._tokens
             )
         columns = [(x, [token]) for x, token in zip(self._read(), self._tokens, strict=True)]
-        return lists.item_at(self._watcher, self._form, columns, lists.position(key, as_atom(self._length)))
+        return item_at(self._watcher, self._form, columns, position(key, as_atom(self._length)))
 
     def whole(self) -> Any:
         """What `np.array` makes of it."""

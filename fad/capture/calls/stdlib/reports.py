@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture.rolling import grown, reporting
+from fad.capture.rolling.effects import reporting
+from fad.capture.rolling.lists import grown
 from fad.capture.rolling.state import scope
 from fad.capture.state.kinds import CONTAINERS, is_named_tuple
 from fad.capture.state.values import mapped

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fad import ops
-from fad.capture.rolling.lists import StandIn
+from fad.capture.rolling.lists.stacked import StandIn
 from fad.capture.state.values import canonical
 from fad.capture.state.watcher import Watcher
 from fad.errors import ArgumentError, DTypeError

@@ -1,0 +1,1 @@
+"""Calls of what numba compiles, whose Python is traced."""

@@ -1,0 +1,1 @@
+"""What a variable may hold when it differs between steps or paths."""
