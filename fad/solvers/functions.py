@@ -24,7 +24,7 @@ from fad.trace.lifting import atom, wrap
 from fad.trace.trace import suspended, this_trace
 from fad.transforms import vjp
 from fad.transforms.control.callback import Callback
-from fad.transforms.jvp import jvp
+from fad.transforms.repeated import limit
 
 _LARGE = 32  # elements
 
@@ -80,11 +80,11 @@ class Function:
 
     def tangent(self, inputs: Sequence[Atom], tangents: Sequence[Maybe]) -> Atom:
         """`inputs` are the parameters and the arguments."""
-        return or_zeros(jvp(self.tape, inputs, tangents)[1][0], self.result)
+        return or_zeros(limit.jvp(self.tape, inputs, tangents)[1][0], self.result)
 
     def cotangents(self, inputs: Sequence[Atom], active: Sequence[bool], cotangent: Atom) -> list[Maybe]:
         """None for just those inputs that are not `active`."""
-        found = vjp.forward(self.tape, inputs, active).reverse([cotangent])
+        found = limit.reverse(vjp.forward(self.tape, inputs, active), inputs, [cotangent], ())
         return [or_zeros(x, own.type) if a else None for x, own, a in zip(found, inputs, active, strict=True)]
 
     def transposed_jacobian(self, inputs: Sequence[Atom]) -> Atom:

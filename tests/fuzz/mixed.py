@@ -166,7 +166,7 @@ def check(seed, backend="numpy"):
     with (
         guarded(),
         np.errstate(all="ignore"),
-        warnings.catch_warnings(record=True, action="always", category=fad.GradientWarning) as warned,
+        warnings.catch_warnings(action="ignore", category=fad.GradientWarning),
     ):
         values, slopes, gradients = fad.jit(everything, backend=backend)(arguments, tangents, cotangents)
         moved = lambda step: function(*(x + step * t for x, t in zip(arguments, tangents, strict=True)))
@@ -191,9 +191,6 @@ def check(seed, backend="numpy"):
         VERDICTS["agreed in value, at a singular point" + " that differences pass" * bool(is_smooth)] += 1
         return
     assert abs(forward - backward) <= 1e-8 * (1 + size + other), f"jvp {forward}, vjp {backward}\n{program}"
-    if any("depends on the phase" in str(warning.message) for warning in warned):
-        VERDICTS["agreed in value and both modes, and warned of a vector's phase"] += 1
-        return
     assert not is_smooth or abs(forward - differences[0]) <= 1e-4 * (1 + size), (
         f"{forward}, {differences}\n{program}"
     )

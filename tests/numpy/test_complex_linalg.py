@@ -215,11 +215,6 @@ def test_derivatives_of_eig_that_fad_cannot_find_are_nan_with_a_warning(f, a):
         assert np.isnan(fad.grad(f, backend="numpy")(np.array(a))).any()
 
 
-def test_a_loose_phase_warns():
-    with pytest.warns(fad.GradientWarning, match="phase"):
-        fad.grad(lambda a: nl.eigh(a)[1][1, 1].imag, backend="numpy")(np.diag([1, 2 + 0j]))
-
-
 def test_a_riccati_equation_without_a_solution_is_refused():
     with pytest.raises(nl.LinAlgError, match="Riccati"):
         fad.jit(sl.solve_continuous_are, backend="numpy")(np.eye(2), np.zeros((2, 1)), np.eye(2), np.eye(1))

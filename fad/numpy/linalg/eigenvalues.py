@@ -19,7 +19,7 @@ from fad.ops.complex.table import squared_modulus
 from fad.ops.linalg import square
 from fad.ops.linalg.eigenvalues import Eig, GeneralisedEig, GivenEig, Roots
 from fad.ops.linalg.matrices import as_row, diagonal
-from fad.ops.linalg.phases import kept_real, turning
+from fad.ops.linalg.phases import phased, turning
 from fad.ops.movement import StopGradient
 from fad.tape import Atom, emit
 from fad.trace.lifting import Array, atom, wrap
@@ -50,11 +50,12 @@ def generalised_eigensystem(a: Atom, b: Atom) -> tuple[Atom, Atom]:
     require(table.not_equal(diagonal(both), 0), fault)
     info, w, v = emit(GeneralisedEig(), *map(StopGradient(), (a, b)))
     require(table.equal(info, 0), lambda _: LinAlgError("Eigenvalues did not converge."))
-    w, v = emit(GivenEig(), square.Solve()(b, both, pivots, a), w, v)[1:]
+    quotient = square.Solve()(b, both, pivots, a)
+    w, v = emit(GivenEig(), quotient, w, v)[1:]
     length = as_row(table.sqrt(ops.reduce("add", squared_modulus(v), [a.ndim - 2])))
     # LAPACK keeps no element of a complex vector real, which is as if it kept a zero so.
     is_real = as_row(table.equal(imag(w), 0)) & (not a.is_complex)
-    return w, scaled(v, 1 / length) * kept_real(as_complex(length * ops.cast(is_real, length.dtype)))
+    return w, phased(scaled(v, 1 / length), ops.cast(is_real, v.dtype), quotient)
 
 
 def real_if_all_are(w: Atom, *results: Atom) -> Sequence[Atom]:

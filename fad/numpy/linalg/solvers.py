@@ -32,7 +32,7 @@ from fad.ops.linalg.matrices import (
     swap,
     upper_part,
 )
-from fad.ops.linalg.phases import kept_real
+from fad.ops.linalg.phases import phased
 from fad.ops.linalg.triangular import Cholesky
 from fad.ops.movement import StopGradient
 from fad.tape import FLOAT, INDEX, Atom, Maybe, Primitive, Type, emit, full
@@ -168,12 +168,12 @@ def _is_single(a: Atom) -> bool:
 
 def eigensystem(a: Atom, is_lower: bool = True, driver: str = "syevd", like: Maybe = None) -> Sequence[Atom]:
     """The values and the vectors. Vectors that nothing uses are not computed. `a` is as precise as `like`."""
-    info, *results = emit(orthogonal.Eigh(driver, is_lower, is_single=_is_single(like or a)), a)
+    is_single = _is_single(like or a)
+    info, w, v = emit(orthogonal.Eigh(driver, is_lower, is_single=is_single), a)
     _require_converged(table.equal(info, 0), "Eigenvalues")
-    w, v = results
-    return w, v * kept_real(
-        block(v, slice(1) if is_lower else slice(-1, None))
-    ) if v.is_complex and v.size else v
+    if v.is_complex and v.size:
+        v = phased(v, block(v, slice(1) if is_lower else slice(-1, None)), a, is_single)
+    return w, v
 
 
 @implements(np.linalg.eigh)
@@ -188,14 +188,14 @@ def eigvalsh(a: Array, UPLO: str = "L") -> Any:
     return eigh(a, UPLO)[0]
 
 
-def _with_phases(u: Atom, vt: Atom, count: int, is_tall: bool) -> tuple[Atom, Atom]:
+def _with_phases(a: Atom, u: Atom, vt: Atom) -> tuple[Atom, Atom]:
     """LAPACK keeps real the first elements of the shorter vectors."""
-    turn = kept_real(block(dagger(vt) if is_tall else u, slice(1), slice(count)))
+    (m, n), count = a.shape[-2:], min(a.shape[-2:])
+    elements = block(dagger(vt) if m >= n else u, slice(1), slice(count))
 
     def turned(x: Atom) -> Atom:
-        return ops.concatenate(
-            [block(x, columns=slice(count)) * turn, block(x, columns=slice(count, None))], x.ndim - 1
-        )
+        leading = phased(block(x, columns=slice(count)), elements, a, _is_single(a))
+        return ops.concatenate([leading, block(x, columns=slice(count, None))], x.ndim - 1)
 
     return turned(u), dagger(turned(dagger(vt)))
 
@@ -211,7 +211,7 @@ def singular_system(a: Atom, complete: bool = False, with_phases: bool = True) -
     if not a.size:
         return identity(*u.type), s, identity(*vt.type)
     if a.is_complex and with_phases:
-        u, vt = _with_phases(u, vt, min(m, n), m >= n)
+        u, vt = _with_phases(a, u, vt)
     return orthogonal.completed(u, min(m, n)), s, orthogonal.completed(vt, min(m, n), in_rows=True)
 
 

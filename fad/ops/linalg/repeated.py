@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -92,13 +92,25 @@ class Factors(Rowwise):
         return self.of.nearby(a, factors, step, _closeness(self.of.is_single, is_nested))
 
 
+class Doubts(NamedTuple):
+    """Why a derivative may need mending."""
+
+    is_close: Atom  # some values are
+    is_repeated: Atom  # some differ by no more than rounding
+    is_faint: Atom  # the element that fixes some vector's phase is
+
+    @staticmethod
+    def none() -> Doubts:
+        return Doubts(*[full(Type((), BOOL), False)] * 3)
+
+
 class Suspect(Annotated):
-    """Its first input, which cannot be trusted where some values are close. The other inputs tell where."""
+    """Its first input, which cannot always be trusted. The other inputs tell when."""
 
     foldable = False
 
-    def flags(self, is_nested: bool, *about: Atom) -> Sequence[Atom]:
-        """Two scalars: whether any values are close, and whether any differ by no more than rounding."""
+    def doubts(self, is_nested: bool, *about: Atom) -> Doubts:
+        """As scalars."""
         raise NotImplementedError(self)
 
     def differentiable(self, active: Sequence[bool], outputs: Sequence[Atom]) -> Sequence[bool]:
@@ -121,15 +133,16 @@ class Poles(Suspect):
     is_single: bool
     at_zero: bool = False
 
-    def flags(self, is_nested: bool, *about: Atom) -> Sequence[Atom]:
+    def doubts(self, is_nested: bool, *about: Atom) -> Doubts:
         (values,) = about
         if not values.size or (values.shape[-1] == 1 and not self.at_zero):
-            return [full(Type((), BOOL), False)] * 2
+            return Doubts.none()
         unit = 2 * np.finfo(np.float32).eps if self.is_single else 16 * np.finfo(FLOAT).eps
         bounds = _closeness(self.is_single, is_nested), float(unit) * math.sqrt(values.shape[-1])
         divisors = values if self.at_zero else _gaps(values)
         least = as_column(reduce("minimum", divisors, [values.ndim - 1]))
-        return [reduce("maximum", least <= _largest(values) * bound) for bound in bounds]
+        is_close, is_repeated = (reduce("maximum", least <= _largest(values) * bound) for bound in bounds)
+        return Doubts.none()._replace(is_close=is_close, is_repeated=is_repeated)
 
     @staticmethod
     def disturbed(reciprocals: Atom, share: Atom) -> Atom:

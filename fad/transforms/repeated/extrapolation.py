@@ -44,7 +44,7 @@ def by_lane(x: Atom, like: Atom) -> Atom:
     return ops.reshape(x, x.shape + (1,) * (like.ndim - x.ndim))
 
 
-def _norm(arrays: Iterable[Atom], lanes: int) -> Atom:
+def norm(arrays: Iterable[Atom], lanes: int) -> Atom:
     sizes = (ops.reduce("maximum", table.absolute(x), range(lanes, x.ndim)) for x in arrays)
     return functools.reduce(table.maximum, sizes)
 
@@ -76,7 +76,7 @@ def limit(
     The axes of these two lead all arrays, and each lane along them is judged alone.
     """
     p, count, ordinary = precision, len(ordinary), [ops.cast(x, FLOAT) for x in ordinary]
-    norm = lambda arrays: _norm(arrays, is_close.ndim)
+    largest = lambda arrays: norm(arrays, is_close.ndim)
     minus = lambda a, b, factor=1.0: [x - y * factor for x, y in zip(a, b, strict=True)]
     choose = lambda test, a, b: [ops.where(by_lane(test, x), x, y) for x, y in zip(a, b, strict=True)]
 
@@ -89,20 +89,20 @@ def limit(
             lambda at, by: evaluate(at, by, is_retry), step, ops.where(is_trial, 0, step)
         )
         even, odd = ([x * 0.5 for x in minus(up, down, sign)] for sign in (-1.0, 1.0))
-        noise = norm(minus(disturbed, choose(is_trial, best, up))) * (p.rounding / _DISTURBANCE)
-        drift, reach = norm(minus(even, last_even)), norm(up)
+        noise = largest(minus(disturbed, choose(is_trial, best, up))) * (p.rounding / _DISTURBANCE)
+        drift, reach = largest(minus(even, last_even)), largest(up)
         size = table.maximum(
             ops.where(level > 1, size, 0), ops.where(table.isfinite(reach) & ~is_trial, reach, 0)
         )
 
         # Level 0 tries the ordinary result, which is right if nothing depends on the close values' vectors.
-        own = norm(best)
-        is_confirmed = (drift <= own * p.goal) & (norm(odd) <= own * math.sqrt(p.agreement))
+        own = largest(best)
+        is_confirmed = (drift <= own * p.goal) & (largest(odd) <= own * math.sqrt(p.agreement))
         is_sound = ~is_repeated & (noise <= own * p.goal)
         is_kept = ~is_close | (table.isfinite(own) & (is_confirmed | is_sound))
         first = ops.where(is_kept, 0, ops.where(~is_repeated & table.isfinite(noise), noise, math.inf))
 
-        change = drift + norm(minus(odd, last_odd, 1 / p.ratio))
+        change = drift + largest(minus(odd, last_odd, 1 / p.ratio))
         slack = size * p.agreement + ops.where(level <= _EARLY, noise * _MARGIN, 0)
         weight = 1 / (p.ratio**2 - 1)
         error = change * weight + noise

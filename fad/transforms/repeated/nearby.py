@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fad.ops.elementwise import Cast, Elementwise, where
+from fad.ops.linalg.phases import Tried
 from fad.ops.linalg.repeated import Factors, Poles
 from fad.tape import Atom, Primitive, Tape, emit
 from fad.tape.builder import Names, replay
@@ -23,7 +24,7 @@ Pair = tuple[list[Atom], list[Atom]]
 
 
 class Mending(Primitive):
-    """Gives its leading inputs, which need no mending where no values are close."""
+    """Gives its leading inputs, which need no mending where nothing is in doubt, and two flags of failure."""
 
 
 def _halves(both: Sequence[Atom]) -> Pair:
@@ -44,6 +45,7 @@ class Nearby:
     step: Atom  # as a share of each matrix's norm
     disturbance: Atom  # see `Poles.disturbed`
     decides_anew: Atom
+    trial: Atom  # see `Trial`
     is_nested: bool
 
     def run(self, tape: Tape, here: Sequence[Atom], there: Sequence[Atom]) -> Pair:
@@ -67,9 +69,11 @@ class Nearby:
         if _decides(op):
             return results, [where(self.decides_anew, op(*there), results[0])]
         if isinstance(op, Mending):
-            return results, [*there[: len(results) - 1], results[-1]]
+            return results, [*there[: len(results) - 2], *results[-2:]]
         if isinstance(op, Factors):
             return results, list(op.nearby(there[0], results, self.step, self.is_nested))
+        if isinstance(op, Tried):
+            return results, op.during(self.trial, *there)
         if isinstance(op, Poles):
             return results, [op.disturbed(there[0], self.disturbance)]
         return results, list(emit(op, *there))
