@@ -173,6 +173,9 @@ class Lowering(Protocol):
     def length(self, position: int) -> Index:
         """One of the lengths among the inputs of a primitive with slack."""
 
+    def density(self, position: int) -> float:
+        """The share of one of the equation's inputs that is likely not to be zero."""
+
     def top_of_stack(self) -> Array | None:
         """A count of the rows that the equation has stacked so far, if a loop around it keeps those of each step."""
 

@@ -53,6 +53,7 @@ class Matmul(Routine):
     zero_wins: bool  # as in `Contract`
     by_library: bool | None = None  # None leaves it to its size
     is_paired: bool = False  # each element of the operands holds two terms' factors, as bfloat16
+    is_masked: tuple[bool, ...] = (False, False)  # whether each operand is likely to be largely zeros
     label = "matmul"
 
 
@@ -129,7 +130,10 @@ class Contract(Primitive):
             return self._as_loops(lowering, a, b, *total)
         limits = _limits(lowering, a, b)
         a, b = (lowering.store(x, "an operand of a matrix product") for x in (a, b))
-        return self._as_call(lowering, Matmul(bool(total), self.zero_wins), limits, a, b, *total)
+        is_masked = tuple(lowering.density(position) < 1 for position in (0, 1))
+        return self._as_call(
+            lowering, Matmul(bool(total), self.zero_wins, is_masked=is_masked), limits, a, b, *total
+        )
 
     def _as_call(self, lowering: Lowering, routine: Matmul, limits: Limits, *inputs: Array) -> Array:
         a, b, *total = inputs

@@ -100,6 +100,7 @@ class Convolution(Primitive, Routine):
     columns: Slide
     adds: bool = False
     zero_wins: bool = False  # as in `Contract`
+    density: float = 1.0  # of a routine that takes y: the share of it that is likely not to be zero
     overwrites = 2
     label = "convolution"
 
@@ -209,5 +210,8 @@ class Convolution(Primitive, Routine):
                 lowering.assign(result, total)
         extents = self.extents(inputs[0].shape, inputs[1].shape)
         work = 2 * math.prod(self.shape("y", extents)) * math.prod(self.shape("weight", extents)[2:])
-        lowering.call(dataclasses.replace(self, adds=total is not None), operands, (result,), work)
+        density = 1.0 if self.gives == "y" else lowering.density(1)
+        lowering.call(
+            dataclasses.replace(self, adds=total is not None, density=density), operands, (result,), work
+        )
         return result

@@ -21,6 +21,7 @@ from fad.loops.statements import Call, Loop, Order, Region, Routine, Statement
 from fad.ops.movement import Reshape
 from fad.ops.ragged import Sized
 from fad.schedule import policy
+from fad.schedule.density import likely_density
 from fad.schedule.nests import masked_nest, nest
 from fad.schedule.ordering import reads_first
 from fad.tape import INDEX, Atom, Const, Equation, Tape, Type
@@ -267,6 +268,10 @@ class Lowerer:
         index = self._limit(length_of(self._equation.inputs[position]))
         assert index is not None
         return index
+
+    def density(self, position: int) -> float:
+        assert self._equation is not None
+        return likely_density(self._equation.inputs[position])
 
     def top_of_stack(self) -> Array | None:
         owner = self

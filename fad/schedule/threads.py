@@ -7,6 +7,7 @@ the same to the last bit for any number of threads.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection
 
 from fad.loops.exprs import Buffer, Rewriter, at_most, empty_part, inside, literal, load
@@ -27,6 +28,7 @@ _WORK_PER_COPIED = 64  # operations for each element of such copies
 
 _PRODUCT_CHUNK_WORK = 1_500_000
 _PRODUCT_CHUNK_SIDE = 64  # thinner blocks spend too long packing the other operand
+_MASKED_CHUNK_SIDE = 256  # where zeros are skipped, packing is a larger share of the time
 LIBRARY_PRODUCT_WORK = 2 * 1024**3  # from here BLAS is as fast, and brings its own threads
 _FLAT_SIDE = 1024  # a product with a side this short stays faster in fad's tiles, which pack less
 
@@ -99,10 +101,13 @@ def threaded_product(call: Call) -> Block:
         return _product_by_depth(call)
     side = int(c.shape[1] > c.shape[0])
     extent = c.shape[side]
-    count = power_of_two_below(
-        min(call.work // _PRODUCT_CHUNK_WORK, extent // _PRODUCT_CHUNK_SIDE, _MOST_COPIES)
-    )
     assert isinstance(call.routine, Matmul)
+    most = _MOST_COPIES
+    if any(call.routine.is_masked):
+        is_read_in_place = call.routine.is_masked[0] and a.strides[1] == 1
+        area = _MASKED_CHUNK_SIDE**2 // (2 if is_read_in_place else 1)
+        most = min(most, max(math.prod(c.shape) // area, 2))
+    count = power_of_two_below(min(call.work // _PRODUCT_CHUNK_WORK, extent // _PRODUCT_CHUNK_SIDE, most))
     # BLAS may have more threads than there are chunks, which counts for more the longer the product takes.
     is_flat = min(*a.shape, b.shape[1]) <= _FLAT_SIDE and count >= 8 and call.work < 64 * LIBRARY_PRODUCT_WORK
     is_own = is_flat or call.work < LIBRARY_PRODUCT_WORK or call.limits or call.routine.is_paired

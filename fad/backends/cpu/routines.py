@@ -10,7 +10,7 @@ from llvmlite import ir
 from fad.backends.cpu import blas, callback, fourier, gemm, lapack, selection, sort  # noqa: F401
 from fad.backends.cpu.forms import form as form
 from fad.backends.cpu.gemm.matrix import Matrix, any_non_finite
-from fad.backends.cpu.sliding import convolution, pooling, winograd  # noqa: F401
+from fad.backends.cpu.sliding import convolution, patches, pooling, winograd  # noqa: F401
 from fad.loops.statements import Call
 from fad.ops.contract import Matmul
 from fad.schedule.threads import LIBRARY_PRODUCT_WORK
@@ -41,7 +41,17 @@ def _matmul(op: Matmul, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value
     strides = [(region.strides[0], region.strides[1]) for region in (left, right, result)]
     dtype = result.buffer.dtype
     product = gemm.Product(
-        m, n, k, dtype, strides[0], strides[1], strides[2], op.adds, op.zero_wins, is_paired=op.is_paired
+        m,
+        n,
+        k,
+        dtype,
+        strides[0],
+        strides[1],
+        strides[2],
+        op.adds,
+        op.zero_wins,
+        is_paired=op.is_paired,
+        is_masked=op.is_masked,
     )
     if call.limits:
         gemm.emit(b, dataclasses.replace(product, ragged=tuple(map(bool, call.limits))), *pointers)

@@ -22,6 +22,7 @@ from fad.ops.convolution import Convolution, Slide
 from fad.ops.pooling import Pool
 from fad.schedule.cpu.division import CHUNK_CYCLES, Division, chunk_count
 from fad.schedule.cpu.libraries import WORTH_A_STALL
+from fad.schedule.cpu.patches import Patches
 from fad.schedule.cpu.winograd import Winograd
 from fad.schedule.sizes import LINE_BYTES, ceil_div, even_block
 from fad.schedule.threads import THREADED_WORK
@@ -192,15 +193,21 @@ def plan_convolution(op: Convolution, extents: dict[str, int], itemsize: int) ->
     transposed = op.gives == "x"
     channels = (extents["o"], extents["c"]) if transposed else (extents["c"], extents["o"])
     sizes = op, extents["n"], extents["g"], *channels, LINE_BYTES // itemsize
-    if (tiled := Winograd(*sizes)).pays:
-        return tiled.divided()
-    plans = []
+    dense = tiled.divided() if (tiled := Winograd(*sizes)).pays else _in_planes(*sizes)
+    if not (sparse := Patches(*sizes)).applies:
+        return dense
+    sparse = sparse.divided()
+    return sparse if sparse.fits and sparse.cycles < dense.cycles else dense
+
+
+def _in_planes(op: Convolution, batch: int, groups: int, sources: int, targets: int, lanes: int) -> Plan:
+    plans, transposed = [], op.gives == "x"
     for tall, wide in itertools.product((False, True), repeat=2):
         packings = _packing(op.rows, transposed, tall), _packing(op.columns, transposed, wide)
-        whole = Plan(*sizes, *packings)
+        whole = Plan(op, batch, groups, sources, targets, lanes, *packings)
         chunks = chunk_count(whole.cycles / CHUNK_CYCLES)
         plans.append(_in_chunks(_in_pieces(whole, tall, ceil_div(chunks, whole.groups)), chunks))
-    room = max(2 * plans[0].packed_size, _PACKED_BYTES // itemsize)
+    room = max(2 * plans[0].packed_size, _PACKED_BYTES // LINE_BYTES * lanes)
     return min((plan for plan in plans if plan.packed_size <= room), key=lambda plan: plan.cycles)
 
 

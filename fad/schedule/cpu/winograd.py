@@ -108,13 +108,18 @@ class Winograd(Division):
             and self.batch * self.tiles >= _LEAST_TILES[self.op.gives]
         )
 
+    @property
+    def cycles(self) -> float:
+        """A rough estimate for one thread. The transforms take about half as long as the products."""
+        return 1.5 * self.pieces * self.tiles * self.weights * (TERMS / 9) / (2 * self.lanes)
+
     def divided(self) -> Winograd:
         """This plan for single whole images, cut for the caches and for threads."""
         if self.tiles > _TILES:
             plan = dataclasses.replace(self, bands=ceil_div(self.down, max(_TILES // self.across, 1)))
         else:
             plan = dataclasses.replace(self, images=even_block(self.batch, _TILES // self.tiles))
-        chunks = chunk_count(plan.pieces * plan.tiles * self.weights / (9 * self.lanes / 8) / CHUNK_CYCLES)
+        chunks = chunk_count(plan.cycles / CHUNK_CYCLES)
         shares, slices = ceil_div(chunks, self.groups), plan.pieces
         most_parts = self.targets // (2 * self.lanes)
         if self.op.gives == "weight":

@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 import fad
 from fad.backends.cpu import codegen, jit
 from fad.backends.cpu.gemm import pairs
-from fad.backends.cpu.gemm.plan import best_plan
+from fad.backends.cpu.gemm.plan import fastest_plan
 from fad.backends.llvm.number import Number
 from fad.schedule.cpu.pipeline import cpu_program
 
@@ -91,7 +91,7 @@ def test_the_processors_own_instruction_is_used(monkeypatch, request):
     monkeypatch.setattr(
         jit.config, "CPU_FEATURES", "+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512bw,+avx512bf16"
     )
-    for cache in (jit.target, best_plan):
+    for cache in (jit.target, fastest_plan):
         cache.cache_clear()
         request.addfinalizer(cache.cache_clear)
     with fad.options(matmul_precision="bfloat16"):

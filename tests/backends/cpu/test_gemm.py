@@ -117,7 +117,7 @@ def test_dense_products_across_blocks(sizes, layouts):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_transposed_first_operand_is_packed_in_bands_across_blocks(sizes, dtype):
     product = product_of(*sizes, ("padded columns", "rows", "rows"), dtype, accumulate=True)
-    assert gemm.best_plan(product)[0].band
+    assert gemm.fastest_plan(product)[1].band
     check(gemm.emit, product)
 
 

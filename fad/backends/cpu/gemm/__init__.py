@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
 from llvmlite import ir
@@ -9,7 +10,8 @@ from llvmlite import ir
 from fad.backends import llvm
 from fad.backends.cpu.gemm.kernels import emit_inner_products, emit_outer_products
 from fad.backends.cpu.gemm.matrix import Matrix
-from fad.backends.cpu.gemm.plan import InnerPlan, OuterPlan, Product, best_plan
+from fad.backends.cpu.gemm.plan import InnerPlan, OuterPlan, Product, fastest_plan, sparse_plan
+from fad.backends.cpu.gemm.sparse import emit_sparse_products, is_sparse_enough
 from fad.backends.llvm.number import Number, least, span, value_of
 
 __all__ = ["Product", "emit"]
@@ -30,17 +32,33 @@ def emit(
 def _multiply(
     product: Product, builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value, *lengths: ir.Value
 ) -> None:
-    plan, transposed = best_plan(product)
+    if found := sparse_plan(product):
+        plan, transposed = found
+        matrices = _matrices(builder, plan.product, *((b, a) if transposed else (a, b)), c)
+        with builder.if_else(is_sparse_enough(plan, matrices[0])) as (sparse, dense):
+            with sparse:
+                emit_sparse_products(builder, plan, *matrices)
+            with dense:
+                emit(builder, dataclasses.replace(product, is_masked=(False, False)), a, b, c)
+    else:
+        _multiply_densely(product, builder, a, b, c, *lengths)
+
+
+def _matrices(builder: ir.IRBuilder, p: Product, *pointers: ir.Value) -> tuple[Matrix, Matrix, Matrix]:
+    a, b, c = pointers
+    return Matrix(builder, a, p.a_strides), Matrix(builder, b, p.b_strides), Matrix(builder, c, p.c_strides)
+
+
+def _multiply_densely(
+    product: Product, builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value, *lengths: ir.Value
+) -> None:
+    _, plan, transposed = fastest_plan(product)
     given, sizes = iter(lengths), zip((product.m, product.k, product.n), product.ragged, strict=True)
     used = [least(builder, Number(builder, next(given)), n) if is_ragged else n for n, is_ragged in sizes]
     if transposed:
         a, b, used = b, a, used[::-1]
     p = plan.product
-    matrices = (
-        Matrix(builder, a, p.a_strides),
-        Matrix(builder, b, p.b_strides),
-        Matrix(builder, c, p.c_strides),
-    )
+    matrices = _matrices(builder, p, a, b, c)
     if p.ragged[1] and not p.accumulate:
         with builder.if_then(builder.icmp_signed("<=", value_of(used[1]), llvm.i64(0)), likely=False):
             for i in span(builder, 0, used[0]):

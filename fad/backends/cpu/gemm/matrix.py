@@ -31,6 +31,10 @@ class Matrix:
         """The matrix whose first element is this one's [row, column]."""
         return Matrix(self.builder, self.address(row, column), self.strides)
 
+    @property
+    def transposed(self) -> Matrix:
+        return Matrix(self.builder, self.pointer, self.strides[::-1])
+
     def pinned(self, row: Index, column: Index) -> Matrix:
         """As `at`, but LLVM cannot see how the address moves, so each element is a register plus a constant.
 
@@ -64,8 +68,12 @@ def any_non_finite(matrix: Matrix, shape: tuple[int, int]) -> ir.Value:
     """Whether it holds an inf or a NaN, or its sum overflows."""
     b, (rows, columns) = matrix.builder, shape
     if matrix.strides[1] != 1:
-        matrix, rows, columns = Matrix(b, matrix.pointer, matrix.strides[::-1]), columns, rows
-    lanes = 32 if matrix.strides[1] == 1 else 1
+        matrix, rows, columns = matrix.transposed, columns, rows
+    lanes = (
+        4 * jit.target().vector_bytes // (4 if matrix.pointer.type.pointee == llvm.F32 else 8)
+        if matrix.strides[1] == 1
+        else 1
+    )
     total = llvm.stack_slot(b, ir.VectorType(matrix.pointer.type.pointee, lanes))
     b.store(ir.Constant(total.type.pointee, None), total)
     for i in span(b, 0, rows):

@@ -19,6 +19,11 @@ _DEPTH = 256
 # Two multiply-adds a cycle, each taking four cycles, need this many independent sums.
 _SUMS_IN_FLIGHT = 8
 
+_MOST_ACROSS = 12  # vectors in a row of a sparse plan's panel
+_SPARSE_ROWS = 256
+_MOST_DENSITY = 0.7
+_WORTH_SKIPPING = 0.85  # of the dense tiles' cycles
+
 
 @dataclass(frozen=True)
 class Product:
@@ -35,6 +40,7 @@ class Product:
     zero_wins: bool = False
     ragged: tuple[bool, ...] = (False,) * 3  # whether a call says how much of m, k and n it uses
     is_paired: bool = False  # see `pairs`
+    is_masked: tuple[bool, ...] = (False, False)  # whether a and b are likely to be largely zeros
 
     def transposed(self) -> Product:
         """c.T = b.T @ a.T, whose first operand is b."""
@@ -49,6 +55,7 @@ class Product:
             self.zero_wins,
             self.ragged[::-1],
             self.is_paired,
+            self.is_masked[::-1],
         )
 
     @property
@@ -106,10 +113,27 @@ class InnerPlan:
     depth: int
 
 
+@dataclass(frozen=True)
+class SparsePlan:
+    """Vectors run along n. One row of c stays in registers, and skips the terms where a is zero."""
+
+    product: Product
+    lanes: int
+    rows: int  # of a block of a
+    columns: int  # of a panel of b: whole vectors
+    depth: int  # of a block of a
+    step: int  # rows of a panel
+    most_density: float  # of a, at which this is still the faster way
+
+
 def _lanes(size: int, dtype: np.dtype) -> int:
     """Of the narrowest register that holds `size` elements, or else of the widest."""
     wanted = dtype.itemsize << (size - 1).bit_length()
     return min(max(wanted, 16), jit.target().vector_bytes) // dtype.itemsize
+
+
+def _depth(p: Product) -> int:
+    return min(even_block(p.k, _DEPTH, 4), p.k)
 
 
 def _step_cycles(sums: int, loads: int) -> float:
@@ -120,7 +144,7 @@ def _step_cycles(sums: int, loads: int) -> float:
 def _outer_plans(p: Product) -> Iterator[tuple[float, OuterPlan]]:
     target, lanes = jit.target(), _lanes(p.n, p.dtype)
     vectors = ceil_div(p.n, lanes)
-    depth = min(even_block(p.k, _DEPTH, 4), p.k)
+    depth = _depth(p)
     spare = 1 if target.fused_multiply_add else 2
     for across in range(1, min(vectors, 8) + 1):
         columns = across * lanes
@@ -158,11 +182,46 @@ def _inner_plans(p: Product) -> Iterator[tuple[float, InnerPlan]]:
                 yield cycles, InnerPlan(p, lanes, rows, columns, depth)
 
 
+def _sparse_plans(p: Product, dense_cycles: float) -> Iterator[tuple[float, SparsePlan]]:
+    """Each with its cycles where half of a is zeros."""
+    if not p.is_masked[0] or any(1 not in strides for strides in (p.a_strides, p.b_strides, p.c_strides)):
+        return
+    vector_bytes = jit.target().vector_bytes
+    lanes, depth = vector_bytes // p.dtype.itemsize, _depth(p)
+    vectors, blocks = ceil_div(p.n, lanes), ceil_div(p.k, depth)
+    rows = min(even_block(p.m, _SPARSE_ROWS, lanes), p.m)
+    turning = lambda strides, size: size * (p.dtype.itemsize / 16 if strides[1] != 1 else 0)
+    copying = ceil_div(p.m, rows) * (3 * p.k * vectors + turning(p.b_strides, p.k * p.n))
+    copying += turning(p.a_strides, p.m * p.k) + turning(p.c_strides, blocks * p.m * p.n)
+    for across in range(1, min(vectors, _MOST_ACROSS) + 1):
+        step = even_block(depth, min(_FIRST_CACHE_BYTES // (across * vector_bytes), 64))
+        widths = [min(across, vectors - first) for first in range(0, vectors, across)]
+        terms = p.m * p.k * sum(max(width + 1.5, _SUMS_IN_FLIGHT) / 2 for width in widths)
+        # A row's pass over a panel moves its sums twice, and ends in a branch that cannot be predicted.
+        fixed = copying + p.m * blocks * ceil_div(depth, step) * (2 * vectors + 12 * len(widths))
+        most_density = min((dense_cycles - fixed) / terms, _MOST_DENSITY)
+        yield fixed + terms / 2, SparsePlan(p, lanes, rows, across * lanes, depth, step, most_density)
+
+
+def sparse_plan(product: Product) -> tuple[SparsePlan, bool] | None:
+    """One that pays where half of an operand is zeros, and whether it is for the transposed product."""
+    dense_cycles, dense, _ = fastest_plan(product)
+    if not isinstance(dense, OuterPlan) or product.is_paired or any(product.ragged):
+        return None
+    paying = [
+        (cycles, plan, transposed)
+        for p, transposed in ((product, False), (product.transposed(), True))
+        for cycles, plan in _sparse_plans(p, dense_cycles)
+        if cycles < _WORTH_SKIPPING * dense_cycles
+    ]
+    return min(paying, key=lambda choice: choice[0])[1:] if paying else None
+
+
 @functools.lru_cache(maxsize=1024)
-def best_plan(product: Product) -> tuple[OuterPlan | InnerPlan, bool]:
-    """The fastest plan, and whether it is one for the transposed product."""
+def fastest_plan(product: Product) -> tuple[float, OuterPlan | InnerPlan, bool]:
+    """Its cycles, the plan, and whether that is one for the transposed product."""
     choices: list[tuple[float, OuterPlan | InnerPlan, bool]] = []
     for p, transposed in ((product, False), (product.transposed(), True)):
         choices += [(cycles, plan, transposed) for cycles, plan in _outer_plans(p)]
         choices += [(cycles, plan, transposed) for cycles, plan in _inner_plans(p)]
-    return min(choices, key=lambda choice: choice[0])[1:]
+    return min(choices, key=lambda choice: choice[0])

@@ -21,7 +21,7 @@ def _share(plan: OuterPlan, block: Matrix, shape: tuple[int, int], number: Index
     """One of `count` shares of a block's cache lines, or as much of that as lies in one run."""
     b, (runs, length) = block.builder, shape
     if block.strides[1] != 1:
-        block, runs, length = Matrix(b, block.pointer, block.strides[::-1]), length, runs
+        block, runs, length = block.transposed, length, runs
     per_line = LINE_BYTES // plan.product.dtype.itemsize
     lines = ceil_div(length, per_line) + 1
     shares = min(max(count // runs, 1), lines)  # of one run

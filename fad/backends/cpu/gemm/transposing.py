@@ -5,17 +5,74 @@ Each 16 bytes are moved straight to their place, which leaves only the cheap shu
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
 
 from fad.backends import llvm
-from fad.backends.cpu.gemm.matrix import load_first, store_first
+from fad.backends.cpu import jit
+from fad.backends.cpu.gemm.matrix import Matrix, load_first, store_first
+from fad.backends.llvm.number import Index, least, span
 
 
 def group_size(element: ir.Type) -> int:
     """How many fit 16 bytes."""
     return 4 if element == llvm.F32 else 2
+
+
+def strips(b: ir.IRBuilder, size: Index, step: int, total: int) -> Iterator[tuple[Index, int]]:
+    """The start and length of each. `size` is a multiple of `step`, or else leaves the same rest as `total`."""
+    whole = size - size % step
+    for start in span(b, 0, whole, step) if total >= step else ():
+        yield start, step
+    for start in span(b, whole, size, step) if total % step else ():
+        yield start, total % step
+
+
+def copy(
+    source: Matrix,
+    target: Matrix,
+    shape: tuple[Index, Index],
+    totals: tuple[int, int] | None = None,
+    adds: ir.Value | None = None,
+    pads: bool = False,
+) -> None:
+    """Between matrices that are each dense along some axis. A shape that varies is a block of `totals`.
+
+    If it `pads`, the target has room for whole vectors, and gets zeros there.
+    """
+    b, (rows, columns), (all_rows, all_columns) = source.builder, shape, totals or shape
+    assert isinstance(all_rows, int) and isinstance(all_columns, int)
+    if target.strides[1] != 1:
+        copy(source.transposed, target.transposed, (columns, rows), (all_columns, all_rows), adds, pads)
+        return
+    group = group_size(source.pointer.type.pointee)
+    widest = group * jit.target().vector_bytes // 16
+    lanes = widest if pads else min(max(1 << (all_columns - 1).bit_length(), group), widest)
+
+    def write(vectors: list[ir.Value], out: Matrix, count: int) -> None:
+        places = [out.address(i, 0) for i in range(len(vectors))]
+        if adds is not None:
+            pairs = list(zip(places, vectors, strict=True))
+            plus_old = lambda: [b.fadd(load_first(b, place, count, lanes), vector) for place, vector in pairs]
+            vectors = llvm.replaced_if(b, adds, vectors, plus_old, likely=None)
+        for place, vector in zip(places, vectors, strict=True):
+            store_first(b, vector, place, lanes if pads else count)
+
+    if source.strides[1] == 1:
+        for i in span(b, 0, rows):
+            for j, count in strips(b, columns, lanes, all_columns):
+                write([load_first(b, source.address(i, j), count, lanes)], target.at(i, j), count)
+        return
+    # The larger matrix is walked along its runs.
+    band = 4 * group if abs(target.strides[0]) > abs(source.strides[1]) else all_rows
+    for top in span(b, 0, rows, band) if band < all_rows else [0]:
+        height = least(b, band, rows - top) if band < all_rows else rows
+        for j, count in strips(b, columns, lanes, all_columns):
+            for i, length in strips(b, height, group, all_rows):
+                corner = source.pinned(top + i, j)
+                vectors = load_across(b, [corner.address(0, run) for run in range(count)], length, lanes)
+                write(vectors, target.pinned(top + i, j), count)
 
 
 def load_across(b: ir.IRBuilder, runs: Sequence[ir.Value], length: int, lanes: int) -> list[ir.Value]:

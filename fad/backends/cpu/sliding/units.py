@@ -55,7 +55,7 @@ def image_units(w: Writer, plan: Division, chunk: Index) -> Iterator[Unit]:
     return _units(w, plan, chunk, plan.pieces)
 
 
-def weight_units(
+def weight_slices(
     w: Writer, plan: Division, chunk: Index, result: ir.Value, workspace: ir.Value
 ) -> Iterator[tuple[Unit, ir.Value]]:
     """Each with the sums to add to: slice 0 has the result, and each other one partial sums of its own."""
@@ -65,9 +65,23 @@ def weight_units(
         sums = w.b.select(w.is_inside(number, 1), result, _partial_sums(w, plan, workspace, number - 1))
         sums = w.at(sums, (unit.group * plan.targets + unit.first) * row_size)
         w.clear(sums, unit.channels * row_size * (least(w.b, number, 1) if plan.op.adds else 1))
-        first_piece, pieces = w.share(plan.pieces, number, plan.slices)
-        for k in w.range(0, pieces):
-            yield unit._replace(piece=first_piece + k), sums
+        yield unit, sums
+
+
+def pieces_of(w: Writer, plan: Division, unit: Unit) -> Iterator[Index]:
+    """Those of one of `weight_slices`."""
+    first, count = w.share(plan.pieces, unit.piece, plan.slices)
+    for k in w.range(0, count):
+        yield first + k
+
+
+def weight_units(
+    w: Writer, plan: Division, chunk: Index, result: ir.Value, workspace: ir.Value
+) -> Iterator[tuple[Unit, ir.Value]]:
+    """Each piece of each of `weight_slices`."""
+    for unit, sums in weight_slices(w, plan, chunk, result, workspace):
+        for piece in pieces_of(w, plan, unit):
+            yield unit._replace(piece=piece), sums
 
 
 def _partial_sums(w: Writer, plan: Division, workspace: ir.Value, number: Index) -> ir.Value:
