@@ -22,7 +22,8 @@ from fad.loops.statements import (
     walk,
     with_blocks,
 )
-from fad.schedule.dependence import by_buffer, suits_lanes
+from fad.schedule.dependence import by_buffer
+from fad.schedule.lanes import may_use_lanes
 from fad.schedule.memory import STACK_BYTES
 from fad.schedule.nests import REUSE
 
@@ -134,7 +135,7 @@ def with_lanes(statement: Statement) -> Statement:
         and is_free(statement)
         and statement.body
         and statement.is_innermost
-        and suits_lanes(statement)
+        and may_use_lanes(statement)
         and all(buffer.nbytes <= STACK_BYTES for buffer in statement.private)  # or iterations share it
     ):
         return dataclasses.replace(statement, order=Order.LANES)

@@ -101,3 +101,16 @@ def test_a_sum_that_gets_no_term_keeps_its_negative_zero(length, also_writes):
         return sums
 
     assert np.signbit(fad.jit(f)(np.ones(length), np.int64(-1))).all()
+
+
+def test_a_steps_own_array_may_be_written_at_a_place_that_varies():
+    def dealt(x):
+        total = np.zeros(4)
+        for i in range(len(x)):
+            hand = np.zeros(4)
+            hand[i % 4] = np.sin(x[i])
+            total += hand
+        return total
+
+    x = np.linspace(0, 1, 400_000)
+    np.testing.assert_allclose(fad.jit(dealt)(x), np.sin(x).reshape(-1, 4).sum(0), 1e-11)
