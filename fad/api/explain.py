@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fad.backends.cpu.jit import target
-from fad.backends.cuda import blas, listing, toolkit
+from fad.backends.cuda import driver, listing, toolkit
 from fad.errors import ArgumentError, DTypeError, Source
 from fad.loops.exprs import Role
 from fad.loops.printer import Printer
@@ -105,8 +105,8 @@ def explain(g: Any, /, *args: Any, backend: str | None = None, **kwargs: Any) ->
         return Explanation(name, backend, tape, [], 0, [], notes)
     printer: Printer
     if backend == "cuda":
-        has_blas = not toolkit.is_simulated() and blas.library() is not None
-        program, printer = gpu_program(variant.job, has_blas), listing.GpuPrinter()
+        has_library = lambda name: not toolkit.is_simulated() and driver.is_installed(name)
+        program, printer = gpu_program(variant.job, has_library), listing.GpuPrinter()
         statements = launches(program.body)
     else:
         program = cpu_program(variant.job, shares=False, has_bfloat16=target().bfloat16_products)

@@ -119,9 +119,9 @@ def assert_agrees(function, *args, slack=1):
     assert_same(fad.jit(function, backend="cuda")(*args), expected, slack)
 
 
-def program_of(function, *args, has_blas=False):
+def program_of(function, *args, libraries=False):
     compiled = function if hasattr(function, "trace") else fad.jit(function)
-    return pipeline.gpu_program(compiled.trace(args, {}).job, has_blas)
+    return pipeline.gpu_program(compiled.trace(args, {}).job, lambda name: libraries)
 
 
 def found_in(program, kind=Kernel):

@@ -1,4 +1,4 @@
-"""A stand-in for libcuda and cuBLAS, which the real cuda.bindings loads and calls.
+"""A stand-in for libcuda, which the real cuda.bindings loads and calls.
 
 Memory is the host's and kernels run on the emulator. A stream does nothing until somebody waits for
 it, so any ordering that the host code forgets gives a wrong answer.
@@ -10,11 +10,11 @@ import itertools
 import re
 import subprocess
 import traceback
+import types
 from ctypes import c_char_p, c_int, c_longlong, c_size_t, c_uint, c_void_p
 
 import numpy as np
 
-from fad.backends.cuda import blas
 from fad.backends.cuda.emulator import Emulated
 
 _SHIM = """
@@ -34,9 +34,9 @@ P = c_size_t  # any pointer or handle
 _ENTRY_POINTS = {}
 
 
-def entry(*parameters):
+def entry(*parameters, name=None):
     def register(function):
-        _ENTRY_POINTS[function.__name__] = function, parameters
+        _ENTRY_POINTS[name or function.__name__] = function, parameters
         return function
 
     return register
@@ -83,12 +83,12 @@ class Driver:
             self.captures.clear()
         return self.refused[name]
 
-    def cublas(self):
-        """As `blas.library` gives it, with fad's own idea of each signature."""
-        found = type("Library", (), {})()
-        for name, parameters in blas._SIGNATURES.items():
-            setattr(found, name, ctypes.cast(self._callbacks[name], ctypes.CFUNCTYPE(c_int, *parameters)))
-        return found
+    def functions(self, library):
+        """As `Library.functions` gives them, with fad's own idea of each signature."""
+        cast = lambda name, parameters: ctypes.cast(
+            self._callbacks[name], ctypes.CFUNCTYPE(c_int, *parameters)
+        )
+        return types.SimpleNamespace(**{name: cast(name, own) for name, own in library.signatures.items()})
 
     def new(self, value=None):
         handle = next(self._handles)
@@ -283,49 +283,3 @@ class Driver:
     def cuGraphLaunch(self, graph, stream):
         for work in self.objects[graph]:
             self.enqueue(stream, work)
-
-    # ---- cuBLAS, by the signatures in cublas_api.h
-
-    @entry(P)
-    def cublasCreate_v2(self, out):
-        assert not self.captures
-        put(out, self.new({"stream": LEGACY, "workspace": None}))
-
-    @entry(P, P)
-    def cublasSetStream_v2(self, handle, stream):
-        self.objects[handle].update(stream=stream, workspace=None)
-
-    @entry(P, P, c_size_t)
-    def cublasSetWorkspace_v2(self, handle, workspace, nbytes):
-        self.check_inside(workspace, nbytes)
-        self.objects[handle].update(workspace=workspace)
-
-    def _gemm(self, real, handle, turn_a, turn_b, m, n, k, alpha, *rest):
-        a, b, (beta,), c, (count,) = rest[:3], rest[3:6], rest[6:7], rest[7:10], rest[10:]
-        alpha, beta = (real.from_address(address).value for address in (alpha, beta))
-        stream, workspace = self.objects[handle].values()
-        assert workspace or stream not in self.captures
-        if stream in self.captures and "cuBLAS in a capture" in self.refused:
-            return 13
-
-        def matrices(address, leading, step, rows, columns, turned=False):
-            rows, columns = (columns, rows) if turned else (rows, columns)
-            size, nbytes = ctypes.sizeof(real), (count - 1) * step + (columns - 1) * leading + rows
-            assert leading >= rows
-            self.check_inside(address, size * nbytes)
-            memory = (real * nbytes).from_address(address)
-            found = np.ndarray((count, rows, columns), real, memory, 0, (size * step, size, size * leading))
-            return found.mT if turned else found
-
-        a, b, c = matrices(*a, m, k, turn_a), matrices(*b, k, n, turn_b), matrices(*c, m, n)
-        self.enqueue(stream, lambda: np.copyto(c, alpha * (a @ b) + (beta * c if beta else 0)))
-
-    _GEMM = (P, *[c_int] * 5, P, *(P, c_int, c_longlong) * 2, P, P, c_int, c_longlong, c_int)
-
-    @entry(*_GEMM)
-    def cublasSgemmStridedBatched(self, *arguments):
-        return self._gemm(ctypes.c_float, *arguments)
-
-    @entry(*_GEMM)
-    def cublasDgemmStridedBatched(self, *arguments):
-        return self._gemm(ctypes.c_double, *arguments)

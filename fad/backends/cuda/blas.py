@@ -1,89 +1,86 @@
-"""Matrix products on cuBLAS, called directly so that they can be captured into a graph."""
+"""Matrix products and triangular systems on cuBLAS."""
 
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Sequence
 from ctypes import c_int, c_longlong, c_size_t, c_void_p
-from typing import Any
 
-from fad.backends.cuda.device import Allocation
-from fad.errors import DeviceError, OutOfMemoryError
+import numpy as np
+
+from fad.backends.cuda.device import Device
+from fad.backends.cuda.library import Library
 from fad.schedule.gpu.products import leading
-from fad.schedule.gpu.statements import Product
+from fad.schedule.gpu.statements import Product, Substitution
 
-WORKSPACE_BYTES = (
-    32 * 2**20
-)  # what NVIDIA recommends for Hopper. With its own, cuBLAS would allocate in a capture.
-_ALLOCATION_FAILED = 3
-
-_MATRIX = (
-    c_void_p,
-    c_int,
-    c_longlong,
-)  # its address, leading dimension and distance to the next in the batch
+# What NVIDIA recommends for Hopper. With its own, cuBLAS would allocate in a capture.
+_WORKSPACE_BYTES = 32 * 2**20
+# Its address, its leading dimension, and the distance to the next in the batch.
+_MATRIX = c_void_p, c_int, c_longlong
 _GEMM = (c_void_p, *[c_int] * 5, c_void_p, *_MATRIX, *_MATRIX, c_void_p, *_MATRIX, c_int)
-_SIGNATURES = {
-    "cublasCreate_v2": (c_void_p,),
-    "cublasSetStream_v2": (c_void_p, c_void_p),
-    "cublasSetWorkspace_v2": (c_void_p, c_void_p, c_size_t),
-    "cublasSgemmStridedBatched": _GEMM,
-    "cublasDgemmStridedBatched": _GEMM,
-}
+_TRSM = (c_void_p, *[c_int] * 6, c_void_p, c_void_p, c_int, c_void_p, c_int)
+_LEFT = _PLAIN = 0  # CUBLAS_SIDE_LEFT and CUBLAS_OP_N
 
-
-@functools.cache
-def library() -> Any:
-    """None if cuBLAS is not installed."""
-    try:
-        from cuda import pathfinder
-
-        found = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
-        for name, parameters in _SIGNATURES.items():
-            getattr(found, name).argtypes = parameters
-    except (ImportError, RuntimeError, OSError, AttributeError):
-        return None
-    return found
-
-
-def _call(name: str, *arguments: Any) -> None:
-    status = getattr(library(), name)(*arguments)
-    # Creating a handle reports a lack of memory as status 1, "not initialised".
-    if status == _ALLOCATION_FAILED or (status == 1 and name == "cublasCreate_v2"):
-        raise OutOfMemoryError(
-            "the GPU has no memory left for cuBLAS.", "Drop arrays that are no longer needed."
-        )
-    if status:
-        raise DeviceError(f"cuBLAS's {name} failed with status {status}.")
+LIBRARY = Library(
+    "cuBLAS",
+    {
+        "cublasCreate_v2": (c_void_p,),
+        "cublasSetStream_v2": (c_void_p, c_void_p),
+        "cublasSetWorkspace_v2": (c_void_p, c_void_p, c_size_t),
+        "cublasSgemmStridedBatched": _GEMM,
+        "cublasDgemmStridedBatched": _GEMM,
+        "cublasDtrsm_v2": _TRSM,
+        "cublasZtrsm_v2": _TRSM,
+    },
+    no_memory=3,
+)
 
 
 class Blas:
     """A handle in its default modes: scalars are read from the host at the call, and float32 is not rounded to TF32."""
 
-    def __init__(self, workspace: Allocation) -> None:
-        self._handle, self._workspace = c_void_p(), workspace
+    def __init__(self, device: Device) -> None:
+        self._workspace, self._handle = device.allocate(_WORKSPACE_BYTES), LIBRARY.new("cublasCreate_v2")
         self._stream: int | None = None
-        _call("cublasCreate_v2", ctypes.byref(self._handle))
 
-    def multiply(self, product: Product, addresses: Sequence[int], stream: int) -> None:
+    def _use(self, stream: int) -> None:
         if stream != self._stream:
             self._stream = None
-            _call("cublasSetStream_v2", self._handle, stream)  # which also forgets the workspace
-            _call("cublasSetWorkspace_v2", self._handle, self._workspace.address, WORKSPACE_BYTES)
+            LIBRARY.call("cublasSetStream_v2", self._handle, stream)  # which also forgets the workspace
+            LIBRARY.call("cublasSetWorkspace_v2", self._handle, self._workspace.address, _WORKSPACE_BYTES)
             self._stream = stream
+
+    def substitute(self, call: Substitution, addresses: Sequence[int], stream: int) -> None:
+        self._use(stream)
+        regions = call.inputs + call.outputs
+        count, n, columns, parts = regions[1].shape
+        name, one = (
+            f"cublas{'DZ'[parts - 1]}trsm_v2",
+            np.ones(1, np.complex128),
+        )  # aligned as cuDoubleComplex is
+        flags = _LEFT, not call.is_lower, _PLAIN, call.unit
+        for k in range(count):
+            a, x = (
+                address + 8 * k * region.strides[0]
+                for address, region in zip(addresses, regions, strict=True)
+            )
+            LIBRARY.call(name, self._handle, *flags, n, columns, one.ctypes.data, a, n, x, n)
+
+    def multiply(self, product: Product, addresses: Sequence[int], stream: int) -> None:
+        self._use(stream)
+        a, _, c = regions = product.inputs + product.outputs
         order, matrices = [], []
-        for region, address in zip((product.a, product.b, product.c), addresses, strict=True):
+        for region, address in zip(regions, addresses, strict=True):
             layout = leading(region)
             assert layout is not None
             order.append(layout[0])
             matrices.append((address, layout[1], region.strides[0]))
-        (count, m, n), k = product.c.shape, product.a.shape[2]
+        (count, m, n), k = c.shape, a.shape[2]
         # cuBLAS is column-major, so it sees a row-major c as its transpose, which is b' a'.
         first, second, m, n = (1, 0, n, m) if order[2] else (0, 1, m, n)
-        is_single = product.c.buffer.dtype.itemsize == 4
+        is_single = c.buffer.dtype.itemsize == 4
         real = ctypes.c_float if is_single else ctypes.c_double
-        _call(
+        LIBRARY.call(
             f"cublas{'S' if is_single else 'D'}gemmStridedBatched",
             self._handle,
             *(int(order[operand] != order[2]) for operand in (first, second)),

@@ -17,11 +17,12 @@ from typing import Any
 import numpy as np
 
 from fad.errors import OutOfMemoryError
-from fad.schedule.gpu.statements import Product
+from fad.schedule.gpu.statements import LibraryCall
 
 LEGACY_STREAM = 1  # its number in the driver, in DLPack and in __cuda_array_interface__
 
 Launcher = Callable[[int, int, Sequence[int]], None]  # takes blocks, threads and the kernel's arguments
+Caller = Callable[[Sequence[int]], None]  # takes the addresses of a library call's inputs and outputs
 Cache = Callable[[str, Callable[[], bytes]], bytes]  # gives what is stored under a key, or makes it
 
 
@@ -42,7 +43,6 @@ class Device(abc.ABC):
     """Every method needs `with device.active()` around it."""
 
     number: int
-    has_blas = False
     is_simulated = False
 
     def __init__(self, number: int) -> None:
@@ -113,8 +113,12 @@ class Device(abc.ABC):
     def load(self, module: str, names: Sequence[str], cache: Cache) -> dict[str, Launcher]:
         """Compiles NVVM IR. The code stays loaded for as long as any launcher lives."""
 
-    def multiply(self, product: Product, addresses: Sequence[int]) -> None:
-        raise TypeError(f"{self} has no cuBLAS")
+    def has_library(self, name: str) -> bool:
+        return False
+
+    def prepare(self, call: LibraryCall) -> Caller:
+        """What the call needs, such as a plan, lasts as long as the result."""
+        raise TypeError(f"{self} has no {call.library}")
 
     def record(self, work: Callable[[], None]) -> Callable[[], None] | None:
         """A function that replays the launches of `work`, none of which has run. None if that cannot be had."""

@@ -11,16 +11,31 @@ import hashlib
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from fad.backends.cuda import blas, toolkit
-from fad.backends.cuda.device import LEGACY_STREAM, Cache, Device, Launcher
+from fad.backends.cuda import blas, fft, solver, toolkit
+from fad.backends.cuda.device import LEGACY_STREAM, Cache, Caller, Device, Launcher
 from fad.errors import DeviceError, OutOfMemoryError
-from fad.schedule.gpu.statements import Product
+from fad.schedule.gpu.statements import (
+    CUBLAS,
+    CUFFT,
+    CUSOLVER,
+    Factorisation,
+    Fft,
+    LibraryCall,
+    Product,
+    Substitution,
+)
 
 _WITHOUT_A_GPU = "Use backend='cpu', or set NUMBA_ENABLE_CUDASIM=1 to try the CUDA back end without a GPU."
+LIBRARIES = {CUBLAS: blas.LIBRARY, CUFFT: fft.LIBRARY, CUSOLVER: solver.LIBRARY}
+_T = TypeVar("_T")
+
+
+def is_installed(library: str) -> bool:
+    return LIBRARIES[library].functions is not None
 
 
 @functools.cache
@@ -72,7 +87,7 @@ def current_number() -> int:
 class _Owned:
     """A handle of the driver's. A finaliser may run during a capture, so it only queues the release."""
 
-    def __init__(self, gpu: Gpu, handle: Any, release: str) -> None:
+    def __init__(self, gpu: Gpu, handle: Any, release: Callable[[Any], None]) -> None:
         self.handle = handle
         weakref.finalize(self, gpu._dropped.append, (release, handle))
 
@@ -92,17 +107,13 @@ class Gpu(Device):
         )
         self._context, self._process = _call("cuDevicePrimaryCtxRetain", device), os.getpid()
         self._stream = self._legacy = api.CUstream(LEGACY_STREAM)
-        self._dropped: list[tuple[str, Any]] = []
+        self._dropped: list[tuple[Callable[[Any], None], Any]] = []
         self._kept: collections.deque[tuple[Any, Any]] = collections.deque()  # until each one's event
-        self._blas: blas.Blas | None = None
+        self._plans: weakref.WeakValueDictionary[fft.Layout, _Owned] = weakref.WeakValueDictionary()
         with self.active():
             # The legacy stream cannot be captured, and other threads' use of it would break a blocking one's capture.
             self._capturing = _call("cuStreamCreate", api.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
             self._event = self._new_event()
-
-    @property
-    def has_blas(self) -> bool:  # type: ignore[override]
-        return blas.library() is not None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -121,7 +132,7 @@ class Gpu(Device):
             dropped = [self._dropped.pop(0) for _ in range(len(self._dropped))]
             _call("cuStreamSynchronize", self._legacy)  # a module's kernels may still be queued
             for release, handle in dropped:
-                _call(release, handle)
+                release(handle)
         while self._kept and _api().cuEventQuery(self._kept[0][0])[0] != _api().CUresult.CUDA_ERROR_NOT_READY:
             _call("cuEventDestroy", self._kept.popleft()[0])
 
@@ -151,8 +162,8 @@ class Gpu(Device):
         self._tidy()  # dropped modules and graphs, and other libraries' arrays
         super().empty_pool()
 
-    def _with_room(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        """Modules, cuBLAS and launches take memory of their own, which the pool may be holding."""
+    def _with_room(self, work: Callable[..., _T], *arguments: Any) -> _T:
+        """Modules, libraries and launches take memory of their own, which the pool may be holding."""
         try:
             return work(*arguments)
         except OutOfMemoryError:
@@ -180,7 +191,9 @@ class Gpu(Device):
         cc = self.capability
         key = f"sm {cc} {toolkit.version()} {hashlib.sha256(module.encode()).hexdigest()}"
         code = cache(key, lambda: toolkit.assemble(toolkit.to_ptx(module, cc), cc)[0])
-        loaded = _Owned(self, self._with_room(_call, "cuModuleLoadData", code), "cuModuleUnload")
+        loaded = _Owned(
+            self, self._with_room(_call, "cuModuleLoadData", code), functools.partial(_call, "cuModuleUnload")
+        )
         return {
             name: functools.partial(
                 self._launch,
@@ -199,10 +212,40 @@ class Gpu(Device):
             _call, "cuLaunchKernel", function, *sizes, self._stream, ctypes.addressof(pointers), 0
         )
 
-    def multiply(self, product: Product, addresses: Sequence[int]) -> None:
-        if self._blas is None:  # never during a capture, since all work runs plainly first
-            self._blas = self._with_room(blas.Blas, self.allocate(blas.WORKSPACE_BYTES))
-        self._blas.multiply(product, addresses, int(self._stream))
+    # ---- Libraries
+
+    def has_library(self, name: str) -> bool:
+        return is_installed(name)
+
+    @functools.cached_property
+    def _blas(self) -> blas.Blas:
+        return self._with_room(blas.Blas, self)
+
+    @functools.cached_property
+    def _solver(self) -> solver.Solver:
+        return self._with_room(solver.Solver, self)
+
+    def _plan(self, layout: fft.Layout) -> _Owned:
+        if (plan := self._plans.get(layout)) is None:
+            release = functools.partial(fft.LIBRARY.call, "cufftDestroy")
+            plan = self._plans[layout] = _Owned(self, self._with_room(fft.new_plan, layout), release)
+        return plan
+
+    def prepare(self, call: LibraryCall) -> Caller:
+        match call:
+            case Product():
+                multiply = self._blas.multiply
+                return lambda addresses: multiply(call, addresses, int(self._stream))
+            case Substitution():
+                substitute = self._blas.substitute
+                return lambda addresses: substitute(call, addresses, int(self._stream))
+            case Factorisation():
+                return functools.partial(self._solver.factorise, call)
+        assert isinstance(call, Fft)
+        plan = self._plan(fft.Layout.of(call))
+        return lambda addresses: fft.execute(plan.handle, call, addresses, int(self._stream))
+
+    # ---- Graphs
 
     def record(self, work: Callable[[], None]) -> Callable[[], None] | None:
         api = _api()
@@ -225,7 +268,7 @@ class Gpu(Device):
         _call("cuGraphDestroy", graph)
         if status:
             return None
-        owned = _Owned(self, executable, "cuGraphExecDestroy")
+        owned = _Owned(self, executable, functools.partial(_call, "cuGraphExecDestroy"))
         return lambda: _call("cuGraphLaunch", owned.handle, self._legacy)
 
     # ---- Streams

@@ -15,7 +15,7 @@ from fad.backends.failure import NO_MEMORY, Failure
 from fad.loops.exprs import Buffer
 from fad.loops.index import Axis, Index
 from fad.loops.statements import Block, If, Loop, Program, Region, Reserve, Statement, walk, with_blocks
-from fad.schedule.gpu.statements import Kernel, Polled, Product, Settle
+from fad.schedule.gpu.statements import Kernel, LibraryCall, Polled, Settle
 
 _GRAPH_LAUNCHES = range(2, 20_000)  # more take too long to instantiate
 _MOST_GRAPHS = 8  # for one run of launches
@@ -24,17 +24,17 @@ _MOST_UNPOLLED = 16  # steps
 
 @dataclass(frozen=True, eq=False)
 class _Graphed(Statement):
-    """Launches that are the same on every call, but for the addresses that cuBLAS is given."""
+    """Launches that are the same on every call, but for the addresses that libraries are given."""
 
     body: Block
     parts: Block  # the same, in smaller graphs that still serve when an input such as the batch moves
-    operands: tuple[Buffer, ...]  # of cuBLAS
+    operands: tuple[Buffer, ...]  # of libraries
     graphs: dict[tuple[int, ...], Callable[[], None] | None] = field(default_factory=dict)  # None: seen once
 
 
 def _launch_count(statement: Statement) -> int | None:
-    """None unless it is known in advance."""
-    if isinstance(statement, Kernel | Product):
+    """None unless it is known in advance, and a graph can hold them all."""
+    if isinstance(statement, Kernel) or (isinstance(statement, LibraryCall) and statement.may_be_captured):
         return 1
     if isinstance(statement, Loop) and statement.limit is None and statement.test is None:
         counts = [_launch_count(inner) for inner in statement.body]
@@ -43,11 +43,11 @@ def _launch_count(statement: Statement) -> int | None:
 
 
 def _operands(block: Block) -> set[Buffer]:
-    return {buffer for s in walk(block) if isinstance(s, Product) for buffer in s.touched}
+    return {buffer for s in walk(block) if isinstance(s, LibraryCall) for buffer in s.touched}
 
 
 def _with_graphs(block: Block, given: frozenset[Buffer], left_out: frozenset[Buffer] = frozenset()) -> Block:
-    """`given` are the arguments that the program only reads. No graph holds a product of those `left_out`."""
+    """`given` are the arguments that the program only reads. No graph holds a library call on those `left_out`."""
 
     def is_fixed(statement: Statement) -> bool:
         launches = _launch_count(statement)
@@ -82,6 +82,7 @@ class Executable:
         )
         self._launchers = {entry.kernel: launchers[entry.name] for entry in entries}
         self._fillers = [(launchers[name], slots) for name, slots in fillers.items()]
+        self._callers = {s: device.prepare(s) for s in walk(program.body) if isinstance(s, LibraryCall)}
         given = frozenset(program.arguments).difference(*(statement.written for statement in program.body))
         self._body = _with_graphs(program.body, given)
         # Calls follow each other on one stream, so they can all use the same frame.
@@ -145,8 +146,8 @@ class Executable:
                     self._launchers[statement](statement.block.extent, statement.thread.extent, words)
                 case _Graphed():
                     self._replay(statement)
-                case Product(a, b, c):
-                    self.device.multiply(statement, [self._start(region, steps) for region in (a, b, c)])
+                case LibraryCall(inputs, outputs):
+                    self._callers[statement]([self._start(region, steps) for region in inputs + outputs])
                 case Settle():
                     self._fetch()
                 case If(_, yes, no):

@@ -6,7 +6,17 @@ from fad.backends.cuda import codegen, toolkit
 from fad.loops.printer import Printer
 from fad.loops.statements import Program, Statement
 from fad.schedule.gpu.pipeline import launches
-from fad.schedule.gpu.statements import Atomic, Barrier, Grouped, Kernel, Product, Shuffle, Strided
+from fad.schedule.gpu.statements import (
+    Atomic,
+    Barrier,
+    Factorisation,
+    Grouped,
+    Kernel,
+    LibraryCall,
+    Product,
+    Shuffle,
+    Strided,
+)
 
 
 class GpuPrinter(Printer):
@@ -26,18 +36,19 @@ class GpuPrinter(Printer):
                 return "barrier"
             case Shuffle(buffer, combine):
                 return f"shuffle {combine} {self.buffer(buffer)}"
-            case Product(a, b, c, adds):
-                return (
-                    f"{self._region(c)} {'+=' if adds else '='} cublas({self._region(a)}, {self._region(b)})"
-                )
+            case LibraryCall(inputs, outputs):
+                results, operands = (", ".join(map(self._region, regions)) for regions in (outputs, inputs))
+                sign = "+=" if isinstance(statement, Product) and statement.adds else "="
+                routine = f".{statement.routine}" if isinstance(statement, Factorisation) else ""
+                return f"{results} {sign} {statement.library}{routine}({operands})"
         return super()._head(statement)
 
 
 def ptx(program: Program, cc: tuple[int, int]) -> list[str]:
-    entries = {entry.kernel: entry for entry in codegen.entries(program)}
+    entries: dict[Statement, codegen.Entry] = {entry.kernel: entry for entry in codegen.entries(program)}
     return [
-        toolkit.to_ptx(codegen.generate(program, entries[launch]), cc)
-        if isinstance(launch, Kernel)
-        else "// a matrix product on cuBLAS"
+        f"// a call of {launch.library}"
+        if isinstance(launch, LibraryCall)
+        else toolkit.to_ptx(codegen.generate(program, entries[launch]), cc)
         for launch in launches(program.body)
     ]

@@ -48,7 +48,7 @@ class Loaded:
 
     def __init__(self, job: Job, device: Device, cache: Cache) -> None:
         with device.active():
-            self.executable = Executable(device, gpu_program(job, device.has_blas), cache)
+            self.executable = Executable(device, gpu_program(job, device.has_library), cache)
             self.constants = [
                 DeviceArray._uploaded(device, constant.data) for constant in job.tape.data_constants()
             ]

@@ -1,19 +1,22 @@
-"""The Fourier transform as loop nests for a GPU: Stockham's passes, in which each thread sums one element."""
+"""The Fourier transform on a GPU: by cuFFT, or by Stockham's passes, in which each thread sums one element."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fad.errors import UnsupportedError
 from fad.loops.exprs import Buffer, Expr, apply, as_index, inside, literal, load, position
 from fad.loops.index import ZERO, Axis, Index
 from fad.loops.statements import Block, Call, Region, Statement, Store
 from fad.ops.fourier import Transform, Way
-from fad.schedule.gpu.nests import count, over
-from fad.schedule.gpu.routines import element, place
+from fad.schedule.gpu.nests import at_number, count, number, over
+from fad.schedule.gpu.routines import aligned, element, is_aligned, place
+from fad.schedule.gpu.statements import CUFFT, Fft, HasLibrary
 from fad.tape import FLOAT, INDEX
 
+LIBRARY_WORK = 20_000  # terms in all passes. Fewer share one block with the statements around them.
+_MOST_ELEMENTS = 2**31  # in a plan of cuFFT's
 _RADIX = 8
 LARGEST_PRIME = 4096  # a pass takes this many terms for each element
 
@@ -107,12 +110,73 @@ class _Passes:
         )
 
 
-def transform(op: Transform, call: Call, batch: Sequence[Axis]) -> Block:
-    radices = _radices(op.n)
+def _in_place(region: Region, batch: Sequence[Axis]) -> Region | None:
+    """All lines of a batch as one region, if cuFFT can take them where they lie."""
+    line, (lines, n, parts) = Axis.fresh(count(batch) * region.shape[0]), region.shape
+    start = region.start.substitute(at_number(batch, Index.of(line) // lines), as_index)
+    start += Index.of(line) % lines * region.strides[0]
+    step = start.stride(line) if line.extent > 1 else n * region.strides[1]
+    if step is None or start != Index.of(line) * step or not is_aligned(region.buffer):
+        return None
+    is_whole = all(
+        0 < stride < _MOST_ELEMENTS and stride % parts == 0 for stride in (step, region.strides[1])
+    )
+    is_paired = parts == 1 or region.strides[2] == 1
+    if not (is_whole and is_paired and region.buffer.size < _MOST_ELEMENTS):
+        return None
+    return Region(region.buffer, ZERO, (line.extent, n, parts), (step, region.strides[1], 1))
+
+
+def _on_cufft(op: Transform, call: Call, batch: Sequence[Axis]) -> Block:
+    (x,), (y,) = call.inputs, call.outputs
+    line = Axis.fresh(x.shape[0])
+
+    def dense(like: Region) -> Region:
+        _, n, parts = like.shape
+        buffer, _ = aligned([*batch, line], n * parts, like.buffer.dtype, call.source)
+        return Region(buffer, ZERO, (count([*batch, line]), n, parts), (n * parts, parts, 1))
+
+    def copied(target: Region, row: Index, value: Callable[[Index, Index], Expr]) -> Block:
+        k, parts = Axis.fresh(target.shape[1]), map(Index, range(target.shape[2]))
+        stores = (
+            Store(target.buffer, place(target, row, k, p), value(Index.of(k), p), source=call.source)
+            for p in parts
+        )
+        return over([*batch, line, k], tuple(stores))
+
+    def read(k: Index, part: Index) -> Expr:
+        """NumPy ignores the imaginary parts that a real result has no use for, and cuFFT needs zeros there."""
+        value = element(x, line, k, part)
+        if op.way is not Way.TO_REAL or part == ZERO:
+            return value
+        return apply("where", value.dtype, inside(k - 1, (op.n - 1) // 2), value, literal(0, value.dtype))
+
+    source, target = None if op.way is Way.TO_REAL else _in_place(x, batch), _in_place(y, batch)
+    before: Block = ()
+    after: Block = ()
+    if source is None:
+        source = dense(x)
+        before = copied(source, number([*batch, line]), read)
+    if target is None:
+        target = result = dense(y)
+        after = copied(y, Index.of(line), lambda k, part: element(result, number([*batch, line]), k, part))
+    inputs, outputs = ((), (source, target)) if op.way is Way.TO_REAL else ((source,), (target,))
+    return *before, Fft(inputs, outputs, call.source, op), *after
+
+
+def transform(op: Transform, call: Call, batch: Sequence[Axis], has_library: HasLibrary) -> Block:
+    radices, elements = _radices(op.n), count(batch) * call.inputs[0].shape[0] * op.n
+    if (
+        op.n > 1
+        and elements * sum(radices) > LIBRARY_WORK
+        and 2 * elements < _MOST_ELEMENTS
+        and has_library(CUFFT)
+    ):
+        return _on_cufft(op, call, batch)
     if max(radices, default=1) > LARGEST_PRIME:
         raise UnsupportedError(
-            f"the CUDA back end has no Fourier transform of length {op.n}, which has a prime factor above {LARGEST_PRIME}.",
-            "Pad it to scipy.fft.next_fast_len, or run this part on the CPU.",
+            f"on a GPU, a Fourier transform of length {op.n} needs cuFFT: it has a prime factor above {LARGEST_PRIME}.",
+            "Install it with pip install '.[cufft]' in fad's folder, or pad to scipy.fft.next_fast_len.",
             call.source,
         )
     passes = _Passes(op, call, batch)

@@ -33,12 +33,22 @@ from fad.ops.fourier import Transform
 from fad.ops.pooling import Pool
 from fad.ops.sort import Argsort, Extremes
 from fad.schedule import memory, vectors
-from fad.schedule.gpu import fourier, lanes, products, routines, serial, sliding
+from fad.schedule.gpu import fourier, lanes, linalg, products, routines, serial, sliding
 from fad.schedule.gpu.kernels import kernels_for
 from fad.schedule.gpu.loads import with_early_loads
 from fad.schedule.gpu.nests import Nest, count, width
 from fad.schedule.gpu.special import check_special_functions
-from fad.schedule.gpu.statements import BLOCK, WARP, Kernel, Polled, Product, Settle
+from fad.schedule.gpu.statements import (
+    BLOCK,
+    CUBLAS,
+    WARP,
+    Factorisation,
+    HasLibrary,
+    Kernel,
+    LibraryCall,
+    Polled,
+    Settle,
+)
 from fad.schedule.gpu.teams import Team
 from fad.schedule.job import Job
 from fad.schedule.pipeline import fused_program
@@ -50,14 +60,16 @@ _MOST_STATEMENTS = 400  # in a kernel of small statements, which bounds its comp
 _ON_CHIP_BYTES = 1024
 
 
-def gpu_program(job: Job, has_blas: bool = True) -> Program:
+def gpu_program(job: Job, has_library: HasLibrary) -> Program:
     """Its last argument is the mailbox, through which the host reads sizes and tests."""
     check_special_functions(job.tape)
-    return dataclasses.replace(scheduled(fused_program(job), has_blas, len(job.tape.inputs)), room=job.room)
+    return dataclasses.replace(
+        scheduled(fused_program(job), has_library, len(job.tape.inputs)), room=job.room
+    )
 
 
-def scheduled(program: Program, has_blas: bool = False, inputs: int = 0) -> Program:
-    body = _without_calls(serial.reordered(program.body), has_blas)
+def scheduled(program: Program, has_library: HasLibrary = lambda _: False, inputs: int = 0) -> Program:
+    body = _without_calls(serial.reordered(program.body), has_library)
     body = _unrolled(lanes.with_lanes_outside(body))
     mailbox = Buffer(1, INDEX, "mailbox", role=Role.ARGUMENT)
     body = _with_settling(_on_chip(_Host(mailbox).block(body, (), None)), program.arguments[:inputs])
@@ -66,7 +78,7 @@ def scheduled(program: Program, has_blas: bool = False, inputs: int = 0) -> Prog
     return memory.placed(Program((*program.arguments, mailbox), body), own)
 
 
-def _gpu_form(call: Call, batch: Sequence[Axis], has_blas: bool) -> Block:
+def _gpu_form(call: Call, batch: Sequence[Axis], has_library: HasLibrary) -> Block:
     total = call.work * count(batch)
     match routine := call.routine:
         case Convolution():
@@ -74,7 +86,7 @@ def _gpu_form(call: Call, batch: Sequence[Axis], has_blas: bool) -> Block:
         case Pool():
             return sliding.pooling(routine, call)
         case Transform():
-            return fourier.transform(routine, call, batch)
+            return fourier.transform(routine, call, batch, has_library)
         case Argsort():
             return routines.argsort(call, batch)
         case Extremes():
@@ -82,8 +94,14 @@ def _gpu_form(call: Call, batch: Sequence[Axis], has_blas: bool) -> Block:
         case Matmul() if total <= ONE_BLOCK_WORK or max(call.outputs[0].shape) <= 2 * SHORT:
             return routines.product_nests(routine, call, batch)
         case Matmul():
-            product = has_blas and total >= LIBRARY_WORK and products.library_product(routine, call, batch)
+            product = (
+                total >= LIBRARY_WORK
+                and has_library(CUBLAS)
+                and products.library_product(routine, call, batch)
+            )
             return (product,) if product else products.tiled(products.contraction_of(routine, call, batch))
+    if form := linalg.gpu_form(call, batch, has_library):
+        return form
     raise UnsupportedError(
         f"this needs the routine {routine.label}, which the CUDA back end does not have.",
         "Run this part on the CPU, with arrays from fad.to_host.",
@@ -91,9 +109,9 @@ def _gpu_form(call: Call, batch: Sequence[Axis], has_blas: bool) -> Block:
     )
 
 
-def _without_calls(block: Block, has_blas: bool) -> Block:
+def _without_calls(block: Block, has_library: HasLibrary) -> Block:
     return map_leaves(
-        block, lambda s, _: _gpu_form(*found, has_blas) if (found := routines.batched_call(s)) else [s]
+        block, lambda s, _: _gpu_form(*found, has_library) if (found := routines.batched_call(s)) else [s]
     )
 
 
@@ -103,7 +121,7 @@ def _unrolled(block: Block) -> Block:
 
 def _is_small(statement: Statement) -> bool:
     """Whether a single block should run it, however many steps it takes."""
-    if isinstance(statement, Kernel | Product | Reserve):
+    if isinstance(statement, Kernel | LibraryCall | Reserve):
         return False
     if statement.is_control:
         return all(_is_small(inner) for block in statement.blocks for inner in block)
@@ -208,8 +226,8 @@ class _Host:
 
 
 def launches(block: Block) -> list[Statement]:
-    """The kernels and the calls of cuBLAS, wherever they stand in the host's control flow."""
-    return [statement for statement in walk(block) if isinstance(statement, Kernel | Product)]
+    """The kernels and the calls of libraries, wherever they stand in the host's control flow."""
+    return [statement for statement in walk(block) if isinstance(statement, Kernel | LibraryCall)]
 
 
 def _on_chip(body: Block) -> Block:
@@ -237,7 +255,13 @@ def _on_chip(body: Block) -> Block:
 
 
 def _with_settling(body: Block, inputs: Sequence[Buffer]) -> Block:
-    """Kernels do nothing after a failed check, but cuBLAS must be kept from writing to the caller's memory."""
+    """Kernels do nothing after a failed check, but libraries would go on.
+
+    They must not write to the caller's memory then, and a factorisation may never end on memory that no kernel wrote.
+    """
+
+    def must_wait(call: LibraryCall) -> bool:
+        return isinstance(call, Factorisation) or not call.written.isdisjoint(inputs)
 
     def inserted(block: Block, in_doubt: bool) -> tuple[Block, bool]:
         result: list[Statement] = []
@@ -248,7 +272,7 @@ def _with_settling(body: Block, inputs: Sequence[Buffer]) -> Block:
                 on_entry = in_doubt or (isinstance(statement, Loop) and statement.may_fail)
                 blocks, doubts = zip(*(inserted(inner, on_entry) for inner in statement.blocks), strict=True)
                 statement, in_doubt = with_blocks(statement, blocks), in_doubt or any(doubts)
-            elif isinstance(statement, Product) and in_doubt and statement.c.buffer in inputs:
+            elif isinstance(statement, LibraryCall) and in_doubt and must_wait(statement):
                 result.append(Settle())
                 in_doubt = False
             elif isinstance(statement, Kernel):

@@ -43,7 +43,7 @@ def library_product(product: Matmul, call: Call, batch: Sequence[Axis]) -> Produ
         if max(*region.shape, *region.strides[1:]) >= 2**31:
             return None
         regions.append(region)
-    return Product(regions[0], regions[1], regions[2], product.adds, call.source)
+    return Product(tuple(regions[:2]), (regions[2],), call.source, product.adds)
 
 
 @dataclass(frozen=True)

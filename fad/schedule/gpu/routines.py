@@ -5,12 +5,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from fad.loops.exprs import Buffer, Expr, all_of, apply, as_index, inside, literal, load, position
+import numpy as np
+
+from fad.errors import Source
+from fad.loops.exprs import Buffer, Expr, Role, all_of, apply, as_index, inside, literal, load, position
 from fad.loops.index import ZERO, Axis, Index, ravel
 from fad.loops.statements import Block, Call, Loop, Order, Region, Statement, Store
 from fad.ops.contract import Matmul
 from fad.ops.sort import Extremes
-from fad.schedule.gpu.nests import for_every_point, over
+from fad.schedule.gpu.nests import count, for_every_point, number, over
+from fad.schedule.sizes import LINE_BYTES
 from fad.tape import BOOL, INDEX
 
 _RUN = 32  # elements that are sorted by comparing all pairs, before runs are merged
@@ -22,6 +26,21 @@ def place(region: Region, *at: Index | Axis) -> Index:
 
 def element(region: Region, *at: Index | Axis, trusted: bool = True) -> Expr:
     return load(region.buffer, place(region, *at), trusted)
+
+
+def is_aligned(buffer: Buffer) -> bool:
+    """Whether it starts where NVIDIA's libraries can take complex numbers. Small buffers are packed more tightly."""
+    return buffer.role is Role.SCRATCH and buffer.nbytes > LINE_BYTES
+
+
+def aligned(
+    points: Sequence[Axis], size: int, dtype: np.dtype, source: Source | None
+) -> tuple[Buffer, Index]:
+    """Such a buffer with `size` elements for each point, and where those of a point start."""
+    least = LINE_BYTES // dtype.itemsize + 1
+    return Buffer(max(count(points) * size, least), dtype, "laid out for a library", source), number(
+        points
+    ) * size
 
 
 def batched_call(statement: Statement) -> tuple[Call, list[Axis]] | None:

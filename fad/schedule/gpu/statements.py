@@ -2,21 +2,25 @@
 
 A kernel's body is what one thread does. Threads work in teams: a thread alone, a part of a warp or
 a whole block. The host runs what stands around the kernels: `Loop`, `If` and `Reserve`, whose
-values it reads from the one-word mailbox, and `Product` and `Settle`.
+values it reads from the one-word mailbox, and `LibraryCall` and `Settle`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from fad.errors import Source
 from fad.loops.exprs import Buffer, Expr
 from fad.loops.index import ZERO, Axis, Index
 from fad.loops.statements import Access, Block, Loop, Region, Statement, Store
+from fad.ops.fourier import Transform
 
 WARP = 32
 BLOCK = 256  # threads
+CUBLAS, CUFFT, CUSOLVER = "cublas", "cufft", "cusolver"  # which are also the names of their extras
+HasLibrary = Callable[[str], bool]  # asked only where a library is wanted, since the answer loads it
 
 
 def shared_size(buffer: Buffer, team: int, threads: int) -> int:
@@ -89,17 +93,53 @@ class Shuffle(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Product(Statement):
-    """c = a @ b or c += a @ b on cuBLAS. Each region has a batch axis and then a matrix."""
+class LibraryCall(Statement):
+    """The host calls one of NVIDIA's libraries. The first axis of each region is the batch."""
 
-    a: Region
-    b: Region
-    c: Region
-    adds: bool
+    inputs: tuple[Region, ...]
+    outputs: tuple[Region, ...]  # it may read these too
     source: Source | None
+    library: ClassVar[str]
+    may_be_captured: ClassVar[bool] = True  # into a graph
 
     def own_accesses(self) -> Iterable[Access]:
-        return [Access(region.buffer, None, region is self.c) for region in (self.a, self.b, self.c)]
+        reads = [Access(region.buffer, None, False) for region in self.inputs]
+        return reads + [Access(region.buffer, None, True) for region in self.outputs]
+
+
+@dataclass(frozen=True, eq=False)
+class Product(LibraryCall):
+    """c = a @ b or c += a @ b."""
+
+    adds: bool
+    library = CUBLAS
+
+
+@dataclass(frozen=True, eq=False)
+class Substitution(LibraryCall):
+    """Solves a triangular system in place. The regions are laid out as those of a `Factorisation`."""
+
+    is_lower: bool
+    unit: bool
+    library, may_be_captured = CUBLAS, False
+
+
+@dataclass(frozen=True, eq=False)
+class Factorisation(LibraryCall):
+    """Each output is a dense stack of column-major matrices, whose last axis holds the parts of a number."""
+
+    routine: str  # its name for real matrices, without the letter for the type
+    names: tuple[str, ...]  # the parameter that each output is passed as
+    job: str  # LAPACK's letter for the vectors that are wanted
+    library, may_be_captured = CUSOLVER, False
+
+
+@dataclass(frozen=True, eq=False)
+class Fft(LibraryCall):
+    """Each region has the lines, their elements and their parts. A transform to real numbers overwrites its input."""
+
+    transform: Transform
+    library = CUFFT
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,8 +12,10 @@ import pytest
 import fad
 from fad.backends.cpython import capsule_address
 from fad.backends.cuda import blas, dlpack, toolkit
-from fad.backends.cuda.driver import _api
+from fad.backends.cuda.driver import LIBRARIES, _api
 from fad.schedule.gpu import pipeline
+from tests.backends.cuda import test_solver_and_fft
+from tests.support import cuda_fake_libraries  # noqa: F401  (it registers its functions)
 from tests.support.cuda import assert_same, normal
 from tests.support.cuda_fake_driver import (
     CAPTURE_INVALIDATED,
@@ -33,7 +35,8 @@ def installed(tmp_path_factory):
 def driver(installed, monkeypatch):
     monkeypatch.setattr(toolkit, "to_ptx", lambda module, cc: module)
     monkeypatch.setattr(toolkit, "assemble", lambda module, cc: (module.encode(), ""))
-    monkeypatch.setattr(blas, "library", installed.cublas)
+    for library in LIBRARIES.values():
+        monkeypatch.setitem(vars(library), "functions", installed.functions(library))
     monkeypatch.setattr(pipeline, "LIBRARY_WORK", 0)
     installed.reset()
     yield installed
@@ -132,7 +135,7 @@ def test_products_in_a_host_loop_and_without_cublas(driver, whole_grid, monkeypa
     args = normal(17, 17) / 4, normal(5, 23, 17)
     assert_same(fad.to_host(function(*fad.to_device(args))), function(*args))
     assert driver.calls["cublasDgemmStridedBatched"] == 10
-    monkeypatch.setattr(blas, "library", lambda: None)
+    monkeypatch.setattr(blas.LIBRARY, "functions", None)
     assert_same(fad.jit(np.matmul, backend="cuda")(args[1][0], args[0]), args[1][0] @ args[0])
 
 
@@ -187,6 +190,34 @@ def test_dropped_programs_are_unloaded(driver):
     gc.collect()
     fad.to_host(x)
     assert driver.calls["cuModuleUnload"]
+
+
+class TestSolverAndFft(test_solver_and_fft.Checks):
+    def test_cusolver_is_not_captured_and_cufft_is(self, driver, whole_grid):
+        function = fad.jit(lambda a: np.linalg.eigvalsh(np.fft.fft(np.fft.fft(a * 2) + 1)) * 3)
+        a = normal(40, 40) + 1j
+        on_device = fad.to_device(a)
+        for _ in range(2):
+            function(on_device)
+        assert driver.calls["cufftPlanMany"] == 1
+        driver.reset()
+        result = function(on_device)
+        assert driver.calls["cusolverDnZheevd"] == 1 and not driver.calls["cufftExecZ2Z"]
+        assert not driver.calls["cuMemAlloc"] and max(driver.copied) <= 24
+        assert_same(result, function.__wrapped__(a))
+        del function
+        gc.collect()
+        fad.to_host(on_device)
+        assert driver.calls["cufftDestroy"]
+
+    @pytest.mark.parametrize("name", ["eigvalsh", "svdvals"])
+    def test_values_that_did_not_converge_are_not_returned(self, driver, name):
+        """The failed check has the call traced again, and then interpreted."""
+        driver.refused["convergence"], a = None, normal(6, 6)
+        assert_same(
+            fad.jit(lambda a: getattr(np.linalg, name)(a), backend="cuda")(a), getattr(np.linalg, name)(a)
+        )
+        assert any(name.startswith("cusolverDnD") for name in driver.calls)
 
 
 # ---- Other libraries

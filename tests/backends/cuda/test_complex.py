@@ -49,7 +49,7 @@ def test_a_gradient_by_arrays_on_the_device(plain_device):
 
 
 def test_a_huge_prime_length_is_refused():
-    with pytest.raises(fad.UnsupportedError, match="prime factor"):
+    with pytest.raises(fad.UnsupportedError, match=r"prime factor[\s\S]*\[cufft\]"):
         program_of(np.fft.fft, np.zeros(4099, complex))
 
 

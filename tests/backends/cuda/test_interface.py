@@ -216,13 +216,6 @@ def test_threads_share_a_function(device):
     assert found == {c: [99 * c] * 9 for c in range(4)}
 
 
-def test_lapack_is_refused_by_name_and_tiny_systems_work(device):
-    solve = fad.jit(np.linalg.solve, backend="cuda")
-    assert_same(solve(normal(3, 3), normal(3)), np.linalg.solve(normal(3, 3), normal(3)), 100)
-    with pytest.raises(fad.UnsupportedError, match="the routine getrf"):
-        solve(normal(30, 30), normal(30))
-
-
 def test_running_out_of_memory(device):
     with pytest.raises(fad.OutOfMemoryError, match="cuda:0 has no room"):
         fad.jit(lambda x: np.broadcast_to(x, (2**45, 8)) + 1)(fad.to_device(np.ones(8)))
@@ -246,7 +239,7 @@ def test_the_cifar10_example_trains_alike_on_a_device(device, tmp_path, capsys):
 
 @needs_extra
 def test_explain_gives_ptx_without_a_gpu(monkeypatch):
-    monkeypatch.setattr(blas, "library", object)
+    monkeypatch.setattr(blas.LIBRARY, "functions", object())
     function = fad.grad(lambda w, x: np.sum(np.tanh(x @ w) ** 2))
     report = fad.explain(
         function, np.ones((300, 300), np.float32), np.ones((999, 300), np.float32), backend="cuda"

@@ -135,7 +135,7 @@ def test_a_tensor_that_requires_a_gradient_is_detached(torch):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_cublas_takes_every_layout_in_and_out_of_a_graph(whole_grid, monkeypatch, dtype):
-    if blas.library() is None:
+    if blas.LIBRARY.functions is None:
         pytest.skip("needs the `cublas` extra")
     monkeypatch.setattr(pipeline, "LIBRARY_WORK", 0)
 
@@ -154,7 +154,7 @@ def test_cublas_takes_every_layout_in_and_out_of_a_graph(whole_grid, monkeypatch
 
 
 def test_products_agree_without_cublas(monkeypatch):
-    monkeypatch.setattr(blas, "library", lambda: None)
+    monkeypatch.setattr(blas.LIBRARY, "functions", None)
     function = fad.value_and_grad(lambda a, b: np.sum(np.sin(a @ b / 99)), (0, 1))
     assert_agrees(function, normal(701, 1001), normal(1001, 333))
 

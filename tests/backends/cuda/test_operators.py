@@ -24,7 +24,9 @@ from tests.support.operators.table import ROWS
 
 CAPABILITIES = (8, 0), (9, 0)
 GROUP = 12  # rows in one program
-ON_THE_GPU = {"fft", "matmul", "argsort", "convolution", "pooling"}
+ON_THE_GPU = {"fft", "matmul", "argsort", "convolution", "pooling", "laswp"} | {
+    prefix + name for name in ("getrf", "potrf", "trsm") for prefix in ("", "z")
+}
 
 
 def value_and_slopes(row):
@@ -35,8 +37,8 @@ def value_and_slopes(row):
     return function
 
 
-def needs_the_cpu(row, dtype):
-    """Whether it calls LAPACK, or a special function that only SciPy has."""
+def needs_more(row, dtype):
+    """Whether it calls cuSOLVER, or a special function that only SciPy has."""
     job = fad.jit(value_and_slopes(row)).trace(tuple(row.arguments(dtype)), {}).job
     try:
         check_special_functions(job.tape)
@@ -50,7 +52,7 @@ def needs_the_cpu(row, dtype):
 @functools.lru_cache(maxsize=1)
 def group(number, dtype):
     """The rows of one group, as one function and its arguments. Groups take rows from all over the table."""
-    rows = [row for row in ROWS[number :: -(-len(ROWS) // GROUP)] if not needs_the_cpu(row, dtype)]
+    rows = [row for row in ROWS[number :: -(-len(ROWS) // GROUP)] if not needs_more(row, dtype)]
     functions = [value_and_slopes(row) for row in rows]
     together = lambda arguments: [f(*args) for f, args in zip(functions, arguments, strict=True)]
     return rows, together, [row.arguments(dtype) for row in rows]
