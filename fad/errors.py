@@ -192,6 +192,13 @@ class UnsupportedError(FadError, TypeError):
         super().__init__(what, advice, source)
         logged_refusals().append(self)
 
+    def __init_subclass__(cls, is_public: bool = False) -> None:
+        """A private kind of refusal goes by the name that users can catch it by."""
+        super().__init_subclass__()
+        if not is_public:
+            cls.__name__ = cls.__qualname__ = "UnsupportedError"
+            cls.__reduce__ = lambda self: (UnsupportedError, (self.what, self.advice, self.source))  # type: ignore[method-assign]
+
 
 class UnsupportedAttributeError(UnsupportedError, AttributeError):
     """An ndarray has this attribute, but a traced array does not."""
@@ -210,7 +217,7 @@ class RollingError(UnsupportedError):
         super().__init__(what, advice, source)
 
 
-class EscapedTracerError(UnsupportedError, RuntimeError):
+class EscapedTracerError(UnsupportedError, RuntimeError, is_public=True):
     """A traced value was used after its trace had ended."""
 
 

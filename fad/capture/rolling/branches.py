@@ -156,7 +156,7 @@ class _Fork:
         blocks = sorted({*ends[0].flags, *ends[1].flags}, key=lambda block: block.order)
         leaves: list[list[Leaf]] = []
         outputs: list[list[Maybe]] = []
-        shared: list[Any] = []
+        originals: list[list[Any] | None] = []
         outdated = {}
         for trial, own, end in zip(trials, live, ends, strict=True):
             objects: list[Any] = []
@@ -173,7 +173,7 @@ class _Fork:
                     [*(leaf.atom for leaf in leaves[-1]), *(padded(cell.value) for cell in cells), *flags]
                 )
                 outdated.update({cell: cell.outdated_by for cell in cells if cell.outdated_by})
-            shared += [x for x in objects if trial.is_old(x)]
+            originals.append(trial.originals(objects))
 
         results = iter(self._chosen(outputs))
         made: list[Any] = []
@@ -187,7 +187,10 @@ class _Fork:
             self._pair(trial, made, [leaf.cell for leaf in own_leaves])
         for place in dict.fromkeys(places):
             place.put(values.pop(place))
-        forms.keep_unchanged(watcher, shared and shared + objects, self.source)
+        if originals != [None, None]:
+            forms.keep_unchanged(
+                watcher, [x for own in (*originals, objects) for x in own or ()], self.source
+            )
         self._account()
         variables = dict.fromkeys(self.frame.plan.variables, MISSING)
         return Paths(possible(dict(zip(blocks, results, strict=True))), variables | values)

@@ -142,6 +142,8 @@ def _fingerprint(value: Any) -> Any:
         return getattr(value, "position", None)
     if kind is itertools.count:
         return repr(value)
+    if kind in (np.flatiter, np.broadcast, np.nditer):
+        return value.index if kind is not np.nditer else value.finished or value.iterindex + 2
     frame = getattr(value, "gi_frame", None)
     held = [x if type(x) in NUMBERS else id(x) for x in gc.get_referents(value)]
     return operator.length_hint(value), frame and frame.f_lasti, held
@@ -176,7 +178,7 @@ class Snapshot:
     def _visit(self, value: Any) -> Any:
         kind, watcher = type(value), self.watcher
         if issubclass(kind, tuple):
-            return value
+            return (*value, vars(value)) if kind.__dictoffset__ else value
         if kind is Choice:
             return value.options
         if kind is types.FunctionType:
@@ -193,11 +195,8 @@ class Snapshot:
         if issubclass(kind, (types.CellType, dict, set, Holder, *_SEQUENCES)) or is_record(watcher, value):
             found = contents_of(value)
             self.holders[id(value)] = value, found
-            fields = (
-                self._note_fields(value)
-                if issubclass(kind, (dict, *_SEQUENCES)) and kinds.has_dict(kind)
-                else []
-            )
+            is_subclass = issubclass(kind, (dict, set, *_SEQUENCES)) and kind not in kinds.CONTAINERS
+            fields = self._note_fields(value) if is_subclass else []
             return [*(found.values() if isinstance(found, dict) else found), *fields]
         if issubclass(kind, Spendable):
             self.standings.append(Standing.of(value))
@@ -218,7 +217,8 @@ class Snapshot:
             )
             self._alive.append(held)  # so that their ids stay theirs
             is_wanted = lambda x: type(x) in (tuple, types.MethodType) or hasattr(type(x), "__next__")
-            return held if kind is np.ndarray else list(filter(is_wanted, held))
+            has_variables = kind is types.GeneratorType and value.gi_suspended
+            return held if kind is np.ndarray or has_variables else list(filter(is_wanted, held))
         elif self._has_fields(value):
             return self._note_fields(value)
         elif origins.of(kind) is origins.Origin.FAD:  # a transformed function, or a pullback
@@ -237,8 +237,10 @@ class Snapshot:
         return id(value) in self.watcher.owned and kinds.has_dict(kind) and not kinds.is_inert(value)
 
     def _note_fields(self, value: Any) -> list[Any]:
+        """The `__dict__` of an object of the user's is a container like any other."""
         self._fields.append((value, fields := fields_of(value)))
-        return list(fields.values())
+        is_users = origins.of(type(value)) is origins.Origin.USER
+        return [*fields.values(), kinds.dict_of(value)] if is_users else list(fields.values())
 
     def changes(self) -> list[tuple[Any, Contents, Contents]]:
         """Each holder that has changed, with what it held and what it holds."""

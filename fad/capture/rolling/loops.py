@@ -263,7 +263,7 @@ class Roll:
             first = [
                 x for s in slots for x in forms.leaves_of(watcher, step.forms[s], self._first(s), old_objects)
             ]
-        shared = [x for x in end_objects if trial.is_old(x)] + ([] if is_sure else old_objects)
+        originals = trial.originals(end_objects)
         if not draws.are_ready(watcher, trial.scope, is_sure and not self.lists.are_guessed):
             return None
         self.lists.check(trial.scope, is_sure)
@@ -304,7 +304,8 @@ class Roll:
         aliases.pair_results(not is_sure)
         for place in [slot for slot in slots if isinstance(slot, Place)]:
             place.put(values.pop(place))
-        forms.keep_unchanged(watcher, shared and shared + objects, self.source)
+        if originals is not None or (old_objects and not is_sure):
+            forms.keep_unchanged(watcher, [*(originals or ()), *old_objects, *objects], self.source)
         self.paths.values.update(values)
         self.lists.finish(trial.scope, is_sure, self.frame.arguments)
         self._account(trial)

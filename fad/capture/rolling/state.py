@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fad.errors import RollingError, Source, UnsupportedError
 from fad.tape import Atom, Builder
@@ -38,8 +38,8 @@ class Mismatch(UnsupportedError):
 class Early(UnsupportedError):
     """A list or a deque may be a window that is still filling. `steps` says for how long, if that is known."""
 
-    def __init__(self, what: str, steps: int = 0) -> None:
-        super().__init__(what)
+    def __init__(self, what: str, advice: str = "", source: Source | None = None, *, steps: int = 0) -> None:
+        super().__init__(what, advice, source)
         self.steps = steps
 
 
@@ -122,6 +122,14 @@ class Verdict:
         )
 
 
+class Copies(NamedTuple):
+    """Objects that stand for one another on some paths, so that none of them may change."""
+
+    objects: Sequence[Any]
+    are_unchanged: Callable[[], bool]
+    source: Source | None
+
+
 class Rolling:
     def __init__(self, policy: Policy) -> None:
         self.policy, self.forbidden = policy, dict(policy.unrolled)
@@ -137,7 +145,7 @@ class Rolling:
         self.log: list[Any] = []  # stands for the numbers that rolled loops print
         self.events: list[Any] = []
         self.texts: list[tuple[Callable[..., str], list[Any]]] = []
-        self.copies: list[tuple[Callable[[], bool], Source | None]] = []  # tests that objects stay unchanged
+        self.copies: list[Copies] = []
         self.mixed: set[Atom] = set()  # numbers that are Python's on some paths, and NumPy's on others
         self.has_promoted = False  # some number is an int on one path, and a float on another
         self.frame: Any = None  # the one whose block is running
@@ -199,8 +207,8 @@ class Rolling:
             raise error
 
     def check_copies(self) -> None:
-        for is_unchanged, source in self.copies:
-            if not is_unchanged():
+        for _, are_unchanged, source in self.copies:
+            if not are_unchanged():
                 what = (
                     "an object is changed while another name may stand for it, depending on the path taken."
                 )

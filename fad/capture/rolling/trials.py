@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fad.capture.rolling.effects.managers import unwind
 from fad.capture.rolling.heap import Contents, Place, Snapshot, refill
-from fad.capture.rolling.state import Early, Mismatch, Outgrown, Scope
+from fad.capture.rolling.state import Copies, Early, Mismatch, Outgrown, Scope
 from fad.capture.rolling.values import forms
 from fad.capture.state.kinds import MISSING, describe
 from fad.errors import RollingError, Source, UnsupportedError, logging_refusals
@@ -26,7 +26,7 @@ class Trial:
         self.watcher, self.rolling = snapshot.watcher, snapshot.watcher.rolling
         self.changes: list[tuple[Any, Contents, Contents]] = []
         self.verdicts: list[Any] = []
-        self.copies: list[Any] = []
+        self.copies: list[Copies] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -59,7 +59,7 @@ class Trial:
 
     def _undo_the_rest(self) -> None:
         snapshot = self.snapshot
-        if snapshot.fragile and (lost := snapshot.lost()) is not None:
+        if (lost := snapshot.lost()) is not None:
             self.rolling.fatal = RollingError(f"it advances or changes {describe(lost)}.", self.source)
             raise self.rolling.fatal
         self.rolling.fatal = None  # if there was such an object, it was made since
@@ -94,6 +94,14 @@ class Trial:
             return value.cell.scope is not self.scope and (not value.steps or id(value) in self.snapshot.seen)
         return id(value) in self.snapshot.seen
 
+    def originals(self, objects: Sequence[Any]) -> list[Any] | None:
+        """The older objects that these may stand for as they leave it. None if each is new and has no copy."""
+        watched = {id(x): x for copies in self.copies for x in copies.objects}
+        leaving = [x for x in objects if self.is_old(x) or id(x) in watched]
+        if all(map(self.is_old, leaving)):
+            return leaving or None
+        return list(filter(self.is_old, (*leaving, *watched.values())))
+
     def is_outer(self, cell: Cell) -> bool:
         return cell.scope is not self.scope and cell.scope.is_open and cell.scope.depth < self.scope.depth
 
@@ -122,7 +130,7 @@ class Trial:
                     form = forms.generalised(self.watcher, holder[-1])
                 raise Outgrown(holder, form, len(new) - len(old))
             elif type(holder) is collections.deque and len(old) < len(new):
-                raise Early("it lengthens a deque.", (holder.maxlen or len(old)) - len(old))
+                raise Early("it lengthens a deque.", steps=(holder.maxlen or len(old)) - len(old))
             else:
                 raise Mismatch(f"it adds items to a {type(holder).__name__}, or takes some away.")
         return found

@@ -58,6 +58,8 @@ _ITERATING = {
     itertools.product,
     itertools.chain,
 }
+_HIDING_POSITION = {itertools.cycle, itertools.islice, itertools.tee}
+_WALKS = {itertools.pairwise: pairings.paired, itertools.cycle: pairings.cycled}
 _CONSUMING = {list, tuple, sorted}
 _FUNCTION_FIRST = {
     *(
@@ -98,7 +100,7 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return grid
     elif is_among(function, pairings.COMBINING) and len(args) == 2 and not kwargs:
         return pairings.combined(watcher, function, _items(watcher, args[0]), args[1])
-    elif function is itertools.pairwise and len(args) == 1 and (walk := pairings.paired(watcher, args[0])):
+    elif is_among(function, _WALKS) and len(args) == 1 and (walk := _WALKS[function](watcher, args[0])):
         return walk
     if function is iter and len(args) == 2:
         args = (watcher.callee(args[0]), args[1])
@@ -133,6 +135,8 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(error, FadError) or "Tracer" not in str(error):
             raise
         raise UnsupportedError(f"{name} cannot take a traced value.", REWRITE) from None
+    if is_among(function, _HIDING_POSITION):
+        return tuple(map(pairings.Counted, result)) if type(result) is tuple else pairings.Counted(result)
     is_new = isinstance(function, type) or name in ("__new__", "deepcopy", "copy")
     is_new = is_new and not isinstance(result, enum.Enum)  # an Enum's call only finds a member
     return watcher.own(result) if is_new and type(result) not in SIMPLE else result

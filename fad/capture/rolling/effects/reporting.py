@@ -11,7 +11,7 @@ import numpy as np
 
 from fad import ops
 from fad.capture.rolling.lists.stacked import Stacked
-from fad.capture.rolling.state import Outgrown, is_rolled_throughout, scope
+from fad.capture.rolling.state import Copies, Outgrown, is_rolled_throughout, scope
 from fad.capture.rolling.values import texts
 from fad.capture.rolling.values.forms import Number
 from fad.capture.state import kinds
@@ -150,7 +150,7 @@ def finish(watcher: Watcher, log: Stacked) -> None:
         holder.logged_at, watcher.names[id(holder)] = log.source, holder.name
         watcher.deferred += [(append, (holder, item), {}) for item in earlier]
     noted = wrap(log.columns[0].read(())), wrap(log.length.read(()), Kind.NUMBER)
-    rolling.copies.append((lambda: not log.token.outdated_by, log.source))
+    rolling.copies.append(Copies((), lambda: not log.token.outdated_by, log.source))
     watcher.effects += 1
     watcher.deferred.append(
         (functools.partial(_replay, tuple(rolling.events)), (*noted, *rolling.outside), {})

@@ -1,4 +1,4 @@
-"""`itertools.pairwise`, `combinations` and their kin, as sequences that a rolled loop can go through."""
+"""`itertools.pairwise`, `combinations`, `cycle` and their kin, as sequences that a rolled loop can go through."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.capture.rolling.iteration.sequences import Sequence, Walk, of_collection, rest
+from fad.capture.rolling.iteration.sequences import ENDLESS, Sequence, Walk, of_collection, rest
 from fad.capture.rolling.state import scope
 from fad.capture.rolling.stepping import FEW, SHORT
 from fad.capture.state.watcher import Watcher
 from fad.errors import UnsupportedError
+from fad.ops import table
 from fad.tape import INDEX, Atom, constant
 from fad.trace.tracer import Tracer
 
@@ -95,3 +96,40 @@ def paired(watcher: Watcher, items: Any) -> Iterator[Any] | None:
     whole = None if type(items) is Tracer and not items.shape else of_collection(items)
     is_long = whole is not None and whole.length.fill is not None and whole.length.fill > FEW + 1
     return Walk(watcher, _Neighbours(items, whole)) if whole and is_long else None
+
+
+class _Cycled(Sequence):
+    def __init__(self, pool: Sequence) -> None:
+        self.pool = pool
+
+    @property
+    def length(self) -> Atom:
+        return constant(ENDLESS)
+
+    def item(self, watcher: Watcher, step: Atom) -> Any:
+        size = self.pool.length.fill
+        if (at := table.remainder(step, size)).fill is None:
+            watcher.trace.ranges[at] = 0, size - 1
+        return self.pool.item(watcher, at)
+
+
+def cycled(watcher: Watcher, items: Any) -> Iterator[Any] | None:
+    """`itertools.cycle`, of items that cannot change while it reads them."""
+    pool = of_collection(items) if type(items) in (range, str, tuple) and items else None
+    return pool and Walk(watcher, _Cycled(pool))
+
+
+class Counted:
+    """Shows how far an iterator has come that would hide it, so that a trial notices when it is advanced."""
+
+    __slots__ = ("iterator", "position")
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self.iterator, self.position = iterator, 0
+
+    def __iter__(self) -> Counted:
+        return self
+
+    def __next__(self) -> Any:
+        self.position += 1
+        return next(self.iterator)

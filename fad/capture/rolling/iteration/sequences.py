@@ -309,9 +309,17 @@ def rows(watcher: Watcher, array: Tracer) -> Walk:
     return Walk(watcher, _rows_of(array))
 
 
+def _fits(numbers: range) -> bool:
+    """Whether int64 holds its numbers and their count. `range(sys.maxsize)` is a common way to count without end."""
+    return (
+        max(abs(numbers.start), abs(numbers.step), abs(numbers.stop), abs(numbers.stop - numbers.start))
+        < 2**63
+    )
+
+
 def of_collection(value: Any) -> Sequence | None:
     if type(value) is range:
-        return Counting.of(value) if max(abs(value.start), abs(value.stop), abs(value.step)) < 2**62 else None
+        return Counting.of(value) if _fits(value) else None
     if type(value) is Tracer:
         return _rows_of(value)
     return Indexed(value, range(len(value))) if type(value) in (list, tuple, str) else None

@@ -311,7 +311,7 @@ class Stacked(StandIn):
         if not (is_fixed and -_FEW <= start < 0):
             self._refuse()
         if -start > len(self.real):
-            raise Early("it takes a slice of a list that may be shorter.", -start - len(self.real))
+            raise Early("it takes a slice of a list that may be shorter.", steps=-start - len(self.real))
         return [self[k] for k in range(start, stop)]
 
     def __setitem__(self, key: Any, item: Any) -> None:

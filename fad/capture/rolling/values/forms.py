@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fad.capture.rolling.heap import are_same, contents_of, is_record
-from fad.capture.rolling.state import Mismatch, scope
+from fad.capture.rolling.state import Copies, Mismatch, scope
 from fad.capture.rolling.values import texts
 from fad.capture.rolling.values.choices import Choice, is_symbol, key_of, looked_up
 from fad.capture.state import kinds
@@ -402,5 +402,5 @@ def keep_unchanged(watcher: Watcher, objects: Sequence[Any], source: Source | No
     if objects:
         before = [(x, contents_of(x)) for x in objects]
         watcher.rolling.copies.append(
-            (lambda: all(are_same(contents_of(x), old) for x, old in before), source)
+            Copies(objects, lambda: all(are_same(contents_of(x), old) for x, old in before), source)
         )
