@@ -24,6 +24,11 @@ class Source(NamedTuple):
     line: int
     function: str
 
+    @staticmethod
+    def of(frame: FrameType) -> Source:
+        code = frame.f_code
+        return Source(code.co_filename, frame.f_lineno, code.co_name)
+
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
 
@@ -45,15 +50,17 @@ def is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES) or file.endswith(os.sep + "contextlib.py")
 
 
-def user_source() -> Source | None:
-    """The innermost line on the call stack that belongs neither to fad nor to a library that it calls."""
+def user_frame() -> FrameType | None:
+    """The innermost frame on the call stack that belongs neither to fad nor to a library that it calls."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
-        if not is_library(code.co_filename):
-            return Source(code.co_filename, frame.f_lineno, code.co_name)
+    while frame is not None and is_library(frame.f_code.co_filename):
         frame = frame.f_back
-    return None
+    return frame
+
+
+def user_source() -> Source | None:
+    frame = user_frame()
+    return None if frame is None else Source.of(frame)
 
 
 def _message(what: str, advice: str, source: Source | None) -> str:

@@ -6,7 +6,7 @@ Its methods are plain NumPy without updates in place, so they mean the same insi
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -137,6 +137,10 @@ class GradBuffer(Spendable):
         if may_leak and mistakes.report_leak(self._layout, packed[-1]):
             self._arrays = (*self._arrays[:-1], as_stored(np.concatenate([packed[:-1], np.zeros(1)])))
         return self
+
+    def _auditing(self, constant: Callable[[Any], str], name: str) -> list[str]:
+        on_host = f"type({name}_ledger := {name}._arrays[-1]) is {constant(np.ndarray)}"
+        return [f"if {on_host} and {name}_ledger.item(-1): {name}._audited()"]
 
     @classmethod
     def _from_contents(cls, contents: Contents, spent: Spent | None) -> GradBuffer:

@@ -13,13 +13,15 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from fad import config, tree
+from fad.backends.cpu import machine
+from fad.backends.cpu.machine import Shortcuts, install
 from fad.errors import Source, user_source, warn_slow
 from fad.runtime import collector, embedding, pickling
 from fad.runtime.conditions import Conditions, Retrace
 from fad.runtime.device.runner import DeviceRunner, device_for
 from fad.runtime.fast_path.signature import MISS
 from fad.runtime.lengths import Attempt, History
-from fad.runtime.runners import CacheInfo, Programs, checked_backend, interpreted
+from fad.runtime.runners import CacheInfo, Programs, checked_backend, fixed_code, interpreted
 from fad.runtime.tracing import Definition, TracedCall, among, trace_call
 from fad.runtime.variant import Runner, Variant
 from fad.tape.builder import state
@@ -32,6 +34,7 @@ from fad.trace.spendable import Spendable
 MAX_PATHS = 16  # programs compiled for the same shapes; further paths are interpreted
 GUARDED_PATHS = 4  # after this many paths through Python's branches, the branches themselves are compiled
 STEADY = 100  # a path that is interpreted this many times in a row is compiled after all
+HOT = 16  # calls without a new trace, after which the fast paths are translated for native code
 MAX_VARIANTS = 256  # traces kept in memory for one function
 MAX_WRAPPINGS = 100  # of the same function, before a warning
 
@@ -69,7 +72,7 @@ def _count_wrapping(function: Any, digest: str) -> int:
 def forget_traces() -> None:
     """For a change that no trace has a guard for. Every function is traced again on its next call."""
     for compiled in list(_alive):
-        compiled._variants, compiled._recent = (), ()
+        compiled._set_variants(())
 
 
 def _on_death(reference: weakref.ref[Compiled], _: Any) -> None:
@@ -94,7 +97,7 @@ def _binds(function: Any) -> bool:
     return hasattr(type(function), "__get__") and not isinstance(function, staticmethod | MethodType)
 
 
-class Compiled:
+class Compiled(Shortcuts):
     """`transform(function)`, compiled. Inside another trace it is simply traced as part of that one."""
 
     def __init__(
@@ -121,7 +124,8 @@ class Compiled:
 
     __wrapped__: Callable[..., Any]
     _variants: tuple[Variant, ...]  # the most recently used first
-    _recent: tuple[Callable[..., Any], ...]  # the fast paths of the first few
+    _recent: tuple[Callable[..., Any], ...]  # the fast paths of those of the first few that have no shortcut
+    _calls: int  # that have come through Python since the variants changed
     _paths: dict[Hashable, dict[str, Any]]  # by signature, the runner of each tape
     _stopgap: Variant | None  # the latest variant that is interpreted because there are too many
     _stopgap_uses: int
@@ -130,8 +134,13 @@ class Compiled:
     _history: History | None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Python comes here for a call that no shortcut has taken."""
         if state.builder is not None:
             return self._inline(args, kwargs)
+        if (calls := self._calls + 1) <= HOT:
+            self._calls = calls
+            if calls == HOT and self._take_shortcuts():
+                return self(*args, **kwargs)
         try:
             for call in self._recent:
                 result = call(args, kwargs)
@@ -140,7 +149,11 @@ class Compiled:
             return self._search(args, kwargs)
         except Retrace as again:
             conditions = again.conditions
-        while True:  # outside the handler, so that an error of the user's has no such context
+        return self._retrace(conditions, args, kwargs)
+
+    def _retrace(self, conditions: Conditions, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Called outside the handler, so that an error of the user's has no such context."""
+        while True:
             try:
                 with self._lock:
                     variant = self._prepare(args, kwargs, conditions=conditions)
@@ -198,6 +211,8 @@ class Compiled:
                 variant.bind(self._programs.runner(variant), takes_any_input=False)
         else:
             self._stopgap_uses = 0
+            if self._variants[:1] == (variant,):
+                return
         self._keep(variant)
 
     def _keep(self, variant: Variant, dropped: Variant | None = None) -> None:
@@ -206,8 +221,23 @@ class Compiled:
         self._set_variants((variant, *others)[:MAX_VARIANTS])
 
     def _set_variants(self, variants: tuple[Variant, ...]) -> None:
-        self._variants = variants
-        self._recent = tuple(kept.call for kept in variants[:MAX_PATHS] if kept is not self._stopgap)
+        self._variants, self._calls, self._shortcuts = variants, 0, ()
+        self._recent = tuple(variant.call for variant in self._foremost(variants))
+
+    def _foremost(self, variants: tuple[Variant, ...]) -> list[Variant]:
+        return [variant for variant in variants[:MAX_PATHS] if variant is not self._stopgap]
+
+    def _take_shortcuts(self) -> bool:
+        """Says whether there are any."""
+        foremost = self._foremost(variants := self._variants)
+        if not (shortcuts := tuple(filter(None, (variant.shortcut for variant in foremost)))):
+            return False
+        install(Compiled, fixed_code(machine.generate).code)
+        self._shortcuts, self._recent = shortcuts, tuple(v.call for v in foremost if not v.shortcut)
+        if self._variants is not variants:  # another thread has changed them, or an object's death
+            self._set_variants(self._variants)
+            return False
+        return True
 
     def _drop_obsolete(self) -> None:
         """This runs wherever an object dies, so it takes no lock. A lost update costs a trace at most."""
@@ -366,8 +396,8 @@ class Compiled:
     def cache_clear(self) -> None:
         """Forgets the traces and programs in memory, and resets `cache_info`."""
         with self._lock:
-            self._variants, self._recent, self._paths = (), (), {}
-            self._stopgap, self._stopgap_uses, self._dropped = None, 0, 0
+            self._paths, self._stopgap, self._stopgap_uses, self._dropped = {}, None, 0, 0
+            self._set_variants(())
             self._warned.clear()
             self._compiles_branches = False
             self._info = CacheInfo()

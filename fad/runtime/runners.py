@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
 from fad import config
-from fad.backends.cpu import native
+from fad.backends.cpu import caller, native
 from fad.backends.cuda.device import Device
 from fad.backends.failure import NO_MEMORY, Failure
 from fad.errors import ArgumentError, OutOfMemoryError
@@ -90,8 +91,9 @@ def _cached(key: str, compile: Callable[[], native.Native], info: CacheInfo) -> 
 
 
 @functools.cache
-def _caller() -> native.Native:
-    return _cached("caller", native.compile_caller, CacheInfo())
+def fixed_code(generate: Callable[[], ir.Module]) -> native.Native:
+    """Native code that is the same for all programs."""
+    return _cached(generate.__module__, lambda: native.Native.compile(generate()), CacheInfo())
 
 
 class Programs:
@@ -137,7 +139,11 @@ class Programs:
         job = Job(simplify(tape), (None,) * len(tape.outputs), room=memory_limit())
         self._evaluated = program = self.program(job)
         run = native.as_function(
-            _caller(), program, job, [Kind.ARRAY] * len(inputs), [Kind.ARRAY] * len(tape.outputs)
+            fixed_code(caller.generate),
+            program,
+            job,
+            [Kind.ARRAY] * len(inputs),
+            [Kind.ARRAY] * len(tape.outputs),
         )
         outcome = run(
             *(np.require(x, var.dtype, ["C", "A"]) for x, var in zip(inputs, tape.inputs, strict=True))
@@ -154,4 +160,6 @@ class Programs:
 
 def native_runner(program: native.Native, variant: Variant) -> Runner:
     kinds, ragged = [x.kind for x in variant.expected], [x.ragged for x in variant.expected]
-    return native.as_function(_caller(), program, variant.job, kinds, variant.result_kinds, ragged)
+    return native.as_function(
+        fixed_code(caller.generate), program, variant.job, kinds, variant.result_kinds, ragged
+    )

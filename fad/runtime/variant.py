@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import gc
+import inspect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fad import config, tree
+from fad.backends.cpu.machine import Shortcut
 from fad.backends.cuda.views import view_of
 from fad.backends.failure import NO_MEMORY, Failure
 from fad.capture.rolling.effects.raising import Raised
@@ -21,8 +23,10 @@ from fad.runtime.conditions import Retrace
 from fad.runtime.diagnostics.widening import costly_widening
 from fad.runtime.fast_path.function import fast_path
 from fad.runtime.fast_path.signature import MISS
+from fad.runtime.fast_path.translation import translated
 from fad.runtime.tracing import TracedCall, job_for
 from fad.tape import Tape, Type
+from fad.tape.caching import cached_property
 from fad.tape.sizes import Size
 from fad.trace.inputs import Input, overlaps, sharing_memory
 from fad.trace.leaves import as_host, is_on_gpu, kind_of, subclass_of, type_of, warn_if_recorded
@@ -128,13 +132,19 @@ class Variant:
 
     def retire(self) -> None:
         """Breaks its cycles, so that its memory goes at once. Calls that are under way end as usual, or miss."""
-        self.call, self.runner = lambda *arguments: MISS, _not_ready
+        self.call, self.runner, self.shortcut = lambda *arguments: MISS, _not_ready, None
 
     def bind(self, runner: Runner, takes_any_input: bool) -> None:
         """Sets what runs the tape. Unless it `takes_any_input` it checks its inputs, and `call` uses it directly."""
         self.runner = runner
         direct = not (takes_any_input or self.overlaps)
         self.call.__defaults__ = (runner if direct else self.run_converted, self.captured.load)
+
+    @cached_property
+    def shortcut(self) -> Shortcut | None:
+        """`call` as a table that native code follows, if it goes straight to a native program."""
+        call = self.call
+        return translated(call) if call.__defaults__ and inspect.isbuiltin(call.__defaults__[0]) else None
 
     def _failure(self, outcome: Failure | None) -> FadError | Retrace | None:
         """The error for a run that gave no results, or None if the function has to be traced again."""

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Hashable, Sequence
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple, Self
 
-from fad.errors import Source, StaleGradientError, is_library, user_source
+from fad.errors import Source, StaleGradientError, user_frame, user_source
 from fad.tree import Sealed
 
 
@@ -32,31 +31,23 @@ class Spent(NamedTuple):
 SpentMark = list[Spent | None]
 
 
-# By call site, since finding a line is slow. Holding the code keeps its id from being reused.
-_sites: dict[tuple[str, bool, int, int], tuple[Spent, CodeType]] = {}
-_MAX_SITES = 1024
-_OWN_FRAMES = 3  # at least: `spent_here`, its caller, and the compiled function's `__call__`
+class Spender:
+    """Calling it gives the mark of a value that the user's current line has given to the function `by`."""
 
+    def __init__(self, by: str, donated: bool) -> None:
+        self._by, self._donated = by, donated
+        # Finding a line is slow, so this has the latest answer for each offset in the bytecode, with that code.
+        self.known: dict[int, tuple[CodeType, Spent]] = {}
 
-def spent_here(name: str, donated: bool) -> Spent:
-    """For a value that the user's current line has given to the function `name`."""
-    try:
-        # The walk finds the user at any depth. It starts past the frames that every call has, to save time.
-        frame: FrameType | None = sys._getframe(_OWN_FRAMES)
-    except ValueError:  # the compiled function is a thread's first
-        frame = None
-    while frame is not None:
-        code = frame.f_code
-        site = name, donated, id(code), frame.f_lasti
-        if known := _sites.get(site):
-            return known[0]
-        if not is_library(code.co_filename):
-            spent = Spent(name, Source(code.co_filename, frame.f_lineno, code.co_name), donated)
-            if len(_sites) < _MAX_SITES:
-                _sites[site] = spent, code
-            return spent
-        frame = frame.f_back
-    return Spent(name, None, donated)
+    def __call__(self) -> Spent:
+        frame = user_frame()
+        if frame is None:
+            return Spent(self._by, None, self._donated)
+        code, spent = self.known.get(frame.f_lasti, (None, None))
+        if spent is None or code is not frame.f_code:
+            spent = Spent(self._by, Source.of(frame), self._donated)
+            self.known[frame.f_lasti] = frame.f_code, spent
+        return spent
 
 
 class Spendable(Sealed):
@@ -94,7 +85,7 @@ class Spendable(Sealed):
 
     def _donate(self, to: str) -> None:
         """Unlike spending, this leaves the values that share the mark as they are."""
-        self._mark = [spent_here(to, True)]
+        self._mark = [Spent(to, user_source(), donated=True)]
 
     def _detach(self, is_sparse: bool) -> None:
         """Makes a value that has just been built independent of those that it was built from."""
@@ -114,10 +105,25 @@ class Spendable(Sealed):
         layout = constant(self._layout)
         return f"{name}._layout is {layout} or {name}._layout == {layout}"
 
-    def _rebuilding(self, constant: Callable[[Any], str], arrays: str, mark: str) -> str:
-        """For generated code: an expression for the real value, given those for its arrays and its mark."""
-        made = f"{constant(type(self)._make)}({constant(self._layout)}, {arrays}, {mark})"
-        return f"{made}._audited(){'._release()' * self._sparse}"
+    def _rebuilding(self, constant: Callable[[Any], str], name: str, arrays: str, mark: str) -> list[str]:
+        """For generated code: `_make` written out, given expressions for the real value's arrays and mark."""
+        fields = {
+            "_layout": constant(self._layout),
+            "_arrays": arrays,
+            "_mark": mark,
+            "_sparse": False,
+            "_unclaimed": None,
+        }
+        return [
+            f"{name} = {constant(object.__new__)}({constant(type(self))})",
+            *(f"{name}.{field} = {value}" for field, value in fields.items()),
+            *self._auditing(constant, name),
+            *[f"{name}._release()"] * self._sparse,
+        ]
+
+    def _auditing(self, constant: Callable[[Any], str], name: str) -> list[str]:
+        """For generated code: what `_audited` does to the variable `name`."""
+        return []
 
     def _release(self) -> Self:
         """Gives up the memory of the arrays that need none."""

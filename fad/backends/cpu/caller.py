@@ -1,7 +1,7 @@
 """The one native function through which Python calls every program.
 
 Driven by a table, it checks the inputs, allocates the results, takes scratch memory from a pool
-and runs the program without the GIL. That costs a few nanoseconds an array, where numba's
+and runs the program, without the GIL unless it is brief. That costs a few nanoseconds an array, where numba's
 dispatcher and `np.empty` cost some hundreds.
 
 It reads objects by the layouts that NumPy's and Python's public C headers fix.
@@ -26,7 +26,7 @@ ENTRY = "caller"
 # The table is int64 words: a head, then a record for each input, data constant and result.
 Head = enum.IntEnum(
     "Head",
-    "PROGRAM INPUTS CONSTANTS RESULTS SCRATCH_BYTES HUGE_BYTES POOL NONE FAILURE FAILURE_FORMAT",
+    "PROGRAM INPUTS CONSTANTS RESULTS WRITES SCRATCH_BYTES HUGE_BYTES IS_BRIEF POOL NONE FAILURE FAILURE_FORMAT",
     start=0,
 )
 Field = enum.IntEnum("Field", "FORM TYPE DTYPE NDIM SHAPE NBYTES FLAGS HOME DATA", start=0)
@@ -34,10 +34,11 @@ Form = enum.IntEnum("Form", "ARRAY SCALAR INT", start=0)  # a Python float is la
 DENSE, WRITEABLE = 0x0001 | 0x0100, 0x0400  # C-contiguous and aligned
 ANY_LENGTH = -1  # in an input's shape. Its NBYTES is then minus the size of an element
 
-_BODY = object.__basicsize__  # where an object's own fields begin; its type is the word before
-_DATA, _NDIM, _SHAPE, _DTYPE, _FLAGS = (_BODY + offset for offset in (0, 8, 16, 40, 48))
+BODY = object.__basicsize__  # where an object's own fields begin; its type is the word before
+_DATA, _NDIM, _SHAPE, _DTYPE, _FLAGS = (BODY + offset for offset in (0, 8, 16, 40, 48))
 _MADV_HUGEPAGE = 14
-_TABLE = bytes.__basicsize__ - 1
+CONTENT = bytes.__basicsize__ - 1  # of a bytes object
+_LANES = 8
 
 
 def _swap(b: ir.IRBuilder, word: ir.Value, value: ir.Value) -> ir.Value:
@@ -45,22 +46,11 @@ def _swap(b: ir.IRBuilder, word: ir.Value, value: ir.Value) -> ir.Value:
     return b.atomic_rmw("xchg", word, value, "acq_rel")
 
 
-class _Caller:
-    """Objects and addresses are all int64 here."""
+class Objects:
+    """Emits code that reads Python's objects and calls its C API. Objects and addresses are all int64 here."""
 
     def __init__(self, b: ir.IRBuilder) -> None:
         self.b = b
-        owner, self.objects, self.count = b.function.args
-        self.table = b.add(owner, i64(_TABLE))
-        self.inputs, self.constants, self.results = map(
-            self.head, (Head.INPUTS, Head.CONSTANTS, Head.RESULTS)
-        )
-        self.given = b.add(self.inputs, self.constants)
-        total = b.add(self.given, self.results)
-        self.pointers, self.cells = b.alloca(I64, total), b.alloca(I64, b.add(total, total))
-        self.detail, self.overflow, self.next = b.alloca(F64), b.alloca(I32), b.alloca(I64)
-        self.block, self.nbytes = b.alloca(I64), b.alloca(I64)
-        self.refusal = b.append_basic_block("refusal")
 
     def peek(self, address: ir.Value, offset: int = 0, kind: ir.Type = I64) -> ir.Value:
         value = self.b.load(self.b.inttoptr(self.b.add(address, i64(offset)), kind.as_pointer()))
@@ -69,13 +59,6 @@ class _Caller:
     def word(self, address: ir.Value, k: ir.Value) -> ir.Value:
         return self.peek(self.b.add(address, self.b.mul(k, i64(8))))
 
-    def head(self, name: int) -> ir.Value:
-        return self.peek(self.table, 8 * name)
-
-    def record(self, k: ir.Value) -> Callable[[int], ir.Value]:
-        start = self.b.add(self.table, self.b.mul(k, i64(8 * len(Field))))
-        return lambda name: self.peek(start, 8 * (len(Head) + name))
-
     def api(self, name: str, *arguments: ir.Value, result: ir.Type = I64) -> ir.Value:
         return llvm.call(self.b, f"fad_{name}", result, *arguments)
 
@@ -83,6 +66,31 @@ class _Caller:
         return self.b.icmp_signed(
             "==", first, ir.Constant(first.type, int(second)) if isinstance(second, int) else second
         )
+
+
+class _Caller(Objects):
+    def __init__(self, b: ir.IRBuilder) -> None:
+        super().__init__(b)
+        owner, self.objects, self.count = b.function.args
+        self.table = b.add(owner, i64(CONTENT))
+        self.inputs, self.constants, self.results = map(
+            self.head, (Head.INPUTS, Head.CONSTANTS, Head.RESULTS)
+        )
+        self.given = b.add(self.inputs, self.constants)
+        total = b.add(self.given, self.results)
+        self.pointers, self.cells = b.alloca(I64, total), b.alloca(I64, b.add(total, total))
+        self.detail, self.overflow, self.next = b.alloca(F64), b.alloca(I32), b.alloca(I64)
+        self.block, self.nbytes, self.thread = b.alloca(I64), b.alloca(I64), b.alloca(I64)
+        self.starts, self.ends = (b.alloca(I64, b.add(self.inputs, i64(_LANES))) for _ in range(2))
+        self.overlaps = b.alloca(ir.VectorType(I64, _LANES))
+        self.refusal = b.append_basic_block("refusal")
+
+    def head(self, name: int) -> ir.Value:
+        return self.peek(self.table, 8 * name)
+
+    def record(self, k: ir.Value) -> Callable[[int], ir.Value]:
+        start = self.b.add(self.table, self.b.mul(k, i64(8 * len(Field))))
+        return lambda name: self.peek(start, 8 * (len(Head) + name))
 
     def expect(self, condition: ir.Value) -> None:
         holds = self.b.append_basic_block("holds")
@@ -98,8 +106,8 @@ class _Caller:
 
     def read_input(self, k: ir.Value) -> None:
         b, field, item = self.b, self.record(k), self.word(self.objects, k)
-        self.expect(self.equal(self.peek(item, _BODY - 8), field(Field.TYPE)))
-        self.point(k, b.add(item, i64(_BODY)))
+        self.expect(self.equal(self.peek(item, BODY - 8), field(Field.TYPE)))
+        self.point(k, b.add(item, i64(BODY)))
         with b.if_then(self.equal(field(Field.FORM), Form.INT)):
             b.store(
                 self.api("PyLong_AsLongLongAndOverflow", item, self.overflow),
@@ -120,29 +128,40 @@ class _Caller:
                 self.expect(b.not_(self.equal(self.api("PyArray_EquivTypes", *dtypes, result=I8), 0)))
             self.point(k, self.peek(item, _DATA))
 
+    def note_extent(self, k: ir.Value) -> None:
+        b, field, nbytes = self.b, self.record(k), self.nbytes
+        b.store(field(Field.NBYTES), nbytes)
+        with b.if_then(b.icmp_signed("<", b.load(nbytes), i64(0))):
+            b.store(b.neg(b.load(nbytes)), nbytes)
+            with llvm.counted(b, i64(0), field(Field.NDIM)) as d:
+                length = self.word(self.peek(self.word(self.objects, k), _SHAPE), d)
+                b.store(b.mul(b.load(nbytes), length), nbytes)
+        start = b.load(b.gep(self.pointers, [k]))
+        b.store(start, b.gep(self.starts, [k]))
+        b.store(b.add(start, b.load(nbytes)), b.gep(self.ends, [k]))
+
     def expect_no_overlap(self) -> None:
-        """An input that the program writes shares no memory with another."""
-        b = self.b
-
-        def extent(k: ir.Value) -> tuple[ir.Value, ir.Value]:
-            start = b.load(b.gep(self.pointers, [k]))
-            field, nbytes = self.record(k), self.nbytes
-            b.store(field(Field.NBYTES), nbytes)
-            with b.if_then(b.icmp_signed("<", b.load(nbytes), i64(0))):
-                b.store(b.neg(b.load(nbytes)), nbytes)
-                with llvm.counted(b, i64(0), field(Field.NDIM)) as d:
-                    length = self.word(self.peek(self.word(self.objects, k), _SHAPE), d)
-                    b.store(b.mul(b.load(nbytes), length), nbytes)
-            return start, b.add(start, b.load(nbytes))
-
+        """An input that the program writes shares no memory with another. All pairs are compared, in vectors."""
+        b, kind = self.b, self.overlaps.allocated_type
+        lanes = lambda array, k: b.bitcast(b.gep(array, [k]), kind.as_pointer())
+        none, numbers = llvm.constant(kind, 0), ir.Constant(kind, list(range(_LANES)))
         with llvm.counted(b, i64(0), self.inputs) as k:
-            is_written = self.equal(self.record(k)(Field.FLAGS), DENSE | WRITEABLE)
-            with b.if_then(is_written):
-                start, end = extent(k)
-                with llvm.counted(b, i64(0), self.inputs) as other:
-                    begin, stop = extent(other)
-                    apart = b.or_(b.icmp_unsigned("<=", end, begin), b.icmp_unsigned("<=", stop, start))
-                    self.expect(b.or_(apart, self.equal(k, other)))
+            self.note_extent(k)
+        for array in (self.starts, self.ends):
+            b.store(none, lanes(array, self.inputs), align=8)
+        b.store(none, self.overlaps)
+        with (
+            llvm.counted(b, i64(0), self.inputs) as k,
+            b.if_then(self.equal(self.record(k)(Field.FLAGS), DENSE | WRITEABLE)),
+        ):
+            start, end = (llvm.splat(b, b.load(b.gep(x, [k])), _LANES) for x in (self.starts, self.ends))
+            with llvm.counted(b, i64(0), self.inputs, _LANES) as first:
+                begins, stops = (b.load(lanes(x, first), align=8) for x in (self.starts, self.ends))
+                meets = b.and_(b.icmp_unsigned("<", begins, end), b.icmp_unsigned("<", start, stops))
+                is_other = b.icmp_signed("!=", numbers, llvm.splat(b, b.sub(k, first), _LANES))
+                b.store(b.or_(b.load(self.overlaps), b.sext(b.and_(meets, is_other), kind)), self.overlaps)
+        found = b.bitcast(b.icmp_signed("!=", b.load(self.overlaps), none), ir.IntType(_LANES))
+        self.expect(self.equal(found, 0))
 
     def keep(self, results: ir.Value, j: ir.Value, item: ir.Value) -> None:
         with self.b.if_then(self.equal(item, 0), likely=False):
@@ -192,13 +211,16 @@ class _Caller:
             if sys.platform == "linux":
                 self.ask_for_huge_pages(b.load(self.block), self.head(Head.HUGE_BYTES))
         block = b.load(self.block)
-        thread = self.api("PyEval_SaveThread")
+        is_long = self.equal(self.head(Head.IS_BRIEF), 0)
+        with b.if_then(is_long):
+            b.store(self.api("PyEval_SaveThread"), self.thread)
         program = b.inttoptr(self.head(Head.PROGRAM), codegen.SIGNATURE.as_pointer())
         scratch = b.inttoptr(b.and_(b.add(block, i64(63)), i64(-64)), BYTES)
         status = b.sext(
             b.call(program, [b.bitcast(self.pointers, BYTES.as_pointer()), scratch, self.detail]), I64
         )
-        self.api("PyEval_RestoreThread", thread, result=VOID)
+        with b.if_then(is_long):
+            self.api("PyEval_RestoreThread", b.load(self.thread), result=VOID)
         spare = _swap(b, pool, block)
         with b.if_then(b.not_(self.equal(spare, 0)), likely=False):
             self.api("PyMem_RawFree", spare, result=VOID)
@@ -220,7 +242,8 @@ class _Caller:
         self.expect(self.equal(self.count, self.inputs))
         with llvm.counted(b, i64(0), self.inputs) as k:
             self.read_input(k)
-        self.expect_no_overlap()
+        with b.if_then(b.not_(self.equal(self.head(Head.WRITES), 0))):
+            self.expect_no_overlap()
         with llvm.counted(b, self.inputs, self.given) as k:
             self.point(k, self.record(k)(Field.DATA))
         results = self.api("PyTuple_New", self.results)

@@ -19,6 +19,7 @@ from fad.backends.cpu import blas, caller, codegen, fourier, jit, pool, special
 from fad.backends.cpu.caller import ANY_LENGTH, DENSE, WRITEABLE, Field, Form, Head
 from fad.backends.cpython import link_python, python_function
 from fad.backends.failure import Failure
+from fad.loops.statements import work
 from fad.schedule.cpu.pipeline import cpu_program
 from fad.schedule.job import Job
 from fad.tape import Type
@@ -26,6 +27,7 @@ from fad.tape.dtypes import dtype_kind
 from fad.trace.tracer import Kind
 
 _INT_AND_FLOAT = ctypes.create_string_buffer(b"Ld")
+_BRIEF_WORK = 2**14  # scalar operations, which take some microseconds
 _HUGE_BYTES = 4 * 2**20  # scratch from this size on gets huge pages, if NumPy's arrays do
 
 
@@ -44,31 +46,29 @@ class Native:
     code: jit.Code
     symbols: list[str]  # the external ones, which a process has to supply before it loads the code
     scratch_bytes: int = 0
+    is_brief: bool = False  # letting go of the GIL would cost more than other threads could gain
 
     @staticmethod
-    def compile(module: ir.Module, scratch_bytes: int = 0) -> Native:
+    def compile(module: ir.Module, scratch_bytes: int = 0, is_brief: bool = False) -> Native:
         symbols = [name for name in module.globals if name.startswith("fad_")]
         _link(symbols)
-        return Native(jit.compile_module(module), symbols, scratch_bytes)
+        return Native(jit.compile_module(module), symbols, scratch_bytes, is_brief)
 
     def to_bytes(self) -> bytes:
-        return json.dumps([self.symbols, self.scratch_bytes]).encode() + b"\n" + self.code.to_bytes()
+        head = [self.symbols, self.scratch_bytes, self.is_brief]
+        return json.dumps(head).encode() + b"\n" + self.code.to_bytes()
 
     @staticmethod
     def from_bytes(data: bytes) -> Native:
         head, _, code = data.partition(b"\n")
-        symbols, scratch_bytes = json.loads(head)
+        symbols, *facts = json.loads(head)
         _link(symbols)
-        return Native(jit.Code.from_bytes(code), symbols, scratch_bytes)
+        return Native(jit.Code.from_bytes(code), symbols, *facts)
 
 
 def compile_job(job: Job) -> Native:
     program = cpu_program(job, has_bfloat16=jit.target().bfloat16_products)
-    return Native.compile(codegen.generate(program), program.scratch_bytes)
-
-
-def compile_caller() -> Native:
-    return Native.compile(caller.generate())
+    return Native.compile(codegen.generate(program), program.scratch_bytes, work(program.body) < _BRIEF_WORK)
 
 
 class _Scratch:
@@ -138,13 +138,15 @@ def as_function(
         }
         return [fields[name] for name in Field]
 
-    constants = job.tape.data_constants()
+    constants, written = job.tape.data_constants(), set(job.aliases) - {None}
     kept += constants
     head = {
         Head.PROGRAM: program.code.address(codegen.ENTRY),
         Head.INPUTS: len(input_kinds),
         Head.CONSTANTS: len(constants),
         Head.RESULTS: len(result_kinds),
+        Head.WRITES: bool(written),
+        Head.IS_BRIEF: program.is_brief,
         Head.SCRATCH_BYTES: scratch.size,
         Head.HUGE_BYTES: scratch.size * (scratch.size >= _HUGE_BYTES and _get_madvise_hugepage()),
         Head.POOL: ctypes.addressof(scratch.block),
@@ -155,7 +157,7 @@ def as_function(
     table = [head[name] for name in Head]
     for i, (var, kind) in enumerate(zip(job.tape.inputs, input_kinds, strict=True)):
         shape = tuple(ANY_LENGTH if ragged and d in ragged[i] else n for d, n in enumerate(var.shape))
-        table += record(Type(shape, var.dtype), kind, flags=DENSE | WRITEABLE * (i in job.aliases))
+        table += record(Type(shape, var.dtype), kind, flags=DENSE | WRITEABLE * (i in written))
     for constant in constants:
         table += record(constant.type, Kind.ARRAY, data=constant.data.ctypes.data)
     for atom, kind, home in zip(job.tape.outputs, result_kinds, job.aliases, strict=True):

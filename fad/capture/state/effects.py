@@ -195,8 +195,9 @@ class Replay:
             self.lines.append(f"{name} = {constant(_emptied(value))}.copy()")
             self.lines.append(f"{constant(_refill)}({name}, {self._items(value)})")
         elif kinds.is_buffer(value):
-            rebuilt = value._rebuilding(constant, self.build(value._arrays), self.build(value._mark))
-            self.lines.append(f"{name} = {rebuilt}")
+            self.lines += value._rebuilding(
+                constant, name, self.build(value._arrays), self.build(value._mark)
+            )
         else:
             base: Any = types.SimpleNamespace if issubclass(kind, types.SimpleNamespace) else object
             self.lines.append(f"{name} = {constant(base.__new__)}({constant(kind)})")

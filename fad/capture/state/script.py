@@ -7,14 +7,21 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from fad.capture.state.references import References
 
 
 def listed(names: Iterable[str]) -> str:
     return "".join(f"{name}, " for name in names)
+
+
+class Listing(NamedTuple):
+    """The text of a generated function, whose globals are its constants."""
+
+    source: str
+    attributes: Mapping[str, str]  # the real name for each that stands in the text
 
 
 class Script:
@@ -94,4 +101,5 @@ class Script:
         run = namespace.pop("call")
         names = tuple(self._attributes.get(name, name) for name in run.__code__.co_names)
         run.__code__ = run.__code__.replace(co_names=names)
+        run.listing = Listing(source, self._attributes)
         return run

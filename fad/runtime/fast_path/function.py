@@ -19,13 +19,15 @@ def fast_path(call: TracedCall, failure: Callable[[Any], Exception | None]) -> C
     """
     signature, results, captured = call.signature, call.results, call.captured
     script, buffers, references = signature.script, signature.buffers, call.capture.references
+    leaves = list(signature.leaves)
     if captured.load is not None:
         script.lines.append(f"hidden = load({listed(signature.watched)})")
         script.miss_if("hidden is None")
+        leaves += script.unpacked("hidden", len(signature.inputs.items) - len(leaves))
     buffers.guard_sharing()
     results.refuse_shared(call.capture.containers)
     claim, unclaim, donate = buffers.donation(call.definition.name)
-    run = f"out = run({listed(signature.leaves)}{'*hidden' if captured.load else ''})"
+    run = f"out = run({listed(leaves)})"
     interruptible = [f"try: {run}", "except BaseException:", *_indented(donate), "    raise"]
     flags = range(len(results.outputs), len(call.tape.outputs))
     script.lines += [
@@ -39,6 +41,7 @@ def fast_path(call: TracedCall, failure: Callable[[Any], Exception | None]) -> C
         *_indented(donate),
         "    raise error",
         f"({listed(f'r{j}' for j in range(flags.stop))}) = out",
+        *results.statements,
         f"result = {results.expression}",
         *results.effects,
         *donate,

@@ -14,7 +14,7 @@ from fad.capture.state.script import listed
 from fad.errors import Source, UnsupportedError
 from fad.numpy.protocol.operators import is_masked
 from fad.numpy.scipy import objects
-from fad.runtime.fast_path.signature import Signature, contents, instance
+from fad.runtime.fast_path.signature import Signature, contents
 from fad.tape.sizes import Size, as_atom, padded, varies
 from fad.trace.lifting import lift, wrap
 from fad.trace.sizes.padding import trimmed
@@ -55,6 +55,7 @@ class Results:
         self._signature, self.script, self._caller = signature, signature.script, caller
         self._changed: set[str] = set()  # the variables whose containers the function has changed
         self.tracers: list[Tracer] = []  # the values that the generated code needs
+        self.statements: list[str] = []  # these make the objects that `expression` and `effects` name
         self.expression = self.build(result)
         self.effects = self._refills() + signature.buffers.effects(caller)
         self.returned = len(self.tracers)
@@ -113,7 +114,9 @@ class Results:
             node._check_owned()
             arrays = listed([self.build(array) for array in node._arrays])
             mark = self._signature.buffers.mark_of(node, self._caller)
-            return node._rebuilding(script.constant, f"({arrays})", mark)
+            name = f"b{len(self.statements)}"
+            self.statements += node._rebuilding(script.constant, name, f"({arrays})", mark)
+            return name
         if kind is Labelled:
             this_trace().only_this_call(f"it returns a {node.plain_type.__name__}")
             return script.constant(node.plain(to_show=True))
@@ -135,12 +138,14 @@ class Results:
             entries = listed(
                 f"{script.constant(key)}: {item}" for key, item in zip(shape, items, strict=True)
             )
-            mapping = f"{{{entries}}}"
-            return (
-                mapping
-                if kind is dict
-                else f"{script.constant(instance)}({script.constant(kind)}, {mapping})"
-            )
+            if kind is dict:
+                return f"{{{entries}}}"
+            name = f"b{len(self.statements)}"
+            self.statements += [
+                f"{name} = {script.constant(object.__new__)}({script.constant(kind)})",
+                f"{name}.__dict__.update({{{entries}}})",
+            ]
+            return name
         if kind in (list, tuple):
             return f"[{listed(items)}]" if kind is list else f"({listed(items)})"
         if isinstance(node, tuple) and hasattr(node, "_fields"):

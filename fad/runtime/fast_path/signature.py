@@ -42,7 +42,7 @@ def _is_plain_dataclass(node: Any) -> bool:
     )
 
 
-def instance(kind: type, attributes: dict[str, Any]) -> Any:
+def _instance(kind: type, attributes: dict[str, Any]) -> Any:
     node: Any = object.__new__(kind)
     node.__dict__.update(attributes)
     return node
@@ -132,10 +132,15 @@ class Signature:
         self.key += [kind, shape]
         is_other_kind = f"type({name}) is not {script.constant(kind)}"
         if isinstance(shape, tuple):
-            mapping = name if kind is dict else f"{name}.__dict__"
+            mapping = name
+            if kind is not dict:
+                mapping = f"{name}_fields"
+                is_other_kind += (
+                    f" or type({mapping} := {name}.__dict__) is not {script.constant(type(vars(node)))}"
+                )
             script.miss_if(f"{is_other_kind} or (*{mapping},) != {script.constant(shape)}")
             filled = dict(zip(shape, items(f"{mapping}.values()", values, shape), strict=True))
-            copy = filled if kind is dict else instance(kind, filled)
+            copy = filled if kind is dict else _instance(kind, filled)
         elif isinstance(node, list | tuple):
             script.miss_if(f"{is_other_kind} or len({name}) != {len(node)}")
             copy = structure.unflatten(items(name, values, structure.entries()))

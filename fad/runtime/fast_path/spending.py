@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fad.capture.state.script import Script, listed
 from fad.errors import Source
-from fad.trace.spendable import Spendable, Spent, SpentMark, claim, spent_here, unclaim
+from fad.trace.spendable import Spendable, Spender, Spent, SpentMark, claim, unclaim
 
 
 class _Given(NamedTuple):
@@ -56,7 +56,7 @@ class Buffers:
         spent, constant = mark[0], self._script.constant
         if spent is None or spent.source != caller:
             return constant(spent)
-        return f"{constant(spent_here)}({constant(spent.by)}, {spent.donated})"
+        return f"{constant(Spender(spent.by, spent.donated))}()"
 
     def mark_of(self, result: Spendable, caller: Source | None) -> str:
         """An expression for the caller's own mark if a result shares an argument's, and else for a new one."""
@@ -92,7 +92,7 @@ class Buffers:
         constant, names = self._script.constant, listed(self._donated)
         if not names:
             return [], [], []
-        donate = [f"{name}._mark = [{constant(spent_here)}({constant(to)}, True)]" for name in self._donated]
+        donate = [f"{name}._mark = [{constant(Spender(to, True))}()]" for name in self._donated]
         reserve = [f"{constant(claim)}({names})"]
         if len(self._donated) == 1:  # the usual case, without a call
             reserve = [f"try: del {self._donated[0]}._unclaimed", f"except AttributeError: {reserve[0]}"]
