@@ -34,6 +34,8 @@ def best(*calls: Callable[[], Any]) -> list[float]:
 def megabytes(g: Any, *args: Any) -> float:
     """The scratch memory, and what one call adds to the process for its results and growing stacks. It needs glibc."""
     g(*args)
+    for program in g._programs._loaded.values():
+        program.code.release()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     peak = lambda: 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

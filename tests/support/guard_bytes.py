@@ -14,7 +14,7 @@ import pytest
 from llvmlite import ir
 
 import fad
-from fad.backends.cpu import codegen, native
+from fad.backends.cpu import codegen, growing, native
 from fad.backends.cuda.codegen import SCRATCH
 from fad.backends.cuda.executable import Executable
 from fad.backends.llvm import I64, VOID, i64
@@ -199,6 +199,7 @@ def guarded():
     with (
         fad.options(disk_cache=False),
         mock.patch.object(memory, "placed", lambda *given: _apart(placed(*given))),
+        mock.patch.object(growing, "KEPT_BYTES", 0),
         mock.patch.object(native, "compile_job", _compile_job),
         mock.patch.object(Executable, "run", _run_emulated),
     ):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from llvmlite import ir
 
 from fad.backends import llvm
-from fad.backends.cpu import interrupts, jit, maths, pool, simd
+from fad.backends.cpu import growing, interrupts, jit, maths, pool, simd
 from fad.backends.cpu.routines import form
 from fad.backends.cpu.vector import emit_lanes
 from fad.backends.failure import NO_MEMORY
@@ -158,7 +158,7 @@ class _Section(_Function):
                 b, "smin", b.add(b.lshr(old, i64(1)), i64(64)), b.lshr(b.udiv(left, itemsize), i64(3))
             )
             wanted = intrinsic(b, "smax", size, b.add(old, spare))
-            grown = llvm.call(b, "realloc", BYTES, b.load(address), b.mul(wanted, itemsize))
+            grown = growing.resized(b, b.load(address), b.mul(wanted, itemsize))
             give_up_if(b.icmp_unsigned("==", grown, BYTES(None)))
             b.store(grown, address)
             b.store(wanted, capacity)
@@ -260,13 +260,14 @@ def generate(program: Program) -> ir.Module:
     b = ir.IRBuilder(ir.Function(module, SIGNATURE, ENTRY).append_basic_block("entry"))
     main = _Section(b, program, {buffer: n for n, buffer in enumerate(program.arguments)})
     slots = [main.slot(buffer) for buffer in program.offsets if buffer.role is Role.GROWING]
-    for address, capacity in slots:
-        b.store(BYTES(None), address)
+    spares = growing.Spares(module, len(slots))
+    for (address, capacity), block in zip(slots, spares.take(b), strict=True):
+        b.store(block, address)
         b.store(i64(0), capacity)
     (body,) = program.body
     assert isinstance(body, Loop)
     status = main.call_section(body, {})
-    for address, _ in slots:
-        llvm.call(b, "free", VOID, b.load(address))
+    kept = b.select(b.icmp_signed("==", status, I32(0)), i64(min(program.room, growing.KEPT_BYTES)), i64(0))
+    spares.give_back(b, [b.load(address) for address, _ in slots], kept)
     b.ret(status)
     return module

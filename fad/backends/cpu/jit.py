@@ -7,8 +7,10 @@ fad's programs arrive already typed.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +22,8 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from fad.backends import signals
 from fad.backends.llvm import half
+
+RELEASE = "release"  # a module's function that frees what it keeps between calls, if it has one
 
 # A child must not inherit LLVM from the middle of another thread's compile.
 if hasattr(os, "register_at_fork"):
@@ -89,6 +93,10 @@ class Code:
 
     def __init__(self, library: Any) -> None:
         self._library = library
+        address = self.address(RELEASE)
+        self.release = ctypes.CFUNCTYPE(None)(address) if address else lambda: None
+        if address:  # the library is an argument so that it outlasts the call
+            weakref.finalize(self, lambda release, _: release(), self.release, library).atexit = False
 
     def address(self, name: str) -> int:
         with global_compiler_lock:
