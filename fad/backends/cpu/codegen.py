@@ -7,6 +7,7 @@ Each kernel is a function of its own, whose pointers are known not to alias.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from llvmlite import ir
@@ -28,14 +29,18 @@ from fad.loops.statements import (
     Program,
     Reserve,
     Statement,
+    Store,
     buffers_of,
+    leaves,
     private_buffers,
+    walk,
     work,
 )
 from fad.schedule.cpu.sharing import INLINED_WORK, LEAST_KERNELS, LENGTH, Shared
 
 ENTRY = "program"
 SIGNATURE = ir.FunctionType(I32, [BYTES.as_pointer(), BYTES, F64.as_pointer()])
+_MOST_UNALIASED_STATEMENTS = 400
 _WORK_PER_DISPATCH = 5000  # scalar operations, beside which a few unoptimised instructions are lost
 
 
@@ -132,13 +137,47 @@ class _Section(_Function):
             case Reserve(buffer, size):
                 self._reserve(buffer, scalars.index(size))
             case Loop(order=Order.SECTION):
-                status = self.call_section(statement, scalars.axes)
-                with b.if_then(b.icmp_signed("!=", status, I32(0)), likely=False):
-                    b.ret(status)
+                self._pass_on(self.call_section(statement, scalars.axes))
+            case Loop(order=Order.STEPS) if buffers := self._unaliased(statement):
+                self._pass_on(self._call_steps(statement, buffers, scalars.axes))
             case Loop() if not statement.is_control:
                 self._call_kernel(statement, scalars)
             case _:
                 super().statement(statement, scalars)
+
+    def _pass_on(self, status: ir.Value) -> None:
+        with self.b.if_then(self.b.icmp_signed("!=", status, I32(0)), likely=False):
+            self.b.ret(status)
+
+    def _unaliased(self, loop: Loop) -> list[Buffer]:
+        """The arrays of a loop with scalar code, if no two of them share memory and that is worth telling LLVM."""
+        parts = list(walk([loop]))
+        if type(self) is not _Section or len(parts) > _MOST_UNALIASED_STATEMENTS:
+            return []
+        if any(isinstance(s, Call) or getattr(s, "order", None) is Order.SECTION for s in parts):
+            return []
+        moved = {s.buffer for s in parts if isinstance(s, Reserve)}.union(private_buffers([loop]))
+        buffers = [buffer for buffer in buffers_of([loop]) if buffer not in moved]
+        offsets = self.program.offsets
+        spans = sorted((offsets[b], b.nbytes) for b in buffers if b.role is Role.SCRATCH and b in offsets)
+        is_apart = all(start + size <= later for (start, size), (later, _) in itertools.pairwise(spans))
+        stored = (s.buffer for s, _ in leaves((loop,)) if isinstance(s, Store))
+        return buffers if is_apart and any(b not in self._stack for b in stored) else []
+
+    def _call_steps(self, loop: Loop, buffers: Sequence[Buffer], axes: Axes) -> ir.Value:
+        """LLVM inlines the function, and remembers that its pointers do not alias."""
+        module, types = self.b.module, [*SIGNATURE.args, *map(_pointer_type, buffers), *[I64] * len(axes)]
+        b = llvm.internal_function(module, module.get_unique_name("steps"), I32, types, "alwaysinline")
+        pointers = dict(zip(buffers, b.function.args[3:], strict=False))
+        for buffer, pointer in pointers.items():
+            if buffer not in self._stack:
+                pointer.add_attribute("noalias")
+        steps = _Steps(b, self.program, self.numbers)
+        steps._stack.update(pointers)
+        steps.block([loop], steps.scalars(dict(zip(axes, b.function.args[3 + len(buffers) :], strict=True))))
+        b.ret(I32(0))
+        values = self.arguments, self.scratch, self.detail, *map(self.address, buffers), *axes.values()
+        return self.b.call(b.function, values)
 
     def _reserve(self, buffer: Buffer, size: ir.Value) -> None:
         b, (address, capacity) = self.b, self.slot(buffer)
@@ -200,6 +239,10 @@ class _Section(_Function):
         count = i64(loop.axis.extent)
         count = intrinsic(self.b, "smin", count, scalars.index(loop.limit)) if loop.limit else count
         pool.emit_chunks(self.b, b.function, count, llvm.packed(self.b, values))
+
+
+class _Steps(_Section):
+    """A loop of scalar code in a function of its own."""
 
 
 def _only_dispatches(section: Loop) -> bool:
