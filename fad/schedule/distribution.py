@@ -60,7 +60,9 @@ def distributed(loop: Loop, own: Collection[Buffer], holds: Buffer, skipped: int
     readers: list[Sequence[Statement]] = [*(part for part, _ in parts), checks]
     users = collections.Counter(buffer for block in readers for buffer in buffers_of(block) if buffer in own)
     handed = [buffer for buffer, count in users.items() if count > 1]
-    after = sum(_work(loop, part, in_lanes) for part, in_lanes in parts) + _ROW_WORK * len(handed)
+    in_order = set(buffers_of(store for part, in_lanes in parts if not in_lanes for store in part))
+    passing = sum(_ROW_WORK if buffer in in_order else _ROW_WORK / _LANES for buffer in handed)
+    after = sum(_work(loop, part, in_lanes) for part, in_lanes in parts) + passing
     if after * _LEAST_GAIN > instructions(loop.body) - skipped:
         return None
 

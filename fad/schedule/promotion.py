@@ -102,7 +102,7 @@ class _Promotion:
             return None
         own = own_buffers(loop, self.users)
         flat = Loop(loop.axis, body, Order.ANY, loop.limit, private=own)
-        if flat.is_innermost and work([flat]) <= 8 * _STRETCH_WORK and (test := when_apart(flat)):
+        if flat.is_innermost and _most_work(flat) <= 8 * _STRETCH_WORK and (test := when_apart(flat)):
             fast = with_sums_apart(ascending(with_own_copies(flat, own)))
             if all(may_use_lanes(s) for s in fast if isinstance(s, Loop)):
                 return fast if isinstance(test, Literal) else (If(test, fast, (loop,)),)
@@ -158,6 +158,12 @@ class _Promotion:
                     yield with_blocks(
                         statement, [list(self._inside(b, within, holds)) for b in statement.blocks]
                     )
+
+
+def _most_work(loop: Loop) -> int:
+    """A store that needs no guard stays inside its buffer, which bounds the steps of an innermost loop."""
+    stores = (s for s in loop.body if isinstance(s, Store) and not (s.guarded or s.when))
+    return min([loop.axis.extent, *(s.buffer.size for s in stores if loop.stride(s.index))]) * work(loop.body)
 
 
 def _prevents(statement: Statement) -> bool:

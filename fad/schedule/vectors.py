@@ -26,6 +26,7 @@ from fad.schedule.dependence import by_buffer
 from fad.schedule.lanes import may_use_lanes
 from fad.schedule.memory import STACK_BYTES
 from fad.schedule.nests import REUSE
+from fad.tape import DYNAMIC
 
 
 def _divides(block: Block) -> int:
@@ -86,6 +87,8 @@ def with_unit_strides(loop: Loop) -> tuple[Loop, ...]:
             pitches.setdefault(buffer, set()).update(strides)
             visits[buffer] = visits.get(buffer, 0) + repeats * nest.axis.extent * len(group) * bool(strides)
 
+    if any(isinstance(s, Loop) and s.axis.extent is DYNAMIC for s in walk([loop])):
+        return (loop,)  # it may well take few steps
     survey(loop, 1)
     private = set(private_buffers([loop]))
     called = {buffer for s in walk([loop]) if isinstance(s, Call) for buffer in s.touched}  # at fixed strides

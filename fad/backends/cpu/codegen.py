@@ -132,7 +132,6 @@ class _Section(_Function):
         return self.b.bitcast(address, BYTES.as_pointer()), self.b.bitcast(capacity, I64.as_pointer())
 
     def statement(self, statement: Statement, scalars: Scalars) -> None:
-        b = self.b
         match statement:
             case Reserve(buffer, size):
                 self._reserve(buffer, scalars.index(size))
