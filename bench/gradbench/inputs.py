@@ -36,3 +36,40 @@ def lstm(rng: np.random.Generator, layers: int = 6, c: int = 8192, b: int = 14) 
     return {name: rng.random(shape) for name, shape in shapes.items()} | {
         "sequence": rng.integers(2, size=(c, b))
     }
+
+
+def ba(rng: np.random.Generator, n: int = 356, m: int = 226_730, p: int = 1_255_268) -> Input:
+    fields = {
+        "cam": rng.normal(size=11) / 4,
+        "x": rng.random(3) + 9,
+        "w": rng.random(),
+        "feat": rng.random(2),
+    }
+    return {"n": n, "m": m, "p": p, **fields}
+
+
+def ht(rng: np.random.Generator, vertices: int = 10_000, n: int = 100_000) -> Input:
+    """A random hand stands in for GradBench's. As there, the triangles use only its first 544 vertices."""
+    model = {
+        "parents": [-1] + [0 if j % 4 == 1 else j - 1 for j in range(1, 22)],
+        "base_relatives": np.eye(4) + rng.normal(size=(22, 4, 4)) / 9,
+        "inverse_base_absolutes": np.eye(4) + rng.normal(size=(22, 4, 4)) / 9,
+        "base_positions": np.c_[rng.normal(size=(vertices, 3)), np.ones(vertices)],
+        "weights": rng.random((vertices, 22)),
+        "triangles": rng.integers(min(vertices, 544), size=(1084, 3)),
+        "is_mirrored": False,
+    }
+    data = {"model": model, "correspondences": rng.integers(1084, size=n), "points": rng.normal(size=(n, 3))}
+    return {"theta": rng.normal(size=26), "us": rng.random((n, 2)), "data": data}
+
+
+def det(rng: np.random.Generator, ell: int = 11) -> Input:
+    return {"A": rng.random(ell * ell), "ell": ell}
+
+
+def particle(rng: np.random.Generator) -> Input:
+    return {"w": 0.0}
+
+
+def saddle(rng: np.random.Generator) -> Input:
+    return {"start": [1.0, 1.0]}

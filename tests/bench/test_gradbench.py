@@ -15,7 +15,7 @@ from scipy.special import softmax
 
 import fad
 from bench.gradbench.compare import agree
-from bench.gradbench.evals import EVALS, ba, det, ht
+from bench.gradbench.evals import EVALS, ba, ht
 from bench.gradbench.protocol import serve
 from tests.backends.cpu.test_vector_math import run_on_processor
 
@@ -100,8 +100,8 @@ def test_saddle(modes):
 # ---- What those answers leave open
 
 
-def test_det_beyond_the_size_at_which_minors_are_computed_again():
-    ell = det.LARGEST_KEPT + 2
+def test_det_at_a_size_that_could_not_be_unrolled():
+    ell = 9
     matrix = np.random.default_rng(0).random((ell, ell))
     found = output("det", "gradient", {"A": matrix.ravel().tolist(), "ell": ell})
     assert_matches(found, np.linalg.det(matrix) * np.linalg.inv(matrix).T.ravel())

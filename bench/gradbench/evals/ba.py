@@ -10,13 +10,11 @@ from bench.gradbench.call import Call, floats
 
 def rotate(r: np.ndarray, z: np.ndarray) -> np.ndarray:
     """Turns z about the axis r, by the angle |r|."""
-
-    def turned() -> np.ndarray:
+    if r @ r > 0:
         angle = np.sqrt(r @ r)
         axis, cos = r / angle, np.cos(angle)
         return z * cos + np.cross(axis, z) * np.sin(angle) + axis * (axis @ z) * (1 - cos)
-
-    return fad.cond(r @ r > 0, turned, lambda: z + np.cross(r, z))
+    return z + np.cross(r, z)
 
 
 def reprojection_error(camera: np.ndarray, point: np.ndarray, w: np.ndarray, feature: np.ndarray) -> Any:
@@ -33,25 +31,29 @@ def weight_error(w: np.ndarray) -> np.ndarray:
 
 def errors(cameras: Any, points: Any, weights: Any, features: Any, seen: Any) -> tuple[Any, Any]:
     """Row i of `seen` has the camera and the point of observation i."""
-    observations = cameras[seen[:, 0]], points[seen[:, 1]], weights, features
-    return fad.vmap(reprojection_error)(*observations), weight_error(weights)
+    reprojection = np.empty((len(seen), 2))
+    for i, (camera, point) in enumerate(seen):
+        reprojection[i] = reprojection_error(cameras[camera], points[point], weights[i], features[i])
+    return reprojection, weight_error(weights)
 
 
 def jacobian(cameras: Any, points: Any, weights: Any, features: Any, seen: Any) -> dict[str, np.ndarray]:
     """The whole matrix in CSR form: two rows of 15 entries for each observation, then one entry for each weight."""
     n, m, p = len(cameras), len(points), len(weights)
-    observations = cameras[seen[:, 0]], points[seen[:, 1]], weights, features
-    by_camera, by_point, by_weight = fad.vmap(fad.jacobian(reprojection_error, (0, 1, 2)))(*observations)
-    blocks = np.concatenate([by_camera, by_point, by_weight[..., None]], axis=2)
-
-    of_weights = 11 * n + 3 * m + np.arange(p)
-    columns = np.hstack(
-        [11 * seen[:, :1] + np.arange(11), 11 * n + 3 * seen[:, 1:] + np.arange(3), of_weights[:, None]]
-    )
+    block_of = fad.jacobian(reprojection_error, argnums=(0, 1, 2))
+    vals, cols = np.empty(31 * p), np.empty(31 * p, np.int64)
+    for i, (camera, point) in enumerate(seen):
+        block = block_of(cameras[camera], points[point], weights[i], features[i])
+        columns = np.hstack(
+            [11 * camera + np.arange(11), 11 * n + 3 * point + np.arange(3), 11 * n + 3 * m + i]
+        )
+        vals[30 * i : 30 * i + 30] = np.column_stack(block).ravel()
+        cols[30 * i : 30 * i + 30] = np.tile(columns, 2)
+        vals[30 * p + i], cols[30 * p + i] = fad.grad(weight_error)(weights[i]), columns[-1]
     return {
         "rows": np.concatenate([15 * np.arange(2 * p), 30 * p + np.arange(p + 1)]),
-        "cols": np.concatenate([np.stack([columns, columns], axis=1).ravel(), of_weights]),
-        "vals": np.concatenate([blocks.ravel(), fad.vmap(fad.grad(weight_error))(weights)]),
+        "cols": cols,
+        "vals": vals,
     }
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,33 +16,22 @@ MODES: dict[str, Mode] = {"f": fad.jacfwd, "r": fad.grad}
 MODE_PAIRS = {a + b: (MODES[a], MODES[b]) for a, b in itertools.product(MODES, repeat=2)}  # outer, inner
 
 
-class Search(NamedTuple):
-    x: np.ndarray
-    value: np.ndarray
-    slope: np.ndarray
-    rate: Any
-    successes: Any  # in a row, since the rate last changed
-
-
-def argmin(f: Function, start: np.ndarray, gradient: Mode) -> np.ndarray:
-    def proposal(now: Search) -> np.ndarray:
-        return now.x - now.rate * now.slope
-
-    def is_moving(now: Search) -> Any:
-        return (np.linalg.norm(now.slope) > TOLERANCE) & (np.linalg.norm(now.x - proposal(now)) > TOLERANCE)
-
-    def step(now: Search) -> Search:
-        x = proposal(now)
-        value = f(x)
-
-        def accept() -> Search:
-            is_tenth = now.successes == 9
-            rate = np.where(is_tenth, 2 * now.rate, now.rate)
-            return Search(x, value, gradient(f)(x), rate, np.where(is_tenth, 0, now.successes + 1))
-
-        return fad.cond(value < now.value, accept, lambda: now._replace(rate=now.rate / 2, successes=0))
-
-    return fad.while_loop(is_moving, step, Search(start, f(start), gradient(f)(start), 1e-5, 0)).x
+def argmin(f: Function, x: np.ndarray, gradient: Mode) -> np.ndarray:
+    value, slope = f(x), gradient(f)(x)
+    rate, successes = 1e-5, 0
+    while np.linalg.norm(slope) > TOLERANCE:
+        if successes == 10:
+            rate, successes = 2 * rate, 0
+        proposal = x - rate * slope
+        if np.linalg.norm(x - proposal) <= TOLERANCE:
+            break
+        proposed = f(proposal)
+        if proposed < value:
+            x, value, slope = proposal, proposed, gradient(f)(proposal)
+            successes += 1
+        else:
+            rate, successes = rate / 2, 0
+    return x
 
 
 def argmax(f: Function, start: np.ndarray, gradient: Mode) -> np.ndarray:

@@ -26,13 +26,9 @@ def log_posterior(params: dict[str, np.ndarray], x: np.ndarray, m: int, gamma: f
     alpha, mu, q = params["alpha"], params["mu"], params["q"]
     (n, d), k = x.shape, len(alpha)
     matrices = factors(q, params["l"])
-
-    def squared_distances(_: None, component: Any) -> tuple[None, np.ndarray]:
-        mean, matrix = component
-        return None, np.sum(((x - mean) @ matrix.T) ** 2, axis=1)
-
-    _, distances = fad.scan(squared_distances, None, (mu, matrices))
-    beta = alpha + np.sum(q, axis=1) - 0.5 * distances.T
+    beta = np.empty((n, k))
+    for c in range(k):
+        beta[:, c] = alpha[c] + np.sum(q[c]) - 0.5 * np.sum(((x - mu[c]) @ matrices[c].T) ** 2, axis=1)
     likelihood = np.sum(log_sum_exp(beta)) - n * (d / 2 * np.log(2 * np.pi) + log_sum_exp(alpha))
 
     freedom = d + m + 1

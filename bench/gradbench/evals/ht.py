@@ -22,7 +22,6 @@ class Hand:
     is_mirrored: bool
 
 
-@fad.vmap
 def joint(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """A turn by a about x and then by b about z, in homogeneous coordinates."""
     cos_a, sin_a, cos_b, sin_b = np.cos(a), np.sin(a), np.cos(b), np.sin(b)
@@ -34,13 +33,11 @@ def joint(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def rotation(r: np.ndarray) -> np.ndarray:
     """The matrix that turns about the axis r, by the angle |r|."""
     angle = np.linalg.norm(r)
-
-    def turn() -> np.ndarray:
-        x, y, z = r / angle
-        cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
-        return np.eye(3) + np.sin(angle) * cross + (1 - np.cos(angle)) * cross @ cross
-
-    return fad.cond(angle < 1e-4, lambda: np.eye(3), turn)
+    if angle < 1e-4:
+        return np.eye(3)
+    x, y, z = r / angle
+    cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
+    return np.eye(3) + np.sin(angle) * cross + (1 - np.cos(angle)) * cross @ cross
 
 
 def bone_transforms(fingers: np.ndarray, hand: Hand) -> np.ndarray:
@@ -48,14 +45,11 @@ def bone_transforms(fingers: np.ndarray, hand: Hand) -> np.ndarray:
     count = len(hand.parents)
     a, b = np.zeros(count), np.zeros(count)
     a[2::4], b[2::4], a[3::4], a[4::4] = fingers.T
-    relatives = hand.base_relatives @ joint(a, b)
-
-    def attach(j: int, absolutes: np.ndarray) -> np.ndarray:
-        parent = hand.parents[j]
-        absolutes[j] = np.where(parent < 0, relatives[j], absolutes[parent] @ relatives[j])
-        return absolutes
-
-    return fad.fori_loop(0, count, attach, np.zeros_like(relatives)) @ hand.inverse_base_absolutes
+    absolutes = np.zeros((count, 4, 4))
+    for j, parent in enumerate(hand.parents):
+        relative = hand.base_relatives[j] @ joint(a[j], b[j])
+        absolutes[j] = relative if parent < 0 else absolutes[parent] @ relative
+    return absolutes @ hand.inverse_base_absolutes
 
 
 def skin(theta: np.ndarray, hand: Hand) -> np.ndarray:

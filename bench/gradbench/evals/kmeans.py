@@ -9,19 +9,16 @@ from bench.gradbench.call import Call, floats
 
 
 def cost(centroids: np.ndarray, points: np.ndarray) -> np.ndarray:
-    distances = np.sum((points[:, None] - centroids) ** 2, axis=2)
-    return np.sum(np.min(distances, axis=1))
-
-
-def assigned_cost(centroids: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The same as `cost`, but its derivatives visit one centroid for each point, and not all of them."""
-    nearest = np.argmin(np.sum(centroids**2, axis=1) - 2 * points @ centroids.T, axis=1)
-    return np.sum((points - centroids[nearest]) ** 2)
+    total = 0.0
+    for point in points:
+        nearest = np.argmin(np.sum((point - centroids) ** 2, axis=1))
+        total += np.sum((point - centroids[nearest]) ** 2)
+    return total
 
 
 def direction(centroids: np.ndarray, points: np.ndarray) -> np.ndarray:
     # The Hessian is diagonal, so its product with ones is that diagonal.
-    gradient = lambda centroids: fad.grad(assigned_cost)(centroids, points)
+    gradient = lambda centroids: fad.grad(cost)(centroids, points)
     slope, curvature = fad.jvp(gradient, (centroids,), (np.ones_like(centroids),))
     return slope / curvature
 

@@ -9,9 +9,14 @@ from bench.gradbench.call import Call, floats
 
 
 def squared_error(x: np.ndarray, t: np.ndarray) -> np.ndarray:
-    horner = lambda fit, coefficient: (fit * t + coefficient, None)
-    fit, _ = fad.scan(horner, np.zeros_like(t), x, reverse=True)
-    return 0.5 * np.sum((np.sign(t) - fit) ** 2)
+    total = 0.0
+    for point in t:
+        fit, power = 0.0, 1.0
+        for coefficient in x:
+            fit += coefficient * power
+            power *= point
+        total += (np.sign(point) - fit) ** 2
+    return total / 2
 
 
 def arguments(given: Any) -> tuple[Any, ...]:

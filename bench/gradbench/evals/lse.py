@@ -8,7 +8,7 @@ from bench.gradbench.call import Call, floats
 
 def log_sum_exp(x: np.ndarray) -> np.ndarray:
     """Along the last axis."""
-    top = fad.stop_gradient(np.max(x, axis=-1))  # the result is the same for any shift
+    top = np.max(x, axis=-1)
     return top + np.log(np.sum(np.exp(x - top[..., None]), axis=-1))
 
 

@@ -1,5 +1,6 @@
 """lstm: the loss of a stacked LSTM with diagonal weights that predicts the bits of the next character."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -23,18 +24,15 @@ def loss(main: np.ndarray, extra: np.ndarray, state: np.ndarray, sequence: np.nd
     bits = sequence.shape[1]
     layers = main.reshape(-1, 2, 4, bits)
     w_in, w_out, b_out = extra
-
-    def step(states: Any, v: np.ndarray) -> Any:
-        following = []
-        for params, own in zip(layers, states, strict=True):
-            v, cell = layer(params, own, v)
-            following.append((v, cell))
-        return following, v
-
-    start = [(hidden, cell) for hidden, cell in state.reshape(-1, 2, bits)]
-    _, top = fad.scan(step, start, sequence[:-1] * w_in)
-    y = top * w_out + b_out
-    return -np.mean(sequence[1:] * (y - np.log(2 + np.sum(np.exp(y), axis=1, keepdims=True))))
+    state, total = state.reshape(-1, 2, bits).copy(), 0.0
+    for given, following in itertools.pairwise(sequence):
+        v = given * w_in
+        for j, params in enumerate(layers):
+            state[j] = layer(params, state[j], v)
+            v = state[j, 0]
+        y = v * w_out + b_out
+        total += np.sum(following * (y - np.log(2 + np.sum(np.exp(y)))))
+    return -total / sequence[1:].size
 
 
 def gradient(*args: np.ndarray) -> np.ndarray:

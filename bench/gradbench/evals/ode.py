@@ -14,14 +14,14 @@ def solve(x: np.ndarray, steps: int) -> np.ndarray:
     def slope(y: np.ndarray) -> np.ndarray:
         return np.concatenate([x[:1], x[1:] * y[:-1]])
 
-    def step(y: np.ndarray, _: None) -> tuple[np.ndarray, None]:
+    y = np.zeros_like(x)
+    for _ in range(steps):
         k1 = slope(y)
         k2 = slope(y + h / 2 * k1)
         k3 = slope(y + h / 2 * k2)
         k4 = slope(y + h * k3)
-        return y + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4), None
-
-    return fad.scan(step, np.zeros_like(x), length=steps)[0]
+        y = y + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+    return y
 
 
 def last(x: np.ndarray, steps: int) -> np.ndarray:

@@ -18,15 +18,9 @@ def squared_miss(w: np.ndarray, gradient: Mode) -> np.ndarray:
     def potential(x: np.ndarray) -> np.ndarray:
         return np.sum(1 / np.linalg.norm(x - charges, axis=1))
 
-    def stays_above(state: Any) -> Any:
-        x, v = state
-        return x[1] + DT * v[1] > 0
-
-    def step(state: Any) -> Any:
-        x, v = state
-        return x + DT * v, v - DT * gradient(potential)(x)
-
-    x, v = fad.while_loop(stays_above, step, (np.array([0.0, 8.0]), np.array([0.75, 0.0])))
+    x, v = np.array([0.0, 8.0]), np.array([0.75, 0.0])
+    while x[1] + DT * v[1] > 0:
+        x, v = x + DT * v, v - DT * gradient(potential)(x)
     return (x[0] - v[0] * x[1] / v[1]) ** 2
 
 
