@@ -178,11 +178,12 @@ def spread(
             f"{what} is not a prefix of the tree that it applies to:\n{_outline(outer)} against {_outline(structure)}.",
             "Give one value, or the same containers and keys down to a value for each part.",
         )
-    subtrees = outer.flatten_up_to(structure.unflatten(range(structure.num_leaves)))
+    positions = {object(): k for k in range(structure.num_leaves)}  # a node may act on numbers
+    subtrees = outer.flatten_up_to(structure.unflatten(positions))
     result = [None] * structure.num_leaves
     for value, subtree in zip(values, subtrees, strict=True):
-        for position in flatten(subtree)[0]:
-            result[position] = value
+        for leaf in flatten(subtree)[0]:
+            result[positions[leaf]] = value
     return result
 
 

@@ -35,6 +35,7 @@ from fad.solvers.base import (
     ravel,
     repeat,
     row,
+    rows,
     scan,
     select,
     solved,
@@ -79,6 +80,7 @@ class Method:
     is_finite: bool | None  # both limits. None if only the program knows
     source: Source | None
     is_quiet: bool = False  # it does not warn if it fails
+    is_outer: bool = False  # the integrand's last element is the error of an inner integral
     weight: tuple[tuple[str, Any], ...] = ()  # QUADPACK's options for a weight function
 
 
@@ -113,11 +115,20 @@ def _pieces(method: Method, edges: Sequence[Atom]) -> tuple[Atom, Atom, Callable
     )
 
 
+class _Estimate(NamedTuple):
+    value: Atom
+    error: Atom
+    rounding: Atom
+    inner_error: Atom
+    is_doubtful: Any
+
+
 class _Table(NamedTuple):
     lows: Atom
     highs: Atom
     values: Atom
     errors: Atom
+    least_error: Atom  # that of rounding, or of an inner integral
     size: Any
     due: Any  # the next interval to evaluate
     later: Any  # the one after that
@@ -131,18 +142,26 @@ def _bisect(method: Method, f: Function, problem: Problem) -> Integral:
     nodes, weights = _INFINITE if method.is_finite is False else _FINITE
     count, capacity = lows.size, max(min(method.limit, _MOST_INTERVALS), lows.size)
 
+    size = f.result.size - method.is_outer
+
     def weighted(t: Atom) -> Atom:
         x, stretch = place(t)
-        return integrand(x) * stretch
+        y = integrand(x)
+        return where(ops.iota(y.shape) < size, y * stretch, y) if method.is_outer else y * stretch
 
-    def estimate(low: Atom, high: Atom) -> tuple[Atom, Atom, Atom]:
+    def estimate(low: Atom, high: Atom) -> _Estimate:
         half = (high - low) * 0.5
-        samples = for_each(weighted, (low + high) * 0.5 + half * constant(nodes))
+        found = for_each(weighted, (low + high) * 0.5 + half * constant(nodes))
+        samples, inner = (
+            ops.window(found, [range(len(nodes)), x]) for x in (range(size), range(size, f.result.size))
+        )
         value, gap = combined(weights[0], samples), absolute(combined(weights[1], samples))
         variation = combined(weights[0], absolute(samples - value * 0.5))
         ratio, is_rounding = 200 * gap / variation, gap <= 50 * EPS * (variation + absolute(value))
         error = where(is_rounding, 0, variation * minimum(ratio * sqrt(ratio), 1))
-        return value * half, error * half, ops.reduce("maximum", (ratio >= 1) & ~is_rounding)
+        rounding = combined(weights[0], absolute(samples)) * half * (50 * EPS)
+        is_doubtful = ops.reduce("maximum", (ratio >= 1) & ~is_rounding)
+        return _Estimate(value * half, error * half, rounding, largest(inner), is_doubtful)
 
     def decide(table: _Table) -> _Table:
         value, error = (ops.reduce("add", x, [0]) for x in (table.values, table.errors))
@@ -168,30 +187,43 @@ def _bisect(method: Method, f: Function, problem: Problem) -> Integral:
                 with_row(with_row(table.highs, new, high), worst, middle),
             )
             return _Table(
-                *ends, table.values, table.errors, table.size + 1, worst, new, False, is_stuck, False
+                *ends,
+                table.values,
+                table.errors,
+                table.least_error,
+                table.size + 1,
+                worst,
+                new,
+                False,
+                is_stuck,
+                False,
             )
 
         return branch(has_converged, lambda: table._replace(is_done=True, has_converged=True), halve)
 
     def step(table: _Table) -> _Table:
         low, high = row(table.lows, table.due), row(table.highs, table.due)
-        nothing = lambda: (zeros(*f.result.shape), zeros(*f.result.shape), False)
-        value, error, is_doubtful = branch(equal(low, high), nothing, lambda: estimate(low, high))
+        nothing = lambda: _Estimate(zeros(size), zeros(size), zeros(size), zeros(), False)
+        new, is_first = (
+            branch(equal(low, high), nothing, lambda: estimate(low, high)),
+            equal(table.size, count),
+        )
         table = table._replace(
-            values=with_row(table.values, table.due, value),
-            errors=with_row(table.errors, table.due, error),
+            values=with_row(table.values, table.due, new.value),
+            errors=with_row(table.errors, table.due, new.error),
+            least_error=maximum(table.least_error + where(is_first, new.rounding, 0), new.inner_error),
             due=table.later,
             later=table.later + 1,
-            is_doubtful=table.is_doubtful | (is_doubtful & equal(table.size, count)),
+            is_doubtful=table.is_doubtful | (new.is_doubtful & is_first),
         )
         return branch(table.due < table.size, lambda: table, lambda: decide(table))
 
     padded = lambda x: ops.concatenate([x, zeros(capacity - count)])
-    blank = zeros(capacity, *f.result.shape)
-    first = _Table(padded(lows), padded(highs), blank, blank, count, 0, 1, False, False, False)
+    blank = zeros(capacity, size)
+    first = _Table(padded(lows), padded(highs), blank, blank, zeros(size), count, 0, 1, False, False, False)
     table = repeat(lambda table: ~table.is_done, step, first)
     value, error = (ops.reduce("add", x, [0]) for x in (table.values, table.errors))
-    return Integral(value, maximum(error, 50 * EPS * absolute(value)), table.has_converged)
+    return Integral(value, maximum(error, table.least_error), table.has_converged)
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,25 +238,33 @@ class _Quadpack:
         params, (low, *points, high), wvar, epsabs, epsrel = self.as_problem(arrays)
         f, options = compiled(self.f, params), dict(self.method.weight, epsabs=epsabs, epsrel=epsrel)
         options |= {"points": points} if points else {} if wvar is None else {"wvar": wvar.tolist()}
+        inner_errors = [0.0]
+
+        def element(x: float, j: int) -> float:
+            values = f(x)
+            if self.method.is_outer:
+                inner_errors.append(values[-1])
+            return values[j]
+
         found = [
-            integrate.quad(
-                lambda x, j=j: f(x)[j], low, high, full_output=1, limit=self.method.limit, **options
-            )
-            for j in range(self.f.result.size)
+            integrate.quad(element, low, high, (j,), full_output=1, limit=self.method.limit, **options)
+            for j in range(self.f.result.size - self.method.is_outer)
         ]
         complaints = [own[3] for own in found if len(own) > 3]
         if complaints and not self.method.is_quiet:
             warn_as(integrate.IntegrationWarning, complaints[0], self.method.source)
-        return [[own[0] for own in found], [own[1] for own in found], not complaints]
+        return [[own[0] for own in found], [max(own[1], *inner_errors) for own in found], not complaints]
 
 
 def integral(method: Method, f: Function, problem: Problem) -> Integral:
     """Of a function from a number to a vector."""
     inputs, as_problem = flat(problem)
+    leading = lambda params, x: rows(f(params, x), 0, f.result.size - 1)
+    own = Function.of(leading, problem.params, Type((), FLOAT)) if method.is_outer else f
 
     def body(*atoms: Atom) -> list[Atom]:
         op = Callback(
-            "quad", _Quadpack(method, f, as_problem), (f.result, f.result, Type((), BOOL)), ("", "")
+            "quad", _Quadpack(method, f, as_problem), (own.result, own.result, Type((), BOOL)), ("", "")
         )
         by_quadpack = lambda: Integral(*emit(op, *atoms))
         if method.weight:
@@ -233,7 +273,7 @@ def integral(method: Method, f: Function, problem: Problem) -> Integral:
         return list(branch(found.has_converged, lambda: found, by_quadpack))
 
     return Integral(
-        *emit(Quadrature(subtape(body, [x.type for x in inputs])[0], method, f, as_problem), *inputs)
+        *emit(Quadrature(subtape(body, [x.type for x in inputs])[0], method, own, as_problem), *inputs)
     )
 
 
@@ -257,7 +297,9 @@ class Quadrature(Solver):
         g = Function.of(lambda given, x: integrand(*split(given, self.f.count), x), params, Type((), FLOAT))
         # Where the integrand has a kink this one jumps, and so needs more intervals.
         least = _MOST_INTERVALS if jumps.may_jump(g.tape, [*[False] * g.count, True]) else 0
-        method = dataclasses.replace(self.method, is_quiet=True, limit=max(self.method.limit, least))
+        method = dataclasses.replace(
+            self.method, is_quiet=True, is_outer=False, limit=max(self.method.limit, least)
+        )
         found = integral(
             method, g, problem._replace(params=params, epsabs=problem.epsabs * where(size > 0, size, 1))
         )

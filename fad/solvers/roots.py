@@ -130,7 +130,8 @@ def newton(f: Scalar, slope: Scalar, curvature: Scalar | None, start: Atom, tole
                 iterations + 1 >= tolerance.iterations,
             )
             status = _status((is_flat, FLAT), (is_close, CONVERGED), (is_spent, EXHAUSTED))
-            return Found(where(is_flat, x, x - change), status, iterations + 1, calls + 2 + bool(curvature))
+            spent = where(is_flat, calls + 2, calls + 2 + bool(curvature))
+            return Found(where(is_flat, x, x - change), status, iterations + 1, spent)
 
         return (branch(equal(value, 0), lambda: Found(x, CONVERGED, iterations, calls + 1), move),)
 

@@ -1,28 +1,25 @@
-"""What SciPy's solvers share: their registration, their functions' results, their checks and their result objects."""
+"""What SciPy's solvers share: their registration, their functions' results and their checks."""
 
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
-
-import numpy as np
 
 from fad import ops, tree
 from fad.capture.calls import opaque
 from fad.capture.calls.solving import Solving
-from fad.capture.state.values import canonical
 from fad.capture.state.watcher import Watcher, active_watcher
 from fad.errors import ArgumentError, DTypeError, FadError, ShapeError, UnsupportedError, user_source
 from fad.ops.complex.parts import from_parts, parts
 from fad.ops.notice import Concern, Notice
 from fad.solvers.base import expect, ravel, rows, solved
 from fad.solvers.functions import Function, compiled, record
-from fad.tape import FLOAT, INDEX, Atom, Shape, emit
+from fad.solvers.scipy.results import decoded, encoded
+from fad.tape import FLOAT, Atom, Shape, emit
 from fad.tape.sizes import exact
 from fad.trace.lifting import lift, wrap
-from fad.trace.tracer import FUNCTIONS, Kind, Tracer
+from fad.trace.tracer import FUNCTIONS
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -104,11 +101,6 @@ def unpacked(x: Atom, shape: Shape, is_complex: bool) -> Atom:
     return ops.reshape(whole, shape + x.shape[1:])
 
 
-def number(x: Atom) -> Any:
-    """As a Python number."""
-    return canonical(wrap(x, Kind.NUMBER))
-
-
 def insist(holds: Atom, message: str, kind: type[FadError] = ArgumentError) -> None:
     """Raises an error of SciPy's, now if it is known already and else when the program runs."""
     if holds.fill is False and holds.size:
@@ -175,111 +167,11 @@ def by_scipy(label: str, solver: Callable[..., Any], *args: Any, **options: Any)
         f"this result of {label} has no derivative.",
         "Compute it from the solution, or use fad.stop_gradient.",
     )
-    return _decoded(
-        opaque.call(watcher(), _encoded, (solver, *args), options, label, refusal=refusal, may_vary=True)
+    return decoded(
+        opaque.call(watcher(), encoded, (solver, *args), options, label, refusal=refusal, may_vary=True)
     )
 
 
 def _compiled(function: Function, convert: Callable[[Any], Any] | None, *arguments: Any) -> Any:
     result = compiled(function, arguments[: function.count])(*arguments[function.count :])
     return convert(result) if convert else result
-
-
-# ---- Results
-
-_TEXTS: dict[str, int] = {}  # each message that a solver has given, with its number
-_numbering = threading.Lock()
-
-
-def code_of(text: str) -> int:
-    with _numbering:
-        return _TEXTS.setdefault(text, len(_TEXTS))
-
-
-class Text:
-    """A message that only the running program knows. Reading it puts a guard on which it is."""
-
-    def __init__(self, code: Any) -> None:
-        self.code = code
-
-    @staticmethod
-    def of(status: Atom, messages: dict[int, str]) -> Any:
-        code: Any = 0
-        for key, message in messages.items():
-            code = ops.where(ops.table.equal(status, key), ops.cast(atom(code_of(message)), INDEX), code)
-        return _text(None, [number(code)])
-
-    def __str__(self) -> str:
-        return list(_TEXTS)[int(self.code)]
-
-    __repr__ = __str__
-
-    def __format__(self, spec: str) -> str:
-        return format(str(self), spec)
-
-    def __eq__(self, other: object) -> bool:
-        return str(self) == other
-
-    def __hash__(self) -> int:
-        return hash(str(self))
-
-
-def _text(_: None, children: Sequence[Any]) -> Any:
-    (code,) = children
-    return str(Text(code)) if isinstance(code, int | np.integer) else Text(code)
-
-
-tree.register(Text, lambda text: ([text.code], None, None), _text)
-
-
-@functools.cache
-def _traced_kind(kind: Any) -> Any:
-    """A subclass that is a tree, and whose messages are read only when they are asked for."""
-
-    def item(self: Any, key: str) -> Any:
-        value = dict.__getitem__(self, key)
-        return str(value) if type(value) is Text else value
-
-    def join(keys: Sequence[str], values: Sequence[Any]) -> Any:
-        is_traced = any(type(x) is Tracer for x in tree.flatten(values)[0])
-        record = dict.__new__(subclass if is_traced else kind)
-        record.update(zip(keys, values, strict=True))
-        return record
-
-    subclass = type(kind.__name__, (kind,), {"__getitem__": item, "__module__": __name__})
-    tree.register(subclass, lambda node: (list(dict.values(node)), tuple(node), tuple(node)), join)
-    return subclass
-
-
-def result(kind: type, **fields: Any) -> Any:
-    """One of SciPy's result objects."""
-    record = dict.__new__(_traced_kind(kind))
-    record.update(fields)
-    return record
-
-
-def _encoded(solver: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    """The result, with numbers for its messages. What a program cannot hold is left out of a result object."""
-
-    def encode(x: Any) -> Any:
-        if isinstance(x, dict):
-            kept = {
-                key: own
-                for key, own in x.items()
-                if own is None or isinstance(own, str | bool | tuple) or tree.is_numeric(own)
-            }
-            record = dict.__new__(type(x))
-            record.update({key: encode(own) for key, own in kept.items()})
-            return record
-        if type(x) is tuple:
-            return tuple(map(encode, x))
-        return [code_of(x)] if isinstance(x, str) else int(x) if isinstance(x, np.integer) else x
-
-    return encode(solver(*args, **options))
-
-
-def _decoded(x: Any) -> Any:
-    if isinstance(x, dict):
-        fields = {key: _decoded(own) for key, own in x.items()}
-        return fields if type(x) is dict else result(type(x), **fields)
-    return tuple(map(_decoded, x)) if type(x) is tuple else Text(x[0]) if type(x) is list else x

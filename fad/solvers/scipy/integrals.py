@@ -9,7 +9,7 @@ import numpy as np
 from scipy import integrate, special
 
 from fad import ops
-from fad.errors import ArgumentError, user_source
+from fad.errors import ArgumentError, UnsupportedError, user_source
 from fad.numpy.protocol.core import guarded
 from fad.ops.complex.parts import as_complex
 from fad.ops.elementwise import where
@@ -23,7 +23,6 @@ from fad.solvers.scipy.common import (
     atom,
     by_scipy,
     insist,
-    number,
     packed,
     real,
     reals,
@@ -33,6 +32,7 @@ from fad.solvers.scipy.common import (
     unpacked,
     watcher,
 )
+from fad.solvers.scipy.results import number
 from fad.tape import Atom, Const
 from fad.trace.lifting import wrap
 from fad.trace.tracer import Kind
@@ -110,7 +110,18 @@ def quad(
             else "both complex_func and full_output",
         )
     low, high, what = real(a, "a"), real(b, "b"), "the result of the integrand"
-    convert = lambda y: packed(as_complex(ops.reshape(atom(y), ()))) if complex_func else ravel(real(y, what))
+    if complex_func:
+        reversal = (
+            "fad refuses quad with complex_func and b < a, since SciPy then gives the integral from b to a."
+        )
+        insist(~(high < low), f"{reversal} Swap the limits and change the sign.", UnsupportedError)
+    is_outer = type(func) is _Inner
+
+    def convert(y: Any) -> Atom:
+        if is_outer:
+            return ravel(*(real(x, what) for x in y))
+        return packed(as_complex(ops.reshape(atom(y), ()))) if complex_func else ravel(real(y, what))
+
     f = _integrand("quad", func, low, high, args, convert)
     extras = (
         {}
@@ -128,6 +139,7 @@ def quad(
         limit,
         wvar,
         is_quiet=bool(full_output),
+        is_outer=is_outer,
         weight=tuple(extras.items()),
     )
     value, error = (number(unpacked(x, (), bool(complex_func))) for x in found[:2])
@@ -187,18 +199,22 @@ def _nest(func: Any, ranges: Sequence[Any], args: Sequence[Any], opts: Sequence[
     """The last range is that of the outermost integral, and of the last variable."""
     given = lambda x: watcher().callee(x)(*args) if callable(x) else x
     (low, high), options = given(ranges[-1]), dict(given(opts[-1]))
+    if options.get("complex_func") and len(ranges) > 1:
+        refuse("nquad", "complex_func")
     if len(ranges) == 1:
         return quad(func, low, high, tuple(args), **options)
     return quad(_Inner(func, ranges[:-1], opts[:-1]), low, high, tuple(args), **options)
 
 
 class _Inner:
+    """Gives its error too, since that of a nest is the largest of all."""
+
     def __init__(self, func: Any, ranges: Sequence[Any], opts: Sequence[Any]) -> None:
         self.__wrapped__ = func, ranges, opts
 
     def __call__(self, *args: Any) -> Any:
         func, ranges, opts = self.__wrapped__
-        return _nest(func, ranges, args, opts)[0]
+        return _nest(func, ranges, args, opts)
 
 
 class _Range:

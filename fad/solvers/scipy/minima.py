@@ -5,7 +5,7 @@ Its derivative is that of the root of the gradient. A variable that a bound hold
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from scipy import optimize
 
 from fad import ops
 from fad.errors import ArgumentError
+from fad.numpy.protocol.core import guarded
 from fad.ops.elementwise import where
 from fad.ops.linalg.matrices import diagonal
 from fad.ops.table import absolute, equal, maximum
@@ -31,13 +32,16 @@ from fad.solvers.scipy.common import (
     refuse,
     solves,
     traced,
+    watcher,
 )
+from fad.solvers.scipy.results import Deferred, Recipe
 from fad.solvers.scipy.systems import gradient, of_vector
 from fad.tape import Atom, constant
 from fad.trace.lifting import wrap
 
 Bounds = tuple[Atom, Atom]
 
+_MAXCOR = 10  # L-BFGS-B's default
 _IGNORING_BOUNDS = ("cg", "bfgs", "newton-cg", "dogleg", "trust-ncg", "trust-exact", "trust-krylov")
 
 
@@ -84,8 +88,25 @@ def ends_of(bounds: Any) -> Bounds:
     return reals(attribute(bounds, "lb"), "a bound"), reals(attribute(bounds, "ub"), "a bound")
 
 
-def _within(solver: Callable[..., Any], *args: Any, bounds: Any, **options: Any) -> Any:
-    return solver(*args, bounds=bounds and optimize.Bounds(*bounds), **options)
+def _inverse_hessian(count: Any, steps: Any, changes: Any) -> Any:
+    return optimize.LbfgsInvHessProduct(steps[:count], changes[:count])
+
+
+def _traced_inverse_hessian(count: Any, steps: Any, changes: Any) -> Any:
+    count = guarded(count, "the number of corrections in L-BFGS-B's hess_inv")
+    return watcher().callee(optimize.LbfgsInvHessProduct)(steps[:count], changes[:count])
+
+
+_INVERSE_HESSIAN = Recipe(_inverse_hessian, _traced_inverse_hessian)
+
+
+def _minimize(*args: Any, bounds: Any, **named: Any) -> Any:
+    found = optimize.minimize(*args, bounds=bounds and optimize.Bounds(*bounds), **named)
+    if isinstance(inverse := found.get("hess_inv"), optimize.LbfgsInvHessProduct):
+        spare = (named["options"] or {}).get("maxcor", _MAXCOR) - inverse.n_corrs
+        padded = (np.pad(x, [(0, spare), (0, 0)]) for x in (inverse.sk, inverse.yk))
+        found.hess_inv = Deferred(_INVERSE_HESSIAN, (int(inverse.n_corrs), *padded))
+    return found
 
 
 def _given(bounds: Bounds | None, keeps: Any = False) -> Any:
@@ -140,9 +161,7 @@ def minimize(
         )
         ends = side(0, -np.inf), side(1, np.inf)
     chosen = {"method": method, "jac": jac, "hess": hess, "hessp": hessp, "tol": tol, "options": options}
-    found = by_scipy(
-        "minimize", _within, optimize.minimize, f, wrap(start), bounds=_given(ends, keeps), **chosen
-    )
+    found = by_scipy("minimize", _minimize, f, wrap(start), bounds=_given(ends, keeps), **chosen)
     slope, params = (
         (jac.function, jac.params)
         if f.function.is_opaque and type(jac) is Later
@@ -174,7 +193,13 @@ def minimize_scalar(
         refuse("minimize_scalar", "a method of your own")
     ends = None if bounds is None else (real(bounds[0], "a bound"), real(bounds[1], "a bound"))
     start = 0.5 * (ends[0] + ends[1]) if ends else real(1.0 if bracket is None else bracket[1], "the bracket")
-    scalar = lambda y: real(y, "the result of the function given to minimize_scalar")
+    shapes = []
+
+    def scalar(y: Any) -> Atom:
+        value = real(y, "the result of the function given to minimize_scalar")
+        shapes.append(atom(y).shape)
+        return value
+
     f = Later(*traced("minimize_scalar", fun, [start], lambda x: [wrap(x)], scalar, as_tuple(args)))
     found = by_scipy(
         "minimize_scalar",
@@ -188,5 +213,6 @@ def minimize_scalar(
     )
     slope = lambda params, x: ravel(slope_of(f.function)(params, row(x, 0)))
     x = row(minimum("minimize_scalar", slope, f.params, ravel(atom(found.x)), found.success, ends), 0)
-    found.update(x=wrap(x), fun=wrap(f.function(f.params, x)))
+    shaped = lambda y: wrap(ops.reshape(y, shapes[0]))
+    found.update(x=shaped(x), fun=shaped(f.function(f.params, x)))
     return found

@@ -23,7 +23,8 @@ from fad.solvers.ode.events import TERMINATED, Events, locate, timed
 from fad.solvers.ode.flow import flow
 from fad.solvers.ode.march import FINISHED, Equation, Problem, ends_of_steps
 from fad.solvers.ode.stiff import SWITCHING
-from fad.solvers.scipy.common import Text, atom, insist, number, reals, result, unpacked
+from fad.solvers.scipy.common import atom, insist, reals, unpacked
+from fad.solvers.scipy.results import Text, number, result
 from fad.tape import Atom, constant, current
 from fad.tape.sizes import Extent, capacity, ragged
 from fad.trace.lifting import wrap

@@ -10,7 +10,8 @@ import numpy as np
 from scipy import optimize
 
 from fad import ops
-from fad.errors import ArgumentError, SolverError
+from fad.errors import ArgumentError, SolverError, UnsupportedError
+from fad.numpy.protocol.core import guarded
 from fad.ops.elementwise import where
 from fad.ops.table import absolute, equal, isnan, maximum, not_equal, signbit
 from fad.solvers import roots
@@ -21,32 +22,25 @@ from fad.solvers.roots import CONVERGED, EXHAUSTED, FLAT, NOT_A_NUMBER, Found, T
 from fad.solvers.scipy.common import (
     Later,
     Part,
-    Text,
     as_tuple,
     atom,
     by_scipy,
     caution,
     insist,
-    number,
     packed,
     real,
     reals,
     refuse,
-    result,
     solves,
     traced,
     unpacked,
 )
+from fad.solvers.scipy.results import Deferred, Recipe, Text, number, result
 from fad.tape import INDEX, Atom, Shape, constant
 from fad.trace.lifting import wrap
 from fad.trace.tracer import Kind
 
-_FLAGS = {
-    CONVERGED: "converged",
-    EXHAUSTED: "convergence error",
-    FLAT: "convergence error",
-    NOT_A_NUMBER: "value error",
-}
+_FLAGS = {CONVERGED: "converged", EXHAUSTED: "convergence error", FLAT: "convergence error"}
 _XTOL, _RTOL = 2e-12, 4 * EPS
 
 
@@ -61,10 +55,33 @@ def _scalar(label: str, f: Any, start: Atom, args: Sequence[Any], kind: Kind) ->
     )
 
 
-def _report(found: Found, x: Any, method: str) -> Any:
+def _report(found: Found, x: Any, method: Any) -> Any:
     counts = {"iterations": number(found.iterations), "function_calls": number(found.calls)}
     converged, flag = number(equal(found.status, CONVERGED)), Text.of(found.status, _FLAGS)
     return result(optimize.RootResults, root=x, **counts, converged=converged, flag=flag, method=method)
+
+
+def _not_a_number(x: float) -> str:
+    return f"The function value at x={x} is NaN; solver cannot continue."
+
+
+def _flag(status: Any, x: Any) -> str:
+    return _FLAGS.get(int(status)) or _not_a_number(guarded(x, "the place of a NaN"))
+
+
+def _traced_iterations(status: Any, count: Any) -> Any:
+    what = "root_scalar has met a NaN, so its `iterations` is NaN, which a traced integer cannot be."
+    insist(
+        not_equal(atom(status), NOT_A_NUMBER),
+        f"{what} Read it only where `converged` holds.",
+        UnsupportedError,
+    )
+    return count
+
+
+# What root_scalar reports in place of raising at a NaN.
+_FLAG = Recipe(_flag, _flag)
+_ITERATIONS = Recipe(lambda status, count: np.nan if status == NOT_A_NUMBER else count, _traced_iterations)
 
 
 def _unconverged(count: float) -> SolverError:
@@ -102,14 +119,11 @@ def _in_bracket(
         method = roots.bisect if name == "bisect" else roots.brent
         found = branch(
             is_nan,
-            lambda: Found(where(isnan(fa), low, high), NOT_A_NUMBER, 0, 2),
+            lambda: Found(where(isnan(fa), low, high), NOT_A_NUMBER, 0, 2 - ops.cast(isnan(fa), INDEX)),
             lambda: method(g, low, high, fa, fb, tolerance),
         )
         if not takes_nan:
-            not_a_number = lambda x: ArgumentError(
-                f"The function value at x={x} is NaN; solver cannot continue."
-            )
-            expect(not_equal(found.status, NOT_A_NUMBER), not_a_number, found.x)
+            expect(not_equal(found.status, NOT_A_NUMBER), lambda x: ArgumentError(_not_a_number(x)), found.x)
         if disp:
             expect(not_equal(found.status, EXHAUSTED), _unconverged, found.iterations)
         return found
@@ -124,7 +138,12 @@ def _in_bracket(
             constant(True) if disp and not takes_nan else equal(found.status, CONVERGED),
         )
     )
-    return (x, _report(found, x, name)) if full_output else x
+    if not full_output:
+        return x
+    report, status = _report(found, x, name), number(found.status)
+    if takes_nan:
+        report.update(flag=_FLAG(status, number(found.x)), iterations=_ITERATIONS(status, report.iterations))
+    return x, report
 
 
 def _by_scipy(solver: Any, f: Any, a: Any, b: Any, args: Any = (), *more: Any, **options: Any) -> Any:
@@ -166,14 +185,15 @@ def newton(
             refuse("root_scalar", "a complex start and neither fprime nor x1")
         options = {"tol": tol, "maxiter": maxiter, "x1": x1, "rtol": rtol, "disp": disp}
         return _newton_by_scipy(func, fprime, fprime2, given, args, full_output, **options)
-    start, shape = ops.reshape(given, ()), given.shape
+    start, shapes = ops.reshape(given, ()), [given.shape]
+
+    def noted(y: Any) -> Atom:
+        value = real(y, "the result of a function given to newton")
+        shapes.append(atom(y).shape)
+        return value
+
     scalar = lambda f: traced(
-        "newton",
-        f,
-        [start],
-        lambda x: [wrap(ops.reshape(x, shape))],
-        lambda y: real(y, "the result of a function given to newton"),
-        args,
+        "newton", f, [start], lambda x: [wrap(ops.reshape(x, given.shape))], noted, args
     )
     (function, params), slope = (
         scalar(func),
@@ -217,23 +237,13 @@ def newton(
         return found
 
     found = solved(search)
-    x = wrap(
-        ops.reshape(
-            root(
-                "newton",
-                function,
-                params,
-                found.x,
-                constant(True) if disp else equal(found.status, CONVERGED),
-            ),
-            shape,
-        )
-    )
-    return (
-        (x, _report(found, x, "secant" if fprime is None else "halley" if curvature else "newton"))
-        if full_output
-        else x
-    )
+    succeeded = constant(True) if disp else equal(found.status, CONVERGED)
+    x = wrap(ops.reshape(root("newton", function, params, found.x, succeeded), np.broadcast_shapes(*shapes)))
+    if not full_output:
+        return x
+    if curvature:  # SciPy names the method when it first uses the curvature
+        return x, _report(found, x, Text.of(found.calls > 2, {False: "newton", True: "halley"}))
+    return x, _report(found, x, "secant" if fprime is None else "newton")
 
 
 _BY_DIFFERENCES = object()
@@ -273,6 +283,16 @@ def _newton_in_full(*args: Any, **options: Any) -> tuple[Any, ...]:
     return tuple(optimize.newton(*args, full_output=True, **options))
 
 
+def _root_scalar(*args: Any, **options: Any) -> Any:
+    report = optimize.root_scalar(*args, **options)
+    is_nan = np.isnan(report.iterations)
+    status = NOT_A_NUMBER if is_nan else CONVERGED if report.converged else EXHAUSTED
+    report.root = float(report.root)
+    report.flag = Deferred(_FLAG, (status, report.root))
+    report.iterations = Deferred(_ITERATIONS, (status, 0 if is_nan else int(report.iterations)))
+    return report
+
+
 @solves(optimize.root_scalar)
 def root_scalar(
     f: Any,
@@ -305,7 +325,11 @@ def root_scalar(
             raise ArgumentError(f"Bracket needed for {method}")
         if name in ("brentq", "bisect"):
             return _in_bracket(name, True, f, bracket[0], bracket[1], **chosen)[1]
-        return _by_scipy(getattr(optimize, name), f, bracket[0], bracket[1], **chosen)[1]
+        function, params = _scalar(name, f, real(bracket[0], "a"), chosen.pop("args"), Kind.NUMBER)
+        ends, solver = (bracket[0], bracket[1]), Later(function, params, float)
+        report = by_scipy(name, _root_scalar, solver, method=name, bracket=ends, options=chosen)
+        report["root"] = number(root(name, function, params, real(report.root, "x"), atom(report.converged)))
+        return report
     if name not in ("secant", "newton", "halley"):
         raise ArgumentError(f"Unknown solver {name}")
     if x0 is None:
