@@ -183,6 +183,12 @@ def logging_refusals() -> Iterator[list[UnsupportedError]]:
         _refusals.log = outer
 
 
+def uncatchable(error: FadError) -> FadError:
+    """Logs an error that the plain function need not have raised, so that the user's `except` cannot hide it."""
+    logged_refusals().append(error)  # type: ignore[arg-type]
+    return error
+
+
 def logged_refusals() -> list[UnsupportedError]:
     """The list of the innermost such block."""
     return [] if _refusals.log is None else _refusals.log

@@ -169,7 +169,8 @@ class Variant:
     def _in_python(self, check: Check, detail: float) -> Any:
         """For a failure where Python's loops or branches are rolled: another trace that tells more, or the error."""
         conditions, fault = self.conditions, check.fault
-        if self._after_failure:
+        is_repeat = self.as_traced is not None and self._after_failure == conditions.rolling
+        if self._after_failure and not is_repeat:
             failure = Failed(check, detail).error()
             return Retrace(dataclasses.replace(conditions, rolling=self._after_failure, failure=failure))
         if not isinstance(fault, Raised) or len(fault.kinds) < 2 or self.volatile or self.donated:

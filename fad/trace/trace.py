@@ -21,6 +21,7 @@ from fad.tape.sizes import Ragged, capacity, exact
 from fad.trace.decisions import Decision
 from fad.trace.demand import Evaluate, OnDemand
 from fad.trace.sizes.symbols import Sizes
+from fad.trace.views import Region
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,11 @@ class Trace(Builder):
         """Makes the program fail with `fault` unless all of `holds` is true."""
         if holds.fill is True or capacity(holds.size) == 0:
             return
+        if detail is None and isinstance(region := current(), Region) and region.fails:
+            with logging_refusals() as refusals:
+                error = fault(0.0)
+            if not refusals and region.fails(holds):
+                raise error
         operands = [holds] if detail is None else [holds, ops.broadcast(detail, holds.shape)]
         decided = current() is self
         check = Check(decided, fault, user_source())

@@ -132,6 +132,8 @@ class Region(Builder):
         super().__init__(parent)
         self.began = next(clock)
         self.journal: dict[Cell, tuple[Atom, int, UncertainAlias | None]] = {}
+        # Under a `try`: is shown the condition of each check, and says whether Python is to meet its error here.
+        self.fails: Callable[[Atom], bool] | None = None
 
     def swap(self) -> None:
         """Exchanges what those cells hold for what the journal does, so as to undo the writes or redo them."""

@@ -47,6 +47,14 @@ class Block:
         return (self.target, self.following) if jumps_if_true else (self.following, self.target)
 
     @property
+    def is_under_except(self) -> bool:
+        """Whether an `except` clause, rather than a `with` or a `finally`, is the first to get one of its errors."""
+        openings = ([x.name for x in handler.code] for handler in self.handlers)
+        return any(
+            "CHECK_EXC_MATCH" in names or names[:2] == ["PUSH_EXC_INFO", "POP_TOP"] for names in openings
+        )
+
+    @property
     def enters_while(self) -> bool:
         """Whether this is the copy of a `while` loop's test that Python puts in front of the loop."""
         loop = self.following and self.following.loop

@@ -81,7 +81,8 @@ def fork(
 
     rolling, test, source = frame.rolling, paths.flags[block], source_of(frame, paths, block)
     can_guard = test.depth <= 0
-    if test.depth < 0 or (can_guard and (rolling.objection(source) or rolling.failures[block] > 1)):
+    is_unwanted = rolling.objection(source) or rolling.policy.finds_failures or rolling.failures[block] > 1
+    if test.depth < 0 or (can_guard and is_unwanted):
         return guarded()
     try:
         with logging_refusals():
@@ -108,10 +109,14 @@ class _Fork:
         try:
             first = self._arm(self.trials[0], lambda: yes(self.paths.among([self.block])))
             if first is None:
+                if _is_met(self.test):
+                    return yes(self.paths.among([self.block]))
                 self._fail_if(self.test, self.trials[0].scope)
                 return others
             second = self._arm(self.trials[1], lambda: no(others, first))
             if second is None:  # the first arm is traced again, now for certain
+                if _is_met(~self.test):
+                    return no(others, first)
                 self._fail_if(~self.test, self.trials[1].scope)
                 return self.paths.among([self.block])
             with at(self.source):
@@ -261,6 +266,12 @@ class _Fork:
             if all(known) and value.fill is None and value not in pair:
                 self.watcher.trace.ranges[value] = min(x[0] for x in known), max(x[1] for x in known)
         return results
+
+
+def _is_met(test: Atom) -> bool:
+    """For the test of an arm that always raises: whether a `try` further out wants Python to run that arm here."""
+    around = scope()
+    return bool(around and around.fails and around.fails(~test))
 
 
 def put(cell: Cell, value: Atom) -> None:

@@ -11,6 +11,7 @@ from fad import ops
 from fad.capture.bytecode.blocks import Block, Loop
 from fad.capture.bytecode.resumable import Resumable
 from fad.capture.rolling import branches, stepping
+from fad.capture.rolling.effects import catching
 from fad.capture.rolling.effects.managers import unwind
 from fad.capture.rolling.iteration import inlined
 from fad.capture.rolling.iteration.sequences import Span
@@ -108,9 +109,14 @@ class Frame:
         return sorted(ready, key=lambda block: block.order) if len(ready) > 1 else ready
 
     def run_block(self, block: Block, paths: Paths) -> Paths:
+        if block.is_test:
+            return self._test(block, paths.stack(block), paths) or self.execute(block, paths)
+        is_caught = block.handlers and scope() and block.is_under_except
+        return catching.run_block(self, block, paths) if is_caught else self.execute(block, paths)
+
+    def execute(self, block: Block, paths: Paths) -> Paths:
+        """Has Python run the block."""
         plan, values, stack = self.plan, paths.values, paths.stack(block)
-        if block.is_test and (after := self._test(block, stack, paths)):
-            return after
         count = len(plan.variables)
         variables = self._variables(values)[:count] if self._variables else ()
         caller, self.rolling.frame = self.rolling.frame, self

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fad import ops
 from fad.capture.bytecode.blocks import Block, Loop
 from fad.capture.rolling.branches import at, confine, put
-from fad.capture.rolling.effects import draws, streams
+from fad.capture.rolling.effects import draws, failures, streams
 from fad.capture.rolling.heap import Place, Snapshot
 from fad.capture.rolling.iteration.sequences import ENDLESS, Sequence, bounds
 from fad.capture.rolling.lists.growing import Lists
@@ -23,6 +23,7 @@ from fad.capture.rolling.values.aliases import Aliases, Carried
 from fad.capture.rolling.values.forms import Form, Number, Same
 from fad.capture.state.kinds import MISSING
 from fad.errors import UnsupportedError
+from fad.ops import table
 from fad.tape import INDEX, Atom, Type, constant, current, full, inline
 from fad.tape.sizes import capacities, padded, ragged
 from fad.trace.steering.watch import watch_start
@@ -81,13 +82,22 @@ class _Step:
 
 class Roll:
     def __init__(
-        self, frame: Frame, loop: Loop, paths: Paths, sequence: Sequence | None, is_lenient: bool = False
+        self,
+        frame: Frame,
+        loop: Loop,
+        paths: Paths,
+        sequence: Sequence | None,
+        is_lenient: bool = False,
+        stop: int | None = None,
     ) -> None:
+        """With a `stop` it rolls only that many steps, and the loop may go on afterwards."""
         self.frame, self.watcher, self.rolling = frame, frame.watcher, frame.rolling
         self.loop, self.header, self.source = loop, loop.header, loop.header.source
         self.paths, self.sequence = Paths(paths.flags, dict(paths.values)), sequence
         self.is_lenient = is_lenient  # an arm that cannot be traced is refused only if it is reached
-        self.length = sequence.length if sequence else None
+        self.length, self.stop = sequence.length if sequence else None, stop
+        if stop is not None:
+            self.length = constant(stop) if self.length is None else table.minimum(self.length, stop)
         self.count: int | None = self.length.fill if self.length else None
         self.most = bounds(self.length)[1] if self.length else math.inf
         self.most = math.inf if self.most >= ENDLESS else self.most
@@ -316,6 +326,7 @@ class Roll:
     ) -> Iterator[Atom]:
         """Outside all loops a choice gets a guard. One that nothing reads any more needs none."""
         read = slots_at({*exits, *([self.header.target] if self.length and self.header.target else [])})
+        read += slots_at([self.header] if self.stop else [])
         atoms = iter(results)
         for slot in slots:
             is_idle = forms.has_choices(step.forms[slot]) and not (isinstance(slot, Place) or slot in read)
@@ -367,6 +378,15 @@ class Roll:
                 old if new is None else next(found) for new, old in zip(after, carry, strict=True)
             ] + list(found)
 
+        def stepped(counter: Atom, carry: list[Atom]) -> tuple[Atom, list[Atom]]:
+            new = body(counter, carry)
+            more = TRUE if goes_on is None else new.pop()
+            return more if length is None else both(more, counter + 1 < length), new
+
+        entered = self.paths.flags[self.header]
+        starts = entered if length is None else both(entered, length > 0)
+        if self._looks_for_failure() and any(equation.op.has_effect for equation in tape.equations):
+            failures.find(self.watcher.trace, stepped, starts, init)
         if goes_on is None and self.count is not None:
             step: Body = lambda carry, slices: (body(slices[0], carry), [])
             return loop(step, init, [ops.iota((self.count,))], self.count)[0]
@@ -376,14 +396,20 @@ class Roll:
             return loop(counted, [zero, *init], (), length)[0][1:]
 
         def tested(carry: list[Atom], _: list[Atom]) -> tuple[list[Atom], list[Atom]]:
-            *new, more = body(carry[1], carry[2:])
-            return [more if length is None else both(more, carry[1] + 1 < length), carry[1] + 1, *new], []
+            more, new = stepped(carry[1], carry[2:])
+            return [more, carry[1] + 1, *new], []
 
-        starts = self.paths.flags[self.header]
         if starts.fill is None and length is None:
             watch_start(starts, init, self.rolling.tests.get(starts, (starts, self.source))[1])
-        starts = starts if length is None else both(starts, length > 0)
         return loop(tested, [starts, zero, *init], (), Trips.WHILE)[0][2:]
+
+    def _looks_for_failure(self) -> bool:
+        """A trace for one call cannot be made again, so under a `try` it looks at once."""
+        trace = self.watcher.trace
+        if self.stop is not None or current() is not trace or trace.assume_valid:
+            return False
+        is_caught = trace.volatile and (self.frame.plan.catches or trace.is_inside_try())
+        return self.rolling.policy.finds_failures or bool(is_caught)
 
     def _account(self, trial: Trial) -> None:
         inner = trial.scope
@@ -401,4 +427,6 @@ class Roll:
         if self.length is None:
             return Paths(possible(flags), paths.values)
         broken = functools.reduce(either, flags.values(), FALSE)
+        if self.stop is not None:
+            return Paths(possible(flags | {self.header: ~broken}), paths.values)
         return exhausted(self.loop, paths, ~broken)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fad.errors import RollingError, Source, UnsupportedError
+from fad.errors import FadError, RollingError, Source, UnsupportedError
 from fad.tape import Atom, Builder
 from fad.tape.builder import MAX_EQUATIONS, state
 from fad.trace.views import Region
@@ -28,6 +28,7 @@ class Policy:
     ] = ()  # loops and branches that are left to Python, and why
     for_all: str | None = None  # the same for all others
     compiles_branches: bool = False  # outside loops too
+    finds_failures: bool = False  # each loop runs while tracing, and a step that fails is left to Python
     detail: int = 0  # which of the values in an exception's text a failed run reports
 
 
@@ -154,6 +155,7 @@ class Rolling:
         self.has_choices = False  # some object stands for one of several, such as a letter of a text
         self.entries: dict[tuple[int, Atom], Any] = {}  # the dicts that were read by a traced key
         self.spent: dict[int, tuple[Any, Callable[[], bool], Source | None]] = {}  # see `leave_behind`
+        self.failed_steps = 0  # those that were found, and left to Python
         self.repeats = 1  # the steps of the unrolled loops around here
         self.catches = False  # a `try` or a `with` may be around something that is rolled
         self.outside: dict[Any, int] = {}  # the holders of the lists that the log appends to
@@ -221,16 +223,29 @@ class Rolling:
     def after_refusal(self, error: Exception) -> Policy | None:
         """For a trace that has failed: the policy to try next, if rolling may be to blame."""
         error = self._reused() or self.misuse or self.fatal or error
-        if isinstance(error, TooLongToUnroll):
+        is_own = not isinstance(error, UnsupportedError)
+        if isinstance(error, TooLongToUnroll) or (is_own and self.policy.finds_failures):
             return None
         reason = getattr(error, "what", None) or f"the function raises {type(error).__name__}."
         if isinstance(error, RollingError) and error.culprit and error.culprit not in self.forbidden:
             return self._without([error.culprit], reason)
-        return self._without([source for source, work in self.rolled.items() if work < MAX_EQUATIONS], reason)
+        short = [source for source, work in self.rolled.items() if work < MAX_EQUATIONS]
+        is_doubtful = (
+            is_own and self.rolled and isinstance(error, FadError)
+        )  # it may be that of a loop before
+        return self._without(short, reason) or (self._finding_failures() if is_doubtful else None)
+
+    def _finding_failures(self) -> Policy:
+        return dataclasses.replace(self.policy, finds_failures=True)
 
     def after_failure(self) -> Policy | None:
         """Likewise for a run that has failed. Python then meets the error itself, with all that led up to it."""
         reason = "it raises an error."
-        if self.rolled and not self.policy.for_all and math.fsum(self.rolled.values()) <= _REPEATABLE:
+        if not self.rolled:
+            return None
+        may_go_on = (self.catches or self.has_gaps) and not self.policy.for_all
+        if may_go_on and math.fsum(self.rolled.values()) <= _REPEATABLE:
             return dataclasses.replace(self.policy, for_all=reason)
-        return self._without(self.rolled, reason) if self.catches or self.has_gaps else None
+        if self.has_gaps:
+            return self._without(self.rolled, reason)
+        return self._finding_failures() if self.failed_steps or not self.policy.finds_failures else None

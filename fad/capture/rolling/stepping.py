@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fad.capture.bytecode.blocks import Loop
 from fad.capture.rolling import branches
+from fad.capture.rolling.effects.failures import FailsAt
 from fad.capture.rolling.heap import Snapshot
 from fad.capture.rolling.iteration import generators, sequences
 from fad.capture.rolling.iteration.sequences import Sequence
@@ -39,6 +40,7 @@ _SMALL = 300  # operations, in all the steps together
 _LONGEST_PLAIN = 10_000  # steps of a loop on constants alone, which Python runs exactly and once
 _MOST_PEELED = 3  # first steps that are unrolled, until the variables have the types that they keep
 _WIDEST_WINDOW = 256  # steps that are unrolled while a list or a deque fills
+_MOST_FAILURES = 8  # steps that raise, after each of which the rest of a loop is rolled anew
 _SAMPLE = 3_000  # operations, from which it is judged whether unrolling will pass the limit
 
 
@@ -131,8 +133,12 @@ class _Stepper:
                 break
             has_decided = not self.loop.is_for and len(self.watcher.trace.decisions) > self.decisions
             is_due = k == self.next_try or (self.next_try > k and (has_decided or len(paths.flags) > 1))
-            if is_due and (rolled := self._attempt(paths, rest, k)):
-                return rolled
+            try:
+                if is_due and (rolled := self._attempt(paths, rest, k)):
+                    return rolled
+            except FailsAt as failure:
+                paths, k = self._through_failure(paths, rest, k, failure.step)
+                continue
             if (rest and count is None) or (not self.loop.is_for and len(paths.flags) > 1):
                 if self.next_try == k + 1 and (rest or paths.flags[header].depth > 0):
                     return self._peeled(paths, rest, k)
@@ -154,6 +160,25 @@ class _Stepper:
         if len(paths.flags) > 1:
             return branches.fork(self.frame, paths, self.header, step)
         return step(paths)
+
+    def _through_failure(
+        self, paths: Paths, rest: Sequence | None, k: int, passing: int
+    ) -> tuple[Paths, int]:
+        """Rolls the steps that pass, and has Python take the one that fails. An `except` may let the loop go on."""
+        if passing > FEW:
+            with logging_refusals():
+                paths = Roll(self.frame, self.loop, paths, rest, stop=passing).run(lambda *_: None)
+            k, passing = k + passing, 0
+        self.rolling.failed_steps += 1
+        self.reason = "it raises an error."
+        self.refusal = _unlogged("many of its steps raise an error.", self.source)
+        for _ in range(passing + 1):
+            if self.header in paths.flags:
+                paths = self._decided(paths, self.sequence and sequences.rest(self.sequence, k))
+            if self.header in paths.flags:
+                paths, k = self._step(paths, k), k + 1
+        self.next_try = k if self.rolling.failed_steps < _MOST_FAILURES else -1
+        return paths, k
 
     def _split(self, paths: Paths, rest: Sequence | None) -> Paths:
         """Parts the paths that have another item from those that have none."""
@@ -196,6 +221,8 @@ class _Stepper:
                 with logging_refusals():
                     roll = Roll(self.frame, self.loop, paths, rest, is_lenient)
                     return roll.run(lambda trial, end: self._judge(trial, paths, end, count, k))
+            except FailsAt:
+                raise
             except Declined as declined:
                 self.reason = declined.args[0]
                 self.next_try = k + 1 if self.next_try < 0 and not is_bounded else self.next_try

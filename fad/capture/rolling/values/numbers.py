@@ -16,7 +16,7 @@ from fad.capture.rolling.state import Mismatch, scope
 from fad.capture.rolling.values import forms
 from fad.capture.state.kinds import MISSING
 from fad.capture.state.watcher import Watcher
-from fad.errors import DivisionError, RangeError, UnsupportedError
+from fad.errors import DivisionError, RangeError, UnsupportedError, uncatchable
 from fad.ops import table
 from fad.tape import BOOL, INDEX
 from fad.tape.dtypes import BFLOAT16, dtype_kind
@@ -42,6 +42,12 @@ def check_type(watcher: Watcher, value: Any, tells_apart: Callable[[], bool]) ->
         raise Mismatch("it asks for the type of a number that may be an int on some paths.")
 
 
+def _zero_divisor(_: float) -> Exception:
+    """Inside a loop, only running the step in Python tells whether NumPy would have given inf instead."""
+    error = DivisionError("division by zero.")
+    return uncatchable(error) if scope() else error
+
+
 def note_mixed(watcher: Watcher, stem: str, a: Any, b: Any, result: Any) -> Any:
     """A number that is Python's on some paths is traced as NumPy's. That must not hide what Python's would do."""
     mixed = watcher.rolling.mixed
@@ -52,12 +58,14 @@ def note_mixed(watcher: Watcher, stem: str, a: Any, b: Any, result: Any) -> Any:
         if lift(a).dtype == lift(b).dtype == BOOL and not stem.endswith(("and", "or")):
             raise Mismatch(_TWO_BOOLS)
         if stem.endswith(("div", "mod")):
-            require(table.not_equal(lift(b).atom, 0), lambda _: DivisionError("division by zero."))
+            require(table.not_equal(lift(b).atom, 0), _zero_divisor)
         if type(result) is Tracer and result.dtype.kind in "iu" and result.dtype != INDEX:
             wide = getattr(operator, f"__{stem}__")(*(wrap(convert(x, INDEX)) for x in (a, b)))
             require(
                 (wide == result).atom,
-                lambda _: RangeError(f"an int does not fit {result.dtype}, which it meets on other paths."),
+                lambda _: uncatchable(
+                    RangeError(f"an int does not fit {result.dtype}, which it meets on other paths.")
+                ),
             )
         if type(result) is Tracer:
             mixed.add(result.cell.value)
