@@ -238,6 +238,8 @@ def _source(watcher: Watcher, function: Any) -> Callable[..., Any] | None:
         function = inspect.unwrap(function, stop=inspect.isfunction)
     if type(function) is types.FunctionType:
         is_readable = origins.of(function) not in (Origin.FOREIGN, Origin.FAD)
+        # The derivative of a Krylov method's steps is not that of its solution.
+        is_readable &= not origins.module_name(function).startswith("scipy.sparse.linalg._isolve")
         return (lambda *args, **kwargs: watcher.hooked(function)(*args, **kwargs)) if is_readable else None
     method = class_entry(type(function), "__call__")
     return (

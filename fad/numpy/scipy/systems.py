@@ -22,21 +22,23 @@ from fad.transforms.control.tridiagonal import solve_tridiagonal
 
 @dataclass(frozen=True)
 class Pattern:
-    """The distinct places of a square matrix's entries."""
+    """The distinct places of a matrix's entries. It is square, unless it has a `width`."""
 
     size: int
     rows: np.ndarray
     columns: np.ndarray
+    width: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.size, self.size if self.width is None else self.width
 
     def product(self, values: Type) -> Tape:
-        vector, rows, columns = (
-            Type((self.size,), values.dtype),
-            positions(self.rows),
-            positions(self.columns),
-        )
+        result, vector = (Type((n,), values.dtype) for n in self.shape)
+        rows, columns = positions(self.rows), positions(self.columns)
 
         def times(entries: Atom, x: Atom) -> Atom:
-            return ops.scatter(full(vector, 0), entries * ops.gather(x, [columns], [0]), [rows], [0], "add")
+            return ops.scatter(full(result, 0), entries * ops.gather(x, [columns], [0]), [rows], [0], "add")
 
         return closed(times, [values, vector])
 

@@ -19,6 +19,7 @@ DENSE, VECTOR = np.arange(16.0).reshape(4, 4) % 5 - 1, np.array([1.0, -2.0, 0.5,
 OUTSIDE, FREE = sp.csr_array(DENSE + 7 * np.eye(4)), np.array([1, 2, 4, 5])
 FACTORS, SOLVE = sla.splu(OUTSIDE.tocsc()), sla.factorized(OUTSIDE.tocsc())
 FILTER = sp.csc_matrix(np.eye(6) + np.eye(6, k=1))
+EXACT = {"atol": 1e-14, "btol": 1e-14}
 FILTER_SUMS = FILTER.sum(1)
 KINDS = [
     getattr(sp, f"{name}_{family}")
@@ -162,6 +163,23 @@ CALLS = {
     "gmres": lambda x: sla.gmres(skewed(x), x, rtol=1e-13, restart=6)[0],
     "gmres, operator": lambda x: sla.gmres(sla.aslinearoperator(skewed(x)), x, rtol=1e-13)[0],
     "bicgstab, dense": lambda x: sla.bicgstab(skewed(x).toarray(), x, rtol=1e-13)[0],
+    "minres, shifted": lambda x: sla.minres(grid(x), x, rtol=1e-13, shift=x[0])[0],
+    "qmr": lambda x: sla.qmr(skewed(x), x, rtol=1e-13)[0],
+    "qmr, preconditioned": lambda x: sla.qmr(
+        skewed(x), x, rtol=1e-13, M1=sla.aslinearoperator(FILTER), M2=sla.aslinearoperator(sp.diags(x))
+    )[0],
+    "lsqr": lambda x: sla.lsqr(skewed(x)[:, :4], x, **EXACT)[0],
+    "lsqr, wide, with a start": lambda x: sla.lsqr(skewed(x)[:4], x[:4], x0=x * x, **EXACT)[0],
+    "lsqr, of low rank": lambda x: sla.lsqr(np.outer(x, x[:4] ** 2) + np.outer(x[::-1], VECTOR), x**3, **EXACT)[0],
+    "lsmr, damped and complex": lambda x: sla.lsmr(
+        (skewed(x) + 1j * sp.diags(x))[:4], x[:4] + 1j, x[0], x0=x + 0j, maxiter=40, **EXACT
+    )[0],
+    "lsmr, operator": lambda x: sla.lsmr(sla.aslinearoperator(skewed(x)[:, :4]), x, maxiter=40, **EXACT)[0],
+    "expm": lambda x: sla.expm(skewed(x) / -3).toarray(),
+    "expm_multiply": lambda x: sla.expm_multiply(-skewed(x), x),
+    "expm_multiply, at times": lambda x: sla.expm_multiply(1j * skewed(x).toarray(), np.outer(x, VECTOR), x[2], x[1], 3),
+    "expm_multiply, operator": lambda x: sla.expm_multiply(sla.aslinearoperator(-skewed(x)), x, traceA=-60.0),
+    "expm_multiply, sparse": lambda x: sla.expm_multiply(-skewed(x), FILTER).toarray(),
     "eigenvalues": lambda x: sla.eigsh(grid(x), 2, which="SA", return_eigenvectors=False),
     "eigenvectors": lambda x: modes(grid(x), 2, sp.diags(x).tocsc(), 0.0),
     "eigenvectors, operator": lambda x: modes(operator(x), 1),
@@ -173,7 +191,7 @@ CALLS = {
     )]),
     "cho_solve_banded": lambda x: linalg.cho_solve_banded((band(x)[:2], False), x),
 }  # fmt: skip
-THOROUGH = ("finite elements", "tridiagonal", "cg, operator", "eigenvectors")
+THOROUGH = ("finite elements", "tridiagonal", "cg, operator", "eigenvectors", "lsqr, of low rank")
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -250,6 +268,41 @@ def test_an_unconverged_solve_gives_no_quiet_gradient():
     assert info == 1 and np.allclose(x, f(X)[0])
     with pytest.warns(fad.GradientWarning, match="not converged"):
         assert np.isnan(fad.grad(lambda x: f(x)[0].sum(), backend="numpy")(X)).all()
+
+
+@pytest.mark.parametrize("solver", [sla.lsqr, sla.lsmr, sla.qmr, sla.minres])
+@pytest.mark.parametrize("size", [0, 1])
+def test_a_solver_that_stops_at_once_has_the_whole_derivative(solver, size):
+    a = np.diag([1.0, 2, 4])
+    found = fad.jacobian(lambda b: solver(sp.csr_array(a), b)[0], backend="numpy")(np.array([size, 0.0, 0]))
+    agree(found, np.linalg.inv(a), 1e-9)
+
+
+def test_an_exponential_has_its_derivative_at_zero():
+    agree(fad.jacobian(lambda t: sla.expm_multiply(OUTSIDE * t, VECTOR))(0.0), OUTSIDE @ VECTOR, 1e-13)
+    found = fad.jacobian(lambda v: sla.expm_multiply(OUTSIDE, v), backend="numpy")(np.zeros(4))
+    agree(found, linalg.expm(OUTSIDE.toarray()), 1e-13)
+
+
+@pytest.mark.parametrize("solver", [sla.lsqr, sla.lsmr])
+def test_least_squares_report_as_scipy_does(solver):
+    f = lambda x: solver(skewed(x)[:, :4], x, 0.1, 1e-6, 1e-6, 1e8, 2)
+    for ours, theirs in zip(fad.jit(f)(X), f(X), strict=True):
+        agree(ours, theirs, 1e-12)
+    with pytest.warns(fad.GradientWarning, match="not converged"):
+        assert np.isnan(fad.grad(lambda x: f(x)[0].sum(), backend="numpy")(X)).all()
+    with pytest.raises(fad.UnsupportedError, match="no derivative"):
+        fad.grad(lambda x: f(x)[3], backend="numpy")(X)
+
+
+def test_least_squares_with_a_false_adjoint_give_no_quiet_gradient():
+    a = sla.LinearOperator(
+        (4, 2), lambda v: DENSE[:, :2] @ v, lambda u: (DENSE[:, :2] + 0.01).T @ u, dtype=float
+    )
+    f = lambda b: sla.lsqr(a, b)[0].sum()
+    agree(fad.jit(f, backend="numpy")(VECTOR), f(VECTOR), 1e-12)
+    with pytest.warns(fad.GradientWarning, match="adjoint"):
+        assert np.isnan(fad.grad(f, backend="numpy")(VECTOR)).all()
 
 
 def test_a_callback_sees_the_steps_and_changes_no_derivative():

@@ -23,23 +23,23 @@ from fad.trace.lifting import wrap
 from fad.transforms.control.linear_solve import closed, transposed_tape
 
 
-def _size(shape: Sequence[int], name: str) -> int:
-    if len(shape) != 2 or shape[0] != shape[1]:
-        raise ShapeError(f"{name} needs a square matrix, not one of shape {tuple(shape)}.")
-    return int(shape[0])
+def _shape(shape: Sequence[int], name: str, is_square: bool = True) -> tuple[int, int]:
+    if len(shape) != 2 or (is_square and shape[0] != shape[1]):
+        raise ShapeError(f"{name} needs a {'square ' * is_square}matrix, not one of shape {tuple(shape)}.")
+    return int(shape[0]), int(shape[1])
 
 
 def square(matrix: Any, name: str) -> tuple[Pattern, Atom]:
     found = entries(plain_array(matrix))
-    return Pattern(_size(found.shape, name), *found.coords), found.values
+    return Pattern(_shape(found.shape, name)[0], found.coords[0], found.coords[1]), found.values
 
 
 class Compressor:
     """Makes plain CSC matrices with one pattern. Zeros are left out, since a pattern may have many."""
 
     def __init__(self, pattern: Pattern) -> None:
-        self._order, self._shape = np.lexsort((pattern.rows, pattern.columns)), (pattern.size, pattern.size)
-        starts = np.searchsorted(pattern.columns[self._order], np.arange(pattern.size + 1))
+        self._order, self._shape = np.lexsort((pattern.rows, pattern.columns)), pattern.shape
+        starts = np.searchsorted(pattern.columns[self._order], np.arange(pattern.shape[1] + 1))
         self._indices = pattern.rows[self._order].astype(np.intc), starts.astype(np.intc)
 
     def __call__(self, values: np.ndarray, drops_zeros: Any = False) -> Any:
@@ -62,49 +62,65 @@ class Operator:
         return self.product.outputs[0].type
 
 
-def _is_matrix_free(matrix: Any) -> bool:
+def is_matrix_free(matrix: Any) -> bool:
     return issubclass(type(matrix), linalg.LinearOperator)
 
 
 def dtype_in(matrix: Any) -> Any:
-    if _is_matrix_free(matrix):
+    if is_matrix_free(matrix):
         return field(matrix, "dtype") or float
     return dtype_of(matrix) if is_sparse(matrix) else operand(plain_array(matrix)).dtype
 
 
-def as_operator(matrix: Any, dtype: np.dtype, name: str) -> Operator:
+def as_operator(matrix: Any, dtype: np.dtype, name: str, is_square: bool = True) -> Operator:
     if is_sparse(matrix):
-        pattern, values = square(matrix, name)
-        values = ops.cast(values, dtype)
+        found = entries(matrix)
+        (m, n), values = _shape(found.shape, name, is_square), ops.cast(found.values, dtype)
+        pattern = Pattern(m, found.coords[0], found.coords[1], n)
         return Operator([values], pattern.product(values.type), Compressor(pattern))
-    if _is_matrix_free(matrix):
-        return _of_function(
-            Access.method(matrix, "_matvec"), _size(fixed(field(matrix, "shape"), "a shape"), name), dtype
-        )
+    if is_matrix_free(matrix):
+        shape = _shape(fixed(field(matrix, "shape"), "a shape"), name, is_square)
+        return _of_function(Access.method(matrix, "_matvec"), shape, dtype)
     array = ops.cast(operand(plain_array(matrix)).atom, dtype)
-    vector = Type((_size(array.shape, name),), dtype)
+    vector = Type(_shape(array.shape, name, is_square)[1:], dtype)
     return Operator(
         [array], closed(lambda a, x: ops.reduce("add", a * x, [1]), [array.type, vector]), np.asarray
     )
 
 
-def _of_function(function: Callable[..., Any], size: int, dtype: np.dtype) -> Operator:
+def adjoint_of(matrix: Any, dtype: np.dtype) -> Operator | None:
+    """What a LinearOperator itself gives as its adjoint."""
+    if not is_matrix_free(matrix):
+        return None
+    return _of_function(
+        Access.method(matrix, "_rmatvec"), fixed(field(matrix, "shape"), "a shape")[::-1], dtype
+    )
+
+
+def is_adjoint(a: Any, b: Any) -> bool:
+    """For plain matrices, by one product with each."""
+    random = np.random.default_rng(0)
+    u, v = (random.normal(size=n).astype(a.dtype) for n in a.shape)
+    first, second = u * (a @ v), np.conj(b @ u) * v
+    return bool(abs(np.sum(first) - np.sum(second)) <= 1000 * np.finfo(a.dtype).eps * np.linalg.norm(first))
+
+
+def _of_function(function: Callable[..., Any], shape: Sequence[int], dtype: np.dtype) -> Operator:
     """The solver is SciPy's, so it runs the traced product on the interpreter."""
+    m, n = shape
 
     def times(x: Atom) -> list[Atom]:
         y = operand(plain_array(function(wrap(x))))
-        if y.size != size:
-            raise ShapeError(f"a LinearOperator of {size} rows returns an array of shape {y.shape}.")
-        return [ops.cast(ops.reshape(y.atom, (size,)), dtype)]
+        if y.size != m:
+            raise ShapeError(f"a LinearOperator of {m} rows returns an array of shape {y.shape}.")
+        return [ops.cast(ops.reshape(y.atom, (m,)), dtype)]
 
-    product, parameters = subtape(times, [Type((size,), dtype)])
+    product, parameters = subtape(times, [Type((n,), dtype)])
     transposed = functools.cache(lambda: transposed_tape(product))
 
     def plain(*values: np.ndarray) -> Any:
-        run = lambda tape, x: np.array(
-            interpreter.run(tape, [*values, np.asarray(x, dtype).reshape(size)])[0]
-        )
+        run = lambda tape, x: np.array(interpreter.run(tape, [*values, np.asarray(x, dtype).reshape(-1)])[0])
         adjoint = lambda x: run(transposed(), np.conj(x)).conj()
-        return linalg.LinearOperator((size, size), functools.partial(run, product), adjoint, dtype=dtype)
+        return linalg.LinearOperator((m, n), functools.partial(run, product), adjoint, dtype=dtype)
 
     return Operator(parameters, product, plain)

@@ -26,7 +26,7 @@ from fad.numpy.scipy.objects import (
     refuse,
     remembered,
 )
-from fad.numpy.scipy.sparse import iterative, spectra  # noqa: F401
+from fad.numpy.scipy.sparse import exponentials, iterative, least_squares, spectra  # noqa: F401
 from fad.numpy.scipy.sparse.operators import Compressor, square
 from fad.numpy.scipy.sparse.storage import entries, is_sparse, stored
 from fad.numpy.scipy.sparse.structure import dense, rearranged
