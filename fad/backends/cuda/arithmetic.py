@@ -49,6 +49,16 @@ def pin(b: ir.IRBuilder, values: Sequence[ir.Value]) -> None:
             )
 
 
+def prefetch(b: ir.IRBuilder, place: ir.Value) -> None:
+    b.asm(
+        ir.FunctionType(llvm.VOID, [I64]),
+        "prefetch.L2 [$0];",
+        "l",
+        [b.ptrtoint(place, I64)],
+        side_effect=True,
+    )
+
+
 def shuffled(b: ir.IRBuilder, x: ir.Value, members: ir.Value, distance: int) -> ir.Value:
     """`x` of the thread whose number in the warp differs from this one's in the bit `distance`."""
     word = lambda w: llvm.call(b, "llvm.nvvm.shfl.sync.bfly.i32", I32, members, w, I32(distance), I32(31))

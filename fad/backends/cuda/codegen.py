@@ -14,19 +14,31 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from fad.backends import llvm
-from fad.backends.cuda.arithmetic import GLOBAL, SHARED, accumulate_atomically, maths, pin, shuffled
+from fad.backends.cuda.arithmetic import GLOBAL, SHARED, accumulate_atomically, maths, pin, prefetch, shuffled
 from fad.backends.llvm import BYTES, F64, I8, I32, I64, VOID, i64
 from fad.backends.llvm.arithmetic import operate
 from fad.backends.llvm.scalars import Axes, Scalars
 from fad.backends.llvm.walk import Walk
 from fad.loops.exprs import Buffer, Role
 from fad.loops.index import ZERO, Axis, Quotient, Remainder, Term
-from fad.loops.statements import Loop, Program, Require, Statement, Store, leaves, walk
-from fad.schedule.gpu.statements import WARP, Atomic, Barrier, Grouped, Kernel, Shuffle, Strided, shared_size
+from fad.loops.statements import Loop, Program, Require, Statement, Store, instructions, leaves, walk
+from fad.schedule.gpu.statements import (
+    WARP,
+    Atomic,
+    Barrier,
+    Grouped,
+    Kernel,
+    Prefetch,
+    Shuffle,
+    Strided,
+    shared_size,
+)
 
 # The frame's first words. STATUS is 0, or a failed check's number plus 1 with its value in DETAIL.
 STATUS, DETAIL, MAIL, SCRATCH, HEAD = range(5)
 _MOST_WORDS = 256  # in a launch's arguments, which may take 4 KB
+_FEW_REGISTERS = 64  # for each thread, which lets a multiprocessor hold 32 warps
+_FEW_INSTRUCTIONS = 128  # a longer kernel might spill
 
 
 @dataclass(frozen=True)
@@ -173,6 +185,8 @@ class _Thread(Walk):
                     llvm.call(b, "llvm.nvvm.bar.warp.sync", VOID, self._members())
                 for buffer in self.kernel.written:
                     scalars.forget(buffer)
+            case Prefetch(element):
+                prefetch(b, b.gep(self.addresses[element.buffer], [scalars.index(element.index)]))
             case Shuffle(buffer, combine):
                 total, distance = scalars.read(buffer, ZERO, False), min(self.kernel.team, WARP)
                 while distance := distance // 2:
@@ -194,27 +208,57 @@ class _Thread(Walk):
     def loop(self, loop: Loop, stop: ir.Value, scalars: Scalars) -> None:
         b = self.b
         first, step = (loop.first, loop.step) if isinstance(loop, Strided) else (ZERO, 1)
+        start = scalars.index(first)
+        if not isinstance(loop, Grouped):
+            self._repeat(loop, start, stop, step, 1, scalars)
+        elif loop.limit is not None:
+            self._repeat(
+                loop, self._repeat(loop, start, stop, step, loop.size, scalars), stop, step, 1, scalars
+            )
+        else:
+            # All threads take the same number of whole groups, and then the rest as one more.
+            rest = loop.axis.extent % (loop.size * step)
+            if whole := loop.axis.extent - rest:
+                self._repeat(loop, start, i64(whole), step, loop.size, scalars)
+            values = [b.add(start, i64(whole + at)) for at in range(0, rest, step)]
+            exists = b.icmp_signed("<", values[-1], stop) if rest % step else None
+            if exists is not None:
+                values[-1] = b.select(exists, values[-1], i64(loop.axis.extent - 1))
+            self._iterations(loop, values, scalars, exists)
+
+    def _repeat(
+        self, loop: Loop, start: ir.Value, stop: ir.Value, step: int, size: int, scalars: Scalars
+    ) -> ir.Value:
+        """Takes `size` iterations at a time for as long as they all exist. Gives the first that it leaves."""
+        b = self.b
         counter = llvm.stack_slot(b, I64)
-        b.store(scalars.index(first), counter)
-        for size in (loop.size, 1) if isinstance(loop, Grouped) else (1,):
-            head, body, done = (b.append_basic_block(name) for name in ("head", "body", "done"))
-            b.branch(head)
-            b.position_at_end(head)
-            current = b.load(counter)
-            *values, following = (b.add(current, i64(k * step), flags=["nsw"]) for k in range(size + 1))
-            group = [_Scalars(self, {**scalars.axes, loop.axis: value}) for value in values]
-            goes_on = b.icmp_signed("<", values[-1], stop)
-            if loop.test is not None:
-                goes_on = b.and_(goes_on, _Scalars(self, group[0].axes).value(loop.test))
-            b.cbranch(goes_on, body, done)
-            b.position_at_end(body)
-            if size > 1 and isinstance(loop, Grouped):
-                pin(b, [iteration.value(expr) for iteration in group for expr in loop.early])
-            for iteration in group:
+        b.store(start, counter)
+        head, body, done = (b.append_basic_block(name) for name in ("head", "body", "done"))
+        b.branch(head)
+        b.position_at_end(head)
+        current = b.load(counter)
+        *values, following = (b.add(current, i64(k * step), flags=["nsw"]) for k in range(size + 1))
+        goes_on = b.icmp_signed("<", values[-1], stop)
+        if loop.test is not None:
+            goes_on = b.and_(goes_on, _Scalars(self, {**scalars.axes, loop.axis: current}).value(loop.test))
+        b.cbranch(goes_on, body, done)
+        b.position_at_end(body)
+        self._iterations(loop, values, scalars)
+        b.store(following, counter)
+        b.branch(head)
+        b.position_at_end(done)
+        return current
+
+    def _iterations(
+        self, loop: Loop, values: Sequence[ir.Value], scalars: Scalars, has_last: ir.Value | None = None
+    ) -> None:
+        group = [_Scalars(self, {**scalars.axes, loop.axis: value}) for value in values]
+        if len(group) > 1 and isinstance(loop, Grouped):
+            pin(self.b, [iteration.value(expr) for iteration in group for expr in loop.early])
+        for iteration in group:
+            is_in_doubt = has_last is not None and iteration is group[-1]
+            with self.b.if_then(has_last) if is_in_doubt else contextlib.nullcontext():
                 self.block(loop.body, iteration)
-            b.store(following, counter)
-            b.branch(head)
-            b.position_at_end(done)
 
 
 def _locate(b: ir.IRBuilder, frame: ir.Value, slot: int, offset: int, buffer: Buffer) -> ir.Value:
@@ -232,10 +276,18 @@ def _start(module: ir.Module, name: str, words: int, threads: int) -> ir.IRBuild
     return ir.IRBuilder(function.append_basic_block("entry"))
 
 
+def _waits_for_memory(kernel: Kernel) -> bool:
+    """Then it needs warps to cover the wait more than registers to keep addresses in."""
+    is_grouped = any(isinstance(statement, Grouped) for statement in walk(kernel.body))
+    return is_grouped and instructions(kernel.body) <= _FEW_INSTRUCTIONS
+
+
 def _define(module: ir.Module, entry: Entry, program: Program, may_have_failed: bool) -> None:
     kernel, slots = entry.kernel, Frame.of(program).addresses
     b = _start(module, entry.name, len(entry.steps), kernel.thread.extent)
     function = b.function
+    if _waits_for_memory(kernel):
+        module.add_named_metadata("nvvm.annotations", [function, "maxnreg", I32(_FEW_REGISTERS)])
     frame, *steps = function.args
     own = {*kernel.local, *kernel.shared}
     addresses = {

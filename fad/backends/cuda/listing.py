@@ -13,6 +13,7 @@ from fad.schedule.gpu.statements import (
     Grouped,
     Kernel,
     LibraryCall,
+    Prefetch,
     Product,
     Shuffle,
     Strided,
@@ -32,6 +33,8 @@ class GpuPrinter(Printer):
                 return f"for {self._term(axis)} in range({self._index(first)}, {stop}, {step}){ahead}:"
             case Atomic():
                 return f"atomic {super()._head(statement)}"
+            case Prefetch(element):
+                return f"prefetch {self._expr(element)}"
             case Barrier():
                 return "barrier"
             case Shuffle(buffer, combine):

@@ -7,11 +7,12 @@ bits on every run. Only sums at positions that the data gives are atomic.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fad.loops.exprs import Buffer, Rewriter, load
-from fad.loops.index import Axis, Index
-from fad.loops.statements import Loop, Order, Outer, Statement, Store, rewrite, with_blocks, work
+from fad.loops.index import ZERO, Axis, Index
+from fad.loops.statements import Block, Loop, Order, Outer, Statement, Store, rewrite, with_blocks, work
+from fad.schedule.gpu.loads import MOST_ITERATIONS
 from fad.schedule.gpu.nests import (
     Nest,
     Sums,
@@ -41,6 +42,7 @@ _FEW_ROWS = 64  # too few blocks for a GPU
 _OWN_COPY = 64  # the most elements of sums that a single thread keeps copies of
 _WORK_PER_COPIED = 64  # operations for each element of such copies, and 8 times that once the GPU is busy
 _MOST_COPIED_BYTES = 32 * 1024  # larger copies would leave shared memory
+_FEW_TERMS = 4096  # in a stage that is not worth a kernel of its own
 _PARTIAL = "partial sums, between the two stages of a reduction"
 
 
@@ -57,8 +59,9 @@ def _kernel(nest: Nest, team: int, outer: Outer, atomic: Iterable[Buffer] = ()) 
     return build(ENOUGH_BLOCKS) if kernel.spills and kernel.block.extent > ENOUGH_BLOCKS else kernel
 
 
-def kernels_for(loop: Loop, outer: Outer) -> list[Kernel]:
-    nest = Nest.of(loop)
+def kernels_for(loop: Loop, outer: Outer) -> list[Statement]:
+    """The last stages of sums may be left as loops, to share a kernel with the small statements that follow."""
+    nest = Nest.whole(loop)
     sums = sums_of(nest, outer)
     inner = width(nest.body)
     team = _team_size(inner)
@@ -76,7 +79,7 @@ def kernels_for(loop: Loop, outer: Outer) -> list[Kernel]:
     return [kernel for part in apart(nest) if isinstance(part, Loop) for kernel in kernels_for(part, outer)]
 
 
-def _reduction(nest: Nest, sums: Sums, outer: Outer) -> list[Kernel]:
+def _reduction(nest: Nest, sums: Sums, outer: Outer) -> list[Statement]:
     """Row, column and whole sums. Threads lie along the last axis, whether it is summed over or kept."""
     kept = [axis for axis in nest.axes if axis not in sums.common]
     summed = [axis for axis in nest.axes if axis in sums.common]
@@ -85,45 +88,64 @@ def _reduction(nest: Nest, sums: Sums, outer: Outer) -> list[Kernel]:
     threads = _MOST_THREADS if team == BLOCK else _COLUMN_THREADS
     chunks = min(threads // (count(kept) * team), terms // (_LEAST_TERMS * team))
     length = min(ceil_div(terms, max(chunks, 1)), NARROW_TERMS * team)
-    length += -length % team
+    length += -length % (team * MOST_ITERATIONS)  # whole groups of early loads
     if length >= terms and sums.common == sums.axes:
         return [_kernel(nest.keeping(kept), team, outer, sums.scattered)]
 
     chunk, step = Axis.fresh(ceil_div(terms, length)), Axis.fresh(length)
-    place = number([*kept, chunk])
-    starts: list[Statement] = []
-    ends: list[Store] = []
+    points = (*kept, chunk) if team > 1 else (chunk, *kept)
+    totals: dict[Buffer, Store] = {}  # what one point has summed, and the store that the sum stands for
 
     def partial(statement: Statement) -> Statement:
         if not (isinstance(statement, Store) and statement.buffer in sums.regular):
             return with_blocks(statement, [[partial(s) for s in block] for block in statement.blocks])
-        buffer = Buffer(count([*kept, chunk]), statement.value.dtype, _PARTIAL, statement.source)
-        starts.append(start_of(buffer, place, statement.combine or ""))
-        ends.append(dataclasses.replace(statement, value=load(buffer, place), when=None))
-        return dataclasses.replace(statement, buffer=buffer, index=place, guarded=False)
+        total = Buffer(1, statement.value.dtype, "the sum of a chunk", statement.source)
+        totals[total] = statement
+        return dataclasses.replace(statement, buffer=total, index=ZERO, guarded=False)
 
     first = Index.of(chunk) * length
     body = rewrite(map(partial, nest.body), Rewriter(at_number(summed, first + Index.of(step))))
     limit = Index(terms) - first if terms % length else None
-    points = (*kept, chunk) if team > 1 else (chunk, *kept)
-    share = Nest(points, (*starts, Loop(step, body, limit=limit, private=nest.private)))
-    result = [_kernel(share, team, outer, sums.scattered)]
-    if own := [end for end in ends if sums.regular[end.buffer] == sums.common]:
-        result.append(_second_stage(kept, chunk, own, outer))
+    # Neighbouring threads write neighbouring partial sums, each just once.
+    partials = {total: Buffer(count(points), total.dtype, _PARTIAL, total.source) for total in totals}
+    share = (
+        *(start_of(total, ZERO, store.combine or "") for total, store in totals.items()),
+        Loop(step, body, limit=limit, private=nest.private),
+        *(Store(partials[total], number(points), load(total, ZERO)) for total in totals),
+    )
+    ends = [
+        dataclasses.replace(store, value=load(partials[total], number(points)), when=None)
+        for total, store in totals.items()
+    ]
+    kernel = _kernel(Nest(points, share, tuple(totals)), team, outer, sums.scattered)
+    return [kernel, *_later_stages(kept, chunk, ends, sums, outer)]
+
+
+def _later_stages(
+    kept: Sequence[Axis], chunk: Axis, ends: Iterable[Store], sums: Sums, outer: Outer
+) -> list[Statement]:
+    """A sum that also runs along kept axes, as a loss does beside its gradient, goes along the chunks with the others."""
+    starts: list[Statement] = []
+    adding: list[Statement] = []
+    last: list[Statement] = []
     for end in ends:
-        if end not in own:  # it also runs along some of the kept axes, as a loss does beside its gradient
-            (wider,) = over([*kept, chunk], (end,))
-            assert isinstance(wider, Loop)
-            result += kernels_for(wider, outer)
-    return result
+        if sums.regular[end.buffer] != sums.common:
+            buffer = Buffer(count(kept), end.value.dtype, _PARTIAL, end.source)
+            starts.append(start_of(buffer, number(kept), end.combine or ""))
+            last += over(kept, (dataclasses.replace(end, value=load(buffer, number(kept))),))
+            end = dataclasses.replace(end, buffer=buffer, index=number(kept), guarded=False)
+        adding.append(end)
+    return _next_stage(kept, chunk, (*starts, Loop(chunk, tuple(adding))), outer) + last
 
 
-def _second_stage(kept: Iterable[Axis], chunk: Axis, ends: Iterable[Statement], outer: Outer) -> Kernel:
-    team = BLOCK if chunk.extent >= BLOCK else _team_size(chunk.extent)
-    return _kernel(Nest(tuple(kept), (Loop(chunk, tuple(ends)),)), team, outer)
+def _next_stage(kept: Sequence[Axis], chunk: Axis, body: Block, outer: Outer) -> list[Statement]:
+    nests = over(kept, body)
+    if count(kept) * chunk.extent <= _FEW_TERMS:
+        return list(nests)
+    return [s for nest in nests for s in (kernels_for(nest, outer) if isinstance(nest, Loop) else [nest])]
 
 
-def _with_copies(nest: Nest, outer: Outer) -> list[Kernel] | None:
+def _with_copies(nest: Nest, outer: Outer) -> list[Statement] | None:
     """Each team takes several rows, and adds into its own copy of what all rows add to. None if that costs too much."""
     sums, rows, team = sums_of(nest, outer), count(nest.axes), _team_size(width(nest.body))
     size = sum(buffer.size for buffer in sums.regular)
@@ -139,7 +161,7 @@ def _with_copies(nest: Nest, outer: Outer) -> list[Kernel] | None:
     copies: dict[Buffer, Buffer] = {}
     starts: list[Statement] = []
     posts: list[Statement] = []
-    later: list[Kernel] = []
+    later: list[Statement] = []
     for buffer in sums.regular:
         adding = [store for store in stores(nest.body) if store.buffer is buffer]
         is_narrow = step.extent <= NARROW_TERMS and all(s.value.dtype != buffer.dtype for s in adding)
@@ -153,7 +175,7 @@ def _with_copies(nest: Nest, outer: Outer) -> list[Kernel] | None:
         starts += over([element], (start_of(own, at, combine),))
         posts += over([element], (Store(partial, place, load(own, at)),))
         end = Store(buffer, at, load(partial, place), combine, source=adding[0].source)
-        later.append(_second_stage([element], chunk, [end], outer))
+        later += _next_stage([element], chunk, (Loop(chunk, (end,)),), outer)
     row = Index.of(step) * chunks + Index.of(chunk)
     how = Rewriter(
         at_number(nest.axes, row), relocate=lambda buffer, index: (copies.get(buffer, buffer), index)
@@ -161,4 +183,5 @@ def _with_copies(nest: Nest, outer: Outer) -> list[Kernel] | None:
     limit = (Index(rows + chunks - 1) - Index.of(chunk)) // chunks if rows % chunks else None
     steps = Loop(step, rewrite(nest.body, how), Order.SERIAL, limit, private=nest.private)
     share = Nest((chunk,), (*starts, steps, *posts), tuple(copies.values()))
+    later.sort(key=lambda stage: not isinstance(stage, Kernel))  # so that the loops stand together
     return [_kernel(share, team, outer, sums.scattered), *later]

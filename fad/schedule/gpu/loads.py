@@ -8,16 +8,17 @@ inside a division or a library function.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Collection
 
 from fad.loops.exprs import Buffer, Expr, load
-from fad.loops.statements import Block, Loop, Order, Statement, Store, with_blocks, work
-from fad.schedule.gpu.statements import Atomic, Grouped, Kernel, Strided
+from fad.loops.statements import Block, If, Loop, Order, Statement, Store, with_blocks, work
+from fad.schedule.gpu.statements import Atomic, Barrier, Grouped, Kernel, Prefetch, Strided
 from fad.schedule.sizes import ceil_div
 
 LEAST_BYTES = 2**21  # a smaller buffer is soon in the cache, and not worth the longer compile
 _BYTES_AHEAD = 64  # for each thread
-_MOST_ITERATIONS = 8
+MOST_ITERATIONS = 8
 _MOST_WORK = 1000  # in all iterations of a group
 
 
@@ -32,7 +33,19 @@ def with_early_loads(block: Block, on_chip: Collection[Buffer] | None = None) ->
             result.append(_grouped(statement, _early_loads(statement, on_chip)))
         else:
             result.append(with_blocks(statement, [with_early_loads(b, on_chip) for b in statement.blocks]))
-    return tuple(result)
+    return tuple(result) if on_chip is None else (*_prefetches(block, on_chip), *result)
+
+
+def _prefetches(block: Block, on_chip: Collection[Buffer]) -> list[Prefetch]:
+    """Asks at once for what a team's leader reads after a barrier, such as a row's label, or the two waits would add up."""
+    later = itertools.dropwhile(lambda statement: not isinstance(statement, Barrier), block)
+    stores = (s for led in later if isinstance(led, If) for s in led.yes if isinstance(s, Store))
+    loads = dict.fromkeys(x for store in stores for x in store.value.loads)
+    return [
+        Prefetch(x)
+        for x in loads
+        if x.buffer.nbytes >= LEAST_BYTES and x.buffer not in on_chip and not (x.guarded or x.index.exprs)
+    ]
 
 
 def _grouped(loop: Loop, early: tuple[Expr, ...]) -> Loop:
@@ -41,7 +54,7 @@ def _grouped(loop: Loop, early: tuple[Expr, ...]) -> Loop:
     trips = ceil_div(loop.axis.extent, loop.step if isinstance(loop, Strided) else 1)
     # Neighbours in one buffer, as of a stencil, come from the same lines of the cache.
     nbytes = sum(buffer.dtype.itemsize for buffer in {b for x in early for b in x.buffers})
-    size = min(trips, _MOST_ITERATIONS, _BYTES_AHEAD // nbytes, _MOST_WORK // work(loop.body))
+    size = min(trips, MOST_ITERATIONS, _BYTES_AHEAD // nbytes, _MOST_WORK // work(loop.body))
     parts = {part.name: getattr(loop, part.name) for part in dataclasses.fields(loop)}
     return Grouped(**parts, size=size, early=early) if size > 1 else loop
 

@@ -7,10 +7,11 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from fad.loops.exprs import Buffer, Rewriter
+from fad.loops.exprs import Buffer, Rewriter, apply, position
 from fad.loops.index import Axis, Index, ravel, row_major, unravel
-from fad.loops.statements import Block, Loop, Statement, Store, is_free, private_buffers, rewrite, walk
+from fad.loops.statements import Block, If, Loop, Statement, Store, is_free, private_buffers, rewrite, walk
 from fad.schedule.dependence import by_buffer, common_accumulation, is_partitioned
+from fad.tape import BOOL
 
 
 def count(axes: Iterable[Axis]) -> int:
@@ -55,6 +56,15 @@ class Nest:
             loop = inner
             axes.append(loop.axis)
         return Nest(tuple(axes), loop.body, loop.private)
+
+    @staticmethod
+    def whole(loop: Loop) -> Nest:
+        """`of` leaves the loop's own limit to the caller. Here it becomes a test in the body."""
+        if loop.limit is None:
+            return Nest.of(loop)
+        nest = Nest.of(dataclasses.replace(loop, limit=None))
+        test = apply("less", BOOL, position(Index.of(loop.axis)), position(loop.limit))
+        return dataclasses.replace(nest, body=(If(test, nest.body),))
 
     @property
     def loops(self) -> Block:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from fad.errors import UnsupportedError
 from fad.loops.arrays import SHORT
@@ -140,6 +140,15 @@ def _is_launched(statement: Statement) -> bool:
     return isinstance(statement, Loop | Kernel) and not statement.is_control
 
 
+def _spread(block: Iterable[Statement], outer: tuple[Axis, ...]) -> Iterator[Statement]:
+    """The statements, with kernels in place of the large nests."""
+    for statement in block:
+        if isinstance(statement, Loop) and not (statement.is_control or _is_small(statement)):
+            yield from _spread(kernels_for(statement, outer), outer)
+        else:
+            yield statement
+
+
 @dataclasses.dataclass(frozen=True)
 class _Host:
     mailbox: Buffer
@@ -161,7 +170,7 @@ class _Host:
             run.clear()
             length = 0
 
-        for statement in block:
+        for statement in _spread(block, outer):
             if _is_small(statement):
                 run.append(statement)
                 length += sum(1 for _ in walk([statement]))
@@ -189,12 +198,8 @@ class _Host:
         match statement:
             case Kernel():
                 return (), [dataclasses.replace(statement, when=when)]
-            case Loop() if statement.is_control:
-                return self._steps(statement, outer)
             case Loop():
-                return (), [
-                    dataclasses.replace(kernel, when=when) for kernel in kernels_for(statement, outer)
-                ]
+                return self._steps(statement, outer)
             case If(test, yes, no) if _is_plain(yes) and _is_plain(no):
                 otherwise = all_of(apply("invert", BOOL, test), when)
                 return (), self.block(yes, outer, all_of(test, when)) + self.block(no, outer, otherwise)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from fad.errors import Source
-from fad.loops.exprs import Buffer, Expr
+from fad.loops.exprs import Buffer, Expr, Load
 from fad.loops.index import ZERO, Axis, Index
 from fad.loops.statements import Access, Block, Loop, Region, Statement, Store
 from fad.ops.fourier import Transform
@@ -57,7 +57,7 @@ class Kernel(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Strided(Loop):
-    """One thread's share of a loop: every `step`-th iteration from `first`."""
+    """One thread's share of a loop: every `step`-th iteration from `first`, which is less than `step`."""
 
     first: Index = ZERO
     step: int = 1
@@ -69,6 +69,13 @@ class Grouped(Strided):
 
     size: int = 1
     early: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch(Statement):
+    """Starts to bring an element into the cache."""
+
+    element: Load
 
 
 @dataclass(frozen=True, eq=False)

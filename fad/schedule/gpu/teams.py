@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from fad.loops.arrays import SHORT
-from fad.loops.exprs import Buffer, inside, literal, load, neutral
+from fad.loops.exprs import Buffer, empty_part, inside, literal, load
 from fad.loops.index import ZERO, Axis, Index
 from fad.loops.statements import (
     Block,
@@ -37,7 +37,7 @@ _REGISTER = "a sum in a register"
 
 
 def start_of(buffer: Buffer, index: Index, combine: str) -> Store:
-    return Store(buffer, index, literal(neutral(combine, buffer.dtype), buffer.dtype))
+    return Store(buffer, index, literal(empty_part(combine, buffer.dtype), buffer.dtype))
 
 
 def _in_registers(loop: Loop, threads: int) -> tuple[Loop, dict[Buffer, Store]]:

@@ -7,10 +7,10 @@ import pytest
 
 import fad
 from fad.backends.cuda import codegen
-from fad.loops.statements import Loop
+from fad.loops.statements import Loop, Store
 from fad.schedule.gpu import kernels as gpu_kernels
 from fad.schedule.gpu import loads, teams
-from fad.schedule.gpu.statements import Atomic, Barrier, Grouped, Polled, Shuffle
+from fad.schedule.gpu.statements import Atomic, Barrier, Grouped, Polled, Prefetch, Shuffle, Strided
 from tests.support.cuda import assert_agrees, assert_same, found_in, normal, program_of
 
 F32 = np.float32
@@ -111,6 +111,33 @@ def test_sums_along_axes_use_shuffles_in_two_stages_and_no_atomics():
     stages = [kernel for kernel in found_in(program) if found_in(kernel, Shuffle)]
     assert [kernel.block.extent > 1 for kernel in stages] == [True, False]
     assert stages[0].shared and not found_in(program, Atomic)
+
+
+def test_column_sums_are_read_and_written_side_by_side():
+    function = fad.value_and_grad(lambda gain, x: np.mean(np.tanh(x * gain) ** 2))
+    _, first, second, _ = found_in(program_of(function, np.zeros(1000, F32), np.zeros((2**13, 1000), F32)))
+    (points,), (terms,) = first.body, found_in(first, Grouped)
+    assert terms.limit is None and terms.axis.extent % terms.size == 0
+    partials = [store for store in found_in(first, Store) if store.buffer not in first.local]
+    assert [(store.combine, store.index.stride(points.axis)) for store in partials] == [(None, 1)] * 2
+    assert {store.buffer for store in partials} <= second.touched
+
+
+def test_no_thread_is_left_with_a_long_sum_of_partial_sums():
+    function = fad.value_and_grad(lambda w, x, y: np.sum(np.exp(x @ w) - y * (x @ w)))
+    _, rows, *later = found_in(program_of(function, np.zeros(32), np.zeros((2**18, 32)), np.zeros(2**18)))
+    assert [hint.element.buffer.reason for hint in found_in(rows, Prefetch)] == ["input2"]
+    assert max(loop.axis.extent // loop.step for k in later for loop in found_in(k, Strided)) <= 32
+
+
+def test_a_sum_of_negative_zeros_has_the_sign_that_it_has_on_the_cpu(device, whole_grid):
+    def sums(x):
+        total = x[0].copy()
+        np.add.at(total, np.zeros(len(x), int), x[:, 0])
+        return total, np.cumsum(x), fad.fori_loop(0, len(x), lambda i, total: total + x[i], x[0])
+
+    for found in fad.jit(sums, backend="cuda")(np.full((1001, 5), -0.0)):
+        assert np.signbit(found).all()
 
 
 @pytest.mark.parametrize("dtype", [np.float64, F32, np.int64, np.uint32, np.int8, bool])
