@@ -401,7 +401,7 @@ class Compiled(Shortcuts):
             self._warned.clear()
             self._compiles_branches = False
             self._info = CacheInfo()
-            self._history = None if self.backend == "cuda" else History()
+            self._history = History()
             self._programs = Programs(self._info)
 
     def cache_info(self) -> CacheInfo:

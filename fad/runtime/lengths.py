@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fad.backends.cuda.array import DeviceArray
 from fad.errors import Source
 from fad.tape.dtypes import dtype_kind
 from fad.tape.sizes import Extent, Size, capacity, reduced
@@ -21,7 +22,7 @@ _MOST_TRIES = 3  # to let an axis vary that the function then needs exactly
 
 def may_vary(leaf: Any) -> bool:
     """Whether an argument is of a kind that can have a length at run time."""
-    return type(leaf) is np.ndarray and dtype_kind(leaf.dtype) in "biufc"
+    return type(leaf) in (np.ndarray, DeviceArray) and dtype_kind(leaf.dtype) in "biufc"
 
 
 class ArgumentAxis(NamedTuple):
@@ -104,7 +105,7 @@ class Attempt:
         self.needs_real_lists |= inputs.trace.volatile is not None  # such a trace cannot be made again
         fixed = {axis for axis, size in self._varying.items() if type(reduced(size)) is not Size}
         self.fallbacks += [line for line in sizes.fallbacks if line not in self.fallbacks]
-        if sizes.may_retry and (inputs.on_gpu or inputs.is_ragged_written):
+        if sizes.may_retry and inputs.is_ragged_written:
             return self.give_up(None)
         if fixed and sizes.may_retry:
             self.excluded |= fixed

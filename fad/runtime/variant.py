@@ -50,7 +50,7 @@ class Expected:
         tracer, ragged = item.tracer, tuple(d for d, n in enumerate(item.var.shape) if type(n) is Size)
         return Expected(type_of(item.value), tracer.kind, tracer.strides is not None, ragged)
 
-    def _fits(self, type: Type) -> bool:
+    def fits(self, type: Type) -> bool:
         fixed = lambda t: [None if d in self.ragged else n for d, n in enumerate(t.shape)]
         return type.dtype == self.type.dtype and fixed(type) == fixed(self.type)
 
@@ -60,7 +60,7 @@ class Expected:
             value = as_host(leaf) if tree.is_numeric(leaf) and not is_on_gpu(leaf) else None
         except FadError:
             return None
-        if value is None or kind_of(value) is not self.kind or not self._fits(type_of(value)):
+        if value is None or kind_of(value) is not self.kind or not self.fits(type_of(value)):
             return None
         return None if self.is_dense and self.kind is Kind.ARRAY and not value.flags.c_contiguous else value
 

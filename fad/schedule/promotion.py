@@ -121,7 +121,7 @@ class _Promotion:
             return None
         if not loop.may_fail:
             return (nest,)
-        again = _checks_alone(loop, private_buffers([nest]))
+        again = checks_alone(loop, private_buffers([nest]))
         if again is None:
             return None
         return Store(holds, ZERO, literal(True, BOOL)), nest, If(load(holds, ZERO), (), (again,))
@@ -177,7 +177,7 @@ def _prevents(statement: Statement) -> bool:
     return isinstance(statement, Reserve)
 
 
-def _checks_alone(loop: Loop, private: Collection[Buffer]) -> Statement | None:
+def checks_alone(loop: Loop, private: Collection[Buffer]) -> Statement | None:
     """The loop with only its checks and what they need, if it has not changed what they read."""
     needed: set[Buffer] = set()
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -17,11 +18,13 @@ from fad.backends.cuda.device import LEGACY_STREAM, Device
 from fad.backends.cuda.executable import Executable
 from fad.errors import DeviceError, DTypeError
 from fad.loops.arrays import Array
-from fad.loops.exprs import Buffer, Role, load
-from fad.loops.index import ravel, row_major
+from fad.loops.exprs import Buffer, Role, as_index, load
+from fad.loops.index import ZERO, ravel, row_major
 from fad.loops.statements import Program
+from fad.ops.packing import packed_place
 from fad.schedule.gpu.pipeline import scheduled
-from fad.schedule.nests import nest
+from fad.schedule.nests import masked_nest, nest
+from fad.tape import INDEX
 from fad.tape.dtypes import checked_dtype, real_of
 
 
@@ -178,6 +181,30 @@ def gathered(view: View) -> DeviceArray:
         )
         _move(view, dense, True)
     return dense
+
+
+@functools.lru_cache(maxsize=64)
+def _cropper(device: Device, shape: tuple[int, ...], dtype: np.dtype) -> Executable:
+    """A program of an array, its leading part and the lengths of that, which copies the first to the second."""
+    whole, part = (Buffer(math.prod(shape), dtype, "an argument", role=Role.ARGUMENT) for _ in range(2))
+    lengths = [Buffer(1, INDEX, "an argument", role=Role.ARGUMENT) for _ in shape]
+    limits = tuple(as_index(load(length, ZERO)) for length in lengths)
+    target = Array.of(shape, lambda at: load(part, packed_place(at, shape, limits), trusted=True))
+    body = masked_nest(target, Array.stored(whole, shape).within(limits), None, 0, None)
+    return Executable(device, scheduled(Program((whole, part, *lengths), body)), lambda key, make: make())
+
+
+def cropped(whole: DeviceArray, ends: Sequence[SupportsIndex | None]) -> DeviceArray:
+    """A copy of the array up to an end along each axis. New ends need no new kernel."""
+    shape = tuple(n if end is None else operator.index(end) for n, end in zip(whole.shape, ends, strict=True))
+    if shape[1:] == whole.shape[1:]:
+        return whole[: shape[0]].copy()
+    parts = (2,) * (whole.dtype.kind == "c")
+    with whole.device.active():
+        part = DeviceArray._empty(whole.device, shape, whole.dtype)
+        program = _cropper(whole.device, whole.shape + parts, real_of(whole.dtype) if parts else whole.dtype)
+        program.run([whole._address, part._address, *(np.array(n, INDEX) for n in shape + parts)])
+    return part
 
 
 def scatter(view: View, dense: DeviceArray) -> None:

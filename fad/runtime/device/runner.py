@@ -17,6 +17,7 @@ from fad.errors import DeviceError, FadError, OutOfMemoryError, UnsupportedError
 from fad.runtime.variant import Expected, Runner, Variant
 from fad.schedule.gpu.pipeline import gpu_program
 from fad.schedule.job import Job
+from fad.tape import Type
 from fad.trace.inputs import overlaps
 from fad.trace.leaves import is_on_gpu
 from fad.trace.tracer import Kind
@@ -100,7 +101,9 @@ class DeviceRunner:
         view = views.view_of(leaf)
         kind = Kind.SCALAR if getattr(leaf, "_is_scalar", False) else Kind.ARRAY
         fits = (
-            (view.shape, view.dtype) == expected.type and kind is expected.kind and view.device is self.device
+            expected.fits(Type(view.shape, view.dtype))
+            and kind is expected.kind
+            and view.device is self.device
         )
         return view if fits and not (expected.is_dense and view.strides) else None
 

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from fad import tree
+from fad.backends.cuda.array import DeviceArray
+from fad.backends.cuda.views import cropped
 from fad.capture.pandas.labelled import Labelled
 from fad.capture.state.kinds import fields_of
 from fad.capture.state.script import listed
@@ -21,6 +23,11 @@ from fad.trace.sizes.padding import trimmed
 from fad.trace.spendable import Spendable
 from fad.trace.trace import this_trace
 from fad.trace.tracer import Kind, Tracer
+
+
+def _leading(whole: Any, ends: tuple[Any, ...]) -> Any:
+    """A copy of the part of a result that is in use."""
+    return cropped(whole, ends) if type(whole) is DeviceArray else whole[tuple(map(slice, ends))].copy()
 
 
 def _refill(node: Any, new: Any) -> None:
@@ -70,7 +77,8 @@ class Results:
             x = tracer.atom
             ends = [self._result(wrap(as_atom(n))) if type(n) is Size else "" for n in x.shape]
             whole = self._result(wrap(trimmed(padded(x), x.shape)))
-            return f"{whole}[{listed(f':{end}' for end in ends)}].copy()" if varies(x.shape) else whole
+            cut = f"{self.script.constant(_leading)}({whole}, ({listed(end or 'None' for end in ends)}))"
+            return cut if varies(x.shape) else whole
         self.tracers.append(tracer)
         return f"r{len(self.tracers) - 1}"
 

@@ -188,7 +188,7 @@ class Signature:
     def _ragged(self, name: str, array: np.ndarray, where: str, axes: dict[int, Any]) -> Tracer:
         """An array whose lengths along some axes are inputs too. One program serves them until they double."""
         script, shape = self.script, list[Any](array.shape)
-        script.miss_if(f"type({name}) is not {script.constant(np.ndarray)} or {name}.ndim != {array.ndim}")
+        script.miss_if(f"type({name}) is not {script.constant(type(array))} or {name}.ndim != {array.ndim}")
         for d, key in axes.items():
             if (size := self._attempt.shared(key)) is None:
                 length = self._lengths[key] = f"length{len(self._lengths)}"

@@ -37,6 +37,7 @@ from fad.schedule.gpu import fourier, lanes, linalg, products, routines, serial,
 from fad.schedule.gpu.kernels import kernels_for
 from fad.schedule.gpu.loads import with_early_loads
 from fad.schedule.gpu.nests import Nest, count, width
+from fad.schedule.gpu.promotion import promoted
 from fad.schedule.gpu.special import check_special_functions
 from fad.schedule.gpu.statements import (
     BLOCK,
@@ -70,7 +71,7 @@ def gpu_program(job: Job, has_library: HasLibrary) -> Program:
 
 def scheduled(program: Program, has_library: HasLibrary = lambda _: False, inputs: int = 0) -> Program:
     body = _without_calls(serial.reordered(program.body), has_library)
-    body = _unrolled(lanes.with_lanes_outside(body))
+    body = _unrolled(lanes.with_lanes_outside(promoted(body)))
     mailbox = Buffer(1, INDEX, "mailbox", role=Role.ARGUMENT)
     body = _with_settling(_on_chip(_Host(mailbox).block(body, (), None)), program.arguments[:inputs])
     body = with_early_loads(body)
