@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import fad
+from fad.backends.cpu import caller, machine
 from fad.runtime import disk, runners
 from tests.support.subprocesses import finish, start
 
@@ -19,7 +20,8 @@ on_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permi
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    runners._caller()  # the process's one caller is not among the entries
+    for module in (caller, machine):  # the process has one of each, so they are not among the entries
+        runners.fixed_code(module.generate)
     monkeypatch.setenv("FAD_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
 

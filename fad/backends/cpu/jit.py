@@ -6,21 +6,25 @@ fad's programs arrive already typed.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import functools
+import marshal
 import os
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from llvmlite import binding, ir
+from llvmlite.binding import ffi
 from numba.core import config
-from numba.core.codegen import JITCodeLibrary, JITCPUCodegen, get_host_cpu_features
+from numba.core.codegen import JITCPUCodegen, get_host_cpu_features
 from numba.core.compiler_lock import global_compiler_lock
 
 from fad.backends import signals
+from fad.backends.cpu import pieces
 from fad.backends.llvm import half
 
 RELEASE = "release"  # a module's function that frees what it keeps between calls, if it has one
@@ -38,8 +42,7 @@ if hasattr(os, "register_at_fork"):
 def _compiler() -> Iterator[None]:
     """Holds numba's lock, and puts off Python's signal handlers until the block ends.
 
-    LLVM hands machine code over through ctypes callbacks. A KeyboardInterrupt raised in one is lost,
-    and the code with it.
+    A handler that compiled, or raised, would find LLVM and its threads in the middle of their work.
     """
     with signals.postponed(), global_compiler_lock:
         yield
@@ -70,48 +73,32 @@ def target() -> Target:
     return Target(cpu, features, width, 16 if x86 and width < 64 else 32, "+fma" in has or not x86, *halves)
 
 
-class _Library(JITCodeLibrary):
-    """One round of optimisation instead of numba's three: the code is already vectorised."""
-
-    def _optimize_functions(self, module: Any) -> None:
-        module.data_layout = self._codegen._data_layout
-
-    def _optimize_final_module(self) -> None:
-        tuning = binding.create_pipeline_tuning_options(speed_level=2)
-        tuning.loop_vectorization = tuning.slp_vectorization = False
-        tuning.loop_interleaving = tuning.loop_unrolling = False
-        passes = binding.create_pass_builder(self._codegen._tm, tuning)
-        passes.getModulePassManager().run(self._final_module, passes)
-
-
-class _Codegen(JITCPUCodegen):
-    _library_class = _Library
-
-
 class Code:
     """Loaded machine code. Its addresses are valid for as long as this object lives."""
 
-    def __init__(self, library: Any) -> None:
-        self._library = library
+    def __init__(self, objects: Sequence[bytes]) -> None:
+        self._objects = objects
+        with _compiler():
+            # An engine for each module, so that dropping a program frees its code.
+            self._engine = JITCPUCodegen("fad")._engine._ee
+            for data in objects:
+                self._engine.add_object_file(binding.ObjectFileRef.from_data(data))
         address = self.address(RELEASE)
         self.release = ctypes.CFUNCTYPE(None)(address) if address else lambda: None
-        if address:  # the library is an argument so that it outlasts the call
-            weakref.finalize(self, lambda release, _: release(), self.release, library).atexit = False
+        if address:  # the engine is an argument so that it outlasts the call
+            weakref.finalize(self, lambda release, _: release(), self.release, self._engine).atexit = False
 
     def address(self, name: str) -> int:
+        """0 if there is no such function."""
         with global_compiler_lock:
-            return int(self._library.get_pointer_to_function(name))
+            return int(self._engine.get_function_address(name))
 
     def to_bytes(self) -> bytes:
-        with global_compiler_lock:
-            _, _, (machine_code, bitcode) = self._library.serialize_using_object_code()
-        return len(machine_code).to_bytes(8, "little") + machine_code + bitcode
+        return marshal.dumps(list(self._objects))
 
     @staticmethod
     def from_bytes(data: bytes) -> Code:
-        end = 8 + int.from_bytes(data[:8], "little")
-        with _compiler():
-            return Code(_Codegen("fad").unserialize_library(("fad", "object", (data[8:end], data[end:]))))
+        return Code(marshal.loads(data))
 
 
 def new_module() -> ir.Module:
@@ -120,11 +107,72 @@ def new_module() -> ir.Module:
     return module
 
 
+class _Translator:
+    """Turns modules into object files. It shares no state of LLVM's, so it can do without llvmlite's lock."""
+
+    def __init__(self) -> None:
+        self._codegen = JITCPUCodegen("fad")
+        self.machine = self._codegen._tm
+
+    def optimised(self, text: str) -> binding.ModuleRef:
+        """One round instead of numba's three: the code is already vectorised."""
+        module = binding.parse_assembly(text, binding.create_context())
+        module.data_layout = self._codegen._data_layout
+        module.verify()
+        tuning = binding.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_vectorization = tuning.slp_vectorization = False
+        tuning.loop_interleaving = tuning.loop_unrolling = False
+        passes = binding.create_pass_builder(self.machine, tuning)
+        ffi.lib.LLVMPY_RunNewModulePassManager._cfn(passes.getModulePassManager(), module, passes)
+        return module
+
+    def object_file(self, text: str) -> bytes:
+        module = self.optimised(text)
+        with ffi.OutputString() as error:
+            buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(self.machine, module, 1, error)
+            if not buffer:
+                raise RuntimeError(str(error))
+        data = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        return data
+
+
+def _object_files(texts: Sequence[str]) -> list[bytes]:
+    """On as many threads as numba may use. An executor would refuse the work once the main thread has ended."""
+    waiting, objects = collections.deque(enumerate(texts)), [b""] * len(texts)
+
+    def work(translator: _Translator) -> None:
+        with contextlib.suppress(Exception):  # an IndexError when none is left
+            while True:
+                k, text = waiting.popleft()
+                objects[k] = translator.object_file(text)
+
+    own, helpers = _Translator(), []
+    try:
+        with contextlib.suppress(RuntimeError):  # if a thread cannot be had, the others take its share
+            for _ in range(min(len(texts), config.NUMBA_NUM_THREADS) - 1):
+                helper = threading.Thread(target=work, args=[_Translator()], name="fad compiler")
+                helper.start()
+                helpers.append(helper)
+        work(own)
+    finally:
+        waiting.clear()
+        for helper in helpers:
+            helper.join()
+    # A piece that has failed does so again here, and raises.
+    return [data or own.object_file(text) for data, text in zip(objects, texts, strict=True)]
+
+
 def compile_module(module: ir.Module) -> Code:
-    # An engine for each module, so that dropping a program frees its code.
+    texts = pieces.texts(module)
     with _compiler():
-        library = _Codegen("fad").create_library("fad")
-        library.enable_object_caching()
-        library.add_ir_module(module)
-        library.finalize()
-    return Code(library)
+        return Code(_object_files(texts))
+
+
+def assembly(module: ir.Module) -> str:
+    """What `compile_module` makes of a module, as text."""
+    with _compiler():
+        translator = _Translator()
+        return "".join(
+            translator.machine.emit_assembly(translator.optimised(t)) for t in pieces.texts(module)
+        )

@@ -97,7 +97,7 @@ def test_the_processors_own_instruction_is_used(monkeypatch, request):
     with fad.options(matmul_precision="bfloat16"):
         job = fad.grad(lambda a, b: np.sum((a @ b) ** 2)).trace((draw(64, 64), draw(64, 64)), {}).job
     module = codegen.generate(cpu_program(job, has_bfloat16=jit.target().bfloat16_products))
-    assembly = jit.compile_module(module)._library.get_asm_str()
+    assembly = jit.assembly(module)
     assert "vdpbf16ps" in assembly and "vfmadd" not in assembly and "__trunc" not in assembly
 
 

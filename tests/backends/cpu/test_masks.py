@@ -77,7 +77,7 @@ def avx512(monkeypatch):
 def stores_of(function, *arguments):
     """The instructions that write to memory other than the stack."""
     program = cpu_program(fad.jit(function).trace(arguments, {}).job)
-    assembly = jit.compile_module(codegen.generate(program))._library.get_asm_str()
+    assembly = jit.assembly(codegen.generate(program))
     return re.findall(r"^\t(\w+)\t.*, [-\w]*\((?!%rsp)[^)]*\)(?: \{%k\d\})?$", assembly, re.MULTILINE)
 
 

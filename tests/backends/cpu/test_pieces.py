@@ -1,0 +1,62 @@
+"""A large module is compiled in pieces, on several threads."""
+
+import ctypes
+
+import numba
+import numpy as np
+import pytest
+from llvmlite import ir
+
+import fad
+from fad.backends import llvm
+from fad.backends.cpu import jit, pieces
+from fad.backends.llvm import I64, i64
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_LINES", 1)
+    monkeypatch.setattr(pieces, "_SMALL_LINES", 4)
+
+
+def counting(steps):
+    """`count()` calls a function for each step, which adds its number to one variable."""
+    module = jit.new_module()
+    total = ir.GlobalVariable(module, I64, "total")
+    total.linkage, total.initializer = "internal", i64(0)
+    main = ir.IRBuilder(ir.Function(module, ir.FunctionType(I64, []), "count").append_basic_block())
+    for step in steps:
+        b = llvm.internal_function(module, f"add{step}", llvm.VOID, [], "noinline")
+        b.store(b.add(b.load(total), i64(step)), total)
+        b.ret_void()
+        main.call(b.function, [])
+    main.ret(main.load(total))
+    return module
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_pieces_share_functions_and_variables(threads, monkeypatch):
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", threads)
+    module = counting([1, 10, 100])
+    assert len(pieces.texts(module)) >= 4
+    code = jit.Code.from_bytes(jit.compile_module(module).to_bytes())
+    count = ctypes.CFUNCTYPE(ctypes.c_int64)(code.address("count"))
+    assert (count(), count()) == (111, 222)
+
+
+def test_a_faulty_piece_raises():
+    module = counting([1, 10, 100])
+    module.globals["add10"].blocks[0].instructions.pop()
+    with pytest.raises(RuntimeError, match="parsing error"):
+        jit.compile_module(module)
+
+
+def test_a_program_in_pieces_gives_its_gradient():
+    def loss(w, x):
+        y = np.sum(np.tanh(x @ w))
+        return fad.while_loop(lambda y: y < 1e4, lambda y: 2 * y, y)  # this has a stack that grows
+
+    w, x = np.full((40, 40), 0.01), np.ones((40, 40))
+    with fad.options(disk_cache=False):
+        found = fad.grad(loss)(w, x)
+    np.testing.assert_allclose(found, 2**5 * 40 / np.cosh(0.4) ** 2)
