@@ -1,14 +1,16 @@
 """A scheduled program's kernels as one module of NVVM IR.
 
-Each is `void kernel<n>(char *frame, int64 steps...)`, given the step of each host loop around it.
+Each is `void kernel<n>(char *frame, int64 steps..., int64 places...)`, given the step of each host loop around it.
 The frame is a small table in device memory with every address that a call uses, so a launch has
 the same arguments on every call and a captured graph serves them all.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -21,7 +23,17 @@ from fad.backends.llvm.scalars import Axes, Scalars
 from fad.backends.llvm.walk import Walk
 from fad.loops.exprs import Buffer, Role
 from fad.loops.index import ZERO, Axis, Quotient, Remainder, Term
-from fad.loops.statements import Loop, Program, Require, Statement, Store, instructions, leaves, walk
+from fad.loops.statements import (
+    Loop,
+    Program,
+    Require,
+    Statement,
+    Store,
+    buffers_of,
+    instructions,
+    leaves,
+    walk,
+)
 from fad.schedule.gpu.statements import (
     WARP,
     Atomic,
@@ -66,16 +78,41 @@ class Frame:
 
 @dataclass(frozen=True)
 class Entry:
+    """How a kernel is launched. Those that are equal but for their buffers have one name, and are told where these are."""
+
     name: str
     kernel: Kernel
     steps: tuple[Axis, ...]
+    places: tuple[
+        int, ...
+    ] = ()  # for each buffer, its word in the frame or else its offset in scratch memory
+
+
+def _in_memory(kernel: Kernel) -> list[Buffer]:
+    own = {*kernel.local, *kernel.shared}
+    return [buffer for buffer in buffers_of([kernel]) if buffer not in own]
 
 
 def entries(program: Program) -> list[Entry]:
-    kernels = [
-        (statement, steps) for statement, steps in leaves(program.body) if isinstance(statement, Kernel)
+    found = [(statement, steps) for statement, steps in leaves(program.body) if isinstance(statement, Kernel)]
+    result = [Entry(f"kernel{n}", *pair) for n, pair in enumerate(found)]
+    slots = Frame.of(program).addresses
+    outlines = [
+        (e.kernel.block.extent, len(e.kernel.accesses), *(b.nbytes for b in _in_memory(e.kernel)))
+        for e in result
     ]
-    return [Entry(f"kernel{n}", *found) for n, found in enumerate(kernels)]
+    alike = collections.Counter(outlines)
+    equal: dict[str, dict[int, tuple[int, ...]]] = collections.defaultdict(dict)
+    for n, (entry, outline) in enumerate(zip(result, outlines, strict=True)):
+        places = tuple(slots[b] if b in slots else program.offsets[b] for b in _in_memory(entry.kernel))
+        if alike[outline] > 1 and 0 < len(places) <= _MOST_WORDS:
+            module = ir.Module()
+            _define(module, Entry("kernel", entry.kernel, entry.steps, places), program, slots, False)
+            equal[str(module)][n] = places
+    for group in (group for group in equal.values() if len(group) > 1):
+        for n, places in group.items():
+            result[n] = dataclasses.replace(result[n], name=f"kernel{min(group)}", places=places)
+    return result
 
 
 class _Scalars(Scalars):
@@ -261,11 +298,12 @@ class _Thread(Walk):
                 self.block(loop.body, iteration)
 
 
-def _locate(b: ir.IRBuilder, frame: ir.Value, slot: int, offset: int, buffer: Buffer) -> ir.Value:
-    start = b.load(_word(b, frame, slot, I8.as_pointer(GLOBAL)))
+def _locate(b: ir.IRBuilder, frame: ir.Value, slot: ir.Value, offset: ir.Value, buffer: Buffer) -> ir.Value:
+    word = b.gep(frame, [b.mul(slot, i64(8))])
+    start = b.load(b.bitcast(word, I8.as_pointer(GLOBAL).as_pointer()))
     start.set_metadata("invariant.load", b.module.add_metadata([]))
     return b.bitcast(
-        b.gep(b.addrspacecast(start, BYTES), [i64(offset)]), llvm.memory_type(buffer.dtype).as_pointer()
+        b.gep(b.addrspacecast(start, BYTES), [offset]), llvm.memory_type(buffer.dtype).as_pointer()
     )
 
 
@@ -282,25 +320,26 @@ def _waits_for_memory(kernel: Kernel) -> bool:
     return is_grouped and instructions(kernel.body) <= _FEW_INSTRUCTIONS
 
 
-def _define(module: ir.Module, entry: Entry, program: Program, may_have_failed: bool) -> None:
-    kernel, slots = entry.kernel, Frame.of(program).addresses
-    b = _start(module, entry.name, len(entry.steps), kernel.thread.extent)
-    function = b.function
+def _define(
+    module: ir.Module, entry: Entry, program: Program, slots: Mapping[Buffer, int], may_have_failed: bool
+) -> None:
+    kernel, count = entry.kernel, len(entry.steps)
+    b = _start(module, entry.name, count + len(entry.places), kernel.thread.extent)
+    function, buffers = b.function, _in_memory(kernel)
     if _waits_for_memory(kernel):
         module.add_named_metadata("nvvm.annotations", [function, "maxnreg", I32(_FEW_REGISTERS)])
-    frame, *steps = function.args
-    own = {*kernel.local, *kernel.shared}
+    frame, *steps = function.args[: 1 + count]
+    places = function.args[1 + count :] or [
+        i64(slots[x] if x in slots else program.offsets[x]) for x in buffers
+    ]
     addresses = {
-        buffer: _locate(
-            b, frame, slots.get(buffer, SCRATCH), 0 if buffer in slots else program.offsets[buffer], buffer
-        )
-        for buffer in dict.fromkeys(access.buffer for access in kernel.accesses)
-        if buffer not in own
+        buffer: _locate(b, frame, *((place, i64(0)) if buffer in slots else (i64(SCRATCH), place)), buffer)
+        for buffer, place in zip(buffers, places, strict=True)
     }
     if any(isinstance(statement, Barrier | Shuffle) for statement in walk(kernel.body)):
         inner = b  # LLVM would move accesses through noalias pointers across a barrier
     else:
-        given = [*addresses.values(), *function.args]
+        given = [*addresses.values(), frame, *steps]
         inner = llvm.internal_function(
             module, f"{entry.name}_body", VOID, [value.type for value in given], "alwaysinline"
         )
@@ -325,13 +364,16 @@ def _define_filler(module: ir.Module, name: str, slots: range) -> None:
     b.ret_void()
 
 
-def generate(program: Program, only: Entry | None = None) -> str:
-    """All of the program's kernels, or one. `toolkit` adds the lines that name NVVM's version."""
-    module = ir.Module("fad")
+def generate(program: Program, chosen: Iterable[Entry], fills: bool = True) -> str:
+    """The chosen kernels and, if it `fills`, those that write the frame.
+
+    `toolkit` adds the lines that name NVVM's version.
+    """
+    module, frame = ir.Module("fad"), Frame.of(program)
     module.triple = "nvptx64-nvidia-cuda"
     may_fail = any(isinstance(statement, Require) for statement in walk(program.body))
-    for entry in [only] if only else entries(program):
-        _define(module, entry, program, may_fail)
-    for name, slots in () if only else Frame.of(program).fillers.items():
+    for entry in {entry.name: entry for entry in chosen}.values():
+        _define(module, entry, program, frame.addresses, may_fail)
+    for name, slots in frame.fillers.items() if fills else ():
         _define_filler(module, name, slots)
     return str(module)

@@ -78,9 +78,9 @@ class Executable:
         self.device, self.program, self.layout = device, program, Frame.of(program)
         entries, fillers = codegen.entries(program), self.layout.fillers
         launchers = device.load(
-            codegen.generate(program), [*(entry.name for entry in entries), *fillers], cache
+            codegen.generate(program, entries), [*{entry.name for entry in entries}, *fillers], cache
         )
-        self._launchers = {entry.kernel: launchers[entry.name] for entry in entries}
+        self._launchers = {entry.kernel: (launchers[entry.name], entry.places) for entry in entries}
         self._fillers = [(launchers[name], slots) for name, slots in fillers.items()]
         self._callers = {s: device.prepare(s) for s in walk(program.body) if isinstance(s, LibraryCall)}
         given = frozenset(program.arguments).difference(*(statement.written for statement in program.body))
@@ -142,8 +142,9 @@ class Executable:
         for statement in block:
             match statement:
                 case Kernel():
-                    words = [self._frame.address, *steps.values()]
-                    self._launchers[statement](statement.block.extent, statement.thread.extent, words)
+                    launch, places = self._launchers[statement]
+                    words = [self._frame.address, *steps.values(), *places]
+                    launch(statement.block.extent, statement.thread.extent, words)
                 case _Graphed():
                     self._replay(statement)
                 case LibraryCall(inputs, outputs):

@@ -52,6 +52,6 @@ def ptx(program: Program, cc: tuple[int, int]) -> list[str]:
     return [
         f"// a call of {launch.library}"
         if isinstance(launch, LibraryCall)
-        else toolkit.to_ptx(codegen.generate(program, entries[launch]), cc)
+        else toolkit.to_ptx(codegen.generate(program, [entries[launch]], fills=False), cc)
         for launch in launches(program.body)
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,14 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from fad.errors import Source
-from fad.loops.exprs import Buffer, Expr, Rewriter, all_of, apply, inside, literal, load
+from fad.loops.exprs import Buffer, Expr, Rewriter, all_of, apply, at_most, inside, literal, load
 from fad.loops.index import ZERO, Axis, Index
-from fad.loops.statements import Block, Call, Loop, Order, Region, Statement, Store, rewrite
+from fad.loops.statements import Block, Call, If, Loop, Order, Region, Statement, Store, rewrite
 from fad.ops.contract import Matmul
 from fad.schedule.gpu.nests import at_number, count, number, over
 from fad.schedule.gpu.routines import element, place, with_batch_axis
 from fad.schedule.gpu.statements import BLOCK, Barrier, Kernel, Product
 from fad.schedule.sizes import ceil_div
+from fad.tape import BOOL
 
 _SIDE = 16  # threads along each side of a block, and the depth of a tile
 _MOST_EACH = 4  # results along each side that one thread holds
@@ -61,6 +63,10 @@ class Contraction:
     result: Callable[[Index, Index, Expr], Store]
     along_k: tuple[bool, bool]  # for each operand, whether neighbours in memory differ in k
     source: Source | None
+    zero_wins: bool = False  # as in `Contract`
+    is_term: Callable[[Index, Index], Expr] | None = (
+        None  # false where right(k, j) is a zero that only fills a gap
+    )
 
 
 def contraction_of(product: Matmul, call: Call, batch: Sequence[Axis]) -> Contraction:
@@ -75,6 +81,7 @@ def contraction_of(product: Matmul, call: Call, batch: Sequence[Axis]) -> Contra
         lambda i, j, total: Store(c.buffer, place(c, i, j), total, combine, source=call.source),
         (abs(a.strides[1]) <= abs(a.strides[0]), abs(b.strides[0]) < abs(b.strides[1])),
         call.source,
+        product.zero_wins,
     )
 
 
@@ -135,7 +142,8 @@ def _kernel(product: Contraction, part: Axis, depth: int) -> Kernel:
 
     a, a_pitch, a_copies = staged(product.left, top, m, tall, product.along_k[0])
     b, b_pitch, b_copies = staged(lambda j, k: product.right(k, j), left, n, wide, product.along_k[1])
-    sums, steps, ends = [], [], []
+    sums, steps = [], []
+    ends: list[Statement] = []
     for row, column in itertools.product(range(0, tall * _SIDE, _SIDE), range(0, wide * _SIDE, _SIDE)):
         sums.append(Buffer(1, dtype, "an element of a matrix product"))
         total, i, j = load(sums[-1], ZERO), high + row, low + column
@@ -149,5 +157,35 @@ def _kernel(product: Contraction, part: Axis, depth: int) -> Kernel:
     stages = Loop(
         stage, (*copying, Barrier(), Loop(inner, tuple(steps), Order.SERIAL), Barrier()), Order.SERIAL
     )
+    if product.zero_wins or product.is_term:
+        rows = [top + high + offset for offset in range(0, tall * _SIDE, _SIDE)]
+        columns = [left + low + offset for offset in range(0, wide * _SIDE, _SIDE)]
+        ends.insert(0, _summed_again(product, sums, rows, columns, Index.of(part) * depth, depth))
     body = (*(Store(total, ZERO, zero) for total in sums), stages, *rewrite(ends, in_block))
     return Kernel(body, block, thread, BLOCK, tuple(sums), (a, b))
+
+
+def _summed_again(
+    product: Contraction,
+    sums: Sequence[Buffer],
+    rows: Sequence[Index],
+    columns: Sequence[Index],
+    front: Index,
+    depth: int,
+) -> If:
+    """The tiles multiply plainly. A thread with a NaN among its results sums them again by the definition."""
+    (m, n, k), dtype, term = product.shape, product.dtype, Axis.fresh(depth)
+    along, name = front + Index.of(term), "strong_multiply" if product.zero_wins else "multiply"
+    steps = []
+    for total, (i, j) in zip(sums, itertools.product(rows, columns), strict=True):
+        i, j = at_most(i, m - 1), at_most(j, n - 1)
+        value = apply(name, dtype, product.left(i, along), product.right(along, j))
+        if product.is_term:
+            value = apply("where", dtype, product.is_term(along, j), value, literal(0, dtype))
+        steps.append(Store(total, ZERO, apply("add", dtype, load(total, ZERO), value)))
+    whole = functools.reduce(lambda a, b: apply("add", dtype, a, b), (load(total, ZERO) for total in sums))
+    zeros = (Store(total, ZERO, literal(0, dtype)) for total in sums)
+    return If(
+        apply("not_equal", BOOL, whole, whole),
+        (*zeros, Loop(term, tuple(steps), Order.SERIAL, Index(k) - front)),
+    )

@@ -54,6 +54,10 @@ def convolution(op: Convolution, call: Call) -> Contraction:
         (o, i, j), (n, h, w) = unravel(tap, backwards), unravel(pixel, pixels)
         return _or_zero(y, (n, g, o), _meeting(op.rows, h, i), _meeting(op.columns, w, j))
 
+    def meets_pixel(tap: Index, pixel: Index) -> Expr:
+        (_, i, j), (_, h, w) = unravel(tap, backwards), unravel(pixel, pixels)
+        return all_of(_meeting(op.rows, h, i)[1], _meeting(op.columns, w, j)[1])
+
     def in_image(channel: Index, flat: Index, shape: Sequence[int]) -> tuple[Index, ...]:
         n, *plane = unravel(flat, shape)
         return n, g, channel, *plane
@@ -89,7 +93,10 @@ def convolution(op: Convolution, call: Call) -> Contraction:
         ),
     }[op.gives]
     shape = rows, math.prod(columns), math.prod(depth)
-    return Contraction([group], shape, dtype, left, right, stored, (True, op.gives == "weight"), call.source)
+    along_k, is_term = (True, op.gives == "weight"), meets_pixel if op.gives == "x" else None
+    return Contraction(
+        [group], shape, dtype, left, right, stored, along_k, call.source, op.zero_wins, is_term
+    )
 
 
 def pooling(op: Pool, call: Call) -> Block:

@@ -218,6 +218,41 @@ def test_pooling(device, whole_grid):
     assert_agrees(pooled, x, normal(2, 3, 11, 13))
 
 
+@pytest.mark.parametrize("strong_zero", [True, False])
+def test_an_infinite_weight_reaches_only_the_pixels_that_it_meets(device, strong_zero):
+    function = fad.grad(lambda x, w: np.sum(fad.nn.conv2d(x, w, stride=2) * np.arange(1.0, 5)))
+    x, w = normal(2, 3, 9, 10), normal(4, 3, 3, 3)
+    w[1, 2, 0, 1] = np.inf
+    expected = np.zeros_like(x)
+    for i, j, u, v in np.ndindex(3, 3, 4, 4):
+        expected[:, :, 2 * u + i, 2 * v + j] += (v + 1) * w[:, :, i, j].sum(0)
+    with fad.options(strong_zero=strong_zero):
+        assert_same(fad.jit(function, backend="cuda")(x, w), expected)
+
+
+@pytest.mark.parametrize("rows", [70, 1100])
+def test_a_zero_factor_wins_in_the_tiles(device, rows):
+    x, w, is_used = normal(rows, 45), normal(45, 37), np.arange(rows) != 66
+    x[66, 3] = np.inf
+    function = fad.grad(lambda w, x: np.sum(np.where(is_used[:, None], x @ w, 0)), backend="cuda")
+    assert_same(function(w, x), np.outer(x[is_used].sum(0), np.ones(37)))
+
+
+def test_equal_kernels_are_compiled_once(device, whole_grid):
+    def loss(gains, x):
+        for gain in gains:
+            x = np.tanh(x * gain - x.mean(0))
+        return np.sum(x * x)
+
+    def names(depth):
+        found = codegen.entries(program_of(fad.grad(loss), [np.ones(40)] * depth, np.ones((50, 40))))
+        return len(found), len({entry.name for entry in found})
+
+    (few, compiled), (many, compiled_too) = names(6), names(12)
+    assert many > 1.8 * few and compiled_too <= compiled + 1
+    assert_agrees(fad.grad(loss), [normal(40, seed=k) for k in range(6)], normal(50, 40))
+
+
 # ---- Loops
 
 
@@ -324,6 +359,6 @@ def test_the_comparison_fails_without_a_barrier(simulator, monkeypatch, barrier,
     args, generate = [normal(*shape, seed=5) for shape in shapes], codegen.generate
     assert found_in(program_of(function, *args), Barrier)
     line = rf'  call void @"llvm.nvvm.{barrier}".*'
-    monkeypatch.setattr(codegen, "generate", lambda program: re.sub(line, "", generate(program)))
+    monkeypatch.setattr(codegen, "generate", lambda *args: re.sub(line, "", generate(*args)))
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         assert_agrees(function, *args)

@@ -68,7 +68,7 @@ def check_rows(number, dtype):
 
 def compiled(program):
     """Assembles a program for each capability, and gives the last PTX and all of the assembler's reports."""
-    module, reports = codegen.generate(program), ""
+    module, reports = codegen.generate(program, codegen.entries(program)), ""
     for cc in CAPABILITIES:
         ptx = toolkit.to_ptx(module, cc)
         code, report = toolkit.assemble(ptx, cc)

@@ -24,7 +24,8 @@ def test_whole_orders_run():
 
 @needs_extra
 def test_whole_orders_compile():
-    assert ".entry" in toolkit.to_ptx(codegen.generate(program_of(fad.grad(bessel), X)), (8, 0))
+    program = program_of(fad.grad(bessel), X)
+    assert ".entry" in toolkit.to_ptx(codegen.generate(program, codegen.entries(program)), (8, 0))
 
 
 @pytest.mark.usefixtures("simulator")
