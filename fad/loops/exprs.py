@@ -11,7 +11,7 @@ import enum
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -321,6 +321,17 @@ class Rewriter:
             case Inside(_, index, extent):
                 return inside(self.index(index), extent)
         return expr
+
+
+def mapped(exprs: Iterable[Expr], change: Callable[[Apply, Apply], Expr]) -> list[Expr]:
+    """Rebuilds each operation outside indices by `change`, which gets it as it was, and with its new operands."""
+    done: dict[Expr, Expr] = {}
+    exprs = list(exprs)
+    for node in {node: None for expr in exprs for node in (*expr.nodes, expr)}:
+        if isinstance(node, Apply):
+            operands = tuple(done.get(operand, operand) for operand in node.operands)
+            done[node] = change(node, _intern(Apply, node.dtype, node.name, operands, node.weight))
+    return [done.get(expr, expr) for expr in exprs]
 
 
 def neutral(combine: str, dtype: np.dtype) -> Any:

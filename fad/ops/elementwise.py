@@ -253,10 +253,31 @@ def zero_wins() -> bool:
     return config.current.get().strong_zero
 
 
+def _split_scale(x: Atom) -> tuple[Any, Atom]:
+    """A constant, and what it is multiplied by."""
+    if x.op is ROWS["negative"]:
+        scale, rest = _split_scale(x.operands[0])
+        return (1, x) if rest is x.operands[0] else (-scale, rest)
+    for scale, rest in (x.operands, x.operands[::-1]) if x.op is ROWS["multiply"] else ():
+        if scale.fill is not None:
+            return scale.fill, rest
+    return 1, x
+
+
+def _doubled_for_free(x: Atom) -> Atom | None:
+    """The slope of a square is 2 * x. Its 2 costs nothing if the other factor is scaled already, or is broadcast."""
+    scale, rest = _split_scale(x)
+    is_free = rest is not x or x.fill is not None or isinstance(x.op, Broadcast)
+    return rest * (2 * scale) if is_free and max(abs(scale), abs(x.fill or 0)) < 2.0**100 else None
+
+
 def times(a: Atom, factor: Operand) -> Atom:
     """The product that derivative rules use: zero if either factor is, even against inf or NaN."""
     if isinstance(factor, Atom):
         mask = factor.operands[0] if isinstance(factor.op, Broadcast) else factor
         if isinstance(mask.op, Cast) and mask.operands[0].dtype == BOOL:
             return where(broadcast(mask.operands[0], factor.shape), a, 0)
+        scale, rest = _split_scale(factor)
+        if scale == 2 and (doubled := _doubled_for_free(a)) is not None:
+            a, factor = doubled, rest
     return strong_multiply(a, factor) if zero_wins() else a * factor

@@ -44,6 +44,9 @@ LOW_THRESHOLDS = {
     "_LEAST_LENGTHS": 1,
     "_WORK_PER_DISPATCH": 0,
     "INLINED_WORK": 10,
+    "_LEAST_SAVED": -(10**9),
+    "_HOT_ELEMENTS": 10,
+    "_LEAST_REPEATS": 1,
 }
 
 

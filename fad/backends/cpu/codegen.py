@@ -15,7 +15,8 @@ from llvmlite import ir
 from fad.backends import llvm
 from fad.backends.cpu import growing, interrupts, jit, maths, pool, simd
 from fad.backends.cpu.routines import form
-from fad.backends.cpu.vector import emit_lanes
+from fad.backends.cpu.speculation import speculation
+from fad.backends.cpu.vector_loops import emit_lanes
 from fad.backends.failure import NO_MEMORY
 from fad.backends.llvm import BYTES, F64, I32, I64, VOID, i64, intrinsic
 from fad.backends.llvm.scalars import Axes, Scalars
@@ -62,11 +63,29 @@ class _Function(Walk):
         return maths.Scalars(self.b, self.address, axes)
 
     def body(self, loop: Loop, axes: Axes) -> None:
+        self._allocate(loop)
+        self.block(loop.body, self.scalars(axes))
+
+    def _allocate(self, loop: Loop) -> None:
         for buffer in loop.private:
             if buffer not in self._stack:
                 count = buffer.size if buffer.size > 1 else None
                 self._stack[buffer] = llvm.stack_slot(self.b, llvm.memory_type(buffer.dtype), count)
-        self.block(loop.body, self.scalars(axes))
+
+    def _step(self, loop: Loop, axes: Axes) -> None:
+        """One iteration of a scalar loop."""
+        b, guess = self.b, speculation(loop)
+        if guess is None or not guess.pays(len(guess.tested) // 2, (a for a in axes if a != loop.axis)):
+            self.body(loop, axes)
+            return
+        self._allocate(loop)
+        attempt = maths.SpeculativeScalars(self.scalars(axes), guess)
+        self.block(guess.loop.body, attempt)
+        with b.if_then(attempt.has_failed(), likely=False):
+            attempt.undo()
+            # If LLVM saw that this repeats the attempt's work, it would keep all of that work's values for it.
+            same = b.add(axes[loop.axis], simd.hidden_zeros(b, I64))
+            self.block(loop.body, maths.Scalars(b, self.address, {**axes, loop.axis: same}))
 
     def statement(self, statement: Statement, scalars: Scalars) -> None:
         if isinstance(statement, Call):
@@ -93,7 +112,7 @@ class _Function(Walk):
                 going = b.append_basic_block("step")
                 b.cbranch(self.scalars(axes).value(loop.test), going, after)
                 b.position_at_end(going)
-            self.body(loop, axes)
+            self._step(loop, axes)
         if after:
             b.branch(after)
             b.position_at_end(after)

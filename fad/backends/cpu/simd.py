@@ -61,7 +61,7 @@ def load_vector(b: ir.IRBuilder, pointer: ir.Value, count: int, mask: ir.Value |
     return call(b, name, kind, address, I32(1), mask, _zeros_for_masked_load(b, kind))
 
 
-def _hidden_zeros(b: ir.IRBuilder, kind: ir.Type) -> ir.Value:
+def hidden_zeros(b: ir.IRBuilder, kind: ir.Type) -> ir.Value:
     """Zeros that LLVM cannot see through."""
     name = f"zeros.{suffix(kind)}"
     if name not in b.module.globals:
@@ -76,7 +76,7 @@ def _zeros_for_masked_load(b: ir.IRBuilder, kind: ir.VectorType) -> ir.Value:
 
     It then aborts the process on AVX, whose masked load has no form for the mixture.
     """
-    return _hidden_zeros(b, kind) if target().vector_bytes == 32 else ir.Constant(kind, None)
+    return hidden_zeros(b, kind) if target().vector_bytes == 32 else ir.Constant(kind, None)
 
 
 def _mask_for_store(b: ir.IRBuilder, mask: ir.Value, kind: ir.Type) -> ir.Value:
@@ -87,7 +87,7 @@ def _mask_for_store(b: ir.IRBuilder, mask: ir.Value, kind: ir.Type) -> ir.Value:
     """
     if target().vector_bytes != 64 or not isinstance(kind, ir.IntType) or kind.width == 64:
         return mask
-    return b.or_(mask, splat(b, _hidden_zeros(b, I1), lanes(mask)))
+    return b.or_(mask, splat(b, hidden_zeros(b, I1), lanes(mask)))
 
 
 def store_vector(b: ir.IRBuilder, value: ir.Value, pointer: ir.Value, mask: ir.Value | None = None) -> None:

@@ -1,29 +1,22 @@
-"""Emits an innermost loop in vector lanes.
-
-The body is emitted at most twice: once for whole vectors on which every test of the position is
-known to hold, and once under a mask, for the edges and the tail.
-"""
+"""Emits the body of an innermost loop for one vector of iterations."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
-import numpy as np
 from llvmlite import ir
 
 from fad.backends import llvm
-from fad.backends.cpu import jit, maths, simd
-from fad.backends.cpu.zero_wins import strong_multiply_add
-from fad.backends.llvm import I1, I32, I64, arithmetic, constant, i64, intrinsic, lanes, splat
+from fad.backends.cpu import maths, simd
+from fad.backends.cpu.speculation import Speculation
+from fad.backends.llvm import I1, I32, I64, arithmetic, constant, i64, splat
 from fad.backends.llvm.arithmetic import number, operate
 from fad.backends.llvm.scalars import Scalars
-from fad.loops.exprs import Apply, Buffer, Expr, Inside, Load, empty_part, load
+from fad.loops.exprs import Apply, Buffer, Expr, load
 from fad.loops.index import Index
 from fad.loops.statements import Loop, Store
-from fad.tape import BOOL
 
-_SUM_BLOCK = 64  # vectors added in a row, before the partial sum joins the total
 _PREFETCH_BYTES, _UNCACHED_BYTES = 8192, 2**21
 _INTERLEAVED = 4  # the largest stride that is loaded whole and shuffled, rather than gathered
 
@@ -31,15 +24,19 @@ Bound = tuple[Index, int]  # 0 <= index < extent
 Sum = tuple[Buffer, Index, str | None, object]
 
 
-def _sum_key(store: Store) -> Sum:
+def sum_key(store: Store) -> Sum:
     return store.buffer, store.index, store.combine, store.value.dtype
 
 
-def _steps(kind: ir.Type, count: int, stride: int = 1) -> ir.Value:
-    return ir.Constant(ir.VectorType(kind, count), [stride * k for k in range(count)])
+def _unsigned(expr: Expr) -> Expr:
+    return expr.operands[0] if isinstance(expr, Apply) and expr.name == "negative" else expr
 
 
-class _Body(maths.Scalars):
+def lane_numbers(kind: ir.Type, count: int) -> ir.Value:
+    return ir.Constant(ir.VectorType(kind, count), list(range(count)))
+
+
+class VectorBody(maths.Scalars):
     """One vector of iterations, starting at `first`. A value that all lanes share stays a scalar."""
 
     def __init__(
@@ -51,8 +48,9 @@ class _Body(maths.Scalars):
         first: ir.Value,
         mask: ir.Value | None,
         holds: Collection[Bound] = (),
+        guess: Speculation | None = None,
     ) -> None:
-        positions = outer.b.add(splat(outer.b, first, count), _steps(I64, count))
+        positions = outer.b.add(splat(outer.b, first, count), lane_numbers(I64, count))
         super().__init__(outer.b, outer.address, {**outer.axes, loop.axis: positions})
         self.loop, self.count, self.sums, self.mask, self.holds = loop, count, sums, mask, holds
         # Between short rows of a large array other work is done, which the processor's own prefetcher sits out.
@@ -62,7 +60,10 @@ class _Body(maths.Scalars):
         self.first_lane = {**outer.axes, loop.axis: first}
         self.private: dict[tuple[Buffer, Index], ir.Value] = {}
         self._rows: dict[tuple[Buffer, Index], ir.Value] = {}
-        for store in loop.body:
+        self.guess = guess
+        self.tested: dict[Store, ir.Value] = {}  # what each of the speculation's tested stores has stored
+        self.undo: list[Callable[[], object]] = []  # of a speculation's stores, in their order
+        for store in (guess.loop if guess else loop).body:
             assert isinstance(store, Store)
             self.store(store)
 
@@ -87,11 +88,15 @@ class _Body(maths.Scalars):
     def store(self, store: Store) -> None:
         b, buffer, index = self.b, store.buffer, store.index
         when = store.when and self.value(store.when)
-        if _sum_key(store) in self.sums:
-            slot = self.sums[_sum_key(store)]
+        if sum_key(store) in self.sums:
+            slot = self.sums[sum_key(store)]
             before, mask = b.load(slot), self.both(self.mask, when)
             after = self._combined(store, before)
-            b.store(after if mask is None else b.select(mask, after, before), slot)
+            after = after if mask is None else b.select(mask, after, before)
+            b.store(after, slot)
+            self.undo.append(lambda: b.store(before, slot))
+            if self.guess and store in self.guess.tested:
+                self.tested[store] = after
             return
         if buffer in self.loop.private:
             before = self.read(buffer, index, False)
@@ -102,9 +107,15 @@ class _Body(maths.Scalars):
             self.forget(buffer)
             return
         mask = self._active(buffer, index, store.guarded, when)
-        before = self.from_memory(buffer, self._transfer(buffer, index, mask)) if store.combine else None
-        value = self._combined(store, before)
-        self._transfer(buffer, index, mask, self.to_memory(buffer, splat(b, value, self.count)))
+        is_undone = self.guess is not None and buffer in self.guess.undone
+        old = self._transfer(buffer, index, mask) if store.combine or is_undone else None
+        value = self._combined(store, old and self.from_memory(buffer, old))
+        stored = splat(b, value, self.count)
+        self._transfer(buffer, index, mask, self.to_memory(buffer, stored))
+        if is_undone:
+            self.undo.append(lambda: self._transfer(buffer, index, mask, old))
+        if self.guess and store in self.guess.tested:
+            self.tested[store] = stored if mask is None else b.select(mask, stored, stored.type(None))
         self.forget(buffer)
         if mask is self.mask and not index.exprs:
             self.remember(load(buffer, index, trusted=True), value)
@@ -119,16 +130,12 @@ class _Body(maths.Scalars):
             return operate(
                 b, store.combine, wide, before, arithmetic.cast(b, self.value(store.value), dtype, wide)
             )
-        match store.combine, store.value:
-            case "add", Apply(name="strong_multiply") if store.value in self._known:
-                pass  # to fuse it, its factors would be masked a second time
-            case "add", Apply(name="multiply" | "strong_multiply" as name, operands=factors) if (
+        match store.combine, (term := _unsigned(store.value)):
+            case "add", Apply(name="multiply" | "strong_multiply" as name, operands=(x, y)) if (
                 dtype.kind == "f" and dtype.itemsize >= 4
             ):
-                terms = llvm.spread(b, [*map(self.value, factors), before])
-                return (
-                    intrinsic(b, "fmuladd", *terms) if name == "multiply" else strong_multiply_add(b, *terms)
-                )
+                first = self.value(x) if term is store.value else b.fneg(self.value(x))
+                return self.maths(f"{name}_add", first, self.value(y), before)
         return operate(b, store.combine, dtype, before, self.value(store.value))
 
     def _transfer(
@@ -195,103 +202,3 @@ class _Body(maths.Scalars):
                 b, f"llvm.masked.gather.{name}", kind, places, align, mask, ir.Constant(kind, None)
             )
         return llvm.call(b, f"llvm.masked.scatter.{name}", llvm.VOID, value, places, align, mask)
-
-
-def _nodes(loop: Loop) -> dict[Expr, None]:
-    return {node: None for s in loop.body for expr in s.own_exprs() for node in (*expr.nodes, expr)}
-
-
-def _lane_count(loop: Loop, nodes: Collection[Expr], has_sums: bool) -> int:
-    dtypes = {node.dtype for node in nodes if node.axes} - {BOOL} or {node.dtype for node in nodes}
-    widest = max(dtype.itemsize for dtype in {d for d in dtypes if d.kind == "f"} or dtypes)
-    count = jit.target().vector_bytes // max(widest, 4)
-    cost = sum(node.weight for node in nodes if isinstance(node, Apply))
-    is_dense = all(loop.stride(node.index) in (0, 1, -1) for node in nodes if isinstance(node, Load))
-    if has_sums and is_dense and cost <= 12 and loop.axis.extent >= 16 * count:
-        count *= 4 if cost <= 4 else 2  # several registers, or each addition would wait for the last
-    return min(count, 1 << (loop.axis.extent - 1).bit_length())
-
-
-def _edge_tests(loop: Loop, nodes: Collection[Expr]) -> list[Bound]:
-    """The tests that hold on one unbroken range of iterations."""
-    bounds = [(node.index, node.extent) for node in nodes if isinstance(node, Inside)]
-    accesses = (item for item in (*nodes, *loop.body) if isinstance(item, Load | Store) and item.guarded)
-    bounds += [(access.index, access.buffer.size) for access in accesses]
-    return [bound for bound in dict.fromkeys(bounds) if loop.stride(bound[0]) in (1, -1)]
-
-
-def emit_lanes(outer: Scalars, loop: Loop, stop: ir.Value) -> None:
-    b, nodes = outer.b, _nodes(loop)
-    stop = intrinsic(b, "smax", stop, i64(0)) if loop.limit else stop
-    stores = [s for s in loop.body if isinstance(s, Store)]
-    totals = {
-        _sum_key(s): s
-        for s in stores
-        if s.combine and s.buffer not in loop.private and loop.stride(s.index) == 0
-    }
-    count, extent = _lane_count(loop, nodes, bool(totals)), loop.axis.extent
-    sums = {key: llvm.stack_slot(b, number(0, s.value.dtype, count).type) for key, s in totals.items()}
-    tests = _edge_tests(loop, nodes)
-    has_tail = loop.limit is not None or extent % count != 0
-    # Masks are nearly free with AVX-512, so a long body is not worth compiling twice.
-    is_all_masked = extent < 2 * count or (jit.target().vector_bytes == 64 and len(nodes) > 200)
-
-    def masked(first: ir.Value) -> None:
-        left = b.trunc(intrinsic(b, "smin", b.sub(stop, first), i64(count)), I32)
-        mask = b.icmp_signed("<", _steps(I32, count), splat(b, left, count)) if has_tail else None
-        _Body(outer, loop, count, sums, first, mask)
-
-    def run(start: ir.Value, end: ir.Value) -> None:
-        for key, slot in sums.items():
-            dtype = totals[key].value.dtype
-            b.store(number(empty_part(str(totals[key].combine), dtype), dtype, count), slot)
-        if is_all_masked or not (tests or has_tail):
-            with llvm.counted(b, start, end, count) as first:
-                masked(first)
-        elif tests:
-            low, high = _interior(outer, loop, tests, stop)
-            with llvm.counted(b, start, end, count) as first:
-                is_inside = b.and_(
-                    b.icmp_signed(">=", first, low), b.icmp_signed("<=", b.add(first, i64(count)), high)
-                )
-                with b.if_else(is_inside, likely=True) as (inside, edge):
-                    with inside:
-                        _Body(outer, loop, count, sums, first, None, tests)
-                    with edge:
-                        masked(first)
-        else:
-            whole = b.and_(end, i64(-count))
-            with llvm.counted(b, start, whole, count) as first:
-                _Body(outer, loop, count, sums, first, None)
-            with b.if_then(b.icmp_signed("<", whole, end)):
-                masked(whole)
-        for key, store in totals.items():
-            total = _across_lanes(b, str(store.combine), store.value.dtype, b.load(sums[key]))
-            maths.Scalars(b, outer.address, outer.axes).write(store, total, None)
-
-    block = _SUM_BLOCK * count
-    if totals and extent > 2 * block:
-        with llvm.counted(b, i64(0), stop, block) as start:
-            run(start, intrinsic(b, "smin", b.add(start, i64(block)), stop))
-    else:
-        run(i64(0), stop)
-
-
-def _across_lanes(b: ir.IRBuilder, combine: str, dtype: np.dtype, x: ir.Value) -> ir.Value:
-    """All lanes combined into a scalar, by halves."""
-    while half := lanes(x) // 2:
-        x = operate(b, combine, dtype, *(llvm.shuffle(b, x, None, range(k, k + half)) for k in (0, half)))
-    return b.extract_element(x, I32(0))
-
-
-def _interior(
-    outer: Scalars, loop: Loop, tests: Collection[Bound], stop: ir.Value
-) -> tuple[ir.Value, ir.Value]:
-    """The range of iterations on which all the tests hold."""
-    b, low, high = outer.b, i64(0), stop
-    at_start = maths.Scalars(b, outer.address, {**outer.axes, loop.axis: i64(0)})
-    for index, extent in tests:
-        rising = index if loop.stride(index) == 1 else Index(extent - 1) - index
-        low = intrinsic(b, "smax", low, at_start.index(rising * -1))
-        high = intrinsic(b, "smin", high, at_start.index(Index(extent) - rising))
-    return low, high

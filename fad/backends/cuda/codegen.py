@@ -148,9 +148,9 @@ class _Scalars(Scalars):
             self.write(store, self.value(store.value), None)
             self._known = {expr: value for expr, value in known.items() if store.buffer not in expr.buffers}
 
-    def put(self, store: Store, place: ir.Value, value: ir.Value) -> ir.Value | None:
+    def put(self, store: Store, place: ir.Value, value: ir.Value, when: ir.Value | None) -> ir.Value | None:
         if not (store.combine and isinstance(store, Atomic)):
-            return super().put(store, place, value)
+            return super().put(store, place, value, when)
         accumulate_atomically(self.b, store.combine, store.buffer.dtype, place, value)
         return None
 

@@ -143,10 +143,13 @@ def replaced_if(
     return merged
 
 
-def any_nan(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    is_nan = b.fcmp_unordered("uno", x, x)
-    bits = b.bitcast(is_nan, ir.IntType(lanes(x) or 1))
+def any_lane(b: ir.IRBuilder, holds: ir.Value) -> ir.Value:
+    bits = b.bitcast(holds, ir.IntType(lanes(holds) or 1))
     return b.icmp_unsigned("!=", bits, bits.type(0))
+
+
+def any_nan(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return any_lane(b, b.fcmp_unordered("uno", x, x))
 
 
 def packed(b: ir.IRBuilder, values: Sequence[ir.Value]) -> ir.Value:

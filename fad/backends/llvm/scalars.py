@@ -121,13 +121,13 @@ class Scalars:
             when = self.both(when, self.inside(store.index, buffer.size))
         value = arithmetic.cast(b, value, store.value.dtype, buffer.dtype)
         with contextlib.nullcontext() if when is None else b.if_then(when, likely=True):
-            stored = self.put(store, place, value)
+            stored = self.put(store, place, value, when)
         self.forget(buffer)
         if when is None and stored is not None and not store.index.exprs:
             self.remember(load(buffer, store.index, trusted=True), stored)
 
-    def put(self, store: Store, place: ir.Value, value: ir.Value) -> ir.Value | None:
-        """Stores or accumulates, and gives what the element then holds, if that is known."""
+    def put(self, store: Store, place: ir.Value, value: ir.Value, when: ir.Value | None) -> ir.Value | None:
+        """Stores or accumulates, inside the branch on `when`. Gives what the element then holds, if that is known."""
         buffer = store.buffer
         if store.combine:
             old = self._known.get(load(buffer, store.index, trusted=True))

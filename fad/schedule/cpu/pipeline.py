@@ -22,6 +22,7 @@ from fad.ops.pooling import Pool
 from fad.schedule import memory, vectors
 from fad.schedule.bounds import in_bounds
 from fad.schedule.cpu import sliding
+from fad.schedule.cpu.contraction import contracted
 from fad.schedule.cpu.jam import jammed
 from fad.schedule.cpu.libraries import WORTH_A_STALL, product_beside_library, wakes_library
 from fad.schedule.cpu.neighbours import gathered
@@ -58,7 +59,7 @@ def cpu_program(job: Job, shares: bool = True, has_bfloat16: bool = False) -> Pr
         body = jammed(map_leaves(program.body, for_cpu, outer), Order.ANY, outer)
         return memory.plan(dataclasses.replace(program, body=body))
 
-    body = promoted(in_bounds(peeled(jammed(program.body, Order.STEPS))))
+    body = contracted(promoted(in_bounds(peeled(jammed(program.body, Order.STEPS)))))
     if shares:
         body = with_shared_kernels(body, lambda kernel: planned(kernel, (LENGTH,)))
     return dataclasses.replace(planned(Program(program.arguments, body)), room=job.room)
