@@ -20,6 +20,7 @@ class Model:
     inputs: Callable[[], tuple[Arrays, Arrays]]
     optimiser: str | None  # "adamw" clips first. None times the value and gradient
     target: float
+    in_bfloat16: bool = False  # each tool may round the operands of products and convolutions
 
 
 class _Draws:
@@ -136,4 +137,6 @@ MODELS = {
     "lstm": Model(lstm, lstm_inputs, "adamw", 1.3),
     "table": Model(table, table_inputs, "sparse adam", 2),
     "top_k": Model(top, top_inputs, None, 1),
+    "gpt2_lora_bfloat16": Model(gpt2, functools.partial(gpt2_inputs, 4, 64, 8), "adamw", 1.2, True),
+    "resnet18_bfloat16": Model(resnet, resnet_inputs, "sgd", 1, True),
 }

@@ -46,7 +46,9 @@ def measure(name: str, tools: Sequence[str], threads: int, seconds: float) -> Re
             )
         answer = json.loads(output.stdout)
         result.timings[tool], losses[tool] = Timing(**answer["timing"]), answer["losses"]
-        if not np.allclose(losses[tool], next(iter(losses.values())), rtol=1e-3, atol=0):
+        if not np.allclose(
+            losses[tool], next(iter(losses.values())), rtol=3e-2 if MODELS[name].in_bfloat16 else 1e-3, atol=0
+        ):
             raise SystemExit(f"{name}: the tools disagree on the first losses: {losses}.")
     return result
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.real.models import Arrays, Model
+from bench.real.models import MODELS, Arrays, Model
 
 Step = Callable[[], float]  # takes one step, waits for it, and gives the loss
 RATE, MOMENTUM, DECAY, MAX_NORM = 1e-4, 0.9, 0.01, 1.0
@@ -26,9 +26,12 @@ def fad_program(model: Model, params: Arrays) -> tuple[Any, tuple[Any, ...]]:
         "sparse_embedding": nn.embedding,
         "top": lambda x, k: np.take_along_axis(x, np.argpartition(x, -k)[:, -k:], 1),
     }
-    loss = functools.partial(
-        model.loss, SimpleNamespace(**{name: getattr(nn, name) for name in nn.__all__} | own)
-    )
+    layers = SimpleNamespace(**{name: getattr(nn, name) for name in nn.__all__} | own)
+
+    def loss(params: Arrays, given: Arrays) -> Any:
+        with fad.options(matmul_precision="bfloat16" if model.in_bfloat16 else "float32"):
+            return model.loss(layers, params, given)
+
     if model.optimiser is None:
         return fad.value_and_grad(loss), (params,)
     opt = {
@@ -143,10 +146,14 @@ def with_torch(model: Model, params: Arrays, given: Arrays, compiled: bool = Fal
     }
     loss = functools.partial(model.loss, SimpleNamespace(**vars(functional) | own))
     loss = torch.compile(loss) if compiled else loss
-    params, given = (
-        _moved(params, lambda x: torch.from_numpy(x).requires_grad_()),
-        _moved(given, torch.from_numpy),
-    )
+
+    def tensor(x: np.ndarray) -> Any:
+        is_channels_last = model.in_bfloat16 and x.ndim == 4
+        return torch.from_numpy(x).to(
+            memory_format=torch.channels_last if is_channels_last else torch.preserve_format
+        )
+
+    params, given = _moved(params, lambda x: tensor(x).requires_grad_()), _moved(given, tensor)
     leaves = list(params.values())
     opt = {
         "adamw": lambda: torch.optim.AdamW(leaves, RATE, weight_decay=DECAY, fused=True),
@@ -156,7 +163,9 @@ def with_torch(model: Model, params: Arrays, given: Arrays, compiled: bool = Fal
     }[model.optimiser]()
 
     def step() -> float:
-        (value := loss(params, given)).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=model.in_bfloat16):
+            value = loss(params, given)
+        value.backward()
         if model.optimiser == "adamw":
             torch.nn.utils.clip_grad_norm_(leaves, MAX_NORM)
         if opt:
@@ -176,3 +185,4 @@ STEPS: dict[str, Callable[[Model, Arrays, Arrays], Step]] = {
 }
 # optax has no sparse rule, and torch.compile hands sparse gradients and LSTMs back to eager torch.
 LEFT_OUT = {("jax", "table"), ("torch.compile", "table"), ("torch.compile", "lstm")}
+LEFT_OUT |= {("jax", name) for name, model in MODELS.items() if model.in_bfloat16}  # it has no autocast

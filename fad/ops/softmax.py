@@ -19,6 +19,7 @@ from fad.tape import Atom, Maybe
 Axes = tuple[int, ...]
 
 _LARGE = 2**16  # from this many scores on, memory counts for more than a second exponential of each
+_LONG_ROW, _WIDEST_VECTOR = 256, 16  # elements
 
 
 def _sum(x: Atom, axes: Axes) -> Atom:
@@ -84,7 +85,9 @@ class InPlace(Barrier):
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:
         (x,) = inputs
-        for load in x.expr.loads if x.region is None else ():
+        # The last vector of a row covers the start of the next, whose load would wait until that is stored.
+        would_stall = x.shape[-1] < _LONG_ROW and x.shape[-1] % _WIDEST_VECTOR
+        for load in x.expr.loads if x.region is None and not would_stall else ():
             target = Array(x.shape, load)
             is_alone = all(other is load for other in x.expr.loads if other.buffer is load.buffer)
             if target.dtype == x.dtype and is_alone and lowering.is_writable(target):

@@ -20,6 +20,7 @@ from fad.schedule.sizes import ceil_div, power_of_two_below
 from fad.tape import DYNAMIC
 
 THREADED_WORK = 600_000  # scalar operations, some 20 microseconds: well above the cost of waking threads
+LIKELY_STEPS = 16  # of a loop without a bound, which may well be short
 _CHUNK_WORK = THREADED_WORK // 4
 _MOST_CHUNKS = 64
 _MOST_COPIES = 16  # of an array that all chunks accumulate into
@@ -28,14 +29,14 @@ _WORK_PER_COPIED = 64  # operations for each element of such copies
 
 _PRODUCT_CHUNK_WORK = 1_500_000
 _PRODUCT_CHUNK_SIDE = 64  # thinner blocks spend too long packing the other operand
-_MASKED_CHUNK_SIDE = 256  # where zeros are skipped, packing is a larger share of the time
+# Packing takes a larger share where both operands need it, and where zeros are skipped. Each asks for this much of c.
+_PRODUCT_CHUNK_AREA = 128 * 256
 LIBRARY_PRODUCT_WORK = 2 * 1024**3  # from here BLAS is as fast, and brings its own threads
 _FLAT_SIDE = 1024  # a product with a side this short stays faster in fad's tiles, which pack less
 
 
 def likely_work(loop: Loop) -> int:
-    """A loop without a bound may well be short."""
-    return work([loop], unknown=16)
+    return work([loop], LIKELY_STEPS)
 
 
 def _chunk_count(loop: Loop, sums: Collection[Buffer]) -> int:
@@ -61,7 +62,8 @@ def threaded(loop: Loop, outer: Collection[Axis]) -> tuple[Loop, ...]:
     match loop:
         case Loop(body=(Call() as call,), private=()):  # each call of a batch has outputs of its own
             has_own_threads = call.work >= LIBRARY_PRODUCT_WORK and not call.limits
-            return (loop if has_own_threads else dataclasses.replace(loop, order=Order.THREADS),)
+            is_brief = isinstance(call.routine, Matmul) and likely_work(loop) < _PRODUCT_CHUNK_WORK
+            return (loop if has_own_threads or is_brief else dataclasses.replace(loop, order=Order.THREADS),)
     if not may_thread(loop, outer):
         return (loop,)
     sums = shared_sums(loop, outer) or {}
@@ -99,17 +101,19 @@ def threaded_product(call: Call) -> Block:
     (a, b), (c,) = call.inputs, call.outputs
     if a.shape[1] >= 16 * max(c.shape) and max(c.shape) < 4 * _PRODUCT_CHUNK_SIDE:
         return _product_by_depth(call)
-    side = int(c.shape[1] > c.shape[0])
-    extent = c.shape[side]
+    if c.strides[1] != 1:
+        call = _transposed(call)
+        (a, b), (c,) = call.inputs, call.outputs
     assert isinstance(call.routine, Matmul)
-    most = _MOST_COPIES
-    if any(call.routine.is_masked):
-        is_read_in_place = call.routine.is_masked[0] and a.strides[1] == 1
-        area = _MASKED_CHUNK_SIDE**2 // (2 if is_read_in_place else 1)
-        most = min(most, max(math.prod(c.shape) // area, 2))
-    count = power_of_two_below(min(call.work // _PRODUCT_CHUNK_WORK, extent // _PRODUCT_CHUNK_SIDE, most))
+    side = int(c.shape[1] > c.shape[0])
+    extent, is_masked = c.shape[side], any(call.routine.is_masked)
+    count = min(call.work // _PRODUCT_CHUNK_WORK, extent // _PRODUCT_CHUNK_SIDE, _MOST_COPIES)
     # BLAS may have more threads than there are chunks, which counts for more the longer the product takes.
-    is_flat = min(*a.shape, b.shape[1]) <= _FLAT_SIDE and count >= 8 and call.work < 64 * LIBRARY_PRODUCT_WORK
+    is_flat = min(*a.shape, b.shape[1]) <= _FLAT_SIDE or is_masked
+    is_flat = is_flat and count >= 8 and call.work < 64 * LIBRARY_PRODUCT_WORK
+    is_turned = a.strides[1] != 1 or (is_masked and not call.routine.is_masked[0])
+    area = _PRODUCT_CHUNK_AREA * (is_masked + is_turned)
+    count = power_of_two_below(min(count, max(math.prod(c.shape) // area, 2)) if area else count)
     is_own = is_flat or call.work < LIBRARY_PRODUCT_WORK or call.limits or call.routine.is_paired
     if count == 1 or not is_own:
         return (call,)
@@ -136,6 +140,16 @@ def threaded_product(call: Call) -> Block:
         )
 
     return (_in_chunks(chunk, length, extent, block, strips),)
+
+
+def _transposed(call: Call) -> Call:
+    """c.T = b.T @ a.T"""
+    assert isinstance(call.routine, Matmul)
+    turned = lambda regions: tuple(x._replace(shape=x.shape[::-1], strides=x.strides[::-1]) for x in regions)
+    routine = dataclasses.replace(call.routine, is_masked=call.routine.is_masked[::-1])
+    return Call(
+        routine, turned(call.inputs[::-1]), turned(call.outputs), call.work, call.source, call.limits[::-1]
+    )
 
 
 def _strips(rows: int, columns: int, count: int) -> int:

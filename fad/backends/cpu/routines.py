@@ -10,9 +10,11 @@ from llvmlite import ir
 from fad.backends.cpu import blas, callback, fourier, gemm, lapack, selection, sort  # noqa: F401
 from fad.backends.cpu.forms import form as form
 from fad.backends.cpu.gemm.matrix import Matrix, any_non_finite
+from fad.backends.cpu.gemm.transposing import copy
 from fad.backends.cpu.sliding import convolution, patches, pooling, winograd  # noqa: F401
 from fad.loops.statements import Call
 from fad.ops.contract import Matmul
+from fad.schedule.cpu.invariants import Pack
 from fad.schedule.threads import LIBRARY_PRODUCT_WORK
 
 
@@ -32,6 +34,16 @@ def _library_if_finite(
         with finite:
             if p.accumulate:
                 blas.emit(b, p, left, right, c)
+
+
+@form.register
+def _pack(op: Pack, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
+    regions = *call.inputs, *call.outputs
+    source, target = (
+        Matrix(b, p, (r.strides[0], r.strides[1])) for p, r in zip(pointers, regions, strict=True)
+    )
+    rows, columns = regions[0].shape
+    copy(source, target, (rows, columns))
 
 
 @form.register

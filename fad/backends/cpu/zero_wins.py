@@ -32,6 +32,12 @@ def has_non_finite(b: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     return llvm.any_nan(b, b.fsub(vector, vector))
 
 
+def resized(b: ir.IRBuilder, vector: ir.Value, lanes: int) -> ir.Value:
+    """Its first lanes, or all of them again and again."""
+    own = llvm.lanes(vector)
+    return vector if own == lanes else llvm.shuffle(b, vector, None, [lane % own for lane in range(lanes)])
+
+
 def summed(
     b: ir.IRBuilder,
     sums: Callable[[MultiplyAdd], Tile],
@@ -41,11 +47,14 @@ def summed(
     """A register tile, each of whose terms is a factor for its row times a factor for its column.
 
     A factor that is not finite spoils a whole row or column, so the first of each tell whether to sum again.
+    The last column may have fewer lanes.
     """
     tile = sums(ways[0])
     if not zero_wins:
         return tile
-    spoilt = has_non_finite(b, functools.reduce(b.fadd, [*tile[0], *(row[0] for row in tile[1:])]))
+    *wide, last = tile[0]
+    telling = [*wide, resized(b, last, llvm.lanes(tile[0][0])), *(row[0] for row in tile[1:])]
+    spoilt = has_non_finite(b, functools.reduce(b.fadd, telling))
     flat = lambda tile: [value for row in tile for value in row]
     merged = iter(llvm.replaced_if(b, spoilt, flat(tile), lambda: flat(sums(ways[1]))))
     return [[next(merged) for _ in row] for row in tile]

@@ -23,8 +23,10 @@ from fad.schedule import memory, vectors
 from fad.schedule.bounds import in_bounds
 from fad.schedule.cpu import sliding
 from fad.schedule.cpu.contraction import contracted
+from fad.schedule.cpu.invariants import with_packed_invariants
 from fad.schedule.cpu.jam import jammed
 from fad.schedule.cpu.libraries import WORTH_A_STALL, product_beside_library, wakes_library
+from fad.schedule.cpu.locality import with_threads_that_pay
 from fad.schedule.cpu.neighbours import gathered
 from fad.schedule.cpu.sharing import LENGTH, with_shared_kernels
 from fad.schedule.cpu.tiles import tiled
@@ -60,6 +62,8 @@ def cpu_program(job: Job, shares: bool = True, has_bfloat16: bool = False) -> Pr
         return memory.plan(dataclasses.replace(program, body=body))
 
     body = contracted(promoted(in_bounds(peeled(jammed(program.body, Order.STEPS)))))
+    body = with_packed_invariants(body)
     if shares:
         body = with_shared_kernels(body, lambda kernel: planned(kernel, (LENGTH,)))
-    return dataclasses.replace(planned(Program(program.arguments, body)), room=job.room)
+    scheduled = with_threads_that_pay(planned(Program(program.arguments, body)))
+    return dataclasses.replace(scheduled, room=job.room)

@@ -216,6 +216,7 @@ class PoolPlan(Routine):
     label = Pool.label
     op: Pool
     chunks: int
+    threaded: bool = True
 
 
 def planned(call: Call, beside_library: bool) -> Call:

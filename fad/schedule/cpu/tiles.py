@@ -33,6 +33,7 @@ _VECTOR_BYTES = 64  # for estimates only
 _INNER_LOOP = 4
 _LANE_SUM = 10
 _STRIDED_ELEMENT = 1.5
+_STALL = 2  # for each instruction that then runs at its latency
 
 
 def _groups(block: Block) -> list[Block]:
@@ -54,6 +55,17 @@ def _instructions(group: Block) -> int:
     return len(group) + instructions(group)
 
 
+def _waits_for_last_row(inner: Loop, lanes: int) -> bool:
+    """Whether it overwrites what it reads, with a last vector that reaches into the following row."""
+    return inner.axis.extent % lanes > 0 and any(
+        isinstance(store, Store)
+        and any((x.buffer, x.index) == (store.buffer, store.index) for x in store.value.loads)
+        and inner.stride(store.index) == 1
+        and any(factor == inner.axis.extent for _, factor in store.index.terms)
+        for store in inner.body
+    )
+
+
 def _cost_along_rows(block: Block, lanes: int) -> float:
     """Of one row, with its innermost loops in lanes and its scalar work tiled."""
     total = 0.0
@@ -70,6 +82,7 @@ def _cost_along_rows(block: Block, lanes: int) -> float:
                 a.index is not None and abs(inner.stride(a.index) or 0) > SHORT for a in inner.accesses
             )
             total += _STRIDED_ELEMENT * strided * inner.axis.extent
+            total += _STALL * _instructions(inner.body) * _waits_for_last_row(inner, lanes)
             total += (
                 ceil_div(inner.axis.extent, lanes) * _instructions(inner.body)
                 + _INNER_LOOP

@@ -14,7 +14,8 @@ from fad.backends.cpu.gemm import pairs, prefetching
 from fad.backends.cpu.gemm.matrix import Matrix, load_first, store_first
 from fad.backends.cpu.gemm.packing import pack, panel, row_tiles
 from fad.backends.cpu.gemm.plan import InnerPlan, OuterPlan, Product
-from fad.backends.cpu.zero_wins import MultiplyAdd, Tile, summed
+from fad.backends.cpu.gemm.transposing import copy
+from fad.backends.cpu.zero_wins import MultiplyAdd, Tile, resized, summed
 from fad.backends.llvm.number import Index, Number, least, span, tiles, value_of
 from fad.schedule.sizes import ceil_div
 
@@ -23,7 +24,7 @@ Factors = tuple[Sequence[ir.Value], Sequence[ir.Value]]
 
 def _add_outer_product(b: ir.IRBuilder, tile: Tile, factors: Factors, add: MultiplyAdd) -> Tile:
     return [
-        [add(b, x, y, total) for y, total in zip(factors[1], row, strict=True)]
+        [add(b, resized(b, x, llvm.lanes(y)), y, total) for y, total in zip(factors[1], row, strict=True)]
         for x, row in zip(factors[0], tile, strict=True)
     ]
 
@@ -61,8 +62,8 @@ def _summed(b: ir.IRBuilder, p: Product, sums: Callable[[MultiplyAdd], Tile]) ->
     return summed(b, sums, p.zero_wins)
 
 
-def _zeros(p: Product, lanes: int, rows: int, columns: int) -> Tile:
-    return [[ir.Constant(ir.VectorType(llvm.memory_type(p.dtype), lanes), None)] * columns] * rows
+def _zeros(p: Product, rows: int, widths: Sequence[int]) -> Tile:
+    return [[ir.Constant(ir.VectorType(llvm.memory_type(p.dtype), lanes), None) for lanes in widths]] * rows
 
 
 @dataclass(frozen=True)
@@ -104,14 +105,21 @@ def _outer_tile(
 ) -> None:
     b, p, lanes = left.builder, plan.product, plan.lanes
     starts = range(0, columns, lanes)
+    widths = [plan.lanes_of(columns - j) for j in starts]
     readable = plan.columns if plan.packs else columns
 
     def factors(k: Index) -> Factors:
         column, row = left.pinned(0, k), right.pinned(k, 0)
-        vectors = [load_first(b, row.address(0, j), readable - j, lanes) for j in starts]
-        return [llvm.splat(b, b.load(column.address(i, 0)), lanes) for i in range(plan.rows)], vectors
+        vectors = [
+            load_first(b, row.address(0, j), readable - j, width)
+            for j, width in zip(starts, widths, strict=True)
+        ]
+        spread = [llvm.splat(b, b.load(column.address(i, 0)), widths[0]) for i in range(plan.rows)]
+        if widths[-1] < widths[0]:  # or LLVM loads the narrow vector, and widens it with a shuffle
+            spread = [b.asm(ir.FunctionType(x.type, [x.type]), "", "=v,0", [x], False) for x in spread]
+        return spread, vectors
 
-    zeros = _zeros(p, lanes, plan.rows, len(starts))
+    zeros = _zeros(p, plan.rows, widths)
     tile = _summed(b, p, lambda add: _sum_outer_products(b, zeros, depth, 1, factors, add))
     if not p.c_rows_are_dense:
         _write_by_columns(plan, tile, out, columns)
@@ -119,28 +127,24 @@ def _outer_tile(
     rows = out.rows(plan.rows, -p.m % plan.rows, plan.columns)
     places = [(row.address(0, j), columns - j) for row in rows for j in starts]
     vectors = [vector for row in tile for vector in row]
-    totals = out.plus_old(vectors, places, lambda place: load_first(b, place[0], place[1], lanes))
+    totals = out.plus_old(vectors, places, lambda place: load_first(b, *place, plan.lanes_of(place[1])))
     for total, place in zip(totals, places, strict=True):
         store_first(b, total, *place)
 
 
 def _write_by_columns(plan: OuterPlan, tile: Tile, out: _Output, columns: int) -> None:
-    """Writes a tile whose vectors are strided in c, element by element from a copy on the stack."""
+    """Writes a tile whose vectors are strided in c, by way of the stack."""
     b, p = out.c.builder, plan.product
-    copy = Matrix(
-        b, llvm.stack_slot(b, llvm.memory_type(p.dtype), plan.rows * plan.columns), (plan.columns, 1)
-    )
+    adds = llvm.I1(out.adds) if isinstance(out.adds, bool) else out.adds
+    kept = Matrix.on_stack(b, p.dtype, plan.rows, plan.columns)
     for i, row in enumerate(tile):
+        is_added_twice = b.and_(adds, b.icmp_signed("<", llvm.i64(i), value_of(out.repeated_rows)))
         for v, vector in enumerate(row):
-            simd.store_vector(b, vector, copy.address(i, v * plan.lanes))
-    for j in span(b, 0, columns):
-        rows = _Output(out.c.pinned(0, j), out.adds, out.repeated_rows).rows(plan.rows, -p.m % plan.rows, 1)
-        column = copy.pinned(0, j)
-        values = [b.load(column.address(i, 0)) for i in range(plan.rows)]
-        for place, total in zip(
-            rows, out.plus_old(values, [row.pointer for row in rows], b.load), strict=True
-        ):
-            b.store(total, place.pointer)
+            if i < -p.m % plan.rows:
+                vector = b.select(is_added_twice, llvm.constant(vector.type, -0.0), vector)
+            simd.store_vector(b, vector, kept.address(i, v * plan.lanes))
+    target = Matrix(b, out.c.pointer, (1, p.c_strides[1]))  # the stride of a single row is arbitrary
+    copy(kept, target, (plan.rows, columns), adds=None if out.adds is False else adds)
 
 
 def emit_outer_products(
@@ -153,9 +157,7 @@ def emit_outer_products(
     p = plan.product
     edge = p.n % plan.columns
     if plan.packs:
-        panels = Matrix(
-            b, llvm.stack_slot(b, llvm.memory_type(p.dtype), plan.depth * plan.width), (plan.depth, 1)
-        )
+        panels = Matrix.on_stack(b, p.dtype, plan.width, plan.depth)
 
     def multiply(first_column: Index, width: Index, k: Index, depth: Index) -> None:
         block, whole = right.at(k, first_column), width - width % plan.columns
@@ -224,7 +226,7 @@ def _inner_tile(plan: InnerPlan, left: Matrix, right: Matrix, depth: Index, coun
         )
 
     def sums(add: MultiplyAdd) -> Tile:
-        tile = _zeros(plan.product, lanes, plan.rows, plan.columns)
+        tile = _zeros(plan.product, plan.rows, [lanes] * plan.columns)
         if depth != 0:
             tile = _sum_outer_products(b, tile, depth, lanes, factors, add)
         return _add_outer_product(b, tile, factors(depth, count), add) if count else tile

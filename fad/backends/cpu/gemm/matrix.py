@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 from llvmlite import ir
 
 from fad.backends import llvm
@@ -17,6 +18,10 @@ class Matrix:
     builder: ir.IRBuilder
     pointer: ir.Value
     strides: tuple[int, int]
+
+    @staticmethod
+    def on_stack(b: ir.IRBuilder, dtype: np.dtype, rows: int, columns: int) -> Matrix:
+        return Matrix(b, llvm.stack_slot(b, llvm.memory_type(dtype), rows * columns), (columns, 1))
 
     def address(self, row: Index, column: Index) -> ir.Value:
         b, pointer, fixed = self.builder, self.pointer, 0

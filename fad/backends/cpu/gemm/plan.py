@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fad.backends.cpu import jit
+from fad.schedule.cpu.invariants import PANEL_BYTES
 from fad.schedule.sizes import ceil_div, even_block
 
 _FIRST_CACHE_BYTES = 32 * 1024
@@ -27,7 +28,10 @@ _WORTH_SKIPPING = 0.85  # of the dense tiles' cycles
 
 @dataclass(frozen=True)
 class Product:
-    """c = a @ b, or c += a @ b, where a is m x k and b is k x n. Strides count elements."""
+    """c = a @ b, or c += a @ b, where a is m x k and b is k x n. Strides count elements.
+
+    c is dense along one of its axes.
+    """
 
     m: int
     n: int
@@ -89,6 +93,11 @@ class OuterPlan:
         """Tiles side by side in a block."""
         return ceil_div(min(self.width, self.product.n), self.columns)
 
+    def lanes_of(self, columns: int) -> int:
+        """Of the vector for a tile's last `columns`. Some processors take half of 64 bytes in half the time."""
+        is_widest = self.lanes * self.product.dtype.itemsize == 64
+        return self.lanes // 2 if is_widest and 2 * columns <= self.lanes else self.lanes
+
     @property
     def band(self) -> int:
         """How many rows of a are copied to the stack at a time, or 0.
@@ -145,6 +154,8 @@ def _outer_plans(p: Product) -> Iterator[tuple[float, OuterPlan]]:
     target, lanes = jit.target(), _lanes(p.n, p.dtype)
     vectors = ceil_div(p.n, lanes)
     depth = _depth(p)
+    pitch = abs(p.b_strides[0]) * p.dtype.itemsize
+    is_spread = pitch > PANEL_BYTES and depth * pitch > _FIRST_CACHE_BYTES
     spare = 1 if target.fused_multiply_add else 2
     for across in range(1, min(vectors, 8) + 1):
         columns = across * lanes
@@ -152,12 +163,12 @@ def _outer_plans(p: Product) -> Iterator[tuple[float, OuterPlan]]:
         # More than 12 rows run out of address registers.
         for rows in range(1, min(p.m, 12, (target.vector_registers - across - spare) // across) + 1):
             tiles_down = ceil_div(p.m, rows)
-            spread = depth * abs(p.b_strides[0]) * p.dtype.itemsize
-            packs = not p.b_rows_are_dense or (tiles_down > 3 and spread > _FIRST_CACHE_BYTES)
+            packs = not p.b_rows_are_dense or (tiles_down > 3 and is_spread)
             full, rest = divmod(vectors, across)
             step = full * _step_cycles(rows * across, rows + 2 * across)
             step += _step_cycles(rows * rest, rows + 2 * rest) if rest else 0
-            stores = rows * (vectors if p.c_rows_are_dense else 1.5 * p.n) + 8 * ceil_div(vectors, across)
+            stores = rows * vectors + 8 * ceil_div(vectors, across)
+            stores += 0 if p.c_rows_are_dense else p.n * (1 + rows * p.dtype.itemsize / 12)
             cycles = tiles_down * (p.k * step + ceil_div(p.k, depth) * stores)
             if not p.b_rows_are_dense:
                 cycles += p.k * p.n * (p.dtype.itemsize / 16 if p.b_strides[0] == 1 else 1)

@@ -78,9 +78,7 @@ class _Block:
 
 def emit_sparse_products(b: ir.IRBuilder, plan: SparsePlan, left: Matrix, right: Matrix, c: Matrix) -> None:
     p = plan.product
-    on_stack = lambda rows, pitch: Matrix(
-        b, llvm.stack_slot(b, llvm.memory_type(p.dtype), rows * pitch), (pitch, 1)
-    )
+    on_stack = functools.partial(Matrix.on_stack, b, p.dtype)
     panel, sums = on_stack(plan.step, plan.columns), on_stack(plan.rows, plan.columns)
     for top in span(b, 0, p.m, plan.rows):
         rows = least(b, plan.rows, p.m - top)

@@ -24,7 +24,8 @@ _UNROLLED = 3  # taps along each axis
 @form.register
 def emit(plan: PoolPlan, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
     planes = call.inputs[0].shape[0]
-    emit_chunks(b, (plan, planes), functools.partial(_chunk, plan, planes), plan.chunks, pointers)
+    body = functools.partial(_chunk, plan, planes)
+    emit_chunks(b, (plan, planes), body, plan.chunks, pointers, plan.threaded)
 
 
 def _chunk(
