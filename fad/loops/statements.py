@@ -185,6 +185,17 @@ class Region(NamedTuple):
         axes = [Index.of(Axis(-100 - d, extent)) for d, extent in enumerate(self.shape)]
         return self.start + ravel(axes, self.strides)
 
+    @property
+    def is_one_to_one(self) -> bool:
+        reach = 0
+        for stride, extent in sorted(
+            (abs(s), n) for s, n in zip(self.strides, self.shape, strict=True) if n > 1
+        ):
+            if stride <= reach:
+                return False
+            reach += stride * (extent - 1)
+        return True
+
 
 class Routine:
     """Work that is not written as loops. Subclasses are frozen dataclasses, and are often the primitive itself.

@@ -28,17 +28,6 @@ from fad.tape import INDEX, Atom, Const, Equation, Tape, Type
 from fad.transforms.lengths import Length, Lengths, length_of, used_lengths
 
 
-def _is_one_to_one(region: Region) -> bool:
-    reach = 0
-    for stride, extent in sorted(
-        (abs(s), n) for s, n in zip(region.strides, region.shape, strict=True) if n > 1
-    ):
-        if stride <= reach:
-            return False
-        reach += stride * (extent - 1)
-    return True
-
-
 def _buffer(array: Array) -> Buffer:
     assert array.region is not None
     return array.region.buffer
@@ -323,7 +312,7 @@ class Lowerer:
         return stored
 
     def is_writable(self, array: Array) -> bool:
-        return array.region is not None and _is_one_to_one(array.region) and self._can_vacate(array)
+        return array.region is not None and array.region.is_one_to_one and self._can_vacate(array)
 
     def writable(self, array: Array, reason: str, *reading: Array, result: int | None = 0) -> Array:
         if self.is_writable(array) and not any(_buffer(array) in other.expr.buffers for other in reading):

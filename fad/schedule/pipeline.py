@@ -6,6 +6,7 @@ from fad.loops.arrays import Array
 from fad.loops.exprs import Buffer, Role
 from fad.loops.statements import Program
 from fad.ops.check import Check
+from fad.schedule.forwarding import forwarded
 from fad.schedule.fusion import fuse, with_shared_batch_axes
 from fad.schedule.job import Job
 from fad.schedule.lowerer import Lowerer
@@ -66,4 +67,6 @@ def fused_program(
     lowerer = Lowerer(constants, lambda check: numbers[id(check)], None, stops_early, has_bfloat16)
     aliases = [arguments[alias] for alias in job.aliases if alias is not None]
     body = lowerer.run(tape, inputs, targets, arguments[given:], first_write, aliases)
-    return Program(tuple(arguments), shrink(fuse(with_shared_batch_axes(body) if across_calls else body)))
+    return Program(
+        tuple(arguments), shrink(fuse(with_shared_batch_axes(forwarded(body)) if across_calls else body))
+    )

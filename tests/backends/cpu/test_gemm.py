@@ -113,7 +113,7 @@ def test_dense_products_across_blocks(sizes, layouts):
     check(gemm.emit, product_of(*sizes, layouts))
 
 
-@pytest.mark.parametrize("sizes", [(301, 270, 150), (192, 500, 331)])
+@pytest.mark.parametrize("sizes", [(301, 270, 350), (192, 500, 331)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_transposed_first_operand_is_packed_in_bands_across_blocks(sizes, dtype):
     product = product_of(*sizes, ("padded columns", "rows", "rows"), dtype, accumulate=True)
