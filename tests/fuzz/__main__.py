@@ -1,16 +1,13 @@
 """Checks a range of seeds, and prints each failing case with as much removed as still fails."""
 
-import argparse
 import dataclasses
-import faulthandler
-import sys
-import traceback
 
 import numpy as np
 
 from tests.fuzz.cases import KINDS, generate
 from tests.fuzz.checks import check
 from tests.fuzz.rounding import VERDICTS
+from tests.fuzz.seeds import check_range, command_line
 
 
 def failure(case, backend):
@@ -45,35 +42,19 @@ def shrunk(case, error, backend):
     for smaller in _smaller(case):
         if smaller != case and _is_valid(smaller) and type(again := failure(smaller, backend)) is type(error):
             return shrunk(smaller, again, backend)
-    return case, error
+    return case
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("first", type=int, help="the first seed")
-    parser.add_argument("count", type=int, nargs="?", default=1)
-    parser.add_argument("--backend", default="cpu")
-    kinds = [kind.__name__ for kind in KINDS]
+    parser, kinds = command_line(), [kind.__name__ for kind in KINDS]
     parser.add_argument(
         "--favour", nargs="+", default=(), choices=kinds, metavar="KIND", help=", ".join(kinds)
     )
-    parser.add_argument("--no-shrink", action="store_true")
     options = parser.parse_args()
-    faulthandler.enable()
-    failures = 0
-    for seed in range(options.first, options.first + options.count):
-        print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # it stays on the screen after a crash
-        case = generate(seed, options.favour)
-        if error := failure(case, options.backend):
-            failures += 1
-            case, error = (case, error) if options.no_shrink else shrunk(case, error, options.backend)
-            print(
-                f"FAILED {case}", "".join(traceback.format_exception(error, limit=-3)), sep="\n", flush=True
-            )
-    print(f"{options.count} programs, {failures} failed")
-    print("Of the comparisons,", ", ".join(f"{count} {verdict}" for verdict, count in VERDICTS.most_common()))
-    return bool(failures)
+    case = lambda seed: generate(seed, options.favour)
+    shrink = lambda seed, backend, error: shrunk(case(seed), error, backend)
+    check_range(lambda seed, backend: check(case(seed), backend), VERDICTS, shrink, options)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

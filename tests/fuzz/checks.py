@@ -108,7 +108,7 @@ def _check_derivatives(case):
     differences = [(at(step) - centre) / step for step in (1e-7, -1e-7, 1e-8)]
     if np.ptp(differences) < 1e-5 * size and abs(centre) < 1e4 * size:
         assert abs(forward - differences[0]) <= 1e-4 * size, f"jvp {forward}, differences {differences}"
-        VERDICTS["agreed with differences"] += 1
+        VERDICTS["slopes agreed with differences"] += 1
 
 
 def _second_order(case, loss):
@@ -176,7 +176,7 @@ def check(case, backend="cpu"):
     except fad.UnsupportedError as error:
         if not any(words in error.what for words in _REFUSALS):
             raise
-        VERDICTS["were refused"] += 1
+        VERDICTS["programs were refused as documented"] += 1
 
 
 def _check(case, backend):

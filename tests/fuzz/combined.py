@@ -103,7 +103,7 @@ def generate(seed):
     values = {f"a{i}": x for i, x in enumerate(arrays)} | {"series": series, "solvers": _CLOSED_FORMS}
     scope = Scope(choose, extents, weights, values, _HELPERS)
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        scope.fill(choose.randint(3, 5))
+        scope.fill(choose.choice([2, 2, 3, 3, 4]))
     text, made = "\n".join(scope.lines), scope.own[len(values) :]
     is_used = lambda name: sum(name in statement for statement in scope.lines) > 1
     results = [name for name in made if not is_used(name) or choose.random() < 0.15]

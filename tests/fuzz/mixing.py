@@ -31,7 +31,7 @@ def _block(s, carry, own, repeats):
         name: x.copy() for name, x in s.values.items() if np.ndim(x) and name[0] == "v" and x.flags.writeable
     }
     body = s.inner({name: x for name, x in writable.items() if s.chance(0.3)} | carry | own, repeats)
-    body.fill(s.random.randint(1, 3))
+    body.fill(s.random.randint(1, 2))
     for name, x in carry.items():
         if x.ndim and s.chance(0.3):
             body.lines.append(f"{name}[...] = np.tanh({body.operand(x.shape)})")
@@ -91,8 +91,23 @@ def python_branch(s):
     s.add("\n".join([*opening, *arms]), keeps=carry)
 
 
+# What a step may do with small arrays of its own, complex numbers, and slices and masks that it sizes.
+_IN_A_STEP = [
+    "t = np.zeros(3); t[I % 3] = F; s += t[0] - t[1] * t[2]",
+    "t = np.array([E, E, 0.5]); t[I % 3] += E; v[K] += t[1] * t[I % 3]",
+    "t = x[:3] * E; m[K, :3] += t / (1 + t @ t)",
+    "z = (E + 1j * E) * np.exp(1j * E); r += z.real * z.imag",
+    "z = complex(E, 2) / complex(1.5, E); v[K] = abs(z)",
+    "s += 0.1 * (x[:K] @ w[I, :K])",
+    "m[K, K:] += 0.1 * x[K:] * E",
+    "r += 0.1 * np.sum(x[w[K] > E])",
+]
+
+
 class _PythonNests(nests.Writer):
     """The same nests over elements, in Python's own syntax."""
+
+    statements, sums = nests.Writer.statements + _IN_A_STEP * 2, nests.Writer.sums + _IN_A_STEP
 
     def loop(self, i, bounds, body):
         return [f"for {i} in range({bounds}):", *_indented(body).split("\n")]
@@ -278,4 +293,4 @@ def solver(s):
 
 
 WEIGHTS = {stencils: 10, masked: 8, complex_values: 8, ragged: 4, solver: 4}
-NESTING_WEIGHTS = {python_loop: 16, python_branch: 5, element_loops: 5, python_state: 1}
+NESTING_WEIGHTS = {python_loop: 16, python_branch: 5, element_loops: 7, python_state: 1}

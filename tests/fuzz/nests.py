@@ -58,6 +58,8 @@ _SUMS += ["v[K] = x[K - 1] * x[K] - x[K - 2] * F", "m[I, K] += w[I, K - 1] * w[I
 
 
 class Writer:
+    statements, sums = _STATEMENTS, _SUMS
+
     def __init__(self, choose, n):
         self.choose, self.n, self.numbers = choose, n, itertools.count()
 
@@ -120,9 +122,9 @@ class Writer:
                 lines += make(counters, depth - 1, is_independent)
                 depth -= self.choose.random() < 0.7
             elif is_independent:
-                lines.append(self.fill(self.choose.choice(_SUMS), counters, _UNCARRIED))
+                lines.append(self.fill(self.choose.choice(self.sums), counters, _UNCARRIED))
             else:
-                lines.append(self.fill(self.choose.choice(_STATEMENTS), counters))
+                lines.append(self.fill(self.choose.choice(self.statements), counters))
         return lines
 
     def counted(self, counters, depth, is_independent):

@@ -19,7 +19,7 @@ import numpy as np
 import fad
 from fad.capture.rolling import state, stepping
 from fad.capture.rolling.iteration import generators
-from tests.fuzz.seeds import check_range, fewer_lines
+from tests.fuzz.seeds import check_range, command_line, fewer_lines
 
 N = 6
 LOOPS = collections.Counter()
@@ -384,4 +384,4 @@ def _shrink(seed, backend, error):
 
 
 if __name__ == "__main__":
-    check_range(_check, LOOPS, _shrink, backend="numpy")
+    check_range(_check, LOOPS, _shrink, command_line("numpy").parse_args())

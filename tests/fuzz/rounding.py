@@ -127,7 +127,9 @@ def assert_agree(what, actual, expected, interpret, tolerance=0):
             moved = [_distance(a, b) for a, b in zip(interpret(), exact, strict=True)]
         excess = [np.where(x <= _MARGIN * m, 0, x) for x, m in zip(excess, moved, strict=True)]
         if not any((x > 0).any() for x in excess):
-            VERDICTS["differed by rounding" if is_small else "were too ill-conditioned to tell"] += 1
+            VERDICTS[
+                f"comparisons {'differed by rounding' if is_small else 'were too ill-conditioned to tell'}"
+            ] += 1
             return
     k = next(k for k, x in enumerate(excess) if (x > 0).any())
     wrong = excess[k] > 0

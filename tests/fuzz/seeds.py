@@ -66,15 +66,19 @@ def _outcomes(seeds, *job):
     child.join()
 
 
-def check_range(check, tally=None, shrink=None, backend="cpu"):
-    """`check(seed, backend)` raises, or counts in `tally`. `shrink(seed, backend, error)` gives a short program."""
+def command_line(backend="cpu"):
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("count", type=int, nargs="?", default=1)
     parser.add_argument("backend", nargs="?", default=backend, choices=["cpu", "cuda", "numpy"])
     parser.add_argument("--seconds", type=float, default=300, help="after which a seed counts as hung")
     parser.add_argument("--no-shrink", action="store_true")
-    options, total, failed = parser.parse_args(), collections.Counter(), []
+    return parser
+
+
+def check_range(check, tally=None, shrink=None, options=None):
+    """`check(seed, backend)` raises, or counts in `tally`. `shrink(seed, backend, error)` gives a short program."""
+    options, total, failed = options or command_line().parse_args(), collections.Counter(), []
     seed, end, started = options.first, options.first + options.count, time.monotonic()
     gc.freeze()  # or each full collection walks all that was imported
     while seed < end:

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import itertools
 import pkgutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ import fad.solvers
 from fad.ops.elementwise import ROWS
 from fad.tape import Primitive
 from fad.transforms import simplify
-from tests.fuzz import mixed
+from tests.fuzz import combined, mixed
 from tests.fuzz.cases import KINDS, generate, sample
 from tests.fuzz.checks import check, subject
 from tests.fuzz.conversions import check_conversions
@@ -24,6 +25,7 @@ from tests.fuzz.rounding import assert_agree
 from tests.fuzz.rows import check_rows
 from tests.fuzz.sizes import check_sizes
 from tests.fuzz.solvers import check_solvers
+from tests.support import subprocesses
 from tests.support.cuda import simulator as simulator
 
 NOT_GENERATED = {
@@ -74,7 +76,7 @@ def test_every_way_of_running_a_program_agrees(seed):
 @given(st.integers(0, 2**32))
 def test_emulated_cuda_kernels_agree(seed):
     case = generate(seed)
-    note(f"{case}\nTo shrink it: NUMBA_ENABLE_CUDASIM=1 python -m tests.fuzz {seed} --backend cuda")
+    note(f"{case}\nTo shrink it: NUMBA_ENABLE_CUDASIM=1 python -m tests.fuzz {seed} 1 cuda")
     check(case, "cuda")
 
 
@@ -141,6 +143,28 @@ def test_emulated_conversions_agree(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_programs_that_mix_real_and_complex_agree(seed):
     mixed.check(seed, "numpy" if seed % 10 else "cpu")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_programs_that_mix_every_subject_agree(seed):
+    combined.check(seed)
+
+
+def test_a_range_of_seeds_outlives_a_crash_a_hang_and_an_error(tmp_path):
+    script = f"""
+        sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+        from tests.fuzz.seeds import check_range
+
+        faults = {{1: os.abort, 3: lambda: time.sleep(60), 4: lambda: 1 / 0}}
+        sys.argv[1:] = ["0", "7", "--seconds", "2"]
+        try:
+            check_range(lambda seed, backend: faults.get(seed, int)())
+        except SystemExit as ending:
+            print(ending)
+    """
+    *_, progress, ending = filter(None, subprocesses.run(tmp_path, script).splitlines())
+    assert progress.endswith("3 failed, the last 2 passed. The next seed is 7.")
+    assert ending == "Failed seeds: 1 3 4"
 
 
 def test_the_generator_reaches_every_primitive_and_every_row(monkeypatch):

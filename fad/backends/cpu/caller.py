@@ -42,7 +42,10 @@ _LANES = 8
 
 
 def _swap(b: ir.IRBuilder, word: ir.Value, value: ir.Value) -> ir.Value:
-    """Atomic, since a free-threaded Python has no GIL to guard the word."""
+    """Atomic, since a free-threaded Python has no GIL to guard the word.
+
+    It releases the block that goes in and acquires the one that comes out, so no store of the last owner's lands late.
+    """
     return b.atomic_rmw("xchg", word, value, "acq_rel")
 
 

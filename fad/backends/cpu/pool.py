@@ -3,6 +3,15 @@
 The caller starts on the chunks at once, and never waits for a worker that has not taken one. numba's
 own pools end each loop at a barrier for all of their threads, which costs a whole time slice of some
 milliseconds whenever another process has one of the cores. numba still says how many threads to use.
+
+Nothing here relies on x86's order of stores. Every access to the shared words is atomic, and these are what order the rest:
+
+- A caller opens a job by a swap of _UNCLAIMED, and a thread claims a chunk by changing that word again. So the chunk
+  sees the job's words and all that the caller wrote before.
+- Each chunk ends by adding to _DONE, which the caller reads before it returns. So it sees what every chunk wrote.
+- _TAKEN is a lock, which orders one caller's job before the next one's.
+- A worker sets its flag and then looks for work; a caller opens its job and then looks at the flags. One of
+  them sees the other only because all four steps are sequentially consistent. Acquire and release would not do.
 """
 
 from __future__ import annotations
@@ -101,6 +110,8 @@ class _Pool:
         rest = b.add(seen, i64(1 if from_front else -(2**_HALF)))
         b.cbranch(b.extract_value(b.cmpxchg(self.word(_UNCLAIMED), seen, rest, "seq_cst"), 1), run, look)
         b.position_at_end(run)
+        # These are read after the claim. `seen` may be from an earlier job that had the same chunks left.
+        self.refetch_instructions()
         function, context = (
             b.inttoptr(self.get(_FUNCTION), _CHUNK.as_pointer()),
             b.inttoptr(self.get(_CONTEXT), BYTES),
@@ -110,11 +121,17 @@ class _Pool:
         b.branch(look)
         b.position_at_end(empty)
 
+    def refetch_instructions(self) -> None:
+        """An Arm core may otherwise run what it had fetched from an address before another core put code there."""
+        if binding.get_process_triple().startswith(("aarch64", "arm64")):
+            llvm.call(self.b, "llvm.aarch64.isb", VOID, I32(15))
+
     def relax(self, spins: ir.Value) -> None:
         """One turn of waiting. Now and then it offers the core, in case the awaited thread shares it."""
         b = self.b
         if binding.get_process_triple().startswith("x86"):
             llvm.call(b, "llvm.x86.sse2.pause", VOID)
+        self.refetch_instructions()  # Arm has no pause, and this takes about as long
         with b.if_then(b.not_(self.is_set(b.urem(b.add(spins, i64(1)), i64(_SPINS_PER_YIELD))))):
             llvm.call(b, "fad_yield", I32)
 
