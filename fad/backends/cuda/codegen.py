@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -245,28 +245,23 @@ class _Thread(Walk):
     def loop(self, loop: Loop, stop: ir.Value, scalars: Scalars) -> None:
         b = self.b
         first, step = (loop.first, loop.step) if isinstance(loop, Strided) else (ZERO, 1)
-        start = scalars.index(first)
-        if not isinstance(loop, Grouped):
-            self._repeat(loop, start, stop, step, 1, scalars)
-        elif loop.limit is not None:
-            self._repeat(
-                loop, self._repeat(loop, start, stop, step, loop.size, scalars), stop, step, 1, scalars
-            )
-        else:
-            # All threads take the same number of whole groups, and then the rest as one more.
-            rest = loop.axis.extent % (loop.size * step)
-            if whole := loop.axis.extent - rest:
-                self._repeat(loop, start, i64(whole), step, loop.size, scalars)
-            values = [b.add(start, i64(whole + at)) for at in range(0, rest, step)]
-            exists = b.icmp_signed("<", values[-1], stop) if rest % step else None
-            if exists is not None:
-                values[-1] = b.select(exists, values[-1], i64(loop.axis.extent - 1))
-            self._iterations(loop, values, scalars, exists)
+        start, size = scalars.index(first), loop.size if isinstance(loop, Grouped) else 1
+        group = lambda at, span: [b.add(at, i64(k), flags=["nsw"]) for k in range(0, span, step)]
+        if size == 1 or loop.limit is not None:
+            with self._counted(loop, start, stop, size * step, scalars) as at:
+                self._iterations(loop, group(at, size * step), 1, stop, scalars)
+            return
+        # All threads take the same number of whole groups, and then the rest as one more.
+        rest = loop.axis.extent % (size * step)
+        if whole := loop.axis.extent - rest:
+            with self._counted(loop, start, i64(whole), size * step, scalars) as at:
+                self._iterations(loop, group(at, size * step), size, stop, scalars)
+        self._iterations(loop, group(b.add(start, i64(whole)), rest), rest // step, stop, scalars)
 
-    def _repeat(
-        self, loop: Loop, start: ir.Value, stop: ir.Value, step: int, size: int, scalars: Scalars
-    ) -> ir.Value:
-        """Takes `size` iterations at a time for as long as they all exist. Gives the first that it leaves."""
+    @contextlib.contextmanager
+    def _counted(
+        self, loop: Loop, start: ir.Value, stop: ir.Value, step: int, scalars: Scalars
+    ) -> Iterator[ir.Value]:
         b = self.b
         counter = llvm.stack_slot(b, I64)
         b.store(start, counter)
@@ -274,27 +269,31 @@ class _Thread(Walk):
         b.branch(head)
         b.position_at_end(head)
         current = b.load(counter)
-        *values, following = (b.add(current, i64(k * step), flags=["nsw"]) for k in range(size + 1))
-        goes_on = b.icmp_signed("<", values[-1], stop)
+        goes_on = b.icmp_signed("<", current, stop)
         if loop.test is not None:
             goes_on = b.and_(goes_on, _Scalars(self, {**scalars.axes, loop.axis: current}).value(loop.test))
         b.cbranch(goes_on, body, done)
         b.position_at_end(body)
-        self._iterations(loop, values, scalars)
-        b.store(following, counter)
+        yield current
+        b.store(b.add(current, i64(step), flags=["nsw"]), counter)
         b.branch(head)
         b.position_at_end(done)
-        return current
 
     def _iterations(
-        self, loop: Loop, values: Sequence[ir.Value], scalars: Scalars, has_last: ir.Value | None = None
+        self, loop: Loop, values: Sequence[ir.Value], certain: int, stop: ir.Value, scalars: Scalars
     ) -> None:
-        group = [_Scalars(self, {**scalars.axes, loop.axis: value}) for value in values]
+        """Those after the `certain` ones may not exist. They then load what the loop's last one does, and do no more."""
+        b = self.b
+        tests = [None if k < certain else b.icmp_signed("<", at, stop) for k, at in enumerate(values)]
+        places = (
+            at if test is None else b.select(test, at, b.sub(stop, i64(1)))
+            for at, test in zip(values, tests, strict=True)
+        )
+        group = [_Scalars(self, {**scalars.axes, loop.axis: at}) for at in places]
         if len(group) > 1 and isinstance(loop, Grouped):
-            pin(self.b, [iteration.value(expr) for iteration in group for expr in loop.early])
-        for iteration in group:
-            is_in_doubt = has_last is not None and iteration is group[-1]
-            with self.b.if_then(has_last) if is_in_doubt else contextlib.nullcontext():
+            pin(b, [iteration.value(expr) for iteration in group for expr in loop.early])
+        for iteration, test in zip(group, tests, strict=True):
+            with contextlib.nullcontext() if test is None else b.if_then(test):
                 self.block(loop.body, iteration)
 
 

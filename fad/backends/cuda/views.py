@@ -23,7 +23,7 @@ from fad.loops.index import ZERO, ravel, row_major
 from fad.loops.statements import Program
 from fad.ops.packing import packed_place
 from fad.schedule.gpu.pipeline import scheduled
-from fad.schedule.nests import masked_nest, nest
+from fad.schedule.nests import nest
 from fad.tape import INDEX
 from fad.tape.dtypes import checked_dtype, real_of
 
@@ -190,7 +190,7 @@ def _cropper(device: Device, shape: tuple[int, ...], dtype: np.dtype) -> Executa
     lengths = [Buffer(1, INDEX, "an argument", role=Role.ARGUMENT) for _ in shape]
     limits = tuple(as_index(load(length, ZERO)) for length in lengths)
     target = Array.of(shape, lambda at: load(part, packed_place(at, shape, limits), trusted=True))
-    body = masked_nest(target, Array.stored(whole, shape).within(limits), None, 0, None)
+    body = nest(target, Array.stored(whole, shape).within(limits), None, 0, None)
     return Executable(device, scheduled(Program((whole, part, *lengths), body)), lambda key, make: make())
 
 

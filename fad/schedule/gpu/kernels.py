@@ -21,6 +21,7 @@ from fad.schedule.gpu.nests import (
     count,
     fit_registers,
     number,
+    only_if,
     over,
     stores,
     sums_of,
@@ -61,7 +62,10 @@ def _kernel(nest: Nest, team: int, outer: Outer, atomic: Iterable[Buffer] = ()) 
 
 def kernels_for(loop: Loop, outer: Outer) -> list[Statement]:
     """The last stages of sums may be left as loops, to share a kernel with the small statements that follow."""
-    nest = Nest.whole(loop)
+    return _kernels(Nest.of(loop), outer)
+
+
+def _kernels(nest: Nest, outer: Outer) -> list[Statement]:
     sums = sums_of(nest, outer)
     inner = width(nest.body)
     team = _team_size(inner)
@@ -76,7 +80,7 @@ def kernels_for(loop: Loop, outer: Outer) -> list[Statement]:
             return found
     if len(nest.body) == 1:
         return [_kernel(nest, team, outer, [*sums.regular, *sums.scattered])]
-    return [kernel for part in apart(nest) if isinstance(part, Loop) for kernel in kernels_for(part, outer)]
+    return [kernel for part in apart(nest) for kernel in _kernels(part, outer)]
 
 
 def _reduction(nest: Nest, sums: Sums, outer: Outer) -> list[Statement]:
@@ -104,7 +108,7 @@ def _reduction(nest: Nest, sums: Sums, outer: Outer) -> list[Statement]:
         return dataclasses.replace(statement, buffer=total, index=ZERO, guarded=False)
 
     first = Index.of(chunk) * length
-    body = rewrite(map(partial, nest.body), Rewriter(at_number(summed, first + Index.of(step))))
+    body = rewrite(map(partial, nest.tested), Rewriter(at_number(summed, first + Index.of(step))))
     limit = Index(terms) - first if terms % length else None
     # Neighbouring threads write neighbouring partial sums, each just once.
     partials = {total: Buffer(count(points), total.dtype, _PARTIAL, total.source) for total in totals}
@@ -118,24 +122,29 @@ def _reduction(nest: Nest, sums: Sums, outer: Outer) -> list[Statement]:
         for total, store in totals.items()
     ]
     kernel = _kernel(Nest(points, share, tuple(totals)), team, outer, sums.scattered)
-    return [kernel, *_later_stages(kept, chunk, ends, sums, outer)]
+    return [
+        kernel,
+        *_later_stages(Nest(tuple(kept), tuple(ends), (), nest.tests_without(summed)), chunk, sums, outer),
+    ]
 
 
-def _later_stages(
-    kept: Sequence[Axis], chunk: Axis, ends: Iterable[Store], sums: Sums, outer: Outer
-) -> list[Statement]:
+def _later_stages(ends: Nest, chunk: Axis, sums: Sums, outer: Outer) -> list[Statement]:
     """A sum that also runs along kept axes, as a loss does beside its gradient, goes along the chunks with the others."""
+    kept = ends.axes
     starts: list[Statement] = []
     adding: list[Statement] = []
     last: list[Statement] = []
-    for end in ends:
+    for end in stores(ends.body):
         if sums.regular[end.buffer] != sums.common:
             buffer = Buffer(count(kept), end.value.dtype, _PARTIAL, end.source)
             starts.append(start_of(buffer, number(kept), end.combine or ""))
-            last += over(kept, (dataclasses.replace(end, value=load(buffer, number(kept))),))
+            last += dataclasses.replace(
+                ends, body=(dataclasses.replace(end, value=load(buffer, number(kept))),)
+            ).loops
             end = dataclasses.replace(end, buffer=buffer, index=number(kept), guarded=False)
         adding.append(end)
-    return _next_stage(kept, chunk, (*starts, Loop(chunk, tuple(adding))), outer) + last
+    body = (*starts, Loop(chunk, tuple(adding)))
+    return _next_stage(kept, chunk, only_if(ends.tests, body) if kept else body, outer) + last
 
 
 def _next_stage(kept: Sequence[Axis], chunk: Axis, body: Block, outer: Outer) -> list[Statement]:
@@ -181,7 +190,7 @@ def _with_copies(nest: Nest, outer: Outer) -> list[Statement] | None:
         at_number(nest.axes, row), relocate=lambda buffer, index: (copies.get(buffer, buffer), index)
     )
     limit = (Index(rows + chunks - 1) - Index.of(chunk)) // chunks if rows % chunks else None
-    steps = Loop(step, rewrite(nest.body, how), Order.SERIAL, limit, private=nest.private)
+    steps = Loop(step, rewrite(nest.tested, how), Order.SERIAL, limit, private=nest.private)
     share = Nest((chunk,), (*starts, steps, *posts), tuple(copies.values()))
     later.sort(key=lambda stage: not isinstance(stage, Kernel))  # so that the loops stand together
     return [_kernel(share, team, outer, sums.scattered), *later]

@@ -24,7 +24,8 @@ from fad.loops.statements import (
     with_blocks,
 )
 from fad.schedule.dependence import by_buffer, common_accumulation, is_partitioned
-from fad.schedule.gpu.nests import stores
+from fad.schedule.gpu.limits import below
+from fad.schedule.gpu.nests import only_if, stores
 from fad.schedule.nests import buffer_users
 from fad.schedule.shrinking import shrink_loop
 
@@ -128,7 +129,8 @@ def _one_lane(block: Block, lane: Axis, common: list[Statement], private: list[B
     result: list[Statement] = []
     for statement in block:
         if isinstance(statement, Loop) and is_free(statement) and statement.axis.extent == lane.extent:
-            result += rewrite(statement.body, Rewriter({statement.axis: Index.of(lane)}))
+            tests = [below(statement.axis, statement.limit)] if statement.limit else []
+            result += rewrite(only_if(tests, statement.body), Rewriter({statement.axis: Index.of(lane)}))
             private += statement.private
         elif statement.is_control:
             common.append(with_blocks(statement, [(), ()]))

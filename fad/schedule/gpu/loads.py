@@ -44,7 +44,7 @@ def _prefetches(block: Block, on_chip: Collection[Buffer]) -> list[Prefetch]:
     return [
         Prefetch(x)
         for x in loads
-        if x.buffer.nbytes >= LEAST_BYTES and x.buffer not in on_chip and not (x.guarded or x.index.exprs)
+        if x.buffer.nbytes >= LEAST_BYTES and x.buffer not in on_chip and x.index.within(x.buffer.size)
     ]
 
 

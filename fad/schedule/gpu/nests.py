@@ -7,11 +7,11 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from fad.loops.exprs import Buffer, Rewriter, apply, position
+from fad.loops.exprs import Buffer, Expr, Rewriter, all_of
 from fad.loops.index import Axis, Index, ravel, row_major, unravel
 from fad.loops.statements import Block, If, Loop, Statement, Store, is_free, private_buffers, rewrite, walk
 from fad.schedule.dependence import by_buffer, common_accumulation, is_partitioned
-from fad.tape import BOOL
+from fad.schedule.gpu.limits import below
 
 
 def count(axes: Iterable[Axis]) -> int:
@@ -38,6 +38,10 @@ def over(axes: Sequence[Axis], body: Block, private: tuple[Buffer, ...] = ()) ->
     return body
 
 
+def only_if(tests: Sequence[Expr], body: Block) -> Block:
+    return (If(all_of(*tests), body),) if tests else body
+
+
 @dataclass(frozen=True)
 class Nest:
     """`body` runs once for each point of `axes`, in any order."""
@@ -45,44 +49,50 @@ class Nest:
     axes: tuple[Axis, ...]
     body: Block
     private: tuple[Buffer, ...] = ()
+    tests: tuple[Expr, ...] = ()  # points at which one is false do nothing
 
     @staticmethod
     def of(loop: Loop) -> Nest:
-        axes = [loop.axis]
-        while len(loop.body) == 1 and not (loop.private or loop.limit):
-            inner = loop.body[0]
-            if not (isinstance(inner, Loop) and is_free(inner)) or inner.limit:
-                break
-            loop = inner
-            axes.append(loop.axis)
-        return Nest(tuple(axes), loop.body, loop.private)
+        """The limits of its loops become tests."""
+        chain = [loop]
+        while (
+            len(loop.body) == 1
+            and not loop.private
+            and isinstance(inner := loop.body[0], Loop)
+            and is_free(inner)
+        ):
+            chain.append(loop := inner)
+        tests = tuple(below(part.axis, part.limit) for part in chain if part.limit)
+        return Nest(tuple(part.axis for part in chain), loop.body, loop.private, tests)
 
-    @staticmethod
-    def whole(loop: Loop) -> Nest:
-        """`of` leaves the loop's own limit to the caller. Here it becomes a test in the body."""
-        if loop.limit is None:
-            return Nest.of(loop)
-        nest = Nest.of(dataclasses.replace(loop, limit=None))
-        test = apply("less", BOOL, position(Index.of(loop.axis)), position(loop.limit))
-        return dataclasses.replace(nest, body=(If(test, nest.body),))
+    @property
+    def tested(self) -> Block:
+        return only_if(self.tests, self.body)
 
     @property
     def loops(self) -> Block:
-        return over(self.axes, self.body, self.private)
+        return over(self.axes, self.tested, self.private)
+
+    def tests_without(self, axes: Collection[Axis]) -> tuple[Expr, ...]:
+        return tuple(test for test in self.tests if test.axes.isdisjoint(axes))
 
     def keeping(self, axes: Collection[Axis]) -> Nest:
         """The same work, with the other axes as loops in the body."""
         others = [axis for axis in self.axes if axis not in axes]
         if not others:
             return self
-        return Nest(tuple(axis for axis in self.axes if axis in axes), over(others, self.body, self.private))
+        outside = self.tests_without(others)
+        body = only_if([test for test in self.tests if test not in outside], self.body)
+        return Nest(
+            tuple(axis for axis in self.axes if axis in axes), over(others, body, self.private), (), outside
+        )
 
     def flattened(self) -> tuple[Axis, Block]:
         """One axis for all points. Neighbours along it are neighbours along the last of `axes`."""
         if len(self.axes) == 1:
-            return self.axes[0], self.body
+            return self.axes[0], self.tested
         flat = Axis.fresh(count(self.axes))
-        return flat, rewrite(self.body, Rewriter(at_number(self.axes, Index.of(flat))))
+        return flat, rewrite(self.tested, Rewriter(at_number(self.axes, Index.of(flat))))
 
 
 @dataclass(frozen=True)
@@ -150,11 +160,13 @@ def for_every_point(block: Block, private: Iterable[Buffer], axes: Sequence[Axis
     return rewrite(block, Rewriter({}, relocate=relocate))
 
 
-def apart(nest: Nest) -> Block:
+def apart(nest: Nest) -> list[Nest]:
     """A nest for each statement of the body. What they handed each other is then stored for every point."""
     crossing = [b for b in nest.private if sum(b in statement.touched for statement in nest.body) > 1]
-    return tuple(
-        loop
-        for statement in for_every_point(nest.body, crossing, nest.axes)
-        for loop in over(nest.axes, (statement,), tuple(b for b in nest.private if b in statement.touched))
-    )
+    parts = []
+    for statement in for_every_point(nest.body, crossing, nest.axes):
+        (loop,) = over(nest.axes, (statement,), tuple(b for b in nest.private if b in statement.touched))
+        assert isinstance(loop, Loop)
+        part = Nest.of(loop)
+        parts.append(dataclasses.replace(part, tests=nest.tests + part.tests))
+    return parts

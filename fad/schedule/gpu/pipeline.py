@@ -35,6 +35,7 @@ from fad.ops.sort import Argsort, Extremes
 from fad.schedule import memory, vectors
 from fad.schedule.gpu import fourier, lanes, linalg, products, routines, serial, sliding
 from fad.schedule.gpu.kernels import kernels_for
+from fad.schedule.gpu.limits import with_limits
 from fad.schedule.gpu.loads import with_early_loads
 from fad.schedule.gpu.nests import Nest, count, width
 from fad.schedule.gpu.promotion import promoted
@@ -65,7 +66,7 @@ def gpu_program(job: Job, has_library: HasLibrary) -> Program:
     """Its last argument is the mailbox, through which the host reads sizes and tests."""
     check_special_functions(job.tape)
     return dataclasses.replace(
-        scheduled(fused_program(job), has_library, len(job.tape.inputs)), room=job.room
+        scheduled(fused_program(job, stops_early=True), has_library, len(job.tape.inputs)), room=job.room
     )
 
 
@@ -74,7 +75,7 @@ def scheduled(program: Program, has_library: HasLibrary = lambda _: False, input
     body = _unrolled(lanes.with_lanes_outside(promoted(body)))
     mailbox = Buffer(1, INDEX, "mailbox", role=Role.ARGUMENT)
     body = _with_settling(_on_chip(_Host(mailbox).block(body, (), None)), program.arguments[:inputs])
-    body = with_early_loads(body)
+    body = with_early_loads(with_limits(body))
     own = {b for k in launches(body) if isinstance(k, Kernel) for b in (*k.local, *k.shared)}
     return memory.placed(Program((*program.arguments, mailbox), body), own)
 
@@ -100,7 +101,7 @@ def _gpu_form(call: Call, batch: Sequence[Axis], has_library: HasLibrary) -> Blo
                 and has_library(CUBLAS)
                 and products.library_product(routine, call, batch)
             )
-            return (product,) if product else products.tiled(products.contraction_of(routine, call, batch))
+            return product or products.tiled(products.contraction_of(routine, call, batch))
     if form := linalg.gpu_form(call, batch, has_library):
         return form
     raise UnsupportedError(

@@ -15,8 +15,9 @@ from fad.loops.exprs import Buffer, Expr, Rewriter, all_of, apply, at_most, insi
 from fad.loops.index import ZERO, Axis, Index
 from fad.loops.statements import Block, Call, If, Loop, Order, Region, Statement, Store, rewrite
 from fad.ops.contract import Matmul
-from fad.schedule.gpu.nests import at_number, count, number, over
-from fad.schedule.gpu.routines import element, place, with_batch_axis
+from fad.schedule.gpu.limits import below
+from fad.schedule.gpu.nests import at_number, count, number, only_if, over
+from fad.schedule.gpu.routines import aligned, element, place, with_batch_axis
 from fad.schedule.gpu.statements import BLOCK, Barrier, Kernel, Product
 from fad.schedule.sizes import ceil_div
 from fad.tape import BOOL
@@ -35,17 +36,35 @@ def leading(region: Region) -> tuple[bool, int] | None:
     return (False, across) if down == 1 and across >= rows else None
 
 
-def library_product(product: Matmul, call: Call, batch: Sequence[Axis]) -> Product | None:
+def _used(x: Region, row: Index, column: Index, limits: Sequence[Index | None]) -> Expr:
+    """An element of an operand, or 0 beyond its lengths at run time, where its memory may hold anything."""
+    value = element(x, row, column)
+    for index, limit in zip((row, column), limits, strict=False):
+        if limit:
+            value = apply("where", value.dtype, below(index, limit), value, literal(0, value.dtype))
+    return value
+
+
+def library_product(product: Matmul, call: Call, batch: Sequence[Axis]) -> Block | None:
     """None unless cuBLAS can take the operands where they lie, and the host knows where that is."""
+    operands, copies = list(call.inputs), []
+    for n, x in enumerate(call.inputs) if call.limits and call.limits[1] else ():  # it sums all terms
+        (rows, columns), i, j = x.shape, *map(Axis.fresh, x.shape)
+        is_by_rows = abs(x.strides[1]) <= abs(x.strides[0])
+        buffer, start = aligned(batch, rows * columns, x.buffer.dtype, call.source)
+        operands[n] = Region(buffer, start, x.shape, (columns, 1) if is_by_rows else (1, rows))
+        value = _used(x, Index.of(i), Index.of(j), call.limits[n:])
+        copy = Store(buffer, place(operands[n], i, j), value, source=call.source)
+        copies.append(over([*batch, *((i, j) if is_by_rows else (j, i))], (copy,)))
     regions = []
-    for operand in call.inputs + call.outputs:
+    for operand in (*operands, *call.outputs):
         region = with_batch_axis(operand, batch)
         if region is None or region.start.exprs or leading(region) is None or region.strides[0] < 0:
             return None
         if max(*region.shape, *region.strides[1:]) >= 2**31:
             return None
         regions.append(region)
-    return Product(tuple(regions[:2]), (regions[2],), call.source, product.adds)
+    return *itertools.chain(*copies), Product(tuple(regions[:2]), (regions[2],), call.source, product.adds)
 
 
 @dataclass(frozen=True)
@@ -67,6 +86,7 @@ class Contraction:
     is_term: Callable[[Index, Index], Expr] | None = (
         None  # false where right(k, j) is a zero that only fills a gap
     )
+    limits: Sequence[Index | None] = ()  # of i, k and j. Tiles beyond them are skipped.
 
 
 def contraction_of(product: Matmul, call: Call, batch: Sequence[Axis]) -> Contraction:
@@ -76,12 +96,13 @@ def contraction_of(product: Matmul, call: Call, batch: Sequence[Axis]) -> Contra
         batch,
         (c.shape[0], c.shape[1], a.shape[1]),
         c.buffer.dtype,
-        lambda i, k: element(a, i, k),
-        lambda k, j: element(b, k, j),
+        lambda i, k: _used(a, i, k, call.limits),
+        lambda k, j: _used(b, k, j, call.limits[1:]),
         lambda i, j, total: Store(c.buffer, place(c, i, j), total, combine, source=call.source),
         (abs(a.strides[1]) <= abs(a.strides[0]), abs(b.strides[0]) < abs(b.strides[1])),
         call.source,
         product.zero_wins,
+        limits=call.limits,
     )
 
 
@@ -154,15 +175,20 @@ def _kernel(product: Contraction, part: Axis, depth: int) -> Kernel:
 
     in_block = Rewriter(at_number(grid, Index.of(block)))
     copying = rewrite(a_copies + b_copies, in_block)
+    used_rows, terms, used_columns = product.limits or [None] * 3
+    stop = terms and in_block.index((terms - Index.of(part) * depth + (_SIDE - 1)) // _SIDE)
+    tests = [
+        in_block.expr(below(at, limit)) for at, limit in ((top, used_rows), (left, used_columns)) if limit
+    ]
     stages = Loop(
-        stage, (*copying, Barrier(), Loop(inner, tuple(steps), Order.SERIAL), Barrier()), Order.SERIAL
+        stage, (*copying, Barrier(), Loop(inner, tuple(steps), Order.SERIAL), Barrier()), Order.SERIAL, stop
     )
     if product.zero_wins or product.is_term:
         rows = [top + high + offset for offset in range(0, tall * _SIDE, _SIDE)]
         columns = [left + low + offset for offset in range(0, wide * _SIDE, _SIDE)]
         ends.insert(0, _summed_again(product, sums, rows, columns, Index.of(part) * depth, depth))
     body = (*(Store(total, ZERO, zero) for total in sums), stages, *rewrite(ends, in_block))
-    return Kernel(body, block, thread, BLOCK, tuple(sums), (a, b))
+    return Kernel(only_if(tests, body), block, thread, BLOCK, tuple(sums), (a, b))
 
 
 def _summed_again(

@@ -13,6 +13,7 @@ from fad.loops.index import ZERO, Axis, Index, ravel
 from fad.loops.statements import Block, Call, Loop, Order, Region, Statement, Store
 from fad.ops.contract import Matmul
 from fad.ops.sort import Extremes
+from fad.schedule.gpu.limits import below
 from fad.schedule.gpu.nests import count, for_every_point, number, over
 from fad.schedule.sizes import LINE_BYTES
 from fad.tape import BOOL, INDEX
@@ -48,9 +49,14 @@ def batched_call(statement: Statement) -> tuple[Call, list[Axis]] | None:
     match statement:
         case Call():
             return statement, []
-        case Loop(axis, (Call(),), Order.ANY):
+        case Loop(axis, (Call(),), Order.ANY, limit):
             (call,) = for_every_point(statement.body, statement.private, [axis])
             assert isinstance(call, Call)
+            if limit and isinstance(call.routine, Matmul):  # a product beyond the batch's end has no rows
+                rows, *others = call.limits or [None] * 3
+                rows = position(rows or Index(call.outputs[0].shape[0]))
+                used = as_index(apply("where", INDEX, below(axis, limit), rows, position(ZERO)))
+                call = dataclasses.replace(call, limits=(used, *others))
             return call, [axis]
     return None
 
@@ -66,7 +72,15 @@ def product_nests(product: Matmul, call: Call, batch: Sequence[Axis]) -> Block:
     )
     adding = Store(c.buffer, at, term, "add", source=call.source)
     order = [i, j, k] if b.strides[0] == 1 and k.extent > j.extent else [i, k, j]
-    return (*(() if product.adds else over([*batch, i, j], (zero,))), *over([*batch, *order], (adding,)))
+    limits = dict(zip((i, k, j), call.limits, strict=False))
+
+    def nest(axes: Sequence[Axis], store: Store) -> Block:
+        body: Block = (store,)
+        for axis in reversed(axes):
+            body = (Loop(axis, body, limit=limits.get(axis)),)
+        return over(batch, body)
+
+    return *(() if product.adds else nest([i, j], zero)), *nest(order, adding)
 
 
 def _comes_before(a: Expr, i: Expr, b: Expr, j: Expr) -> Expr:

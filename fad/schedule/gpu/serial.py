@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from fad.loops.exprs import Apply, Buffer, Load, Rewriter, apply, literal, load, position
+from fad.loops.exprs import Apply, Buffer, Expr, Load, Rewriter, apply, literal, load, position
 from fad.loops.index import ZERO, Axis, Index
 from fad.loops.statements import Block, Loop, Order, Statement, Store, is_free, rewrite, walk, with_blocks
-from fad.schedule.gpu.nests import count, number, over
+from fad.schedule.gpu.limits import below
+from fad.schedule.gpu.nests import count, number, only_if, over
 from fad.schedule.gpu.teams import start_of
 from fad.schedule.sizes import ceil_div
 from fad.tape import BOOL, INDEX
@@ -43,19 +44,22 @@ def _reordered_nest(loop: Loop, rows: int) -> Block:
     if others or chain[-1].private or not isinstance(store, Store):  # fused with other work
         return (with_blocks(loop, [reordered(loop.body, _ENOUGH_ROWS)]),)
     free = [part.axis for part in chain if is_free(part)]
-    ordered = [part.axis for part in chain if not is_free(part)]
-    if count(ordered) >= LONG and rows * count(free) < _ENOUGH_ROWS:
+    ordered = [part.axis for part in chain if _is_serial(part)]
+    tests = tuple(below(part.axis, part.limit) for part in chain if part.limit)
+    if count(ordered) >= LONG and rows * count(free) < _ENOUGH_ROWS and store.when is None:
         if store.buffer not in store.value.buffers:
-            return _last_write_wins(store, free, ordered)
-        if len(ordered) == 1 and (passes := _running(store, free, ordered[0])):
+            return _last_write_wins(store, free, ordered, tests)
+        if len(ordered) == 1 and (passes := _running(store, free, ordered[0], tests)):
             return passes
     body: Block = (store,)
-    for axis in reversed(ordered):
-        body = (Loop(axis, body, Order.SERIAL),)
-    return over(free, body)
+    for part in [*filter(is_free, chain), *filter(_is_serial, chain)][::-1]:
+        body = (with_blocks(part, [body]),)
+    return body
 
 
-def _last_write_wins(store: Store, free: Sequence[Axis], ordered: Sequence[Axis]) -> Block:
+def _last_write_wins(
+    store: Store, free: Sequence[Axis], ordered: Sequence[Axis], tests: Sequence[Expr]
+) -> Block:
     """Finds the last turn at which each element is written, and makes only that write."""
     board = Buffer(store.buffer.size, INDEX, "the last write to each element", store.source)
     turn = position(number(ordered))
@@ -65,10 +69,10 @@ def _last_write_wins(store: Store, free: Sequence[Axis], ordered: Sequence[Axis]
         Store(board, store.index, turn, "maximum", True, store.source),
         dataclasses.replace(store, when=wins),
     )
-    return tuple(loop for each in passes for loop in over([*ordered, *free], (each,)))
+    return tuple(loop for each in passes for loop in over([*ordered, *free], only_if(tests, (each,))))
 
 
-def _running(store: Store, free: Sequence[Axis], axis: Axis) -> Block | None:
+def _running(store: Store, free: Sequence[Axis], axis: Axis, tests: Sequence[Expr]) -> Block | None:
     """y[k + 1] = y[k] + x[k]: each chunk's total, the running total of those, and then each chunk from its start.
 
     Products stay in order, since a chunk's own can overflow where the running one does not.
@@ -88,13 +92,14 @@ def _running(store: Store, free: Sequence[Axis], axis: Axis) -> Block | None:
     place, earlier = number([*free, chunk]), Axis.fresh(chunk.extent - 1)
     row = place - Index.of(chunk)
 
-    adding = Loop(step, (Store(totals, place, in_chunk.expr(term), kind, source=store.source),), limit=limit)
+    added = only_if(tests, (Store(totals, place, term, kind, source=store.source),))
+    adding = Loop(step, rewrite(added, in_chunk), limit=limit)
     at = row + Index.of(earlier)
     following = Store(
         starts, at + 1, apply(kind, dtype, load(starts, at), load(totals, at)), source=store.source
     )
     advance = Store(carry, ZERO, apply(kind, dtype, load(carry, ZERO), term))
-    steps = rewrite([advance, dataclasses.replace(store, value=load(carry, ZERO))], in_chunk)
+    steps = rewrite(only_if(tests, (advance, dataclasses.replace(store, value=load(carry, ZERO)))), in_chunk)
     finish = (Store(carry, ZERO, load(starts, place)), Loop(step, steps, Order.SERIAL, limit))
     return (
         *over([*free, chunk], (start_of(totals, place, kind), adding)),

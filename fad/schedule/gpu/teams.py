@@ -208,14 +208,14 @@ class Team:
         if kept:
             nest = nest.keeping(kept)
         is_few = 4 * count(nest.axes) <= self.size and width(nest.body) > 4 * count(nest.axes)
-        if is_few and kept and loop.limit is None:
+        if is_few and kept and not nest.tests:
             (first,) = nest.loops
             assert isinstance(first, Loop)
             return (self._in_turn(first, outer),)
         if not (kept or (sums.common == sums.axes and fit_registers(nest, sums))):
             return (self._in_turn(loop, outer),)
         axis, body = nest.flattened()
-        share: Loop = Strided(axis, body, Order.ANY, loop.limit, None, nest.private, self.lane, self.size)
+        share: Loop = Strided(axis, body, Order.ANY, None, None, nest.private, self.lane, self.size)
         share, endings = _in_registers(share, self.size)
         result = (*self._started(endings), with_blocks(share, [self._alone(share.body)]))
         return with_atomics(result + self._combined(endings), sums.scattered)

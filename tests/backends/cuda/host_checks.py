@@ -14,7 +14,7 @@ from fad.backends.cpython import capsule_address
 from fad.backends.cuda import blas, dlpack, toolkit
 from fad.backends.cuda.driver import LIBRARIES, _api
 from fad.schedule.gpu import pipeline
-from tests.backends.cuda import test_solver_and_fft
+from tests.backends.cuda import test_loops, test_solver_and_fft
 from tests.support import cuda_fake_libraries  # noqa: F401  (it registers its functions)
 from tests.support.cuda import assert_same, normal
 from tests.support.cuda_fake_driver import (
@@ -137,6 +137,12 @@ def test_products_in_a_host_loop_and_without_cublas(driver, whole_grid, monkeypa
     assert driver.calls["cublasDgemmStridedBatched"] == 10
     monkeypatch.setattr(blas.LIBRARY, "functions", None)
     assert_same(fad.jit(np.matmul, backend="cuda")(args[1][0], args[0]), args[1][0] @ args[0])
+
+
+@pytest.mark.exhaustive
+def test_cublas_sums_nothing_beyond_a_length(driver, whole_grid):
+    test_loops.check_selections()
+    assert driver.calls["cublasDgemmStridedBatched"]
 
 
 def test_cublas_writes_nothing_after_a_failed_check(driver, whole_grid):

@@ -117,3 +117,41 @@ def test_one_program_serves_many_lengths(device, whole_grid, place):
         assert isinstance(found[2], fad.DeviceArray if place == "cuda" else np.ndarray)
         assert_same(fad.to_host(found), varying(w, x))
     assert function.cache_info().compiles == 3
+
+
+def selected(w, x, stack):
+    kept = x[x[:, 0] > 1]
+    hidden = np.tanh(kept @ w)
+    written = np.zeros(50)
+    written[(np.abs(kept[:, 1]) * 9).astype(int)] = kept[:, 2]
+    products = np.sum(np.sin(stack[stack[:, 0, 0] > 0] @ stack[0]))
+    return np.sum(hidden.T @ kept) + np.sum(np.cumsum(hidden[:, 0]) ** 2) / 999 + written @ written + products
+
+
+def check_selections():
+    function = fad.value_and_grad(selected, (0, 1, 2), backend="cuda")
+    for seed in range(2):
+        args = normal(20, 30, seed=seed), normal(900, 20, seed=seed), normal(30, 20, 20, seed=seed)
+        value, slopes = function(*args)
+        assert value == pytest.approx(selected(*args), rel=1e-11)
+        assert_same(slopes, fad.grad(selected, (0, 1, 2), backend="numpy")(*args), 10)
+    assert function.cache_info().traces == 1
+
+
+@pytest.mark.exhaustive
+def test_products_and_ordered_work_stop_at_a_length(device, whole_grid):
+    check_selections()
+
+
+def test_threads_stop_at_a_length():
+    function = lambda x, y: np.sum(np.exp(np.diff(x[y > 0])))
+    loops = found_in(program_of(function, np.zeros(2**20), np.zeros(2**20)), Loop)
+    (summing,) = [
+        s
+        for s in loops
+        if s.is_innermost
+        and any(
+            getattr(x, "name", "") == "exp" for store in s.body for x in (store.value, *store.value.nodes)
+        )
+    ]
+    assert summing.limit is not None
