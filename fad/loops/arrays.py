@@ -121,7 +121,6 @@ class Array:
 class Lowering(Protocol):
     """What a `lower` rule may ask of the scheduler. Each `reason` ends up in `explain`."""
 
-    stops_early: bool  # loops end at an array's limits. If not, they go on with their stores masked
     has_bfloat16: bool  # the processor has instructions for its products
 
     def store(self, array: Array, reason: str) -> Array:

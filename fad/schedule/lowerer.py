@@ -22,7 +22,7 @@ from fad.ops.movement import Reshape
 from fad.ops.ragged import Sized
 from fad.schedule import policy
 from fad.schedule.density import likely_density
-from fad.schedule.nests import masked_nest, nest
+from fad.schedule.nests import nest
 from fad.schedule.ordering import reads_first
 from fad.tape import INDEX, Atom, Const, Equation, Tape, Type
 from fad.transforms.lengths import Length, Lengths, length_of, used_lengths
@@ -41,11 +41,9 @@ class Lowerer:
         constants: Mapping[Atom, Array],
         number: Callable[[Any], int],
         parent: Lowerer | None = None,
-        stops_early: bool = True,
         has_bfloat16: bool = False,
     ) -> None:
-        """Unless it `stops_early`, loops run to their capacity, and mask what they must not do there."""
-        self.stops_early, self.has_bfloat16 = stops_early, has_bfloat16
+        self.has_bfloat16 = has_bfloat16
         self._used: dict[Atom, Lengths] = {}
         self._lengths: dict[Atom, Index | None] = {}  # once computed, as indices that no later store changes
         self.constants, self.number, self._parent = constants, number, parent
@@ -80,7 +78,7 @@ class Lowerer:
             if not self._handed_on.isdisjoint(equation.outputs) and equation.op.cheap:
                 self._handed_on.update(x for x in equation.inputs if x.type.is_dynamic)
         outputs, in_memory = set(tape.outputs), policy.read_from_memory(tape)
-        self._used = used_lengths(tape.equations, tape.outputs) if self.stops_early else {}
+        self._used = used_lengths(tape.equations, tape.outputs)
         sized = (e.op.parts(e.inputs)[1] for e in tape.equations if isinstance(e.op, Sized))
         self._lengths = {length_of(atom).atom: None for lengths in sized for atom in lengths}
         for var, array in zip(tape.inputs, inputs, strict=True):
@@ -238,7 +236,7 @@ class Lowerer:
     def block(
         self, tape: Tape, inputs: Sequence[Array], targets: Sequence[Array | None]
     ) -> tuple[tuple[Statement, ...], list[Array]]:
-        inner = Lowerer(self.constants, self.number, self, self.stops_early, self.has_bfloat16)
+        inner = Lowerer(self.constants, self.number, self, self.has_bfloat16)
         inner._source = self._source
         body = inner.run(
             tape, inputs, targets, [_buffer(target) for target in targets if target and target.size]
@@ -277,8 +275,7 @@ class Lowerer:
         self.statements = outer
 
     def assign(self, target: Array, value: Array, combine: str | None = None, in_order: int = 0) -> None:
-        build = nest if self.stops_early or not any(value.limits) else masked_nest
-        self.statements += build(target, value, combine, in_order, self._source)
+        self.statements += nest(target, value, combine, in_order, self._source)
 
     def allocate(self, type: Type, reason: str, result: int | None = 0) -> Array:
         target = (

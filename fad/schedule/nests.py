@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from fad.errors import Source
-from fad.loops.arrays import SHORT, Array, Point, is_tiny, placeholders
-from fad.loops.exprs import Buffer, Expr, Load, Rewriter, Role, all_of, apply, position
+from fad.loops.arrays import SHORT, Array, is_tiny, placeholders
+from fad.loops.exprs import Buffer, Expr, Load, Rewriter, Role
 from fad.loops.index import ZERO, Axis, Index
 from fad.loops.statements import (
     Block,
@@ -27,7 +27,6 @@ from fad.loops.statements import (
     walk,
     with_blocks,
 )
-from fad.tape import BOOL
 
 _S = TypeVar("_S", bound=Statement)
 _FEW_ROWS, _VERY_LONG = 12, 16_384
@@ -82,27 +81,6 @@ def nest(target: Array, value: Array, combine: str | None, in_order: int, source
     for d, axis in reversed(axes.items()):
         body = (Loop(axis, body, Order.SERIAL if d < in_order else Order.ANY, limits.get(d)),) if body else ()
     return body
-
-
-def masked_nest(
-    target: Array, value: Array, combine: str | None, in_order: int, source: Source | None
-) -> Block:
-    """Likewise over all elements, with stores that do nothing beyond the value's limits."""
-
-    def is_used(at: Point) -> Expr:
-        pairs = zip(at, value.limits, strict=True)
-        return all_of(*(apply("less", BOOL, position(i), position(n)) for i, n in pairs if n))
-
-    # The test rides through the nest as an operand, so that it gets the same axes as the value.
-    paired = Array(value.shape, apply("masked", value.dtype, value.expr, Array.of(value.shape, is_used).expr))
-
-    def unpaired(s: Statement) -> Statement:
-        if not isinstance(s, Store):
-            return with_blocks(s, [list(map(unpaired, block)) for block in s.blocks])
-        element, test = s.value.children
-        return dataclasses.replace(s, value=element, when=test)
-
-    return tuple(map(unpaired, nest(target, paired, combine, in_order, source)))
 
 
 def kernels(block: Block) -> list[Statement]:

@@ -43,9 +43,7 @@ def _checks_first(job: Job) -> tuple[Tape, int]:
     return Tape(tape.inputs, (*early[::-1], *late[::-1]), tape.outputs), len(early)
 
 
-def fused_program(
-    job: Job, across_calls: bool = False, stops_early: bool = False, has_bfloat16: bool = False
-) -> Program:
+def fused_program(job: Job, across_calls: bool = False, has_bfloat16: bool = False) -> Program:
     """The job as fused loop nests, not yet shaped for any processor."""
     tape, first_write = _checks_first(job)
     arguments: list[Buffer] = []
@@ -64,7 +62,7 @@ def fused_program(
         for j, (atom, alias) in enumerate(zip(tape.outputs, job.aliases, strict=True))
     ]
     numbers = {id(check): n for n, check in enumerate(job.checks)}
-    lowerer = Lowerer(constants, lambda check: numbers[id(check)], None, stops_early, has_bfloat16)
+    lowerer = Lowerer(constants, lambda check: numbers[id(check)], None, has_bfloat16)
     aliases = [arguments[alias] for alias in job.aliases if alias is not None]
     body = lowerer.run(tape, inputs, targets, arguments[given:], first_write, aliases)
     return Program(

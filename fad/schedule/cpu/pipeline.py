@@ -54,7 +54,7 @@ def _for_cpu(beside_library: bool, statement: Statement, outer: Outer) -> Iterat
 
 def cpu_program(job: Job, shares: bool = True, has_bfloat16: bool = False) -> Program:
     """Unless it `shares` equal kernels, each stands written out in its place."""
-    program = fused_program(job, across_calls=True, stops_early=True, has_bfloat16=has_bfloat16)
+    program = fused_program(job, across_calls=True, has_bfloat16=has_bfloat16)
     for_cpu = functools.partial(_for_cpu, wakes_library(program.body))
 
     def planned(program: Program, outer: Outer = ()) -> Program:

@@ -65,9 +65,8 @@ _ON_CHIP_BYTES = 1024
 def gpu_program(job: Job, has_library: HasLibrary) -> Program:
     """Its last argument is the mailbox, through which the host reads sizes and tests."""
     check_special_functions(job.tape)
-    return dataclasses.replace(
-        scheduled(fused_program(job, stops_early=True), has_library, len(job.tape.inputs)), room=job.room
-    )
+    program = scheduled(fused_program(job), has_library, len(job.tape.inputs))
+    return dataclasses.replace(program, room=job.room)
 
 
 def scheduled(program: Program, has_library: HasLibrary = lambda _: False, inputs: int = 0) -> Program:

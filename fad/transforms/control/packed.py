@@ -112,11 +112,10 @@ class Unpack(_Packing):
         return plus(total, Pack(self.shape, self.ragged)(cotangent, *inputs[1:]))
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:
-        rows, (limits, count) = inputs[0], self._layout(lowering)
+        rows, (limits, _) = inputs[0], self._layout(lowering)
 
         def source(at: Point) -> Point:
-            row = self._row(at, limits)
-            return row if lowering.stops_early else _between(row, 0, count - 1), *at[len(self.shape) :]
+            return self._row(at, limits), *at[len(self.shape) :]
 
         x = rows.view((*self.shape, *rows.shape[1:]), source)
         return lowering.copy(
