@@ -117,3 +117,9 @@ def call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> A
     trees.own_trees(watcher, (arguments, keywords))
     with contextlib.nullcontext() if watcher.is_audited else auditing(watcher):
         return trees.exposed(watcher, watcher.callee(function)(*arguments, **keywords))
+
+
+def unwatched(function: Callable[..., Any], /, *arguments: Any) -> Any:
+    """Calls a function of fad's that can run no code of the user's, as fast as may be."""
+    watcher = active_watcher()
+    return function(*arguments) if watcher is None else watcher.unaudited(function, *arguments)

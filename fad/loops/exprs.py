@@ -142,8 +142,8 @@ def _intern(kind: type[_E], *fields: Any, key: Any = None) -> _E:
     key = (kind, *fields) if key is None else key
     expr = _interned.get(key)
     if expr is None:
-        expr = kind(*fields)
-        object.__setattr__(expr, "serial", next(_serials))
+        expr = object.__new__(kind)  # a frozen dataclass's own `__init__` takes several times as long
+        vars(expr).update(zip(kind.__match_args__, fields, strict=True), serial=next(_serials))  # type: ignore[attr-defined]
         expr = _interned.setdefault(key, expr)  # whole by now, for another thread may be compiling too
     return expr
 

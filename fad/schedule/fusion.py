@@ -96,6 +96,8 @@ def _find_partner(
         old = done[position]
         if old.may_fail:
             break
+        if old.touched.isdisjoint(new.touched) and old.touched.isdisjoint(touched) and not new.may_fail:
+            continue  # it has nothing to share, and is in nobody's way
         is_pinned = not (old.written.isdisjoint(touched) and old.touched.isdisjoint(written))
         if not is_pinned and _is_candidate(old):
             assert isinstance(old, Loop) and isinstance(new, Loop)

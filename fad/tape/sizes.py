@@ -303,6 +303,7 @@ class Ragged(Atom):
 
     def __init__(self, padded: Atom, shape: Shape) -> None:
         self.padded, self.type = padded, Type(shape, padded.dtype)
+        self.shape, self.dtype = self.type
         self.in_place: Any = None  # see fad.trace.sizes.selection
         self.depth = max(0, padded.depth, *(n.depth for n in sizes_in(shape)))
 

@@ -87,9 +87,11 @@ class Typed:
 class Atom(Typed):
     """An operand. Its operators emit equations, so that rules read as formulas; `==` stays identity."""
 
-    __slots__ = ("depth", "type")
+    __slots__ = ("depth", "dtype", "shape", "type")  # the type's parts too, since they are read so often
     operations: ClassVar[dict[str, Callable[..., Atom]]] = {}  # filled by fad.ops, for the layers below it
     type: Type
+    shape: Shape
+    dtype: np.dtype
     depth: int  # of the innermost sub-tape whose inputs this depends on; 0 for the root's, -1 for none
 
     @property
@@ -142,6 +144,7 @@ class Var(Atom):
 
     def __init__(self, type: Type, depth: int) -> None:
         self.type, self.depth = type, depth
+        self.shape, self.dtype = type
         self.equation: Equation | None = None
         self.serial = next(self._serials)  # greater than its operands'
 
@@ -164,6 +167,7 @@ class Const(Atom):
 
     def __init__(self, data: np.ndarray, shape: Shape) -> None:
         self.type, self.depth, self.data = Type(shape, data.dtype), -1, data
+        self.shape, self.dtype = self.type
 
     @property
     def value(self) -> np.ndarray:

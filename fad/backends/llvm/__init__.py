@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -52,14 +53,20 @@ def constant(kind: ir.Type, number: Any) -> ir.Constant:
     return ir.Constant(kind, number)
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
 def i64(number: int) -> ir.Constant:
     return ir.Constant(I64, number)
 
 
 def shuffle(b: ir.IRBuilder, first: ir.Value, second: ir.Value | None, picks: Sequence[int]) -> ir.Value:
     second = ir.Constant(first.type, ir.Undefined) if second is None else second
-    order = None if not any(picks) else list(picks)
-    return b.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(picks)), order))
+    return b.shuffle_vector(first, second, _order(tuple(picks)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _order(picks: tuple[int, ...]) -> ir.Constant:
+    """A constant keeps its text, which is slow to make."""
+    return ir.Constant(ir.VectorType(I32, len(picks)), list(picks) if any(picks) else None)
 
 
 def splat(b: ir.IRBuilder, value: ir.Value, count: int) -> ir.Value:
