@@ -4,8 +4,6 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-from fad.runtime import compiled
-
 pytest_plugins = ["tests.support.cuda", "tests.support.guard_bytes"]  # for their fixtures
 
 settings.register_profile(
@@ -21,9 +19,6 @@ settings.load_profile("quick")
 # Each run starts from an empty cache of its own, and leaves the user's alone.
 _cache = tempfile.TemporaryDirectory(prefix="fad-tests-")
 os.environ["FAD_CACHE_DIR"] = _cache.name
-
-# A first call always runs the fast path as Python. With this, every second call tests its translation.
-compiled.HOT = 1
 
 
 def pytest_runtest_setup(item):

@@ -246,7 +246,9 @@ class Optimiser:
                 continue
             kind = Kind.SCALAR if p.kind is Kind.NUMBER else p.kind
             settings = *next(groups), *(_weak(f[i]) for f in factors)
-            value, *after = capture.unwatched(self._moved, wrap(p.atom, kind), gradients[i], moments, moves[i], settings)
+            value, *after = capture.unwatched(
+                self._moved, wrap(p.atom, kind), gradients[i], moments, moves[i], settings
+            )
             leaves[place], new_moments[place] = wrap(lift(value).atom, kind), tuple(after)
         counted = steps + np.concatenate([moves, np.reshape(np.any(moves), 1)])
         return structure.unflatten(leaves), made_by(

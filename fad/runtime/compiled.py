@@ -34,7 +34,6 @@ from fad.trace.spendable import Spendable
 MAX_PATHS = 16  # programs compiled for the same shapes; further paths are interpreted
 GUARDED_PATHS = 4  # after this many paths through Python's branches, the branches themselves are compiled
 STEADY = 100  # a path that is interpreted this many times in a row is compiled after all
-HOT = 16  # calls without a new trace, after which the fast paths are translated for native code
 MAX_VARIANTS = 256  # traces kept in memory for one function
 MAX_WRAPPINGS = 100  # of the same function, before a warning
 
@@ -125,7 +124,6 @@ class Compiled(Shortcuts):
     __wrapped__: Callable[..., Any]
     _variants: tuple[Variant, ...]  # the most recently used first
     _recent: tuple[Callable[..., Any], ...]  # the fast paths of those of the first few that have no shortcut
-    _calls: int  # that have come through Python since the variants changed
     _paths: dict[Hashable, dict[str, Any]]  # by signature, the runner of each tape
     _stopgap: Variant | None  # the latest variant that is interpreted because there are too many
     _stopgap_uses: int
@@ -137,10 +135,6 @@ class Compiled(Shortcuts):
         """Python comes here for a call that no shortcut has taken."""
         if state.builder is not None:
             return self._inline(args, kwargs)
-        if (calls := self._calls + 1) <= HOT:
-            self._calls = calls
-            if calls == HOT and self._take_shortcuts():
-                return self(*args, **kwargs)
         try:
             for call in self._recent:
                 result = call(args, kwargs)
@@ -208,7 +202,7 @@ class Compiled(Shortcuts):
                 return
             with self._lock:
                 self._stopgap = None
-                variant.bind(self._programs.runner(variant), takes_any_input=False)
+                self._compile(variant)
         else:
             self._stopgap_uses = 0
             if self._variants[:1] == (variant,):
@@ -221,23 +215,15 @@ class Compiled(Shortcuts):
         self._set_variants((variant, *others)[:MAX_VARIANTS])
 
     def _set_variants(self, variants: tuple[Variant, ...]) -> None:
-        self._variants, self._calls, self._shortcuts = variants, 0, ()
-        self._recent = tuple(variant.call for variant in self._foremost(variants))
+        foremost = [variant for variant in variants[:MAX_PATHS] if variant is not self._stopgap]
+        self._variants = variants
+        self._shortcuts = tuple(filter(None, [variant.shortcut for variant in foremost]))
+        self._recent = tuple(variant.call for variant in foremost if not variant.shortcut)
 
-    def _foremost(self, variants: tuple[Variant, ...]) -> list[Variant]:
-        return [variant for variant in variants[:MAX_PATHS] if variant is not self._stopgap]
-
-    def _take_shortcuts(self) -> bool:
-        """Says whether there are any."""
-        foremost = self._foremost(variants := self._variants)
-        if not (shortcuts := tuple(filter(None, (variant.shortcut for variant in foremost)))):
-            return False
-        install(Compiled, fixed_code(machine.generate).code)
-        self._shortcuts, self._recent = shortcuts, tuple(v.call for v in foremost if not v.shortcut)
-        if self._variants is not variants:  # another thread has changed them, or an object's death
-            self._set_variants(self._variants)
-            return False
-        return True
+    def _compile(self, variant: Variant) -> None:
+        variant.bind(self._programs.runner(variant), takes_any_input=False)
+        if variant.shortcut:
+            install(Compiled, fixed_code(machine.generate).code)
 
     def _drop_obsolete(self) -> None:
         """This runs wherever an object dies, so it takes no lock. A lost update costs a trace at most."""
@@ -313,7 +299,7 @@ class Compiled(Shortcuts):
         elif is_interpreted:
             variant.bind(interpreted(variant), takes_any_input=True)
         else:
-            variant.bind(self._programs.runner(variant), takes_any_input=False)
+            self._compile(variant)
             paths[variant.job.digest] = variant.runner
         if is_stopgap:
             lines = (

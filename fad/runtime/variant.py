@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import gc
-import inspect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +25,6 @@ from fad.runtime.fast_path.signature import MISS
 from fad.runtime.fast_path.translation import translated
 from fad.runtime.tracing import TracedCall, job_for
 from fad.tape import Tape, Type
-from fad.tape.caching import cached_property
 from fad.tape.sizes import Size
 from fad.trace.inputs import Input, overlaps, sharing_memory
 from fad.trace.leaves import as_host, is_on_gpu, kind_of, subclass_of, type_of, warn_if_recorded
@@ -105,6 +103,7 @@ class Variant:
         self.runner: Runner = _not_ready
         self.on_device = False  # its runner then does all that `run_converted` does
         self.call = fast_path(call, self._failure)
+        self.shortcut: Shortcut | None = None  # `call`, as a table that native code follows
         self.first_objects = tuple(call.capture.references.objects.values())  # until the first call is over
         self._given = [References.to(value) for value in signature.objects]
         self._watched: list[Reference] = []
@@ -139,12 +138,7 @@ class Variant:
         self.runner = runner
         direct = not (takes_any_input or self.overlaps)
         self.call.__defaults__ = (runner if direct else self.run_converted, self.captured.load)
-
-    @cached_property
-    def shortcut(self) -> Shortcut | None:
-        """`call` as a table that native code follows, if it goes straight to a native program."""
-        call = self.call
-        return translated(call) if call.__defaults__ and inspect.isbuiltin(call.__defaults__[0]) else None
+        self.shortcut = translated(self.call) if direct and not self.volatile else None
 
     def _failure(self, outcome: Failure | None) -> FadError | Retrace | None:
         """The error for a run that gave no results, or None if the function has to be traced again."""

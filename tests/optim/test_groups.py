@@ -66,8 +66,7 @@ def test_a_donated_step_is_the_same_step_in_the_same_memory():
     np.testing.assert_equal(fad.tree.leaves((params, state, buf)), fad.tree.leaves(expected))
     with pytest.raises(fad.StaleGradientError, match="donated to step"):
         given[2].norm()
-    for _ in range(2):
-        params, state, buf = opt.step(params, state, fill(buf), donate=True)
+    params, state, buf = opt.step(params, state, fill(buf), donate=True)
     buf = fill(buf)
     tracemalloc.start()
     params, state, buf = opt.step(params, state, buf, donate=True)

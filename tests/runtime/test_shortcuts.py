@@ -1,4 +1,4 @@
-"""A function that is called often is served by native code that follows a translation of its fast path."""
+"""From its second call on, a function is served by native code that follows a translation of its fast path."""
 
 import dataclasses
 import gc
@@ -52,11 +52,11 @@ def test_trees_keywords_and_captured_state_need_no_python_frame():
     assert (type(pair), pair.first["a"].tolist(), pair.second) == (Pair, [2, 2], [3])
 
 
-def test_a_function_is_translated_only_once_it_is_hot(monkeypatch):
-    monkeypatch.setattr(compiled, "HOT", 4)
-    f = fad.jit(lambda x: x + 1)
-    outcomes = [frames_of(lambda: f(1.0)) for _ in range(7)]
-    assert [(result, bool(frames)) for result, frames in outcomes] == [(2, True)] * 5 + [(2, False)] * 2
+def test_a_call_of_very_many_arrays_stays_with_python():
+    f, arrays = fad.jit(lambda arrays: arrays[-1]["a"] + 1), [{"a": np.full(1, k)} for k in range(400)]
+    f(arrays)
+    result, frames = frames_of(lambda: f(arrays))
+    assert result == 400 and frames[0] == "__call__"
 
 
 def training_step():
@@ -98,8 +98,8 @@ def test_calls_keep_no_memory_and_no_reference():
 
     for _ in range(20):
         work()
-    counts = [sys.getrefcount(value) for value in (x, key, carried[0]["w"])]
     gc.collect()
+    counts = [sys.getrefcount(value) for value in (x, key, carried[0]["w"])]
     before = sys.getallocatedblocks()
     for _ in range(1000):
         work()

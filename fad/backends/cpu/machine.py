@@ -46,7 +46,6 @@ Head = enum.IntEnum("Head", "LENT OWNED MOST_OPERANDS", start=0)
 Step = enum.IntEnum("Step", "OP TARGET FUNCTION NUMBER NEXT OTHERWISE ON_ERROR COUNT", start=0)
 SELF, ARGS, KWARGS = -1, -2, -3  # without keywords, the last stays as the table has it
 MISSED = 1
-MOST_REGISTERS = 2**14  # they are on the stack
 
 _ENTRY, _PYTHONS_CALL = "call", "python_slot_call"
 _TYPE, _LENGTH, _ITEMS = BODY - 8, BODY, tuple.__basicsize__

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fad.backends.cpu.machine import KWARGS, MISSED, MOST_REGISTERS, Head, Op, Shortcut, Step
+from fad.backends.cpu.machine import KWARGS, MISSED, Head, Op, Shortcut, Step
 
 
 @dataclass
@@ -83,14 +83,11 @@ class Assembler:
     def place(self, label: Label) -> None:
         label.offset = self._words
 
-    def finish(self) -> Shortcut | None:
-        """None if it has too many registers."""
+    def finish(self) -> Shortcut:
         for label, outcome in ((self.missed, MISSED), (self.failed, 0)):
             self.place(label)
             self.step(Op.RETURN, [self.number(outcome)])
         most = max(len(step.operands) for step in self._steps)
-        if len(self._lent) + self._owned + most > MOST_REGISTERS:
-            return None
         words = array.array("q", [len(self._lent), self._owned, most, *reversed(self._lent)])
         first = len(Head) + len(self._lent)
         for *fields, places, operands in self._steps:

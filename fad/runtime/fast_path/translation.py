@@ -22,6 +22,8 @@ from fad.runtime.fast_path.assembler import Assembler, Label
 from fad.tape.builder import state
 from fad.trace.spendable import Spender
 
+_LONGEST = 16_000  # characters. More would add over 20 ms to a first call, and serve hundreds of arrays
+_MOST_KEYS = 256  # of a dict that is checked key by key
 _TP_NEW = 65  # the number of a type's slot
 _RELATIONS = {
     ast.Lt: 0,
@@ -40,15 +42,16 @@ class _Unknown(Exception):
 
 def translated(call: Any) -> Shortcut | None:
     """For a fast path that has its runner and loader. The table also does what `Compiled.__call__` does around it."""
-    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    if sysconfig.get_config_var("Py_GIL_DISABLED") or len(call.listing.source) > _LONGEST:
         return None
-    for inlines in (True, False):
+    loader = call.__defaults__[1]
+    for inlines in (True, False) if loader and len(loader.listing.source) <= _LONGEST else (False,):
         with contextlib.suppress(_Unknown):
             return _table(call, inlines)
     return None
 
 
-def _table(call: Any, inlines: bool) -> Shortcut | None:
+def _table(call: Any, inlines: bool) -> Shortcut:
     """Unless it `inlines` the loader of captured state, it calls that."""
     code = Assembler()
     function = _Function(code, call, [ARGS, KWARGS, *map(code.constant, call.__defaults__)], inlines)
@@ -64,6 +67,10 @@ def _table(call: Any, inlines: bool) -> Shortcut | None:
 
 def _raise(error: BaseException) -> None:
     raise error
+
+
+def _is_short_tuple(value: Any) -> bool:
+    return type(value) is tuple and len(value) <= _MOST_KEYS
 
 
 def _is_miss(body: Sequence[ast.stmt]) -> bool:
@@ -252,7 +259,7 @@ class _Function:
             case ast.Call(ast.Name("len"), [inner]), ast.Eq(), ast.Constant(int(length)):
                 code.step(Op.LENGTH, [self.value(inner), code.number(length)], 0, 0, truth, otherwise)
             case ast.Tuple([ast.Starred(inner)]), ast.Eq(), ast.Name(keys) if (
-                is_guard and self._is_dict(inner) and type(self._globals.get(keys)) is tuple
+                is_guard and self._is_dict(inner) and _is_short_tuple(self._globals.get(keys))
             ):
                 self._require_keys(inner, self._globals[keys])
             case _, ast.In(), _:
