@@ -50,3 +50,9 @@ def warn(what: str, advice: str, source: Source | None = None, where: Atom | Non
     """
     concern = Concern(what, advice, source or current().source or user_source())
     emit(Notice(concern, True), full(Type((), BOOL), True) if where is None else where)
+
+
+def caution(category: type[Warning], message: str, where: Atom) -> None:
+    """Gives a library's own warning on each call in which any element of `where` is true."""
+    if where.fill is not False:
+        emit(Notice(Concern(message, "", user_source(), category), True), where)

@@ -60,7 +60,7 @@ def _kronrod(n: int) -> tuple[np.ndarray, np.ndarray]:
     x, w = legendre.leggauss(2 * n + 2)
     values = legendre.legvander(x, n + 1)
     products = (values[:, : n + 1].T * (w * values[:, n])) @ values
-    new = legendre.legroots(np.append(np.linalg.solve(products[:, :-1], -products[:, -1]), 1))
+    new = legendre.legroots(np.append(np.linalg.solve(products[:, :-1], -products[:, -1]), 1)).real
     nodes = np.sort(np.append(gauss, new))
     nodes = (nodes - nodes[::-1]) / 2
     whole = np.linalg.solve(legendre.legvander(nodes, 2 * n).T, 2 * np.eye(2 * n + 1)[0])

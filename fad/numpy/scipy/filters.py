@@ -14,12 +14,13 @@ from fad.numpy.protocol.core import axis_number
 from fad.numpy.protocol.operands import choice
 from fad.numpy.scipy.objects import check, fixed, form, fresh, operand, refuse_options
 from fad.numpy.scipy.windows import correlated, padded
+from fad.ops.notice import caution
 from fad.tape import Atom
 from fad.trace.lifting import atom, wrap
 from fad.trace.tracer import FUNCTIONS
 from fad.transforms.control.loop import loop
 
-_DIRECT = 400  # weights. Beyond that, the method "auto" takes the Fourier transform
+_DIRECT = 400  # weights. Beyond that, the method "auto" is SciPy's choice
 _SHORT = 16  # a recursion of up to this order keeps its past in separate variables
 _BOUNDARIES = {
     "fill": "constant",
@@ -61,9 +62,17 @@ def convolve(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> An
     a, b = _alike(in1, in2)
     if not (a.ndim or b.ndim):
         return a * b
-    is_long = choice(method, "method", ("auto", "direct", "fft")) == "auto" and min(a.size, b.size) > _DIRECT
-    if (method == "fft" or is_long) and a.dtype.kind in "fc":
-        return FUNCTIONS[signal.fftconvolve](a, b, mode).astype(a.dtype)
+    if choice(method, "method", ("auto", "direct", "fft")) == "auto" and min(a.size, b.size) > _DIRECT:
+        method = signal.choose_conv_method(np.empty(*a.type), np.empty(*b.type), mode)
+    if method == "fft" and a.dtype.kind in "fc":
+        result = FUNCTIONS[signal.fftconvolve](a, b, mode).astype(a.dtype)
+        what = "Use of fft convolution on input with NAN or inf results in NAN or inf output."
+        caution(
+            RuntimeWarning,
+            f"{what} Consider using method='direct' instead.",
+            atom(np.isnan(result.ravel()[:1])),
+        )
+        return result
     return _convolved(a, b, mode)
 
 
@@ -78,6 +87,8 @@ def _in_the_plane(
     a, b = _alike(in1, in2)
     if not a.ndim == b.ndim == 2:
         raise ShapeError(f"both inputs must be matrices, not of shapes {a.shape} and {b.shape}.")
+    if operand(fillvalue).dtype.kind == "c" and a.dtype.kind != "c":
+        raise ArgumentError("could not cast a complex `fillvalue` to the real type of the result.")
     edge = _BOUNDARIES[choice(boundary, "boundary", tuple(_BOUNDARIES))]
     return _convolved(a, np.flip(b).conj() if is_correlation else b, mode, edge, fillvalue, is_correlation)
 
@@ -200,6 +211,8 @@ def sosfilt(sos: Any, x: Any, axis: Any = -1, zi: Any = None) -> Any:
 @form(signal.sosfilt_zi)
 def sosfilt_zi(sos: Any) -> Any:
     (sos,), gain, states = _inexact(sos), 1.0, []
+    if sos.shape[1:] != (6,):
+        raise ShapeError(f"sos must be shape (n_sections, 6), not {sos.shape}.")
     for section in sos:
         states.append(gain * lfilter_zi(section[:3], section[3:]))
         gain = gain * np.sum(section[:3]) / np.sum(section[3:])

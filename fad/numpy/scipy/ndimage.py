@@ -30,6 +30,7 @@ _PADDING = {
 # The arguments that may be differentiated.
 _DATA = ("input", "weights", "sigma", "cval", "coordinates", "shift", "matrix", "offset", "angle")
 _MARGIN = 12  # what SciPy adds to an image whose extension has no exact spline
+_FAR = 2.0**51  # a coordinate that an integer can still hold, with a half added
 _DENSE = 128  # up to this length, a spline's coefficients are one matrix product
 
 
@@ -172,7 +173,10 @@ def gaussian_filter(
     return x
 
 
-_image_form(ndimage.gaussian_filter1d)(lambda x, axis, **rest: gaussian_filter(x, axes=axis, **rest))
+@_image_form(ndimage.gaussian_filter1d)
+def gaussian_filter1d(x: Any, sigma: Any, axis: Any, **rest: Any) -> Any:
+    check(sigma != 0, "gaussian_filter1d needs a sigma other than 0.")
+    return gaussian_filter(x, sigma, axes=axis, **rest)
 
 
 @_image_form(ndimage.uniform_filter)
@@ -268,13 +272,13 @@ def map_coordinates(x: Any, coordinates: Any, order: int, mode: str, cval: Any, 
         if mode in ("nearest", "grid-constant"):
             x, points = padded(x, [(_MARGIN, _MARGIN)] * x.ndim, _PADDING[mode], cval), points + _MARGIN
         x = spline_filter(x, order, mode)
-    axes, is_inside = [], ~np.any(np.isnan(points), 0)
+    axes, is_inside = [], np.all(np.isfinite(points), 0)
     for t, n in zip(points, x.shape, strict=True):
         if mode == "constant":
             is_inside = is_inside & (t >= 0) & (t <= n - 1)
         elif mode == "wrap" or (order == 0 and mode != "grid-constant"):
             t = _folded(t, n, mode)
-        t = np.where(is_inside & (abs(t) < 2.0**52), t, 0.0) + 0.5 * (1 - order % 2)
+        t = np.where(is_inside, np.clip(t, -_FAR, _FAR), 0.0) + 0.5 * (1 - order % 2)
         start = np.floor(t)
         if (
             order == 1 and n > 1 and mode in ("constant", "wrap")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from fad.errors import ShapeError, UnsupportedError, user_source
+from fad.errors import ShapeError, UnsupportedError
 from fad.numpy.scipy import objects
 from fad.numpy.scipy.objects import (
     check,
@@ -22,8 +22,8 @@ from fad.numpy.scipy.objects import (
     refuse_options,
     with_fields,
 )
-from fad.ops.notice import Concern, Notice
-from fad.tape import Atom, emit
+from fad.ops.notice import caution
+from fad.tape import Atom
 from fad.trace.lifting import wrap
 from fad.trace.trace import require
 from fad.transforms.control.loop import loop
@@ -66,10 +66,6 @@ def _rotation(q: Any) -> Any:
     if "_quat" not in getattr(model, "__dict__", ()):
         refuse("a Rotation before SciPy 1.17, where it is a compiled class")
     return with_fields(model, _quat=fresh(np.atleast_2d(q)))
-
-
-def _warn(where: Any, what: str) -> None:
-    emit(Notice(Concern(what, "", user_source(), UserWarning), True), where.atom)
 
 
 def _series(x: Any, coefficient: Any) -> Any:
@@ -230,10 +226,11 @@ def as_euler(rotation: Any, seq: str, degrees: bool = False, *, suppress_warning
     middle, mean, gap = 2 * np.arctan2(np.hypot(c, d), np.hypot(a, b)), np.arctan2(b, a), np.arctan2(d, c)
     is_flat, is_locked = middle <= 1e-7, (middle <= 1e-7) | (middle >= math.pi - 1e-7)
     if not suppress_warnings:
-        _warn(
-            is_locked,
+        caution(
+            UserWarning,
             "Gimbal lock detected. Setting third angle to zero "
             "since it is not possible to uniquely determine all angles.",
+            is_locked.atom,
         )
     alone = 2 * np.where(is_flat, mean, -gap if seq.islower() else gap)
     locked = (alone, 0.0) if seq.islower() else (0.0, alone)
@@ -294,7 +291,10 @@ def get(rotation: Any, indexer: Any) -> Any:
 def approx_equal(rotation: Any, other: Any, atol: Any = None, degrees: bool = False) -> Any:
     refuse_options("Rotation.approx_equal", degrees=degrees and atol is None)
     most = 1e-8 if atol is None else atol * (math.pi / 180 if degrees else 1.0)
-    return magnitude(multiply(other, inv(rotation))) < most
+    is_close, single = magnitude(multiply(other, inv(rotation))) < most, Rotation.identity()
+    return (
+        is_close[None] if not is_close.ndim and np.ndim(single.approx_equal(single)) else is_close
+    )  # SciPy 1.17
 
 
 # ---- Fits
@@ -330,9 +330,10 @@ def align_vectors(a: Any, b: Any, weights: Any = None, return_sensitivity: bool 
     u, s, vt = np.linalg.svd(profile)
     signs = np.where((np.linalg.det(u @ vt) < 0) & (np.arange(3) == 2), -1.0, 1.0)
     m, s = (u * signs) @ vt, s * signs
-    _warn(
-        s[1] + s[2] < 1e-16 * s[0],
+    caution(
+        UserWarning,
         "Optimal rotation is not uniquely or poorly defined for the given sets of vectors.",
+        (s[1] + s[2] < 1e-16 * s[0]).atom,
     )
     fit = from_matrix(m, assume_valid=True), np.linalg.norm(np.sqrt(w) * (a - b @ m.T))
     if not return_sensitivity:

@@ -16,6 +16,8 @@ from fad.numpy.protocol.operands import choice
 from fad.numpy.protocol.registry import implements
 from fad.numpy.scipy import filters  # noqa: F401
 from fad.numpy.scipy.fft import plain
+from fad.ops.notice import caution
+from fad.tape import constant
 from fad.trace.lifting import Array, wrap
 from fad.trace.tracer import REWRITE
 
@@ -30,6 +32,8 @@ def fftconvolve(in1: Array, in2: Array, mode: str = "full", axes: Any = None) ->
         )
     if not (a.size and b.size):
         return as_array([])
+    if axes is not None and not np.size(axes):
+        raise ArgumentError("when provided, axes cannot be empty")
     sides = list(zip(a.shape, b.shape, strict=True))
     chosen = [d for d in sorted(axis_numbers(axes, a.ndim)) if 1 not in sides[d]]  # the others broadcast
     if any(m != n and 1 not in (m, n) for d, (m, n) in enumerate(sides) if d not in chosen):
@@ -73,9 +77,13 @@ def _detrended(segments: Array, detrend: Any) -> Array:
 
 def _window(window: Any, nperseg: Any, longest: int) -> Array:
     if isinstance(window, str | tuple):
-        length = min(256 if nperseg is None else operator.index(nperseg), longest)
+        length = 256 if nperseg is None else int(nperseg)
         if length < 1:
             raise ArgumentError(f"nperseg must be a positive integer, not {nperseg}.")
+        if length > longest:
+            what = f"nperseg={length} is greater than signal length max(len(x), len(y)) = {longest}"
+            caution(UserWarning, f"{what}, using nperseg = {longest}", constant(True))
+            length = longest
         with numpy_errors():
             return as_array(scipy.signal.get_window(plain(window, "the shape of a window"), length))
     given = as_array(window)
@@ -101,14 +109,20 @@ def _cross_spectrum(
 ) -> tuple[Array, Array]:  # fmt: skip
     """Welch's estimate for two signals, or the real one for one."""
     signals = [np.moveaxis(x, axis_number(axis, x.ndim), -1) for x in map(as_array, signals)]
+    if not all(x.size for x in signals):
+        raise UnsupportedError("fad cannot trace the spectrum of an empty signal.", REWRITE)
+    if return_onesided and signals[0].dtype.kind != "c" and signals[-1].dtype.kind == "c":
+        raise ArgumentError(
+            "a real x and a complex y have no one-sided spectrum.", "Pass return_onesided=False."
+        )
     dtype, longest = (
         np.result_type(*(x.dtype for x in signals), np.float32),
         max(x.shape[-1] for x in signals),
     )
     taper = _window(window, nperseg, longest)
     length = len(taper)
-    n = length if nfft is None else operator.index(nfft)
-    hop = length - (length // 2 if noverlap is None else operator.index(noverlap))
+    n = length if nfft is None else int(nfft)
+    hop = length - (length // 2 if noverlap is None else int(noverlap))
     if n < length or hop < 1:
         raise ArgumentError(
             f"segments of {length} samples need nfft of at least that, and noverlap below it."
@@ -139,7 +153,7 @@ def welch(x: Array, *arguments: Any, **options: Any) -> Any:
 
 @implements(scipy.signal.csd, takes_complex=True)
 def csd(x: Array, y: Array, *arguments: Any, **options: Any) -> Any:
-    return _cross_spectrum([x, y], *arguments, **options)
+    return _cross_spectrum([x] if y is x else [x, y], *arguments, **options)
 
 
 @implements(scipy.signal.periodogram, takes_complex=True)

@@ -10,13 +10,12 @@ from fad import ops, tree
 from fad.capture.calls import opaque
 from fad.capture.calls.solving import Solving
 from fad.capture.state.watcher import Watcher, active_watcher
-from fad.errors import ArgumentError, DTypeError, FadError, ShapeError, UnsupportedError, user_source
+from fad.errors import ArgumentError, DTypeError, FadError, UnsupportedError
 from fad.ops.complex.parts import from_parts, parts
-from fad.ops.notice import Concern, Notice
 from fad.solvers.base import expect, ravel, rows, solved
 from fad.solvers.functions import Function, compiled, record
 from fad.solvers.scipy.results import decoded, encoded
-from fad.tape import FLOAT, Atom, Shape, emit
+from fad.tape import FLOAT, INDEX, Atom, Shape
 from fad.tape.sizes import exact
 from fad.trace.lifting import lift, wrap
 from fad.trace.tracer import FUNCTIONS
@@ -82,11 +81,11 @@ def real(x: Any, what: str) -> Atom:
     return ops.reshape(value, ())
 
 
-def vector(x: Any, size: int, what: str) -> Atom:
-    value = reals(x, what)
-    if value.size != size:
-        raise ShapeError(f"{what} has {value.size} elements, but {size} are needed.")
-    return ops.reshape(value, (size,))
+def whole(x: Any, what: str) -> Atom:
+    value = atom(x)
+    if value.is_inexact or value.shape:
+        raise DTypeError(f"{what} must be an integer, not {value.type}.")
+    return ops.cast(value, INDEX)
 
 
 def packed(x: Atom) -> Atom:
@@ -107,12 +106,6 @@ def insist(holds: Atom, message: str, kind: type[FadError] = ArgumentError) -> N
         raise kind(message)
     if holds.fill is None:
         solved(lambda: expect(holds, lambda _: kind(message)))
-
-
-def caution(category: type[Warning], message: str, where: Atom) -> None:
-    """Gives a warning of SciPy's on each call in which any element of `where` is true."""
-    if where.fill is not False:
-        emit(Notice(Concern(message, "", user_source(), category), True), where)
 
 
 # ---- The user's functions

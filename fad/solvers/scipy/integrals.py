@@ -13,7 +13,7 @@ from fad.errors import ArgumentError, UnsupportedError, user_source
 from fad.numpy.protocol.core import guarded
 from fad.ops.complex.parts import as_complex
 from fad.ops.elementwise import where
-from fad.ops.table import isfinite, sqrt
+from fad.ops.table import isfinite, maximum, minimum, sqrt
 from fad.solvers.base import EPS, largest, ravel, row, select, stack
 from fad.solvers.functions import Function
 from fad.solvers.quadrature import Integral, Method, Problem, integral
@@ -123,6 +123,11 @@ def quad(
         return packed(as_complex(ops.reshape(atom(y), ()))) if complex_func else ravel(real(y, what))
 
     f = _integrand("quad", func, low, high, args, convert)
+    if points is not None and atom(points).size >= guarded(limit, "limit") > 0:
+        inner: Any = np.sort(wrap(ravel(reals(points, "points"))))
+        is_new = np.diff(inner, prepend=-np.inf) > 0
+        count = np.sum(is_new & (inner > wrap(minimum(low, high))) & (inner < wrap(maximum(low, high))))
+        insist(atom(count < limit), f"Number of break points must be less than subinterval limit ({limit}).")
     extras = (
         {}
         if weight is None
@@ -169,7 +174,7 @@ def quad_vec(
     args: Any = (),
 ) -> Any:
     """Each element is held to the tolerance. The rule, the cache and the workers change nothing beyond it."""
-    if full_output or norm not in ("2", "max") or quadrature not in (None, "gk21", "gk15", "trapezoid"):
+    if full_output or norm not in ("2", "max", None) or quadrature not in (None, "gk21", "gk15", "trapezoid"):
         refuse("quad_vec", "full_output" if full_output else "this norm or quadrature")
     low, high, models = real(a, "a"), real(b, "b"), []
     if points is not None and not guarded(
@@ -191,8 +196,9 @@ def quad_vec(
         limit,
         is_quiet=True,
     )
-    error = largest(found.error) if norm == "max" else sqrt(ops.reduce("add", found.error * found.error))
-    return wrap(unpacked(found.value, models[0].shape, models[0].is_complex)), number(error)
+    error = largest(found.error) if norm != "2" else sqrt(ops.reduce("add", found.error * found.error))
+    value = unpacked(found.value, models[0].shape, models[0].is_complex)
+    return wrap(ops.cast(value, np.result_type(models[0].dtype, 1.0))), number(error)
 
 
 def _nest(func: Any, ranges: Sequence[Any], args: Sequence[Any], opts: Sequence[Any]) -> tuple[Any, Any]:

@@ -14,6 +14,7 @@ from fad import ops
 from fad.errors import ArgumentError, DTypeError, ShapeError, SolverError, UnsupportedError
 from fad.numpy.protocol.core import guarded
 from fad.ops.elementwise import where
+from fad.ops.notice import caution
 from fad.ops.table import absolute, equal, isfinite, maximum, minimum
 from fad.solvers.base import EPS, ravel, row, rows, stack
 from fad.solvers.functions import Function
@@ -29,7 +30,6 @@ from fad.solvers.scipy.common import (
     atom,
     attribute,
     by_scipy,
-    caution,
     insist,
     packed,
     real,

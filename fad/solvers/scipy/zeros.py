@@ -13,6 +13,7 @@ from fad import ops
 from fad.errors import ArgumentError, SolverError, UnsupportedError
 from fad.numpy.protocol.core import guarded
 from fad.ops.elementwise import where
+from fad.ops.notice import caution
 from fad.ops.table import absolute, equal, isnan, maximum, not_equal, signbit
 from fad.solvers import roots
 from fad.solvers.base import EPS, branch, expect, ravel, repeat, solved
@@ -25,7 +26,6 @@ from fad.solvers.scipy.common import (
     as_tuple,
     atom,
     by_scipy,
-    caution,
     insist,
     packed,
     real,
@@ -34,6 +34,7 @@ from fad.solvers.scipy.common import (
     solves,
     traced,
     unpacked,
+    whole,
 )
 from fad.solvers.scipy.results import Deferred, Recipe, Text, number, result
 from fad.tape import INDEX, Atom, Shape, constant
@@ -102,7 +103,7 @@ def _in_bracket(
     disp: Any = True,
 ) -> Any:
     low, high = real(a, "a"), real(b, "b")
-    tolerance = Tolerance(real(xtol, "xtol"), real(rtol, "rtol"), ops.cast(atom(maxiter), INDEX))
+    tolerance = Tolerance(real(xtol, "xtol"), real(rtol, "rtol"), whole(maxiter, "maxiter"))
     insist(tolerance.absolute > 0, "xtol too small (<= 0)")
     insist(tolerance.relative >= _RTOL, f"rtol too small (< {_RTOL:g})")
     insist(tolerance.iterations >= 0, "maxiter must be >= 0")
@@ -176,7 +177,7 @@ def newton(
     full_output: Any = False,
     disp: Any = True,
 ) -> Any:
-    tolerance = Tolerance(real(tol, "tol"), real(rtol, "rtol"), ops.cast(atom(maxiter), INDEX))
+    tolerance = Tolerance(real(tol, "tol"), real(rtol, "rtol"), whole(maxiter, "maxiter"))
     insist(tolerance.absolute > 0, "tol too small (<= 0)")
     insist(tolerance.iterations >= 1, "maxiter must be greater than 0")
     given, args = atom(x0) if atom(x0).is_complex else reals(x0, "x0"), tuple(args)
@@ -369,7 +370,7 @@ def fixed_point(
     start, function, params = for_shape(given.shape)
     if (shape := shapes[-1]) != given.shape:  # the function broadcasts its argument
         start, function, params = for_shape(shape)
-    tolerance, most = real(xtol, "xtol"), ops.cast(atom(maxiter), INDEX)
+    tolerance, most = real(xtol, "xtol"), whole(maxiter, "maxiter")
 
     def search() -> Atom:
         g = function.bound(params)

@@ -150,10 +150,6 @@ def _knots(x: Any, k: int, has_conditions: bool) -> Any:
 
 
 def _periodic(x: Any, y: Any, k: int) -> tuple[Any, Any]:
-    check(
-        np.isclose(y[0], y[-1], atol=1e-15),
-        "First and last points does not match while periodic case expected",
-    )
     n, inner = len(x) - 1, x if k % 2 else np.hstack([x[0], (x[1:-1] + x[:-2]) / 2, x[-1]])
     turns, places = np.divmod(np.arange(-k, n + k + 1), n)
     t = inner[places] + turns * (x[-1] - x[0])
@@ -219,6 +215,11 @@ def make_interp_spline(
             "the knots must be sorted, and span the points.",
         )
     y = np.moveaxis(y, axis, 0)
+    if bc_type == "periodic":
+        check(
+            np.isclose(y[0], y[-1], atol=1e-15),
+            "First and last points does not match while periodic case expected",
+        )
     t, c = _periodic(x, y, k) if bc_type == "periodic" and k > 1 else coefficients(x, y, k, t, ends)
     return with_fields(model, t=t, c=fresh(c))
 

@@ -140,6 +140,7 @@ def splrep(
     interpolate.splrep(*stand_ins(x, y), k=k)  # for its complaints
     if t is None:
         check_increasing(x)
+        check(w is None or doubles(w) != 0, "splrep cannot interpolate a point whose weight is 0.")
         return _padded(*coefficients(x, y, k), k)
     knots = np.hstack([*[x[0]] * (k + 1), doubles(t), *[x[-1]] * (k + 1)])
     check(np.all(x[1:] >= x[:-1]) & np.all(knots[k + 1 : -k] > knots[k : -k - 1]), "Error on input data")
