@@ -10,6 +10,7 @@ from __future__ import annotations
 import enum
 import functools
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -167,6 +168,9 @@ def apply(name: str, dtype: np.dtype, *operands: Expr, weight: int = 1) -> Expr:
         case "bitwise_or", (Literal(number=known) as first, other) | (other, Literal(number=known) as first):
             if dtype == BOOL:
                 return first if known else other
+        case "strong_multiply", (Literal(number=c) as scale, other) | (other, Literal(number=c) as scale):
+            if c != 0 and math.isfinite(c):
+                return other if c == 1 else apply("multiply", dtype, other, scale)
         case "negative", (Position() as only,):
             return apply("subtract", INDEX, literal(0, INDEX), only)
         case "invert", (Literal(number=known),) if dtype == BOOL:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fad.loops.arrays import Array, Lowering, Point
-from fad.loops.exprs import Expr, apply, inside, literal
+from fad.loops.exprs import Expr, all_of, apply, inside, literal
 from fad.ops.elementwise import strong_multiply, zero_wins
 from fad.ops.movement import Rowwise, plus
 from fad.ops.reduce import Reduce, flip
@@ -18,6 +18,7 @@ from fad.tape import Atom, Maybe, Type
 
 # Below this length, separate loops for the two ends cost more than they save.
 _LONG = 256
+_BLOCK = 1024  # terms
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,13 @@ class Correlate(Rowwise):
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:
         x, v = (lowering.store(a, "read many times by a convolution") for a in inputs)
 
+        # Many results each go through all terms, so those are taken a block at a time, which stays in the cache.
+        count = v.shape[-1]
+        block = _BLOCK if count >= 4 * _BLOCK and 1 < self.length <= count else count
+
         def term(at: Point) -> Expr:
-            *front, i, j = at
+            *front, number, i, step = at
+            j = number * block + step
             place = i + j + self.start
             product = apply(
                 "strong_multiply" if self.zero_wins else "multiply",
@@ -89,7 +95,8 @@ class Correlate(Rowwise):
                 x.at((*front, place)),
                 v.at((*front, j)),
             )
-            return apply("where", x.dtype, inside(place, x.shape[-1]), product, literal(0, x.dtype))
+            is_term = all_of(inside(place, x.shape[-1]), inside(j, count))
+            return apply("where", x.dtype, is_term, product, literal(0, x.dtype))
 
-        terms = Array.of((*x.shape[:-1], self.length, v.shape[-1]), term)
-        return Reduce("add", (len(x.shape),)).lower(lowering, terms)
+        terms = Array.of((*x.shape[:-1], -(-count // block), self.length, block), term)
+        return Reduce("add", (len(x.shape) - 1, len(x.shape) + 1)).lower(lowering, terms)

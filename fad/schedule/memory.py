@@ -25,7 +25,7 @@ from fad.loops.statements import (
 from fad.schedule.sizes import LINE_BYTES
 
 STACK_BYTES = 16 * 1024  # the largest buffer that one iteration of a kernel keeps on the stack
-_REGISTER_BYTES = 256  # smaller buffers are left to the compiler, which holds them in registers if it can
+REGISTER_BYTES = 256  # smaller buffers are left to the compiler, which holds them in registers if it can
 _SECTION_LENGTH = 96  # statements
 _PAGE = 4096
 _STAGGER, _STAGGERED_BYTES = 5 * LINE_BYTES, 8 * _PAGE
@@ -85,7 +85,7 @@ def _assign_stack(section: Loop) -> Loop:
         result = with_blocks(statement, [[assign(s) for s in block] for block in statement.blocks])
         if not (isinstance(statement, Loop) and isinstance(result, Loop)):
             return result
-        small = (b for b in own[statement] if b.role is Role.SCRATCH and b.nbytes <= _REGISTER_BYTES)
+        small = (b for b in own[statement] if b.role is Role.SCRATCH and b.nbytes <= REGISTER_BYTES)
         private = [b for b in small if len(users[b]) == 1 and b not in taken]
         private += [b for b in statement.private if b.nbytes <= STACK_BYTES and b in statement.touched]
         return dataclasses.replace(result, private=tuple(private))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterable
 
 from fad.loops.arrays import SHORT, TINY
 from fad.loops.exprs import Buffer, Rewriter, load
@@ -73,8 +74,11 @@ def unrolled(loop: Loop) -> Loop:
     return dataclasses.replace(loop, body=tuple(body), private=tuple(private))
 
 
-def with_unit_strides(loop: Loop) -> tuple[Loop, ...]:
-    """Transposes each array that inner loops stride through again and again, such as the points in a pair sum."""
+def with_unit_strides(loop: Loop, chosen: Iterable[tuple[Buffer, int]] = ()) -> tuple[Loop, ...]:
+    """Transposes each array that inner loops stride through again and again, such as the points in a pair sum.
+
+    Those `chosen`, each with its stride, are transposed for loops that have yet to become the inner ones.
+    """
     pitches: dict[Buffer, set[int]] = {}
     visits: dict[Buffer, int] = {}
 
@@ -90,6 +94,8 @@ def with_unit_strides(loop: Loop) -> tuple[Loop, ...]:
     if any(isinstance(s, Loop) and s.axis.extent is DYNAMIC for s in walk([loop])):
         return (loop,)  # it may well take few steps
     survey(loop, 1)
+    for buffer, pitch in chosen:
+        pitches[buffer], visits[buffer] = {pitch}, REUSE * buffer.size
     private = set(private_buffers([loop]))
     called = {buffer for s in walk([loop]) if isinstance(s, Call) for buffer in s.touched}  # at fixed strides
     before: list[Loop] = []

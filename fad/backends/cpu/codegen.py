@@ -38,6 +38,7 @@ from fad.loops.statements import (
     work,
 )
 from fad.schedule.cpu.sharing import INLINED_WORK, LEAST_KERNELS, LENGTH, Shared
+from fad.schedule.memory import REGISTER_BYTES
 
 ENTRY = "program"
 SIGNATURE = ir.FunctionType(I32, [BYTES.as_pointer(), BYTES, F64.as_pointer()])
@@ -83,9 +84,13 @@ class _Function(Walk):
         self.block(guess.loop.body, attempt)
         with b.if_then(attempt.has_failed(), likely=False):
             attempt.undo()
-            # If LLVM saw that this repeats the attempt's work, it would keep all of that work's values for it.
-            same = b.add(axes[loop.axis], simd.hidden_zeros(b, I64))
-            self.block(loop.body, maths.Scalars(b, self.address, {**axes, loop.axis: same}))
+            # If LLVM saw that this reads the same arrays, it would keep all of the attempt's values for it.
+            zero, arrays = (
+                simd.hidden_zeros(b, I64),
+                {x for x in loop.touched - loop.written if x.nbytes > REGISTER_BYTES},
+            )
+            address = lambda x: b.gep(self.address(x), [zero]) if x in arrays else self.address(x)
+            self.block(loop.body, maths.Scalars(b, address, axes))
 
     def statement(self, statement: Statement, scalars: Scalars) -> None:
         if isinstance(statement, Call):

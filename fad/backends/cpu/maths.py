@@ -75,7 +75,7 @@ class SpeculativeScalars(StepScalars):
 
     def put(self, store: Store, place: ir.Value, value: ir.Value, when: ir.Value | None) -> ir.Value | None:
         b = self.b
-        if store.buffer in self._speculation.undone:
+        if store in self._speculation.undone:
             old = llvm.stack_slot(b, place.type.pointee)  # this may be inside a branch
             b.store(b.load(place), old)
             self._log.append((place, old, when))

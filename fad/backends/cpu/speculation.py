@@ -29,7 +29,7 @@ _HANDS_ON_NAN = {"add", "subtract", "multiply", "multiply_add", "divide", "negat
 class Speculation:
     loop: Loop  # with plain products
     tested: frozenset[Store]  # if none of these stores a NaN, then all is as it should be
-    undone: frozenset[Buffer]  # whose old contents an iteration needs
+    undone: frozenset[Store]  # they overwrite what the iteration needs
     tests_saved: int  # in one iteration
 
     def pays(self, tests_added: int, outer: Iterable[Axis]) -> bool:
@@ -70,7 +70,7 @@ class _Flow:
         self.kept = kept
         self.products: list[Apply] = []
         self.lost = 0  # those that reach something that could hide a NaN, such as a comparison
-        self.read_first: set[Buffer] = set()
+        self.read_first: dict[Buffer, set[Index]] = collections.defaultdict(set)
         self.stored: dict[Store, _Doubt] = {}
         self._memory: dict[Buffer, dict[Index, _Doubt | None]] = collections.defaultdict(dict)
         self._anywhere: dict[Buffer, _Doubt] = collections.defaultdict(_Doubt)
@@ -104,7 +104,7 @@ class _Flow:
         elements = self._memory[buffer]
         if (doubt := elements.get(index)) is not None:
             return doubt
-        self.read_first.add(buffer)
+        self.read_first[buffer].add(index)
         return self._anywhere[buffer] if any(_may_be_same(index, other) for other in elements) else _Doubt()
 
     def _use(self, *exprs: Expr) -> None:
@@ -200,6 +200,8 @@ def speculation(loop: Loop) -> Speculation | None:
     return Speculation(
         dataclasses.replace(loop, body=tuple(body.values())),
         frozenset(body[store] for store in tested),
-        frozenset(flow.read_first & loop.written).difference(loop.private),
+        frozenset(
+            body[s] for s in flow.stored if any(_may_be_same(s.index, i) for i in flow.read_first[s.buffer])
+        ),
         len({x for product in plain for x in product.operands[:2] if x.buffers or x.axes}),
     )

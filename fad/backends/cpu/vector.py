@@ -13,7 +13,7 @@ from fad.backends.cpu.speculation import Speculation
 from fad.backends.llvm import I1, I32, I64, arithmetic, constant, i64, splat
 from fad.backends.llvm.arithmetic import number, operate
 from fad.backends.llvm.scalars import Scalars
-from fad.loops.exprs import Apply, Buffer, Expr, load
+from fad.loops.exprs import Apply, Buffer, Expr, Inside, load
 from fad.loops.index import Index
 from fad.loops.statements import Loop, Store
 
@@ -70,6 +70,13 @@ class VectorBody(maths.Scalars):
     def inside(self, index: Index, extent: int) -> ir.Value:
         return I1(1) if (index, extent) in self.holds else super().inside(index, extent)
 
+    def _always(self, test: Expr) -> bool:
+        if isinstance(test, Inside):
+            return (test.index, test.extent) in self.holds
+        return (
+            isinstance(test, Apply) and test.name == "bitwise_and" and all(map(self._always, test.operands))
+        )
+
     def _active(
         self, buffer: Buffer, index: Index, guarded: bool, when: ir.Value | None = None
     ) -> ir.Value | None:
@@ -107,7 +114,7 @@ class VectorBody(maths.Scalars):
             self.forget(buffer)
             return
         mask = self._active(buffer, index, store.guarded, when)
-        is_undone = self.guess is not None and buffer in self.guess.undone
+        is_undone = self.guess is not None and store in self.guess.undone
         old = self._transfer(buffer, index, mask) if store.combine or is_undone else None
         value = self._combined(store, old and self.from_memory(buffer, old))
         stored = splat(b, value, self.count)
@@ -130,11 +137,14 @@ class VectorBody(maths.Scalars):
             return operate(
                 b, store.combine, wide, before, arithmetic.cast(b, self.value(store.value), dtype, wide)
             )
-        match store.combine, (term := _unsigned(store.value)):
+        value = store.value
+        while isinstance(value, Apply) and value.name == "where" and self._always(value.operands[0]):
+            value = value.operands[1]
+        match store.combine, (term := _unsigned(value)):
             case "add", Apply(name="multiply" | "strong_multiply" as name, operands=(x, y)) if (
                 dtype.kind == "f" and dtype.itemsize >= 4
             ):
-                first = self.value(x) if term is store.value else b.fneg(self.value(x))
+                first = self.value(x) if term is value else b.fneg(self.value(x))
                 return self.maths(f"{name}_add", first, self.value(y), before)
         return operate(b, store.combine, dtype, before, self.value(store.value))
 

@@ -89,13 +89,13 @@ class _VectorLoop:
 
     def _is_repeatable(self, guess: Speculation) -> bool:
         """Whether the loop can simply run again, and so need not be tested before its end."""
-        return all(sum_key(store) in self.sums for store in self.stores if store.buffer in guess.undone)
+        return all(sum_key(store) in self.sums for store in guess.undone)
 
     def _speculation(self) -> Speculation | None:
         loop = self.loop
         if loop.axis.extent < 2 * self.count or self._is_written_out or not (guess := speculation(loop)):
             return None
-        if any(store.buffer in guess.undone and loop.stride(store.index) is None for store in self.stores):
+        if any(loop.stride(store.index) is None for store in guess.undone):
             return None
         is_repeatable = self._is_repeatable(guess)
         in_each = sum(not (is_repeatable and sum_key(store) in self.sums) for store in guess.tested)
@@ -119,8 +119,7 @@ class _VectorLoop:
         is_long = jit.target().vector_bytes == 64 and len(self.nodes) > 200
         is_all_masked = self.loop.axis.extent < 2 * count or is_long
         if self._is_written_out:
-            for first in range(0, self.loop.axis.extent, count):
-                self._masked(i64(first), first + count > self.loop.axis.extent)
+            self._written_out()
         elif self.guess or (self.tests and not is_all_masked):
             self._in_stretches(start, end)
         elif is_all_masked or not self.has_tail:
@@ -135,6 +134,19 @@ class _VectorLoop:
         for key, store in self.totals.items():
             total = _across_lanes(b, str(store.combine), store.value.dtype, b.load(self.sums[key]))
             maths.Scalars(b, self.outer.address, self.outer.axes).write(store, total, None)
+
+    def _written_out(self) -> None:
+        """A sum that is stored under a mask would stay in memory, and stall its next load. So its tail is cut up."""
+        first, count, extent = 0, self.count, self.loop.axis.extent
+        is_cut = not self.sums and any(s.combine and s.buffer not in self.loop.private for s in self.stores)
+        while first < extent:
+            while is_cut and first + count > extent:
+                count //= 2
+            if first + count > extent:
+                self._masked(i64(first))
+            else:
+                VectorBody(self.outer, self.loop, count, self.sums, i64(first), None)
+            first += count
 
     def _masked(self, first: ir.Value, may_be_tail: bool = True) -> None:
         b, count, mask = self.b, self.count, None

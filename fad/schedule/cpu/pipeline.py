@@ -29,7 +29,7 @@ from fad.schedule.cpu.libraries import WORTH_A_STALL, product_beside_library, wa
 from fad.schedule.cpu.locality import with_threads_that_pay
 from fad.schedule.cpu.neighbours import gathered
 from fad.schedule.cpu.sharing import LENGTH, with_shared_kernels
-from fad.schedule.cpu.tiles import tiled
+from fad.schedule.cpu.tiles import reused_short_rows, tiled
 from fad.schedule.edges import peeled
 from fad.schedule.job import Job
 from fad.schedule.pipeline import fused_program
@@ -40,7 +40,8 @@ from fad.schedule.threads import threaded, threaded_product
 def _for_cpu(beside_library: bool, statement: Statement, outer: Outer) -> Iterator[Statement]:
     match statement:
         case Loop():
-            for kernel in vectors.with_unit_strides(vectors.unrolled(vectors.collapsed(statement))):
+            nest = vectors.unrolled(vectors.collapsed(statement))
+            for kernel in vectors.with_unit_strides(nest, reused_short_rows(nest)):
                 stays_serial = beside_library and work([kernel]) < WORTH_A_STALL
                 for part in (kernel,) if stays_serial else threaded(kernel, outer):
                     yield from gathered(vectors.with_lanes(tiled(part)))

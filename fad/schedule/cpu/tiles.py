@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 
 from fad.loops.arrays import SHORT
 from fad.loops.exprs import Buffer, Rewriter, load
@@ -23,6 +24,7 @@ from fad.loops.statements import (
 )
 from fad.schedule.dependence import by_buffer
 from fad.schedule.memory import STACK_BYTES
+from fad.schedule.nests import REUSE
 from fad.schedule.sizes import ceil_div
 
 _TILE = 32  # rows, where only the scalar work runs across them
@@ -89,8 +91,35 @@ def _cost_along_rows(block: Block, lanes: int) -> float:
                 + _LANE_SUM * sums
             )
         else:
-            total += inner.axis.extent * _cost_along_rows(inner.body, lanes)
+            total += inner.axis.extent * min(
+                _cost_along_rows(inner.body, lanes), _cost_across_rows(inner, lanes)
+            )
     return total
+
+
+def _cost_across_rows(loop: Loop, lanes: int, transposed: Collection[Buffer] = ()) -> float:
+    """Of one row, if the lanes run across the rows. The `transposed` arrays are taken to lie that way."""
+    is_plain = is_free(loop) and all(
+        isinstance(s, Store) or (isinstance(s, Loop) and is_free(s) and not s.limit) for s in walk(loop.body)
+    )
+    is_scattered = any(a.combine and a.index and loop.stride(a.index) is None for a in loop.accesses)
+    if loop.axis.extent < 16 or not is_plain or is_scattered:
+        return math.inf
+    groups, private = list(_store_groups(loop.body)), private_buffers([loop])
+    visits = {buffer: n for buffer, n in _strided_visits(loop).items() if buffer not in transposed}
+    packed = _packable(loop, visits)
+    moved = sum(packed[b][1] if b in packed else count for b, count in visits.items())
+    is_sum = lambda s: s.combine and s.buffer not in private and loop.stride(s.index) == 0
+    sums = sum(n for group, n in groups for s in group if is_sum(s))
+    cost = sum(n * _instructions(group) for group, n in groups) / lanes + _STRIDED_ELEMENT * moved
+    return cost + _LANE_SUM * sums / min(_WIDE_TILE, loop.axis.extent)
+
+
+def _pays_across_rows(loop: Loop, transposed: Collection[Buffer] = ()) -> bool:
+    widest = max((b.dtype.itemsize for b in loop.written if b.dtype.kind == "f"), default=8)
+    lanes = _VECTOR_BYTES // max(4, widest)
+    across = _cost_across_rows(loop, lanes, transposed)
+    return across < math.inf and across < 0.8 * _cost_along_rows(loop.body, lanes)
 
 
 def _strided_visits(loop: Loop) -> dict[Buffer, int]:
@@ -164,33 +193,10 @@ class _Tiling:
 
 def _across_rows(loop: Loop) -> Loop | None:
     """Makes the rows the innermost loop of everything, if they are too short to fill lanes themselves."""
-    parts = list(walk(loop.body))
-    if loop.axis.extent < 16 or not all(
-        isinstance(s, Store) or (isinstance(s, Loop) and is_free(s) and not s.limit) for s in parts
-    ):
+    if not _pays_across_rows(loop):
         return None
-    if any(a.combine and a.index and loop.stride(a.index) is None for a in loop.accesses):
-        return None
-    lanes = _VECTOR_BYTES // max(
-        4, max((b.dtype.itemsize for b in loop.written if b.dtype.kind == "f"), default=8)
-    )
-    groups, visits = list(_store_groups(loop.body)), _strided_visits(loop)
-    packed = _packable(loop, visits)
-    moved = sum(packed[b][1] if b in packed else count for b, count in visits.items())
-    sums = sum(
-        n
-        for g, n in groups
-        for s in g
-        if isinstance(s, Store)
-        and s.combine
-        and s.buffer not in private_buffers([loop])
-        and loop.stride(s.index) == 0
-    )
-    cost = sum(n * _instructions(group) for group, n in groups) / lanes + _STRIDED_ELEMENT * moved
-    if cost + _LANE_SUM * sums / min(_WIDE_TILE, loop.axis.extent) >= 0.8 * _cost_along_rows(
-        loop.body, lanes
-    ):
-        return None
+    parts, groups = list(walk(loop.body)), list(_store_groups(loop.body))
+    packed = _packable(loop, _strided_visits(loop))
 
     # A private buffer stays a register if one run of stores has it to itself.
     users = {
@@ -265,10 +271,29 @@ def _scalars_across_rows(loop: Loop) -> Loop:
     return tiling.over_tiles(body, tuple(wider.values()))
 
 
+def reused_short_rows(loop: Loop, repeats: int = 1) -> Iterator[tuple[Buffer, int]]:
+    """The arrays to transpose so that lanes can run across their rows, with the length of a row.
+
+    Such are the points of a kernel matrix, which an inner loop goes through again and again.
+    """
+    passes = repeats * loop.axis.extent
+    if repeats >= REUSE and not loop.is_innermost:
+        reused = [b for b, n in _strided_visits(loop).items() if passes * n >= REUSE * b.size]
+        if reused and _pays_across_rows(loop, reused):
+            strides = (
+                (a.buffer, loop.stride(a.index)) for a in loop.accesses if a.buffer in reused and a.index
+            )
+            yield from ((buffer, abs(stride)) for buffer, stride in strides if stride)
+            return
+    for inner in loop.body:
+        if isinstance(inner, Loop):
+            yield from reused_short_rows(inner, passes)
+
+
 def tiled(loop: Loop) -> Loop:
     if loop.is_innermost:
         return loop
-    if is_free(loop) and (turned := _across_rows(loop)):
+    if turned := _across_rows(loop):
         return turned
     loop = dataclasses.replace(loop, body=tuple(tiled(s) if isinstance(s, Loop) else s for s in loop.body))
     return _scalars_across_rows(loop) if is_free(loop) else loop
