@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from fad.loops.arrays import SHORT, Array, Lowering, Point, is_tiny
+from fad.loops.arrays import SHORT, TINY, Array, Lowering, Point, is_tiny
 from fad.loops.exprs import Expr, apply, inside, literal
 from fad.ops.movement import Linear, or_zeros, plus, uniform, with_batch
+from fad.ops.table import add, subtract
 from fad.tape import BOOL, Atom, Maybe, Primitive, Shape, Type, full
 from fad.tape.sizes import Extent, Size, capacity, padded, ragged, reduced
 
@@ -128,6 +129,17 @@ class Update(Primitive):
             return base + value if self.adds else value
         if not self.adds and base.op == self:
             return self(base.operands[0], value)
+        if (
+            not self.adds
+            and value.op in (add, subtract)
+            and 2 * value.size >= base.size > TINY
+            and value.is_float
+        ):
+            old, change = (
+                value.operands
+            )  # of `u[1:-1] += change`, whose reverse then leaves the cotangent alone
+            if old.op == Window(self.spans) and old.operands[0] is base:
+                return Update(self.spans, adds=True)(base, change if value.op is add else -change)
         return None
 
     def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
@@ -150,12 +162,23 @@ class Update(Primitive):
         is_most = 2 * value.size >= base.size and all(abs(span.step) == 1 for span in self.spans)
         in_place = lowering.is_writable(base) and base.expr.buffers.isdisjoint(value.expr.buffers)
         if is_tiny(base.shape) or (is_most and not in_place):
-            return Array.of(base.shape, lambda at: self._select(base, value, at))
+            return self.chosen(base, value)
         if not base.expr.buffers.isdisjoint(value.expr.buffers) and lowering.is_writable(base):
             value = lowering.copy(value, "read from the array that it is written into")
         result = lowering.writable(base, "updated in part", value)
         lowering.assign(_view(result, self.spans), value, "add" if self.adds else None)
         return result
+
+    def keeps_to_edges(self, shape: Shape) -> bool:
+        """Whether along each axis the window is all but the ends, or lies in one of them."""
+        return all(
+            span.step == 1 and (2 * len(span) > n or span.stop <= SHORT or span.start >= n - SHORT)
+            for span, n in zip(self.spans, shape, strict=True)
+        )
+
+    def chosen(self, base: Array, value: Array) -> Array:
+        """The result as a choice for each element."""
+        return Array.of(base.shape, lambda at: self._select(base, value, at))
 
     def _select(self, base: Array, value: Array, at: Point) -> Expr:
         covered, source = literal(True, BOOL), []

@@ -20,11 +20,13 @@ from fad.loops.index import Axis, Index, ravel, unravel
 from fad.loops.statements import Call, Loop, Order, Region, Routine, Statement
 from fad.ops.movement import Reshape
 from fad.ops.ragged import Sized
+from fad.ops.window import Update
 from fad.schedule import policy
 from fad.schedule.density import likely_density
+from fad.schedule.grids import grid, on_grids
 from fad.schedule.nests import nest
 from fad.schedule.ordering import reads_first
-from fad.tape import INDEX, Atom, Const, Equation, Tape, Type
+from fad.tape import INDEX, Atom, Const, Equation, Shape, Tape, Type
 from fad.transforms.lengths import Length, Lengths, length_of, used_lengths
 
 
@@ -42,7 +44,11 @@ class Lowerer:
         number: Callable[[Any], int],
         parent: Lowerer | None = None,
         has_bfloat16: bool = False,
+        grids: set[Shape] | None = None,
     ) -> None:
+        """Given a set of `grids`, it lowers stencils as stages for a chain, and adds their shapes to the set."""
+        self._grids = grids
+        self._on_grids: set[Atom] = set()
         self.has_bfloat16 = has_bfloat16
         self._used: dict[Atom, Lengths] = {}
         self._lengths: dict[Atom, Index | None] = {}  # once computed, as indices that no later store changes
@@ -72,7 +78,6 @@ class Lowerer:
         self._uses.update(atom for equation in tape.equations for atom in equation.inputs)
         self._uses.update(tape.outputs)
         placed = [(atom, target) for atom, target in zip(tape.outputs, targets, strict=True) if target]
-        self._plan_hints(tape, placed)
         self._handed_on = {atom for atom in tape.outputs if atom.type.is_dynamic}
         for equation in reversed(tape.equations) if self._handed_on else ():
             if not self._handed_on.isdisjoint(equation.outputs) and equation.op.cheap:
@@ -81,12 +86,14 @@ class Lowerer:
         self._used = used_lengths(tape.equations, tape.outputs)
         sized = (e.op.parts(e.inputs)[1] for e in tape.equations if isinstance(e.op, Sized))
         self._lengths = {length_of(atom).atom: None for lengths in sized for atom in lengths}
+        if self._grids is not None and not self._lengths:
+            self._on_grids = on_grids(tape)
+            self._grids.update(grid(var.shape) for var in self._on_grids)
+        self._plan_hints(tape, placed)
         for var, array in zip(tape.inputs, inputs, strict=True):
             self._bind(var, array)
-        for var, array in zip(
-            tape.inputs, inputs, strict=True
-        ):  # a product whose factor lies outside the tape
-            self._note_length(*length_of(var), array)
+        for var, array in zip(tape.inputs, inputs, strict=True):
+            self._note_length(*length_of(var), array)  # a product whose factor lies outside the tape
         ordered = reads_first(tape.equations[:first_write]) + reads_first(tape.equations[first_write:])
         for position, equation in enumerate(ordered):
             if position == first_write:
@@ -101,7 +108,7 @@ class Lowerer:
         self._hints = dict(reversed(placed))
         for equation in reversed(tape.equations):
             hint = self._hints.get(equation.outputs[0]) if equation.outputs else None
-            if hint is None or hint.region is None:
+            if hint is None or hint.region is None or self._is_chosen(equation):
                 continue
             if isinstance(equation.op, Reshape) and hint.is_contiguous:
                 source = equation.inputs[0]
@@ -111,13 +118,25 @@ class Lowerer:
             elif equation.op.overwrites is not None and equation.op.overwrites < len(equation.inputs):
                 self._hints.setdefault(equation.inputs[equation.op.overwrites], hint)
 
+    def _is_chosen(self, equation: Equation) -> bool:
+        """Whether an update is a choice for each element. In a chain, that is no pass of its own."""
+        op = equation.op
+        return (
+            isinstance(op, Update)
+            and equation.outputs[0] in self._on_grids
+            and op.keeps_to_edges(equation.inputs[0].shape)
+        )
+
     def _lower(self, equation: Equation, outputs: set[Atom], in_memory: set[Atom]) -> None:
         self._source = equation.source
         self._operands = [self._read(atom) for atom in equation.inputs]
         self._equation = equation
         for atom in equation.inputs:
             self._release(atom)
-        lowered = equation.op.lower(self, *self._operands)
+        if isinstance(equation.op, Update) and self._is_chosen(equation) and not self._parent:
+            lowered: Array | Sequence[Array] = equation.op.chosen(*self._operands)
+        else:
+            lowered = equation.op.lower(self, *self._operands)
         results = [lowered] if isinstance(lowered, Array) else lowered
         self._equation, self._operands = None, []
         for var, array in zip(equation.outputs, results, strict=True):
@@ -127,7 +146,8 @@ class Lowerer:
             array = self._values.get(var)
             if array is None or array.region is not None or var.type.is_dynamic:
                 continue
-            reason = policy.reason_to_store(array, self._uses[var] - (var in outputs), var in in_memory)
+            uses = self._uses[var] - (var in outputs)
+            reason = policy.reason_to_store(array, uses, var in in_memory, var in self._on_grids)
             if reason or var in outputs:
                 self._materialise(var, reason)
 
@@ -236,7 +256,7 @@ class Lowerer:
     def block(
         self, tape: Tape, inputs: Sequence[Array], targets: Sequence[Array | None]
     ) -> tuple[tuple[Statement, ...], list[Array]]:
-        inner = Lowerer(self.constants, self.number, self, self.has_bfloat16)
+        inner = Lowerer(self.constants, self.number, self, self.has_bfloat16, self._grids)
         inner._source = self._source
         body = inner.run(
             tape, inputs, targets, [_buffer(target) for target in targets if target and target.size]

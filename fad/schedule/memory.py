@@ -22,13 +22,12 @@ from fad.loops.statements import (
     rewrite,
     with_blocks,
 )
-from fad.schedule.sizes import LINE_BYTES
+from fad.schedule.sizes import LINE_BYTES, PAGE_BYTES
 
 STACK_BYTES = 16 * 1024  # the largest buffer that one iteration of a kernel keeps on the stack
 REGISTER_BYTES = 256  # smaller buffers are left to the compiler, which holds them in registers if it can
 _SECTION_LENGTH = 96  # statements
-_PAGE = 4096
-_STAGGER, _STAGGERED_BYTES = 5 * LINE_BYTES, 8 * _PAGE
+_STAGGER, _STAGGERED_BYTES = 5 * LINE_BYTES, 8 * PAGE_BYTES
 GROWING_SLOT = 16  # a growing buffer's address and capacity
 
 
@@ -158,7 +157,7 @@ def placed(program: Program, private: Collection[Buffer], stagger: int = 0) -> P
         while expiring and expiring[0][0] < spans[buffer][0]:
             used.remove(heapq.heappop(expiring)[1])
         size, start = buffer.nbytes + -buffer.nbytes % LINE_BYTES, floor
-        size += stagger * (size >= _STAGGERED_BYTES and size % _PAGE == 0)
+        size += stagger * (size >= _STAGGERED_BYTES and size % PAGE_BYTES == 0)
         for begin, end in used:
             if begin - start >= size:
                 break

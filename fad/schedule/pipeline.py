@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from fad.loops.arrays import Array
 from fad.loops.exprs import Buffer, Role
-from fad.loops.statements import Program
+from fad.loops.statements import Block, Program
 from fad.ops.check import Check
 from fad.schedule.forwarding import forwarded
 from fad.schedule.fusion import fuse, with_shared_batch_axes
 from fad.schedule.job import Job
 from fad.schedule.lowerer import Lowerer
 from fad.schedule.shrinking import shrink
-from fad.tape import Atom, Equation, Tape
+from fad.tape import Atom, Equation, Shape, Tape
 from fad.transforms.splitting import on_floats
 
 
@@ -43,8 +45,13 @@ def _checks_first(job: Job) -> tuple[Tape, int]:
     return Tape(tape.inputs, (*early[::-1], *late[::-1]), tape.outputs), len(early)
 
 
-def fused_program(job: Job, across_calls: bool = False, has_bfloat16: bool = False) -> Program:
-    """The job as fused loop nests, not yet shaped for any processor."""
+def fused_program(
+    job: Job,
+    across_calls: bool = False,
+    has_bfloat16: bool = False,
+    chained: Callable[[Block, set[Shape]], Block] | None = None,
+) -> Program:
+    """The job as fused loop nests. If given, `chained` first has its way with those over the grids of stencils."""
     tape, first_write = _checks_first(job)
     arguments: list[Buffer] = []
 
@@ -62,9 +69,11 @@ def fused_program(job: Job, across_calls: bool = False, has_bfloat16: bool = Fal
         for j, (atom, alias) in enumerate(zip(tape.outputs, job.aliases, strict=True))
     ]
     numbers = {id(check): n for n, check in enumerate(job.checks)}
-    lowerer = Lowerer(constants, lambda check: numbers[id(check)], None, has_bfloat16)
+    grids: set[Shape] = set()
+    number = lambda check: numbers[id(check)]
+    lowerer = Lowerer(constants, number, None, has_bfloat16, grids if chained else None)
     aliases = [arguments[alias] for alias in job.aliases if alias is not None]
     body = lowerer.run(tape, inputs, targets, arguments[given:], first_write, aliases)
-    return Program(
-        tuple(arguments), shrink(fuse(with_shared_batch_axes(forwarded(body)) if across_calls else body))
-    )
+    body = forwarded(body) if across_calls else body
+    body = chained(body, grids) if chained and grids else body
+    return Program(tuple(arguments), shrink(fuse(with_shared_batch_axes(body) if across_calls else body)))

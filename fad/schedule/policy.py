@@ -13,10 +13,12 @@ _CACHE_BYTES = 256 * 1024  # below this, storing and loading an element costs ab
 # The most instructions that are worth repeating to save storing an element.
 _REPEAT_CACHED = 4
 _REPEAT_UNCACHED = 14
+_REPEAT_CHAINED = 8  # by all further uses together, loads included
+_TRIVIAL = 2  # which any number of uses may repeat
 _REPEAT_EXPANDED = 150  # where the array is far larger than all that it is computed from
 
 
-def reason_to_store(array: Array, uses: int, is_read_from_memory: bool) -> str | None:
+def reason_to_store(array: Array, uses: int, is_read_from_memory: bool, is_on_grid: bool) -> str | None:
     expr = array.expr
     if is_read_from_memory:
         return "an operand of a library routine"
@@ -26,6 +28,10 @@ def reason_to_store(array: Array, uses: int, is_read_from_memory: bool) -> str |
         return "its expression is too long to extend"
     if uses < 2:
         return None
+    if is_on_grid:
+        extra = expr.cost + len(expr.loads) - 1  # beside loading it
+        is_costly = extra > _TRIVIAL and (uses - 1) * extra > _REPEAT_CHAINED
+        return "read by several stencils" if is_costly else None
     if array.type.nbytes <= _CACHE_BYTES:
         limit = _REPEAT_CACHED
     elif 8 * sum(buffer.size for buffer in expr.buffers) <= array.size:

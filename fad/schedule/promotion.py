@@ -171,7 +171,8 @@ def _prevents(statement: Statement) -> bool:
     match statement:
         case Loop():
             may_need_interrupting = statement.test is not None and work([statement]) > _STRETCH_WORK
-            return may_need_interrupting or (is_free(statement) and work([statement]) >= THREADED_WORK)
+            is_large = is_free(statement) and work([statement]) >= THREADED_WORK
+            return may_need_interrupting or is_large or statement.order is Order.THREADS
         case Call():
             return not isinstance(statement.routine, Matmul) or statement.work >= THREADED_WORK
     return isinstance(statement, Reserve)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 LINE_BYTES = 64  # of the caches
+PAGE_BYTES = 4096
 
 
 def ceil_div(size: int, step: int) -> int:

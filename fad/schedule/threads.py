@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from fad.loops.exprs import Buffer, Rewriter, at_most, empty_part, inside, literal, load
 from fad.loops.index import Axis, Index
@@ -73,12 +73,21 @@ def threaded(loop: Loop, outer: Collection[Axis]) -> tuple[Loop, ...]:
     chunk, step = Axis.fresh(ceil_div(extent, length)), Axis.fresh(length)
     first = Index.of(chunk) * length
 
-    relocate = copied_for_chunks(sums, chunk)
-    body = rewrite(loop.body, Rewriter({loop.axis: first + Index.of(step)}, relocate=relocate))
+    body = rewrite(loop.body, Rewriter({loop.axis: first + Index.of(step)}))
     end = loop.limit or Index(extent)
     if extent % length and end.bounds[1] > extent:  # the chunks reach further than the axis
         end = at_most(end, extent)
     limit = end - first if loop.limit or extent % length else None
+    used = loop.limit and (loop.limit + (length - 1)) // length
+    return on_threads(chunk, Loop(step, body, limit=limit, private=loop.private), sums, used)
+
+
+def on_threads(
+    chunk: Axis, part: Loop, sums: Mapping[Buffer, str], used: Index | None = None
+) -> tuple[Loop, ...]:
+    """Runs `part` for each chunk that is `used`. Each accumulates into its own copies of the `sums`."""
+    relocate = copied_for_chunks(sums, chunk)
+    body = rewrite([part], Rewriter({}, relocate=relocate)) if sums else (part,)
     starts, ends = [], []
     for buffer, combine in sums.items():
         element = Axis.fresh(buffer.size)
@@ -87,8 +96,7 @@ def threaded(loop: Loop, outer: Collection[Axis]) -> tuple[Loop, ...]:
             _over(element, Store(copy, place, literal(empty_part(combine, buffer.dtype), buffer.dtype)))
         )
         ends.append(_over(element, Store(buffer, Index.of(element), load(copy, place), combine)))
-    used = loop.limit and (loop.limit + (length - 1)) // length
-    main = Loop(chunk, (*starts, Loop(step, body, limit=limit, private=loop.private)), Order.THREADS, used)
+    main = Loop(chunk, (*starts, *body), Order.THREADS, used)
     return (main, Loop(chunk, tuple(ends), Order.SERIAL, used)) if ends else (main,)
 
 

@@ -47,6 +47,16 @@ LOW_THRESHOLDS = {
     "_LEAST_SAVED": -(10**9),
     "_HOT_ELEMENTS": 10,
     "_LEAST_REPEATS": 1,
+    "_LEAST_POINTS": 8,
+    "_SHORTEST_ROW": 2,
+    "_REPEAT_CHAINED": 1,
+    "_TRIVIAL": 0,
+    "_MOST_STAGES": 12,
+    "_LONGEST_BODY": 20,
+    "_RING_BYTES": 1024,
+    "_STRIP_MARGINS": 0,
+    "_BLOCK_MARGINS": 0,
+    "_UNCACHED_BYTES": 256,
 }
 
 

@@ -102,10 +102,10 @@ def store_vector(b: ir.IRBuilder, value: ir.Value, pointer: ir.Value, mask: ir.V
         call(b, f"llvm.masked.store.{suffix(value.type)}.p0", VOID, value, address, I32(1), mask)
 
 
-def prefetch(b: ir.IRBuilder, pointer: ir.Value, offset: int) -> None:
-    """Asks for the cache line `offset` bytes on, which need not exist."""
+def prefetch(b: ir.IRBuilder, pointer: ir.Value, offset: int, level: int = 1) -> None:
+    """Asks a `level` of the caches for the line `offset` bytes on, which need not exist."""
     line = b.gep(b.bitcast(pointer, BYTES), [i64(offset)])
-    call(b, "llvm.prefetch.p0", VOID, line, *(I32(n) for n in (0, 3, 1)))  # read, keep, data
+    call(b, "llvm.prefetch.p0", VOID, line, *(I32(n) for n in (0, 4 - level, 1)))  # read, locality, data
 
 
 def element_addresses(b: ir.IRBuilder, pointer: ir.Value, positions: ir.Value) -> ir.Value:

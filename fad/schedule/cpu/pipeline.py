@@ -29,6 +29,7 @@ from fad.schedule.cpu.libraries import WORTH_A_STALL, product_beside_library, wa
 from fad.schedule.cpu.locality import with_threads_that_pay
 from fad.schedule.cpu.neighbours import gathered
 from fad.schedule.cpu.sharing import LENGTH, with_shared_kernels
+from fad.schedule.cpu.stencils.chains import chained
 from fad.schedule.cpu.tiles import reused_short_rows, tiled
 from fad.schedule.edges import peeled
 from fad.schedule.job import Job
@@ -39,6 +40,8 @@ from fad.schedule.threads import threaded, threaded_product
 
 def _for_cpu(beside_library: bool, statement: Statement, outer: Outer) -> Iterator[Statement]:
     match statement:
+        case Loop(order=Order.THREADS) if beside_library and work([statement]) < WORTH_A_STALL:
+            yield dataclasses.replace(statement, order=Order.SERIAL)
         case Loop():
             nest = vectors.unrolled(vectors.collapsed(statement))
             for kernel in vectors.with_unit_strides(nest, reused_short_rows(nest)):
@@ -55,7 +58,7 @@ def _for_cpu(beside_library: bool, statement: Statement, outer: Outer) -> Iterat
 
 def cpu_program(job: Job, shares: bool = True, has_bfloat16: bool = False) -> Program:
     """Unless it `shares` equal kernels, each stands written out in its place."""
-    program = fused_program(job, across_calls=True, has_bfloat16=has_bfloat16)
+    program = fused_program(job, across_calls=True, has_bfloat16=has_bfloat16, chained=chained)
     for_cpu = functools.partial(_for_cpu, wakes_library(program.body))
 
     def planned(program: Program, outer: Outer = ()) -> Program:

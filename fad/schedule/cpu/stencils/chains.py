@@ -1,0 +1,140 @@
+"""Finds the runs of loop nests that can be chained."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection
+
+from fad.loops.exprs import Buffer, Role
+from fad.loops.statements import Block, Statement, with_blocks
+from fad.schedule.cpu.stencils.kernels import kernel
+from fad.schedule.cpu.stencils.stages import Irregular, Read, Reads, Stage, tiled_axes
+from fad.schedule.cpu.stencils.sweeps import Chain
+from fad.schedule.nests import buffer_users
+from fad.tape import Shape
+
+_MOST_STAGES = 128
+_MOST_SUMS = 1024  # elements of a buffer that each chunk accumulates into a copy of
+# The points that one result depends on may span this many rows, or this share of an axis.
+_NARROW_CONE, _CONE_SHARE = 16, 4
+
+Cone = tuple[tuple[int, int], ...]  # along each tiled axis, the least and the greatest shift
+
+
+def chained(body: Block, grids: Collection[Shape]) -> Block:
+    """Replaces runs of nests over the `grids`, which have not been fused yet, by kernels."""
+    users = buffer_users(body)
+
+    def visit(block: Block) -> Block:
+        done: list[Statement] = []
+        run = _Run()
+        for statement in block:
+            if statement.is_control:
+                statement = with_blocks(statement, list(map(visit, statement.blocks)))
+            stage = Stage.of(statement)
+            if stage is not None and _suits(stage, grids):
+                if not run.takes(statement, stage):
+                    done += run.finished(users)
+                    run = _Run()
+                    run.takes(statement, stage)
+            elif statement.is_control or statement.may_fail:
+                done += [*run.finished(users), statement]
+                run = _Run()
+            else:
+                run.passes(statement)
+        return (*done, *run.finished(users))
+
+    return visit(body)
+
+
+def _suits(stage: Stage, grids: Collection[Shape]) -> bool:
+    store = stage.store
+    is_small_sum = (
+        store.combine and store.buffer.size <= _MOST_SUMS and store.buffer not in store.value.buffers
+    )
+    return stage.shape in grids and not store.when and bool(is_small_sum or not stage.is_sum)
+
+
+class _Footprint:
+    """The memory of several statements."""
+
+    def __init__(self) -> None:
+        self.touched: set[Buffer] = set()
+        self.written: set[Buffer] = set()
+
+    def add(self, statement: Statement) -> None:
+        self.touched |= statement.touched
+        self.written |= statement.written
+
+    def must_precede(self, statement: Statement) -> bool:
+        return not (self.written.isdisjoint(statement.touched) and self.touched.isdisjoint(statement.written))
+
+
+class _Run:
+    """Stages, and the other statements among them, which go before or after them all."""
+
+    def __init__(self) -> None:
+        self.statements: list[Statement] = []  # all, in their order
+        self.before: list[Statement] = []
+        self.after: list[Statement] = []
+        self.stages: list[Stage] = []
+        self.of_stages, self.of_after = _Footprint(), _Footprint()
+        self.users: collections.Counter[Buffer] = collections.Counter()
+        self.reads = Reads()
+        self.shapes: dict[Buffer, Shape] = {}  # of the buffers that later stages may read
+        self.cones: dict[Buffer, Cone] = {}
+        self.periods: dict[int, int] = {}  # by axis
+
+    def passes(self, statement: Statement) -> None:
+        self.statements.append(statement)
+        if self.of_stages.must_precede(statement) or self.of_after.must_precede(statement):
+            self.after.append(statement)
+            self.of_after.add(statement)
+        else:
+            self.before.append(statement)
+
+    def takes(self, statement: Statement, stage: Stage) -> bool:
+        buffer = stage.store.buffer
+        if (
+            len(self.stages) >= _MOST_STAGES
+            or (self.stages and len(stage.shape) != len(self.stages[0].shape))
+            or self.of_after.must_precede(statement)
+            or buffer in self.of_stages.touched
+            or not (statement.touched & self.of_stages.written) <= self.shapes.keys()
+        ):
+            return False
+        try:
+            stage, wrapped = self.reads.resolved(stage, self.shapes)
+        except Irregular:
+            return False
+        periods = {d: stage.shape[d] for d in wrapped} | self.periods
+        if any(periods[d] != stage.shape[d] for d in wrapped):
+            return False
+        if any(other.shape[d] > n for d, n in periods.items() for other in (*self.stages, stage)):
+            return False
+        cone = self._cone(stage, self.reads.in_stage(stage))
+        widths = zip((high - low for low, high in cone), stage.shape, strict=False)
+        if any(width > max(_NARROW_CONE, extent // _CONE_SHARE) for width, extent in widths):
+            return False
+        if stage.defines_buffer:
+            self.shapes[buffer], self.cones[buffer] = stage.shape, cone
+        self.periods = periods
+        self.stages.append(stage)
+        self.statements.append(statement)
+        self.of_stages.add(statement)
+        self.users.update(statement.touched)
+        return True
+
+    def _cone(self, stage: Stage, reads: list[Read]) -> Cone:
+        shifts = [
+            [read.shifts[d] + end for read in reads for end in self.cones[read.buffer][d]] or [0]
+            for d in tiled_axes(stage.shape)
+        ]
+        return tuple((min(along), max(along)) for along in shifts)
+
+    def finished(self, users: collections.Counter[Buffer]) -> list[Statement]:
+        """Stages that read no neighbours of each other are left to plain fusion."""
+        if all(read.is_in_place for stage in self.stages for read in self.reads.in_stage(stage)):
+            return self.statements
+        own = {b for b in self.shapes if b.role is Role.SCRATCH and self.users[b] == users[b]}
+        return [*self.before, *kernel(Chain(self.stages, self.reads, self.periods, own)), *self.after]

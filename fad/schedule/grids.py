@@ -1,0 +1,51 @@
+"""Finds the values of a tape that lie on the grids of stencils."""
+
+from __future__ import annotations
+
+import collections
+
+from fad.loops.arrays import SHORT
+from fad.ops.window import Spans, Update, Window
+from fad.tape import Atom, Shape, Tape
+
+_LEAST_POINTS = 4096
+_SHORTEST_ROW = 16
+_MARGIN = 8  # elements by which the grids of one stencil differ along an axis
+
+
+def grid(shape: Shape) -> Shape:
+    """As a nest has it."""
+    return tuple(extent for extent in shape if extent != 1)
+
+
+def _may_be_grid(x: Atom) -> bool:
+    if x.size < _LEAST_POINTS or x.type.is_dynamic:
+        return False
+    *others, row = grid(x.shape)
+    return bool(others) and row >= _SHORTEST_ROW
+
+
+def _is_near(shape: Shape, other: Shape) -> bool:
+    pairs = zip(shape, other, strict=True)
+    return len(shape) == len(other) and all(abs(a - b) <= min(_MARGIN, max(a, b) // 2) for a, b in pairs)
+
+
+def on_grids(tape: Tape) -> set[Atom]:
+    """Those with about the shape of arrays that are read or updated through several windows, one nearly whole."""
+    windows: dict[Shape, set[Spans]] = collections.defaultdict(set)
+    for equation in tape.equations:
+        if isinstance(equation.op, Window | Update) and _may_be_grid(x := equation.inputs[0]):
+            windows[x.shape].add(equation.op.spans)
+
+    def is_nearly_whole(spans: Spans, shape: Shape) -> bool:
+        pairs = zip(spans, shape, strict=True)
+        return all(span.step == 1 and n - len(span) <= min(_MARGIN, n // SHORT) for span, n in pairs)
+
+    centres = [
+        shape
+        for shape, spans in windows.items()
+        if len(spans) > 1 and any(is_nearly_whole(window, shape) for window in spans)
+    ]
+    values = [var for equation in tape.equations for var in equation.outputs] if centres else []
+    shapes = {s for s in {var.shape for var in values} if any(_is_near(s, centre) for centre in centres)}
+    return {var for var in values if var.shape in shapes and len(grid(var.shape)) > 1}

@@ -1,0 +1,58 @@
+"""Chains of whole-array stencils run as one kernel, which keeps only a few rows of what lies between them."""
+
+import numpy as np
+import pytest
+
+import fad
+from bench.workloads.stencils import STENCILS
+from tests.fuzz.stencils import check_stencils
+from tests.fuzz.thresholds import low_thresholds
+from tests.support.guard_bytes import guarded
+
+exhaustive = lambda *cases: [pytest.param(case, marks=pytest.mark.exhaustive) for case in cases]
+
+
+def gradient(name, **options):
+    return fad.value_and_grad(lambda x, data: STENCILS[name].loss(np, x, data), **options)
+
+
+@pytest.mark.parametrize(
+    "name", ["diffusion", "gray_scott", *exhaustive(*sorted({*STENCILS} - {"diffusion", "gray_scott"}))]
+)
+def test_many_tiles_give_what_numpy_gives(name):
+    x, data = np.random.default_rng(0).normal(size=(2, 26, 23, 19)[: len(STENCILS[name].small) + 1])
+    with guarded(), low_thresholds():
+        value, slopes = gradient(name)(x, data)
+    np.testing.assert_allclose(value, STENCILS[name].loss(np, x, data), rtol=1e-12)
+    np.testing.assert_allclose(slopes, gradient(name, backend="numpy")(x, data)[1], atol=1e-10)
+
+
+@pytest.mark.parametrize("name", ["diffusion", "gray_scott", "variation"])
+def test_both_sweeps_store_no_grid(name):
+    x = np.zeros(STENCILS[name].large, STENCILS[name].dtype)
+    report = fad.explain(gradient(name), x, x.copy())
+    assert sum(kernel.threaded for kernel in report.kernels) == 1 and report.scratch_bytes < x.nbytes
+
+
+def test_a_chain_ends_where_a_step_needs_all_of_the_one_before():
+    def f(u):
+        edges = np.sin(u[1:, 1:] - u[:-1, :-1]) ** 3
+        level = np.sin(edges[1:] * edges[:-1]) ** 3
+        return np.diff(np.sin(level / np.abs(level).max()) ** 3, axis=0)
+
+    u = np.random.default_rng(0).normal(size=(700, 300))
+    np.testing.assert_allclose(fad.jit(f)(u), f(u), atol=1e-14)
+
+
+def test_a_step_past_the_end_of_a_row_is_not_taken_for_a_neighbour():
+    def f(u):
+        v = np.sin(u[1:] * u[:-1]) ** 3
+        return v - np.roll(v, 1) + np.roll(v, 2, axis=1)
+
+    u = np.random.default_rng(0).normal(size=(700, 300))
+    np.testing.assert_allclose(fad.jit(f)(u), f(u), atol=1e-14)
+
+
+@pytest.mark.parametrize("seed", [*range(6), *exhaustive(*range(6, 100))])
+def test_random_chains_agree(seed):
+    check_stencils(seed)
