@@ -19,7 +19,7 @@ from fad.numpy.protocol.half import in_single
 from fad.numpy.protocol.operands import Array, array, check, converted, floats, integers, sizes, whole
 from fad.ops.threefry import WORD, Threefry
 from fad.tape import Shape, emit
-from fad.tape.dtypes import HALVES, SINGLE
+from fad.tape.dtypes import HALVES, SINGLE, named
 from fad.trace.lifting import has_tracer, lift, wrap
 from fad.trace.tracer import Tracer
 
@@ -60,12 +60,12 @@ def checked_key(key: Any) -> Array:
 
 def _checked_dtype(dtype: Any, *allowed: str) -> np.dtype:
     try:
-        name = np.dtype(allowed[0] if dtype is None else dtype).name
+        name = named(allowed[0] if dtype is None else dtype).name
     except TypeError:
         name = f"{dtype!r:.60}"
     if name not in allowed:
         raise DTypeError(f"dtype must be {' or '.join(allowed)}, not {name}.")
-    return np.dtype(name)
+    return named(name)
 
 
 def _words(number: Any, name: str) -> tuple[Array, Array]:

@@ -22,6 +22,7 @@ from fad.capture.bytecode.audit import auditing
 from fad.capture.calls import elements  # noqa: F401
 from fad.capture.calls.caller import Caller
 from fad.capture.calls.stdlib import reports
+from fad.capture.calls.stdlib.substitutes import note_scalar_types
 from fad.capture.pandas import queries
 from fad.capture.pandas.labelled import Labelled
 from fad.capture.rolling.state import Rolling
@@ -50,6 +51,7 @@ class Capture:
     """Watches one trace. It adds the hidden inputs to `inputs`, after the arguments' leaves."""
 
     def __init__(self, inputs: Inputs, arguments: Any, rolling: Rolling) -> None:
+        note_scalar_types()
         self._watcher, self.rolling = Caller(inputs, rolling), rolling
         inputs.trace.show_later = functools.partial(texts.token, rolling)
         self.references = self._watcher.script.references

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from fad.tape.dtypes import BFLOAT16
+from fad.tape.dtypes import is_bfloat16
 from fad.trace.leaves import from_dlpack
 
 
 def tensor_of(torch: Any, x: np.ndarray) -> Any:
-    if x.dtype.type is BFLOAT16.type:
+    if is_bfloat16(x.dtype):
         return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(x)
 

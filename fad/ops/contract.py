@@ -18,7 +18,7 @@ from fad.ops.elementwise import zero_wins
 from fad.ops.movement import move_axis, plus, reshape
 from fad.ops.reduce import Reduce
 from fad.tape import Atom, Maybe, Primitive, Type, full
-from fad.tape.dtypes import BFLOAT16, SINGLE
+from fad.tape.dtypes import SINGLE, is_bfloat16
 
 _WORTH_PAIRING = 32  # each element that is rounded then serves this many terms
 
@@ -219,5 +219,6 @@ def contract(a: Atom, b: Atom, total: Maybe = None) -> Atom:
 
 def matrix_product(a: Atom, b: Atom) -> Atom:
     """One that the user asks for by name, and to which `matmul_precision` therefore applies."""
-    is_coarse = a.dtype in (SINGLE, BFLOAT16) and config.current.get().matmul_precision == "bfloat16"
+    may_round = a.dtype == SINGLE or is_bfloat16(a.dtype)
+    is_coarse = may_round and config.current.get().matmul_precision == "bfloat16"
     return CoarseContract()(a, b) if is_coarse else contract(a, b)

@@ -24,7 +24,7 @@ from fad.optim.state import Origin, State, made_by, origin_of
 from fad.storage.encoding import HELD, SEEN, container_kind, dotted, fields_of, static
 from fad.storage.files import File
 from fad.tape import Type
-from fad.tape.dtypes import BFLOAT16, dtype_kind
+from fad.tape.dtypes import dtype_kind, is_bfloat16, named
 from fad.trace.copies import fresh
 from fad.trace.leaves import as_host
 from fad.tree import Path
@@ -33,7 +33,7 @@ MAX_FIELDS = 10_000  # over all the classes that are made to stand in for the us
 _SAME = "Pass a `like` with the tree, shapes and dtypes of what was saved."
 _SEEN = {word: code for code, word in SEEN.items()}
 _HELD = {word: code for code, word in HELD.items()}
-_DTYPES = {np.dtype(code).name: np.dtype(code) for code in (*"?bhiqBHIQefdFD", BFLOAT16)}
+_DTYPES = {"bfloat16", *(np.dtype(code).name for code in "?bhiqBHIQefdFD")}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -72,7 +72,7 @@ def _type_of(value: Any) -> Type:
 
 def _foreign(array: np.ndarray, like: Any) -> np.ndarray:
     """Another program's bfloat16 becomes float32, unless `like` asks for it as it is."""
-    is_widened = array.dtype == BFLOAT16 and (like is None or _type_of(like).dtype != BFLOAT16)
+    is_widened = is_bfloat16(array.dtype) and (like is None or not is_bfloat16(_type_of(like).dtype))
     return array.astype(np.float32) if is_widened else array
 
 
@@ -307,7 +307,7 @@ class Decoder:
             case {"kind": "path", "value": str(value)}:
                 return pathlib.Path(value)
             case {"kind": "dtype", "value": str(value)} if value in _DTYPES:
-                return _DTYPES[value]
+                return named(value)
             case {"kind": "set" | "frozenset" as kind, "items": list(items)}:
                 return (set if kind == "set" else frozenset)(self._key(item, path) for item in items)
             case {"kind": "enum", "class": str(kind), "name": str(name)}:
@@ -358,7 +358,7 @@ class Decoder:
                 "present": bool(is_present),
                 "tensor": name,
             } if _is_shape(shape) and dtype in _DTYPES:
-                type = Type(tuple(shape), _DTYPES[dtype])
+                type = Type(tuple(shape), named(dtype))
             case _:
                 raise self._invalid(path)
         if like is not None and not isinstance(like, Slot):

@@ -14,7 +14,7 @@ import numpy as np
 
 from fad.errors import ArgumentError, DTypeError, FileFormatError, OutOfMemoryError
 from fad.storage.replacing import replacing
-from fad.tape.dtypes import BFLOAT16
+from fad.tape.dtypes import bfloat16
 
 MAX_HEADER = 100_000_000  # bytes, which is safetensors' own limit
 MAX_HEADER_WRITTEN = 16 * 2**20  # what every reader of version 1 accepts
@@ -105,7 +105,7 @@ class File:
         if self._stream.readinto(array.reshape(-1).view(np.uint8)) != array.nbytes:
             raise self.damaged(f"it is truncated, from the tensor {name!r} on")
         if dtype == "BF16":
-            return array.view(BFLOAT16)
+            return array.view(bfloat16())
         return array.astype(bool) if dtype == "BOOL" else array
 
 

@@ -1,20 +1,45 @@
-"""The dtypes that fad computes in, their kinds and their promotion."""
+"""The dtypes that fad computes in, their kinds and their promotion.
+
+Importing ml_dtypes takes as long as importing all of fad, so bfloat16 is known by its name until one is to be made.
+"""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from fad.errors import UnsupportedDTypeError
 
 BOOL, INDEX, FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
 COMPLEX = np.dtype(np.complex128)
-SINGLE, FLOAT16, BFLOAT16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
-HALVES = frozenset({FLOAT16, BFLOAT16})  # only stored and moved: all arithmetic on them is float32's
+SINGLE, FLOAT16 = np.dtype(np.float32), np.dtype(np.float16)
 NUMBERS = (bool, int, float, complex)  # Python's own, each able to stand for those before it
+
+
+def is_bfloat16(dtype: np.dtype) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def bfloat16() -> np.dtype:
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def named(dtype: Any) -> np.dtype:
+    """`np.dtype`, which knows the name "bfloat16" only once ml_dtypes has been imported."""
+    return bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
+
+
+class _Halves:
+    def __contains__(self, dtype: object) -> bool:
+        return isinstance(dtype, np.dtype) and dtype.itemsize == 2 and dtype_kind(dtype) == "f"
+
+
+HALVES = _Halves()  # only stored and moved: all arithmetic on them is float32's
 
 
 class Row(NamedTuple):
@@ -22,30 +47,44 @@ class Row(NamedTuple):
     total: np.dtype  # what sums and products are taken in
 
 
-TABLE: dict[np.dtype, Row] = {
-    BOOL: Row(bool, INDEX),
-    **{np.dtype(f"int{bits}"): Row(int, INDEX) for bits in (8, 16, 32, 64)},
-    **{np.dtype(f"uint{bits}"): Row(int, np.dtype(np.uint64)) for bits in (8, 16, 32, 64)},
-    FLOAT16: Row(float, FLOAT16),
-    BFLOAT16: Row(float, BFLOAT16),
-    SINGLE: Row(float, SINGLE),
-    FLOAT: Row(float, FLOAT),
-    np.dtype(np.complex64): Row(complex, np.dtype(np.complex64)),
-    COMPLEX: Row(complex, COMPLEX),
-}
+class _Table(dict[np.dtype, Row]):
+    def __missing__(self, dtype: np.dtype) -> Row:
+        if not is_bfloat16(dtype):
+            raise KeyError(dtype)
+        return Row(float, dtype)
+
+
+TABLE = _Table(
+    {
+        BOOL: Row(bool, INDEX),
+        **{np.dtype(f"int{bits}"): Row(int, INDEX) for bits in (8, 16, 32, 64)},
+        **{np.dtype(f"uint{bits}"): Row(int, np.dtype(np.uint64)) for bits in (8, 16, 32, 64)},
+        FLOAT16: Row(float, FLOAT16),
+        SINGLE: Row(float, SINGLE),
+        FLOAT: Row(float, FLOAT),
+        np.dtype(np.complex64): Row(complex, np.dtype(np.complex64)),
+        COMPLEX: Row(complex, COMPLEX),
+    }
+)
 # NumPy has equal dtypes that are not one object, such as long and long long. This gives the table's own.
 _CANONICAL = {spelling: dtype for dtype in TABLE for spelling in (dtype.newbyteorder(), dtype)}
-LIMITS = {dtype: ml_dtypes.finfo(dtype) for dtype, row in TABLE.items() if row.number in (float, complex)}
+
+
+def float_limits(dtype: np.dtype) -> Any:
+    """`np.finfo`, for bfloat16 too."""
+    return sys.modules["ml_dtypes"].finfo(dtype) if is_bfloat16(dtype) else np.finfo(dtype)
 
 
 def is_supported(dtype: np.dtype) -> bool:
-    return dtype in _CANONICAL
+    return dtype in _CANONICAL or is_bfloat16(dtype)
 
 
 def checked_dtype(dtype: Any, what: str = "an array") -> np.dtype:
     """The table's form of a dtype, in the machine's byte order."""
-    dtype = np.dtype(dtype)
+    dtype = named(dtype)
     if dtype not in _CANONICAL:
+        if is_bfloat16(dtype):
+            return bfloat16()
         raise UnsupportedDTypeError(
             f"{what} has dtype {dtype.name}, which fad does not support.",
             "fad computes in float64, float32, float16, bfloat16, complex128, complex64, the integer types and bool.",
@@ -55,7 +94,7 @@ def checked_dtype(dtype: Any, what: str = "an array") -> np.dtype:
 
 def dtype_kind(dtype: np.dtype) -> str:
     """`dtype.kind`, but "f" for bfloat16 too, which NumPy files under raw bytes."""
-    return "f" if dtype.type is ml_dtypes.bfloat16 else dtype.kind
+    return "f" if (kind := dtype.kind) == "V" and is_bfloat16(dtype) else kind
 
 
 def working(dtype: np.dtype) -> np.dtype:

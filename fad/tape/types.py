@@ -13,7 +13,7 @@ import numpy as np
 
 from fad.errors import Source
 from fad.tape.caching import cached_property
-from fad.tape.dtypes import BFLOAT16, dtype_kind
+from fad.tape.dtypes import dtype_kind, is_bfloat16
 
 if TYPE_CHECKING:
     from fad.tape.primitive import Primitive
@@ -201,7 +201,7 @@ def constant(value: Any) -> Const:
     """A constant with a copy of `value`."""
     dtype = np.asarray(value).dtype
     data = np.array(
-        value, dtype if dtype == BFLOAT16 else np.dtype(f"{dtype.kind}{dtype.itemsize}"), order="C"
+        value, dtype if is_bfloat16(dtype) else np.dtype(f"{dtype.kind}{dtype.itemsize}"), order="C"
     )
     if data.size == 0:
         return full(Type(data.shape, data.dtype), 0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fad import tree
 from fad.buffer.gradbuffer import GradBuffer
-from fad.tape.dtypes import BFLOAT16
+from fad.tape.dtypes import is_bfloat16
 from fad.trace.leaves import as_host
 
 
@@ -33,7 +33,7 @@ def arrays(
     def of(dtype: Any) -> Any:
         dtype = np.dtype(dtype)
         bounds: Any = {}
-        if dtype == BFLOAT16:  # which hypothesis does not know
+        if is_bfloat16(dtype):  # which hypothesis does not know
             return arrays(shape, np.float32, min_value=min_value, max_value=max_value).map(
                 lambda x: x.astype(dtype)
             )

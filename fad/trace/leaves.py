@@ -11,7 +11,7 @@ import numpy as np
 
 from fad.errors import DTypeError, RangeError, user_source, warn_gradient
 from fad.tape import INDEX, Type
-from fad.tape.dtypes import BFLOAT16, checked_dtype
+from fad.tape.dtypes import bfloat16, checked_dtype
 from fad.trace.tracer import Kind, Tracer
 
 _ARITHMETIC = (
@@ -52,7 +52,7 @@ def from_dlpack(array: Any) -> np.ndarray:
     """NumPy's own refuses bfloat16, so that is read through its bits, or as JAX hands it out."""
     match str(getattr(array, "dtype", "")):
         case "torch.bfloat16":
-            return np.from_dlpack(array.view(sys.modules["torch"].int16)).view(BFLOAT16)
+            return np.from_dlpack(array.view(sys.modules["torch"].int16)).view(bfloat16())
         case "bfloat16":
             return np.asarray(array)
     return np.from_dlpack(array)

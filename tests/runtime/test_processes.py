@@ -482,3 +482,15 @@ def test_a_function_that_keeps_compiling_warns_once_and_stays_small(monkeypatch)
     (warning,) = caught
     assert "different shapes" in str(warning.message) and os.path.samefile(warning.filename, __file__)
     assert len(total._variants) == len(total._paths) == 4
+
+
+def test_ml_dtypes_is_imported_only_for_a_bfloat16(tmp_path):
+    script = """
+        gradient = fad.grad(lambda x: np.nan_to_num(x * x).sum(), backend="numpy")
+        print(gradient(np.ones(2, np.float16)).tolist(), "ml_dtypes" in sys.modules)
+        draw = fad.jit(lambda key: fad.random.uniform(key, 2, "bfloat16").sum(), backend="numpy")
+        print(draw(fad.random.key(0)).dtype, draw(fad.random.key(1)).dtype, draw.cache_info().traces)
+        from ml_dtypes import bfloat16
+        print(fad.jit(lambda x: bfloat16(x) + bfloat16(1), backend="numpy")(256.0))
+    """
+    assert run(tmp_path, script).splitlines() == ["[2.0, 2.0] False", "bfloat16 bfloat16 1", "256"]

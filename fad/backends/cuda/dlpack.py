@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fad.backends.cpython import capsule_address, capsule_name
-from fad.tape.dtypes import BFLOAT16
+from fad.tape.dtypes import bfloat16
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
@@ -67,7 +67,7 @@ def described(capsule: Any) -> Described:
         tensor.data + tensor.byte_offset,
         tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else (),
         tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
-        BFLOAT16 if (tensor.code, tensor.bits, tensor.lanes) == (_BFLOAT, 16, 1) else dtype,
+        bfloat16() if (tensor.code, tensor.bits, tensor.lanes) == (_BFLOAT, 16, 1) else dtype,
         is_writable,
     )
 

@@ -8,7 +8,7 @@ from llvmlite import ir
 from fad.backends import llvm
 from fad.backends.llvm import F32, F64, I32, lanes, widened
 from fad.backends.llvm.number import Number, where
-from fad.tape.dtypes import BFLOAT16
+from fad.tape.dtypes import is_bfloat16
 
 I16 = ir.IntType(16)
 _MAGNITUDE, _INFINITY = (1 << 31) - 1, 0xFF << 23
@@ -26,10 +26,10 @@ def _without(bits: Number, count: int) -> Number:
 
 
 def to_single(b: ir.IRBuilder, x: ir.Value, dtype: np.dtype) -> ir.Value:
-    if dtype != BFLOAT16 and isinstance(b.module, Module):
+    if not is_bfloat16(dtype) and isinstance(b.module, Module):
         return b.fpext(b.bitcast(x, widened(ir.HalfType(), lanes(x))), widened(F32, lanes(x)))
     bits = Number(b, b.zext(x, widened(I32, lanes(x))))
-    if dtype == BFLOAT16:
+    if is_bfloat16(dtype):
         return (bits << 16).as_float().value
     moved = (bits & 0x7FFF) << 13
     normal = moved + _REBIAS
@@ -56,7 +56,7 @@ def rounded(b: ir.IRBuilder, value: ir.Value, dtype: np.dtype) -> ir.Value:
     """From a float32 or a float64."""
     x, kind = Number(b, value), widened(I16, lanes(value))
     x = _rounded_to_odd(x) if llvm.element(value.type) == F64 else x
-    if dtype == BFLOAT16:
+    if is_bfloat16(dtype):
         return b.trunc(bfloat16_bits(x).value, kind)
     if isinstance(b.module, Module):
         return b.bitcast(b.fptrunc(x.value, widened(ir.HalfType(), lanes(value))), kind)

@@ -38,11 +38,23 @@ from fad.tape.dtypes import dtype_kind
 from fad.trace.lifting import has_tracer, lift
 from fad.trace.tracer import Kind, Tracer
 
-# The special methods of these run no code of the user's.
-SIMPLE = frozenset(
-    {Tracer, np.ndarray, bool, int, float, complex, str, bytes, list, tuple, dict, set, range, type(None)}
-    | set(np.sctypeDict.values())
-)
+# The special methods of these run no code of the user's. `note_scalar_types` adds NumPy's.
+SIMPLE: set[type] = {
+    Tracer,
+    np.ndarray,
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    list,
+    tuple,
+    dict,
+    set,
+    range,
+    type(None),
+}
 
 OPERATIONS = {
     prefix + stem: getattr(operator, f"__{prefix}{stem}__") for stem in STEMS.values() for prefix in ("", "i")

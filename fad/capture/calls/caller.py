@@ -19,7 +19,7 @@ from fad.capture.calls import libraries
 from fad.capture.calls.numba import jitted
 from fad.capture.calls.stdlib import reflection, reports, standard
 from fad.capture.calls.stdlib.maths import MATHS, call_maths
-from fad.capture.calls.stdlib.substitutes import SUBSTITUTES
+from fad.capture.calls.stdlib.substitutes import SUBSTITUTES, note_scalar_types
 from fad.capture.pandas import frames, queries
 from fad.capture.pandas.labelled import Labelled, is_pandas
 from fad.capture.rolling.effects import reporting
@@ -86,6 +86,8 @@ class Caller(Watcher):
             return self._method(function)
         if standard.is_among(function, _UNTOUCHED) or not callable(function):
             return function
+        if kind is type and issubclass(function, np.generic):
+            note_scalar_types()
         if standard.is_among(function, SUBSTITUTES):
             return functools.partial(SUBSTITUTES[function], self)
         if standard.is_among(function, MATHS):

@@ -15,7 +15,7 @@ from fad.ops import special, table
 from fad.ops.complex.parts import partwise
 from fad.ops.formula import polynomial
 from fad.tape import BOOL, Atom
-from fad.tape.dtypes import LIMITS
+from fad.tape.dtypes import float_limits
 from fad.trace.lifting import Array, atom, convert, is_weak, lift, wrap
 from fad.trace.tracer import REWRITE, Kind, Tracer
 
@@ -86,7 +86,7 @@ def nan_to_num(
     if value.is_complex:
         result = partwise(lambda part: atom(nan_to_num(wrap(part), True, nan, posinf, neginf)), value)
     if value.is_float:
-        largest = LIMITS[value.dtype].max
+        largest = float_limits(value.dtype).max
         for is_special, replacement in (
             (table.isnan(value), nan),
             (table.equal(value, np.inf), largest if posinf is None else posinf),

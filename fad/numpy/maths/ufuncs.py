@@ -19,7 +19,7 @@ from fad.ops.complex.parts import conj, imag, real
 from fad.ops.elementwise import ROWS
 from fad.ops.movement import StopGradient
 from fad.tape import BOOL, FLOAT, INDEX, Atom, constant, full
-from fad.tape.dtypes import BFLOAT16, HALVES, LIMITS, checked_dtype, working
+from fad.tape.dtypes import HALVES, checked_dtype, float_limits, is_bfloat16, working
 from fad.trace.lifting import convert, is_weak, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import FUNCTIONS, REWRITE, qualified_name
@@ -49,14 +49,14 @@ def _resolved(ufunc: np.ufunc, dtype: np.dtype | None, casting: Any, *kinds: Any
 
 def _next_half(x: Atom, towards: Atom) -> Atom:
     """A step of just over half a unit in the last place rounds to the neighbour."""
-    limits, a, b = LIMITS[x.dtype], ops.cast(x, FLOAT), ops.cast(towards, FLOAT)
+    limits, a, b = float_limits(x.dtype), ops.cast(x, FLOAT), ops.cast(towards, FLOAT)
     unit, largest = float(limits.eps) / 2, float(limits.max)
     step = table.maximum(table.absolute(a) * (unit * (1 + 2 * unit)), float(limits.smallest_subnormal))
     moved = ops.where(
         table.isfinite(a), a + StopGradient()(table.copysign(step, b - a)), table.copysign(largest, a)
     )
     moved = ops.where(table.equal(moved, 0), table.copysign(0, a), moved)
-    keeps = table.isnan(a) if x.dtype == BFLOAT16 else ~table.isnan(b)  # they differ on which zero to give
+    keeps = table.isnan(a) if is_bfloat16(x.dtype) else ~table.isnan(b)  # they differ on which zero to give
     return ops.cast(ops.where((a < b) | (a > b), moved, ops.where(keeps, a, b)), x.dtype)
 
 
@@ -66,7 +66,7 @@ def _on_halves(ufunc: np.ufunc, rule: Callable[..., Any], atoms: list[Atom]) -> 
     if ufunc is np.nextafter:
         return _next_half(*atoms)
     if ufunc is np.spacing:  # NumPy's own for float16 looks upwards whatever the sign
-        away = table.copysign(math.inf, x) if x.dtype == BFLOAT16 else full(x.type, math.inf)
+        away = table.copysign(math.inf, x) if is_bfloat16(x.dtype) else full(x.type, math.inf)
         return StopGradient()(ops.where(table.isfinite(x), _next_half(x, away) - x, math.nan))
     values = rule(*(ops.cast(operand, working(operand.dtype)) for operand in atoms))
     rounded = lambda value: ops.cast(value, x.dtype) if value.is_float else value

@@ -21,7 +21,7 @@ from fad.capture.state.values import inside, mapped
 from fad.capture.state.watcher import Watcher
 from fad.errors import UnsupportedError
 from fad.tape import current
-from fad.tape.dtypes import LIMITS, checked_dtype, dtype_kind
+from fad.tape.dtypes import checked_dtype, dtype_kind, float_limits
 from fad.trace.trace import suspended
 from fad.trace.tracer import Tracer
 
@@ -207,7 +207,9 @@ def confirm(watcher: Watcher, compiled: Any, given: Any, outcome: Any, twin: Fro
     for a, b in zip(inside(traced), inside(actual), strict=False):
         a, b = np.asarray(a), np.asarray(b)
         if dtype_kind(a.dtype) in "biufc" and dtype_kind(b.dtype) in "biufc":
-            slack = float(LIMITS[checked_dtype(b.dtype)].eps) ** 0.5 if dtype_kind(b.dtype) in "fc" else 0
+            slack = (
+                float(float_limits(checked_dtype(b.dtype)).eps) ** 0.5 if dtype_kind(b.dtype) in "fc" else 0
+            )
             scale = np.max(np.abs(b[np.isfinite(b)] + 0.0), initial=0)
             if a.shape != b.shape or not np.allclose(a, b, 0, slack * scale, equal_nan=True):
                 _refuse(compiled, twin.doubtful, "seems to have changed")

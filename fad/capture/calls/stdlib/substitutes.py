@@ -248,9 +248,15 @@ def _scalar_type(kind: type) -> Callable[..., Any]:
     return substitute
 
 
-for _kind in set(np.sctypeDict.values()):
-    if is_supported(np.dtype(_kind)):
-        SUBSTITUTES[_kind] = _scalar_type(_kind)
+def note_scalar_types() -> None:
+    """Importing ml_dtypes adds to NumPy's, and that may happen at any time."""
+    for kind in set(np.sctypeDict.values()) - SIMPLE:
+        if is_supported(np.dtype(kind)):
+            SUBSTITUTES[kind] = _scalar_type(kind)
+        SIMPLE.add(kind)
+
+
+note_scalar_types()
 
 for _stem in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
     for _name in (_stem, f"i{_stem}"):

@@ -19,7 +19,7 @@ from fad.capture.state.watcher import Watcher
 from fad.errors import DivisionError, RangeError, UnsupportedError, uncatchable
 from fad.ops import table
 from fad.tape import BOOL, INDEX
-from fad.tape.dtypes import BFLOAT16, dtype_kind
+from fad.tape.dtypes import dtype_kind, is_bfloat16
 from fad.tape.sizes import varies
 from fad.trace.lifting import convert, is_weak, lift, wrap
 from fad.trace.trace import require
@@ -103,7 +103,11 @@ def in_order(watcher: Watcher, items: Any, is_reversed: Any) -> Any:
 def _is_number(x: Any) -> bool:
     if type(x) is Tracer:
         return x.kind is not Kind.ARRAY
-    return type(x) in (int, float, bool) or isinstance(x, np.number | BFLOAT16.type)
+    return (
+        type(x) in (int, float, bool)
+        or isinstance(x, np.number)
+        or (isinstance(x, np.generic) and is_bfloat16(x.dtype))
+    )
 
 
 def extreme(watcher: Watcher, beats: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
