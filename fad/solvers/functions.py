@@ -17,11 +17,12 @@ from fad.ops.movement import or_zeros
 from fad.ops.window import Window
 from fad.runtime.compiled import Compiled
 from fad.solvers.base import for_each, row, scan, stack
-from fad.tape import Atom, Const, Equation, Maybe, Tape, Type, emit, inline, subtape
+from fad.tape import Atom, Const, Equation, Maybe, Tape, Type, Var, building, current, emit, inline, subtape
 from fad.tape.builder import Names, close, keeping_source, replay, state
 from fad.tape.caching import cached_property
 from fad.trace.lifting import atom, wrap
 from fad.trace.trace import suspended, this_trace
+from fad.trace.views import Cell, Region
 from fad.transforms import vjp
 from fad.transforms.control.callback import Callback
 from fad.transforms.repeated import limit
@@ -128,14 +129,31 @@ def _picks_a_part(equation: Equation) -> bool:
     return is_pick and 4 * equation.outputs[0].size <= equation.inputs[0].size
 
 
+def _with_writes(
+    written: list[Cell], body: Callable[..., Sequence[Atom]], types: Sequence[Type]
+) -> tuple[Tape, list[Var]]:
+    """`subtape`, for a body that may write into arrays from outside it. Those are put back, and listed."""
+    region = Region(current())
+    try:
+        with building(region):
+            return region.finish(body(*map(region.new_input, types)))
+    finally:
+        region.is_open, written[:] = False, region.journal
+        region.swap()
+
+
 def record(
-    body: Callable[..., Atom], starts: Sequence[Atom], used: Any, label: str
+    body: Callable[..., Atom],
+    starts: Sequence[Atom],
+    used: Any,
+    label: str,
+    written: list[Cell] | None = None,
 ) -> tuple[Function, list[Atom]]:
     """Traces `body`, which calls the user's functions and objects in `used`. Also gives its parameters.
 
-    `starts` are typical arguments.
+    `starts` are typical arguments. If there is a list `written`, it gets the outer arrays that the body writes into.
     """
-    reach = Reach(used)
+    reach, as_tape = Reach(used), subtape if written is None else functools.partial(_with_writes, written)
 
     def whole(*arguments: Atom) -> list[Atom]:
         this_trace().starts.update(zip(arguments, starts, strict=True))
@@ -150,13 +168,13 @@ def record(
 
     with keeping_source() as builder:
         builder.source = None  # its equations belong to its own lines
-        tape, free = subtape(whole, [x.type for x in starts])
+        tape, free = as_tape(whole, [x.type for x in starts])
         sizes = this_trace().sizes
         if lengths := [x for x in free if x in sizes.symbols and x.depth <= 0]:
             # A rule reads whole parameters and their cotangents, so those must have no slack.
             for length in lengths:
                 int(sizes.of(length))
-            tape, free = subtape(whole, [x.type for x in starts])
+            tape, free = as_tape(whole, [x.type for x in starts])
     return _with_real_parameters(*Function(tape, len(free)).hoisted(free, _picks_a_part))
 
 

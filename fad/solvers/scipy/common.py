@@ -19,6 +19,7 @@ from fad.tape import FLOAT, INDEX, Atom, Shape
 from fad.tape.sizes import exact
 from fad.trace.lifting import lift, wrap
 from fad.trace.tracer import FUNCTIONS
+from fad.trace.views import Cell
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -118,15 +119,16 @@ def traced(
     arguments: Callable[..., Sequence[Any]],
     result: Callable[[Any], Atom],
     extra: Sequence[Any] = (),
+    written: list[Cell] | None = None,
 ) -> tuple[Function, list[Atom]]:
-    """`result(function(*arguments(*atoms), *extra))`, for atoms like `starts`, and its parameters."""
+    """`result(function(*arguments(*atoms), *extra))`, for atoms like `starts`, and its parameters. See `record`."""
     if not callable(function):
         raise DTypeError(f"{label} needs a function, not {tree.describe(function)}.")
     own = watcher()
     effects = own.effects
     try:
         body = lambda *atoms: result(own.callee(function)(*arguments(*atoms), *extra))
-        return record(body, starts, (function, tuple(extra)), label)
+        return record(body, starts, (function, tuple(extra)), label, written)
     finally:
         own.effects = effects  # each was refused, so another way of calling would repeat none
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import integrate
@@ -40,9 +40,11 @@ from fad.solvers.scipy.common import (
     unpacked,
 )
 from fad.solvers.scipy.trajectory import Trajectory
+from fad.solvers.scipy.work import Work
 from fad.tape import INDEX, Atom, constant
 from fad.trace.lifting import wrap
 from fad.trace.tracer import Kind, Tracer
+from fad.trace.views import Cell
 
 _COMMON = ("first_step", "max_step", "rtol", "atol")
 _IMPLICIT = (*_COMMON, "jac", "jac_sparsity")
@@ -73,6 +75,13 @@ def _equation(label: str, method: Method, base: Function, params: Sequence[Atom]
     return Equation(label, method if matrices else explicit.RK45, base, base, matrices or Dense(n))
 
 
+class _RightSide(NamedTuple):
+    function: Function
+    params: list[Atom]
+    written: Callable[[Atom, Atom], Atom] | None  # the state that it leaves, if it writes into that
+    work: Work | None
+
+
 def _right_side(
     label: str,
     function: Any,
@@ -81,19 +90,20 @@ def _right_side(
     state: Callable[[Atom], Atom],
     slope: Callable[[Any], Atom],
     args: Sequence[Any],
-) -> tuple[Function, list[Atom], Callable[[Atom, Atom], Atom] | None]:
-    """The function and its parameters. If it writes into its state, also the state that it leaves."""
+) -> _RightSide:
     given: list[Tracer] = []
+    cells: list[Cell] = []
 
     def wrapped(t: Atom, y: Atom) -> Sequence[Any]:
         given.append(wrap(state(y)))
         return arguments(t, given[-1])
 
-    base, params = traced(label, function, starts, wrapped, slope, args)
+    base, params = traced(label, function, starts, wrapped, slope, args, cells)
+    work = Work.of(label, cells, function, starts, wrapped, slope, args) if cells else None
     if not given[-1].cell.version:
-        return base, params, None
-    written, own = traced(label, function, starts, wrapped, lambda _: packed(given[-1].atom), args)
-    return base, params, functools.partial(written, own)
+        return _RightSide(base, params, None, work)
+    written, own = traced(label, function, starts, wrapped, lambda _: packed(given[-1].atom), args, [])
+    return _RightSide(base, params, functools.partial(written, own), work)
 
 
 def _watchful(problem: Problem, base: Function, intervals: int) -> Problem:
@@ -181,7 +191,9 @@ def odeint(
 
     order = 1 if tfirst else -1
     arguments = lambda t, y: [wrap(t, Kind.NUMBER), y][::order]
-    base, params, written = _right_side("odeint", func, [t0, start], arguments, lambda y: y, slope, args)
+    base, params, written, work = _right_side(
+        "odeint", func, [t0, start], arguments, lambda y: y, slope, args
+    )
     first, longest, steps = real(h0, "h0"), real(hmax, "hmax"), ops.cast(atom(mxstep), INDEX)
     controls = Controls(
         maximum(_tolerance(_ODEINT_TOLERANCE if rtol is None else rtol, "rtol", n), 100 * EPS),
@@ -196,6 +208,8 @@ def odeint(
     )
     problem = Problem(params, written(t0, start) if written else start, t0, times, row(times, -1), controls)
     found = flow(_equation("odeint", stiff.SWITCHING, base, params), _watchful(problem, base, times.size - 1))
+    if work:
+        work.finish(found, t0, problem.y0)
     for status, cause in (
         (TOO_MANY_STEPS, "Excess work done on this call (perhaps wrong Dfun type)."),
         (STEP_TOO_SMALL, "Repeated error test failures (internal error)."),
@@ -351,17 +365,22 @@ def solve_ivp(
         return packed(ops.broadcast(ops.reshape(found, (found.size,)), (n,)))
 
     state = lambda y: unpacked(y, (n, 1) if vectorized else (n,), is_complex)
-    base, params, written = _right_side(
+    base, params, written, work = _right_side(
         "solve_ivp", fun, [t0, start], lambda t, y: [wrap(t), y], state, slope, args
     )
     events = [events] if callable(events) else events
     arguments = lambda t, y: [wrap(t), wrap(unpacked(y, (n,), is_complex))]
-    watched = _events(events, [t0, start], arguments, args) if events else None
+    last_reads = lambda: [cell.read_at for cell in work.cells] if work else []
+    before, watched = last_reads(), _events(events, [t0, start], arguments, args) if events else None
+    if last_reads() != before:
+        refuse("solve_ivp", "an event that reads an array which the right-hand side writes into")
     equation = _equation("solve_ivp", stepper, base, params)
     problem = problem._replace(params=params, y0=written(t0, start) if written else start)
     if not isinstance(stepper, explicit.Explicit):
         problem = _watchful(problem, base, _INTERVALS if times is None else times.size - 1)
     trajectory = Trajectory(equation, problem, times, watched, is_complex)
+    if work:
+        work.finish(trajectory.whole, t0, problem.y0)
     if written and name != "LSODA":
         expect_idle(equation, trajectory.until_end, written)
     return trajectory.result(bool(dense_output), events is not None)

@@ -82,8 +82,8 @@ class Trajectory:
             if t_eval is None
             else ravel(t_eval, problem.times)
         )
-        self._whole = flow(equation, problem._replace(times=times))
-        self._status = (stopped or self._whole).status
+        self.whole = flow(equation, problem._replace(times=times))
+        self._status = (stopped or self.whole).status
         self._has_failed = self._settle_failure()
 
     def _settle_failure(self) -> bool | None:
@@ -106,7 +106,7 @@ class Trajectory:
         status = self._status
         if self._has_failed or (self._has_failed is False and not self._may_stop):
             status = constant(-1 if self._has_failed else FINISHED)
-        counts = self._whole.counts
+        counts = self.whole.counts
         each = range(len(self._events.limits) if self._events else 0)
         if self._t_eval is not None and self._has_failed is False and not self._may_stop:
             t, y = wrap(self._t_eval), wrap(self._states(self._t_eval), ordered=False)
@@ -156,7 +156,7 @@ class Trajectory:
 
     @property
     def until_end(self) -> Problem:
-        end = self._crossings.end if self._crossings and self._may_stop else self._whole.reached
+        end = self._crossings.end if self._crossings and self._may_stop else self.whole.reached
         return (
             self._problem._replace(times=stack([end]))
             if self._may_stop or self._has_failed
@@ -207,7 +207,7 @@ class Trajectory:
         size = self._problem.y0.size
         if times is self._t_eval and not self._may_stop:
             ys = (
-                rows(self._whole.ys, 0, times.size)
+                rows(self.whole.ys, 0, times.size)
                 if not self._has_failed
                 else flow(self._equation, self._problem._replace(times=times)).ys
             )

@@ -1,0 +1,97 @@
+"""Right-hand sides that fill arrays from outside themselves."""
+
+import numpy as np
+import pytest
+from scipy.integrate import odeint, solve_ivp
+
+import fad
+from tests.solvers.checks import check_first, some
+
+TIGHT = {"rtol": 1e-9, "atol": 1e-11}
+pytestmark = pytest.mark.filterwarnings("error::fad.PerformanceWarning")
+
+
+def swing(y, t, p, slope):
+    slope[0] = y[1]
+    slope[1] = -p[0] * y[0]
+    return slope
+
+
+def as_argument(p):
+    return odeint(swing, [p[1], 0], [0, 1], (p, np.empty(2)), **TIGHT)[-1, 0]
+
+
+def in_a_loop(p):
+    slope, y = np.zeros(2), np.array([p[1], 0])
+    for k in range(40):
+        y = solve_ivp(lambda t, y: swing(y, t, p, slope).copy(), (k / 40, (k + 1) / 40), y, **TIGHT).y[:, -1]
+    return y[0]
+
+
+def filled_by_a_loop(p):
+    flux = np.zeros(41)
+    flux[0] = p[1]  # which no call overwrites
+
+    def rhs(t, y):
+        for i in range(1, 41):
+            flux[i] = p[0] * y[i - 1]
+        return flux[:-1] - flux[1:]
+
+    return solve_ivp(rhs, (0, 1), np.zeros(40), **TIGHT).y[0, -1]
+
+
+swung = lambda p: p[1] * np.cos(np.sqrt(p[0]))
+CASES = {
+    "as an argument": (as_argument, swung),
+    "in a loop": (in_a_loop, swung),
+    "filled by a loop": (filled_by_a_loop, lambda p: p[1] / p[0] * (1 - np.exp(-p[0]))),
+}
+
+
+@pytest.mark.parametrize("name", some(CASES, ["filled by a loop"]))
+def test_a_work_array(name):
+    check_first(*CASES[name], [2.0, 0.7])
+
+
+class Model:
+    def __init__(self):
+        self.slope = np.zeros(3)
+
+    def rhs(self, t, y, p):
+        np.multiply(-p[0], y, out=self.slope[:2])
+        return self.slope[:2].copy()
+
+
+def test_a_captured_work_array_serves_every_call_and_is_left_blank():
+    model = Model()
+    g = fad.grad(lambda p: solve_ivp(model.rhs, (0, 1), [1, p[1]], args=(p,)).y[1, -1], backend="numpy")
+    for p in np.array([[0.5, 2], [0.3, 1]]):
+        np.testing.assert_allclose(g(p), np.exp(-p[0]) * np.array([-p[1], 1]), 1e-3)
+        np.testing.assert_equal(model.slope, [np.nan, np.nan, 0])
+
+
+def test_a_slope_that_depends_on_an_earlier_call_is_refused():
+    def f(p):
+        last = np.zeros(1)
+
+        def rhs(t, y):
+            slope = -p * y + last
+            last[:] = y
+            return slope
+
+        return solve_ivp(rhs, (0, 1), [1.0]).y[0, -1]
+
+    with pytest.raises(fad.UnsupportedError, match="earlier calls"):
+        fad.grad(f, backend="numpy")(1.0)
+
+
+def test_an_event_that_reads_a_work_array_is_not_compiled():
+    def f(p):
+        slope = np.zeros(2)
+        found = solve_ivp(
+            lambda t, y: swing(y, t, p, slope), (0, 1), [1.0, 0], events=lambda t, y: slope[0] + 9
+        )
+        return found.y[0, -1]
+
+    with pytest.raises((fad.GradientWarning, fad.UnsupportedError), match="an event that reads"):
+        fad.grad(f, backend="numpy")(np.ones(2))
