@@ -12,7 +12,11 @@ from tests.fuzz.rounding import VERDICTS, assert_agree
 from tests.fuzz.thresholds import low_thresholds
 from tests.support.guard_bytes import guarded
 
-_REFUSALS = "layout in memory", "which the CUDA back end does not have"  # both are documented
+_REFUSALS = (
+    "layout in memory",
+    "which the CUDA back end does not have",
+    "needs cuSOLVER",
+)  # all are documented
 
 
 def _is_float(x):

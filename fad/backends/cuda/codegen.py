@@ -314,9 +314,10 @@ def _start(module: ir.Module, name: str, words: int, threads: int) -> ir.IRBuild
 
 
 def _waits_for_memory(kernel: Kernel) -> bool:
-    """Then it needs warps to cover the wait more than registers to keep addresses in."""
-    is_grouped = any(isinstance(statement, Grouped) for statement in walk(kernel.body))
-    return is_grouped and instructions(kernel.body) <= _FEW_INSTRUCTIONS
+    """Then it needs warps to cover the wait more than registers to keep addresses in. In float64 it would spill."""
+    groups = [statement for statement in walk(kernel.body) if isinstance(statement, Grouped)]
+    is_narrow = all(x.dtype.itemsize <= 4 for group in groups for x in group.early)
+    return len(groups) > 1 and is_narrow and instructions(kernel.body) <= _FEW_INSTRUCTIONS
 
 
 def _define(

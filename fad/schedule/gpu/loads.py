@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-from fad.loops.exprs import Buffer, Expr, load
+from fad.loops.exprs import Buffer, Expr, Load, load
 from fad.loops.statements import Block, If, Loop, Order, Statement, Store, with_blocks, work
 from fad.schedule.gpu.statements import Atomic, Barrier, Grouped, Kernel, Prefetch, Strided
 from fad.schedule.sizes import ceil_div
 
 LEAST_BYTES = 2**21  # a smaller buffer is soon in the cache, and not worth the longer compile
+_SECTOR_BYTES = 32  # which the cache fetches together
 _BYTES_AHEAD = 64  # for each thread
 MOST_ITERATIONS = 8
 _MOST_WORK = 1000  # in all iterations of a group
@@ -44,7 +45,7 @@ def _prefetches(block: Block, on_chip: Collection[Buffer]) -> list[Prefetch]:
     return [
         Prefetch(x)
         for x in loads
-        if x.buffer.nbytes >= LEAST_BYTES and x.buffer not in on_chip and x.index.within(x.buffer.size)
+        if x.buffer.nbytes >= LEAST_BYTES and x.buffer not in on_chip and not (x.guarded or x.index.exprs)
     ]
 
 
@@ -52,7 +53,7 @@ def _grouped(loop: Loop, early: tuple[Expr, ...]) -> Loop:
     if not early:
         return loop
     trips = ceil_div(loop.axis.extent, loop.step if isinstance(loop, Strided) else 1)
-    # Neighbours in one buffer, as of a stencil, come from the same lines of the cache.
+    # Other rows of one buffer, as of a stencil, have mostly been fetched by other threads.
     nbytes = sum(buffer.dtype.itemsize for buffer in {b for x in early for b in x.buffers})
     size = min(trips, MOST_ITERATIONS, _BYTES_AHEAD // nbytes, _MOST_WORK // work(loop.body))
     parts = {part.name: getattr(loop, part.name) for part in dataclasses.fields(loop)}
@@ -63,7 +64,7 @@ def _early_loads(loop: Loop, on_chip: Collection[Buffer]) -> tuple[Expr, ...]:
     """What each iteration reads from the device's memory, and no other iteration can have written."""
     if loop.test is not None:
         return ()
-    found: list[Expr] = []
+    found: list[Load] = []
     written: set[Buffer] = set()
     stores = [s for s in loop.body if isinstance(s, Store)]
     for store in stores:
@@ -81,4 +82,14 @@ def _early_loads(loop: Loop, on_chip: Collection[Buffer]) -> tuple[Expr, ...]:
             and x.buffers.isdisjoint(written if loop.order is Order.ANY else loop.written)
         ]
         written.add(store.buffer)
-    return tuple(dict.fromkeys(found))
+    return _one_for_each_sector(found)
+
+
+def _one_for_each_sector(loads: Iterable[Load]) -> tuple[Load, ...]:
+    """Its neighbours, as in a stencil, are then in the cache, and would only hold registers."""
+    chosen: list[Load] = []
+    for x in loads:
+        gaps = (x.index - other.index for other in chosen if other.buffer is x.buffer)
+        if all(gap.terms or abs(gap.offset) * x.dtype.itemsize >= _SECTOR_BYTES for gap in gaps):
+            chosen.append(x)
+    return tuple(chosen)

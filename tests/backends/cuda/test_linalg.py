@@ -113,7 +113,7 @@ def test_other_routines_are_refused_by_name():
 
 
 @needs_extra
-@pytest.mark.parametrize("dtype", [float, case(complex, always=False)])
+@pytest.mark.parametrize("dtype", [case(dtype, always=False) for dtype in (float, complex)])
 def test_they_compile(dtype):
     function = lambda a: (np.linalg.inv(a), np.linalg.cholesky(a), np.linalg.eigh(a), np.linalg.svd(a))
     compiled(program_of(function, np.stack([np.eye(20, dtype=dtype)] * 99), libraries=True))

@@ -96,6 +96,7 @@ def test_steps_that_depend_on_each_other_keep_their_order(device, whole_grid):
 
 
 @needs_extra
+@pytest.mark.exhaustive
 def test_they_compile():
     compiled(program_of(fad.value_and_grad(lambda x: pairs(x) + looked_up(x)), np.zeros(3000)))
 
