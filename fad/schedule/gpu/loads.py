@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from fad.loops.exprs import Buffer, Expr, Load, load
 from fad.loops.statements import Block, If, Loop, Order, Statement, Store, with_blocks, work
@@ -17,7 +17,6 @@ from fad.schedule.gpu.statements import Atomic, Barrier, Grouped, Kernel, Prefet
 from fad.schedule.sizes import ceil_div
 
 LEAST_BYTES = 2**21  # a smaller buffer is soon in the cache, and not worth the longer compile
-_SECTOR_BYTES = 32  # which the cache fetches together
 _BYTES_AHEAD = 64  # for each thread
 MOST_ITERATIONS = 8
 _MOST_WORK = 1000  # in all iterations of a group
@@ -53,7 +52,7 @@ def _grouped(loop: Loop, early: tuple[Expr, ...]) -> Loop:
     if not early:
         return loop
     trips = ceil_div(loop.axis.extent, loop.step if isinstance(loop, Strided) else 1)
-    # Other rows of one buffer, as of a stencil, have mostly been fetched by other threads.
+    # Neighbours in one buffer, as of a stencil, come from the same lines of the cache.
     nbytes = sum(buffer.dtype.itemsize for buffer in {b for x in early for b in x.buffers})
     size = min(trips, MOST_ITERATIONS, _BYTES_AHEAD // nbytes, _MOST_WORK // work(loop.body))
     parts = {part.name: getattr(loop, part.name) for part in dataclasses.fields(loop)}
@@ -82,14 +81,4 @@ def _early_loads(loop: Loop, on_chip: Collection[Buffer]) -> tuple[Expr, ...]:
             and x.buffers.isdisjoint(written if loop.order is Order.ANY else loop.written)
         ]
         written.add(store.buffer)
-    return _one_for_each_sector(found)
-
-
-def _one_for_each_sector(loads: Iterable[Load]) -> tuple[Load, ...]:
-    """Its neighbours, as in a stencil, are then in the cache, and would only hold registers."""
-    chosen: list[Load] = []
-    for x in loads:
-        gaps = (x.index - other.index for other in chosen if other.buffer is x.buffer)
-        if all(gap.terms or abs(gap.offset) * x.dtype.itemsize >= _SECTOR_BYTES for gap in gaps):
-            chosen.append(x)
-    return tuple(chosen)
+    return tuple(dict.fromkeys(found))
