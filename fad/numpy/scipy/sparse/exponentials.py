@@ -73,7 +73,10 @@ def _advanced(a: Operator, centre: Any, radius: Any, time: Any, rows: Atom) -> A
         term = (moved - shift * term) * (width / ops.cast(k[0] + 1, rows.dtype))
         return [total + term, term], []
 
-    step = lambda carry, _: ([loop(add_term, carry * 2, [ops.iota((_DEGREE,))], _DEGREE)[0][0] * growth], [])
+    def step(carry: list[Atom], _: list[Atom]) -> tuple[list[Atom], list[Atom]]:
+        total, _term = loop(add_term, carry * 2, [ops.iota((_DEGREE,))], _DEGREE)[0]
+        return [total * growth], []
+
     return loop(step, [rows], [], ops.cast(atom(count), INDEX))[0][0]
 
 

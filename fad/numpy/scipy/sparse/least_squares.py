@@ -190,7 +190,7 @@ def _least_squares(method: Callable[..., Any], *args: Any, **named: Any) -> Any:
         raise ShapeError(
             f"{name} has a matrix of shape {(m, n)}, which b of shape {b.shape}, or x0, does not fit."
         )
-    numbers = {
+    numbers: dict[str, Atom] = {
         key: doubles(given.pop(key)).atom for key in ("damp", "atol", "btol", "conlim") if key in given
     }
     numbers["b"] = right = b.astype(dtype).reshape(m).atom

@@ -1,8 +1,9 @@
-"""scipy.special's orthogonal polynomials of whole degree, by their three-term recurrences."""
+"""scipy.special's orthogonal polynomials of whole degree, and its spherical harmonics, by their three-term recurrences."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -46,3 +47,33 @@ def _define(name: str, step: Callable[..., Any]) -> None:
 
 for _name, _step in _RECURRENCES.items():
     _define(_name, _step)
+
+
+def _spherical_legendre(order: int, top: int, cos: Array, sin: Array) -> Iterator[Array]:
+    """The normalised functions of one order that is not negative, for the degrees from that order to `top`."""
+    scale = math.prod(-math.sqrt(1 + 0.5 / k) for k in range(1, order + 1)) / math.sqrt(4 * math.pi)
+    present, previous, last_factor = scale * sin**order, 0.0, 1.0
+    for n in range(order + 1, top + 2):
+        yield present
+        factor = math.sqrt((4 * n * n - 1) / (n * n - order * order))
+        present, previous, last_factor = factor * (cos * present - previous / last_factor), present, factor
+
+
+@implements(scipy.special.sph_harm_y)
+def sph_harm_y(n: Array, m: Array, theta: Array, phi: Array) -> Array:
+    theta, phi = as_floats(theta), as_floats(phi)
+    if any(lift(x).dtype.kind not in "iu" for x in (n, m)) or theta.dtype != FLOAT or phi.dtype != FLOAT:
+        raise UnsupportedError(
+            "fad traces sph_harm_y only for float64 angles, and n and m that are ints.", REWRITE
+        )
+    degrees, orders = np.broadcast_arrays(
+        *(np.asarray(guarded(lift(x), "a degree or an order")) for x in (n, m))
+    )
+    cos, sin = np.cos(theta), np.sin(theta)
+    sin = np.where(sin < 0, -sin, sin)  # unlike abs, this has the slope at a pole
+    height = np.zeros(np.broadcast_shapes(degrees.shape, theta.shape))
+    for order in np.unique(abs(orders)).tolist():
+        own = np.where(abs(orders) == order, degrees, -1)
+        for degree, values in enumerate(_spherical_legendre(order, own.max(), cos, sin), order):
+            height = np.where(own == degree, values, height) if degree in own else height
+    return (height * np.where((orders < 0) & (orders % 2 == 1), -1.0, 1.0) * np.exp(1j * (orders * phi)))[()]
