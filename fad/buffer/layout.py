@@ -116,36 +116,36 @@ class Layout:
             leaves[slot.place] = value
         return self.structure.unflatten(leaves)
 
-    def entries(self, value: Any, what: str) -> list[Any]:
+    def entries(
+        self, value: Any, what: str, holder: str = "the buffer", advice: str = FROM_THE_SAME
+    ) -> list[Any]:
         """For each slot, the leaf of a tree that must fit the buffer. None may stand for a leaf or a subtree."""
         leaves, structure = tree.flatten(value)
         if structure != self.structure and structure.is_prefix(self.structure):
             subtrees = structure.flatten_up_to(self.structure.unflatten(range(self.structure.num_leaves)))
             if all(leaf is None or type(sub) is int for leaf, sub in zip(leaves, subtrees, strict=True)):
                 leaves, structure = tree.spread(value, self.structure, what), self.structure
-        tree.check_same(self.structure, structure, f"the {what}", "the buffer", FROM_THE_SAME)
+        tree.check_same(self.structure, structure, f"the {what}", holder, advice)
         found = [leaves[slot.place] for slot in self.slots]
         for slot, leaf in zip(self.slots, found, strict=True):
             if leaf is not None and (
                 not tree.is_numeric(leaf) or leaf_type(leaf, what).shape != slot.type.shape
             ):
                 raise ShapeError(
-                    f"this {what} does not fit the buffer at {self.path(slot)}:\n"
-                    f"the buffer holds {slot.type} and the {what} is {tree.describe(leaf)}.",
-                    FROM_THE_SAME,
+                    f"this {what} does not fit {holder} at {self.path(slot)}:\n"
+                    f"{holder} holds {slot.type} and the {what} is {tree.describe(leaf)}.",
+                    advice,
                 )
             if leaf is not None and slot.type.dtype.kind != "c" and leaf_type(leaf, what).dtype.kind == "c":
                 raise DTypeError(
-                    f"this {what} is complex at {self.path(slot)}, where the buffer holds {slot.type}.",
-                    FROM_THE_SAME,
+                    f"this {what} is complex at {self.path(slot)}, where {holder} holds {slot.type}.",
+                    advice,
                 )
         places = {slot.place for slot in self.slots}
         for place, leaf in enumerate(leaves):
             if place not in places and tree.is_numeric(leaf):
                 where = tree.show_path(self.structure.paths()[place])
-                raise ShapeError(
-                    f"this {what} has numbers at {where}, where the buffer has none.", FROM_THE_SAME
-                )
+                raise ShapeError(f"this {what} has numbers at {where}, where {holder} has none.", advice)
         return [leaf if leaf is None or isinstance(leaf, Tracer) else as_host(leaf) for leaf in found]
 
     def check_parameters(self, params: Any) -> None:

@@ -27,6 +27,7 @@ from fad.trace.lifting import lift, wrap
 from fad.trace.trace import this_trace
 from fad.trace.tracer import Kind
 
+_OF_THESE = "Pass the gradient by these parameters, with None for any that are to be skipped."
 _FROM_INIT = "Make the state from the same parameters, with this optimiser's init."
 
 
@@ -141,7 +142,7 @@ class Optimiser:
             raise DTypeError(
                 "update needs a tree of gradients, not a GradBuffer.", "For a buffer, call step."
             )
-        gradients = Layout.for_update(params).entries(grads, "gradient")
+        gradients = Layout.for_update(params).entries(grads, "gradient", "the parameter tree", _OF_THESE)
         return self._advance(params, state, gradients, np.ones(len(gradients), bool), lr)
 
     def _step(
@@ -174,6 +175,11 @@ class Optimiser:
             found = structure.flatten_up_to(moments)
         except (TypeError, ValueError):
             raise TreeError("the optimiser's state does not have the parameters' tree.", _FROM_INIT) from None
+        maker, mismatch = origin_of(state).rule, ""
+        if maker not in (None, self._rule.name):
+            mismatch = (
+                f"this state was made by {maker}, and its moments mean something else to {self._rule.name}."
+            )
         for place, type in types.items():
             own = found[place]
             expected = [_of_moments(type)] * self._rule.moments
@@ -182,15 +188,13 @@ class Optimiser:
             ):
                 where = tree.show_path(structure.paths()[place])
                 raise ShapeError(
-                    f"the optimiser's state does not fit the parameter {type} at {where}.", _FROM_INIT
+                    mismatch or f"the optimiser's state does not fit the parameter {type} at {where}.",
+                    _FROM_INIT,
                 )
         if np.shape(steps) != (len(types) + 1,):
             raise ShapeError("the optimiser's state is for another number of parameters.", _FROM_INIT)
-        if (maker := origin_of(state).rule) not in (None, self._rule.name):
-            raise ArgumentError(
-                f"this state was made by {maker}, and its moments mean something else to {self._rule.name}.",
-                _FROM_INIT,
-            )
+        if mismatch:
+            raise ArgumentError(mismatch, _FROM_INIT)
         return {place: found[place] for place in types}
 
     def _rates(self, lr: Any, step: Any, structure: tree.Structure, places: Sequence[int]) -> list[Any]:

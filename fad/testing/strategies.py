@@ -8,7 +8,7 @@ import numpy as np
 
 from fad import tree
 from fad.buffer.gradbuffer import GradBuffer
-from fad.tape.dtypes import is_bfloat16
+from fad.tape.dtypes import is_bfloat16, named
 from fad.trace.leaves import as_host
 
 
@@ -31,7 +31,7 @@ def arrays(
     st, npst = _hypothesis()
 
     def of(dtype: Any) -> Any:
-        dtype = np.dtype(dtype)
+        dtype = named(dtype)
         bounds: Any = {}
         if is_bfloat16(dtype):  # which hypothesis does not know
             return arrays(shape, np.float32, min_value=min_value, max_value=max_value).map(

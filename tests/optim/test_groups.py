@@ -109,3 +109,13 @@ def test_frozen_integer_leaves(tmp_path):
     for thawed in (lambda: GradBuffer.like(params), lambda: buf.with_mode(Mode.ACCUMULATE)):
         with pytest.raises(fad.DTypeError, match=r"int8\[2\] at \['codes'\], which has no gradient"):
             thawed()
+
+
+def test_errors_of_update_name_their_cause():
+    params = {"w": np.ones(2)}
+    state = fad.optim.adam().init(params)
+    with pytest.raises(fad.ShapeError, match="made by adam, and its moments mean something else to sgd"):
+        fad.optim.sgd().update(params, state, params)
+    with pytest.raises(fad.ShapeError, match=r"the parameter tree holds float64\[2\]") as caught:
+        fad.optim.adam().update(params, state, {"w": np.ones(3)})
+    assert "buffer" not in str(caught.value).lower()

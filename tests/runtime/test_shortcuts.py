@@ -127,6 +127,35 @@ def test_a_guard_that_raises_is_a_miss():
         f(1.0)
 
 
+def test_a_run_that_fails_inside_a_try_is_traced_again():
+    @fad.jit
+    def f(x, places):
+        total = 0.0
+        try:
+            for i in range(len(places)):
+                total += x[places[i]]
+        except IndexError:
+            return -1.0
+        return total
+
+    x, places = np.ones(3), np.zeros(200, int)
+    assert (f(x, places), f(x, places), f(x, places + 3), f(x, places)) == (200, 200, -1, 200)
+
+
+def test_an_exception_from_the_program_uses_up_a_donated_buffer():
+    def checked(x):
+        if x[0] > 1:
+            raise KeyboardInterrupt
+        return x
+
+    add = fad.jit(lambda buf, x: buf.accumulate(fad.opaque(checked)(x)), donate_argnums=0)
+    buf = add(add(fad.GradBuffer.like(np.ones(2)), np.ones(2)), np.ones(2))
+    with pytest.raises(KeyboardInterrupt):
+        add(buf, np.full(2, 2.0))
+    with pytest.raises(fad.StaleGradientError, match="donated"):
+        buf.norm()
+
+
 def test_a_function_with_a_shortcut_is_still_inlined_in_a_trace():
     data = np.ones(2)
     inner = fad.jit(lambda: data.sum())
