@@ -9,6 +9,7 @@ from llvmlite import ir
 
 from fad.backends import llvm
 from fad.backends.cpu import maths, simd
+from fad.backends.cpu.records import MOST_FIELDS, records
 from fad.backends.cpu.speculation import Speculation
 from fad.backends.llvm import I1, I32, I64, arithmetic, constant, i64, splat
 from fad.backends.llvm.arithmetic import number, operate
@@ -18,7 +19,6 @@ from fad.loops.index import Index
 from fad.loops.statements import Loop, Store
 
 _PREFETCH_BYTES, _UNCACHED_BYTES = 8192, 2**21
-_INTERLEAVED = 4  # the largest stride that is loaded whole and shuffled, rather than gathered
 
 Bound = tuple[Index, int]  # 0 <= index < extent
 Sum = tuple[Buffer, Index, str | None, object]
@@ -63,6 +63,9 @@ class VectorBody(maths.Scalars):
         self.guess = guess
         self.tested: dict[Store, ir.Value] = {}  # what each of the speculation's tested stores has stored
         self.undo: list[Callable[[], object]] = []  # of a speculation's stores, in their order
+        self._records = records(loop, count, holds) if mask is None else {}
+        self._fields: dict[tuple[Buffer, Index], dict[int, ir.Value]] = collections.defaultdict(dict)
+        self._whole: dict[tuple[Buffer, Index], ir.Value] = {}
         for store in (guess.loop if guess else loop).body:
             assert isinstance(store, Store)
             self.store(store)
@@ -153,9 +156,11 @@ class VectorBody(maths.Scalars):
     ) -> ir.Value:
         """Loads the lanes' elements or, given a value, stores them."""
         b, count, stride = self.b, self.count, self.loop.stride(index)
-        if stride and abs(stride) > _INTERLEAVED and mask is None:
+        if (buffer, index) in self._records:
+            return self._field(buffer, index, value)
+        if stride and abs(stride) > MOST_FIELDS and mask is None:
             return self._lane_by_lane(buffer, index, stride, value)
-        if not stride or abs(stride) > _INTERLEAVED:
+        if not stride or abs(stride) > MOST_FIELDS:
             return self._scattered(buffer, index, mask, value)
         lowest = min(stride * (count - 1), 0)
         place = self._first(buffer, index + lowest)
@@ -174,6 +179,25 @@ class VectorBody(maths.Scalars):
             loaded = simd.load_vector(b, place, span, mask)
             return loaded if stride == 1 else llvm.shuffle(b, loaded, None, offsets)
         simd.store_vector(b, value if stride == 1 else llvm.shuffle(b, value, None, owners), place, mask)
+        return value
+
+    def _field(self, buffer: Buffer, index: Index, value: ir.Value | None) -> ir.Value:
+        """Records are loaded whole for their first field, and stored whole with their last."""
+        b, count, (field, width) = self.b, self.count, self._records[buffer, index]
+        key = buffer, index - field
+        if value is None:
+            if key not in self._whole:
+                self._whole[key] = simd.load_vector(b, self._first(*key), width * count)
+            return llvm.shuffle(b, self._whole[key], None, range(field, width * count, width))
+        fields = self._fields[key]
+        fields[field] = value
+        if len(fields) == width:
+            first, second, *others = map(fields.pop, range(width))
+            if others:
+                pairs = (first, second), (others[0], others[-1])
+                first, second = (llvm.shuffle(b, x, y, range(2 * count)) for x, y in pairs)
+            order = [k * count + lane for lane in range(count) for k in range(width)]
+            simd.store_vector(b, llvm.shuffle(b, first, second, order), self._first(*key))
         return value
 
     def _first(self, buffer: Buffer, index: Index) -> ir.Value:
