@@ -115,10 +115,11 @@ def threaded_product(call: Call) -> Block:
     assert isinstance(call.routine, Matmul)
     side = int(c.shape[1] > c.shape[0])
     extent, is_masked = c.shape[side], any(call.routine.is_masked)
-    count = min(call.work // _PRODUCT_CHUNK_WORK, extent // _PRODUCT_CHUNK_SIDE, _MOST_COPIES)
+    count = min(call.work // _PRODUCT_CHUNK_WORK, extent // _PRODUCT_CHUNK_SIDE)
+    count = min(count // 2 if is_masked else count, _MOST_COPIES)  # skipping zeros needs wider blocks
     # BLAS may have more threads than there are chunks, which counts for more the longer the product takes.
     is_flat = min(*a.shape, b.shape[1]) <= _FLAT_SIDE or is_masked
-    is_flat = is_flat and count >= 8 and call.work < 64 * LIBRARY_PRODUCT_WORK
+    is_flat = is_flat and count >= (4 if is_masked else 8) and call.work < 64 * LIBRARY_PRODUCT_WORK
     is_turned = a.strides[1] != 1 or (is_masked and not call.routine.is_masked[0])
     area = _PRODUCT_CHUNK_AREA * (is_masked + is_turned)
     count = power_of_two_below(min(count, max(math.prod(c.shape) // area, 2)) if area else count)

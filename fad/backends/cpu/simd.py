@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 from llvmlite import ir
@@ -100,6 +101,36 @@ def store_vector(b: ir.IRBuilder, value: ir.Value, pointer: ir.Value, mask: ir.V
     else:
         mask = _mask_for_store(b, mask, value.type.element)
         call(b, f"llvm.masked.store.{suffix(value.type)}.p0", VOID, value, address, I32(1), mask)
+
+
+def _pieces(count: int) -> list[range]:
+    """range(count) in powers of two, from the longest."""
+    sizes = [1 << k for k in reversed(range(count.bit_length())) if count >> k & 1]
+    return [range(end - size, end) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+
+
+def load_pieces(b: ir.IRBuilder, pointer: ir.Value, count: int, width: int) -> ir.Value:
+    """A vector that is zero past `count` lanes. What `store_pieces` has just stored reaches it without a wait."""
+    vector = ir.Constant(ir.VectorType(pointer.type.pointee, width), None)
+    for piece in _pieces(count):
+        place = b.gep(pointer, [i64(piece.start)])
+        if len(piece) == 1:
+            return b.insert_element(vector, b.load(place), I32(piece.start))
+        own = shuffle(
+            b, load_vector(b, place, len(piece)), None, [lane % len(piece) for lane in range(width)]
+        )
+        vector = shuffle(b, vector, own, [lane + width * (lane in piece) for lane in range(width)])
+    return vector
+
+
+def store_pieces(b: ir.IRBuilder, value: ir.Value, pointer: ir.Value, count: int) -> None:
+    """The first `count` lanes. After a masked store, a load from under any of its lanes would have to wait."""
+    for piece in _pieces(count):
+        place = b.gep(pointer, [i64(piece.start)])
+        if len(piece) == 1:
+            b.store(b.extract_element(value, I32(piece.start)), place)
+        else:
+            store_vector(b, shuffle(b, value, None, piece), place)
 
 
 def prefetch(b: ir.IRBuilder, pointer: ir.Value, offset: int, level: int = 1) -> None:

@@ -19,6 +19,7 @@ from fad.loops.index import Index
 from fad.loops.statements import Loop, Store
 
 _PREFETCH_BYTES, _UNCACHED_BYTES = 8192, 2**21
+_SHORT_ROW = 1024  # a wait between two longer rows does not count
 
 Bound = tuple[Index, int]  # 0 <= index < extent
 Sum = tuple[Buffer, Index, str | None, object]
@@ -30,6 +31,14 @@ def sum_key(store: Store) -> Sum:
 
 def _unsigned(expr: Expr) -> Expr:
     return expr.operands[0] if isinstance(expr, Apply) and expr.name == "negative" else expr
+
+
+def _is_updated(buffer: Buffer, loop: Loop) -> bool:
+    """Whether an iteration reads it, and then writes it."""
+    first = next(store for store in loop.body if buffer in store.touched)
+    return buffer in loop.written and any(
+        a.buffer is buffer and (a.combine or not a.writes) for a in first.accesses
+    )
 
 
 def lane_numbers(kind: ir.Type, count: int) -> ir.Value:
@@ -164,6 +173,9 @@ class VectorBody(maths.Scalars):
             return self._scattered(buffer, index, mask, value)
         lowest = min(stride * (count - 1), 0)
         place = self._first(buffer, index + lowest)
+        is_tail = stride == 1 and mask is not None and mask is self.mask
+        if is_tail and self._meets_next_row(buffer, index, value is not None):
+            return self._in_pieces(place, value)
         offsets = [stride * lane - lowest for lane in range(count)]
         span = count << (abs(stride) - 1).bit_length()
         owners = [offsets.index(k) if k in offsets else count for k in range(span)]
@@ -199,6 +211,33 @@ class VectorBody(maths.Scalars):
             order = [k * count + lane for lane in range(count) for k in range(width)]
             simd.store_vector(b, llvm.shuffle(b, first, second, order), self._first(*key))
         return value
+
+    def _meets_next_row(self, buffer: Buffer, index: Index, stores: bool) -> bool:
+        """Whether the last vector of a short row is stored where the next row loads, or is such a load of a sum."""
+        loop = self.loop
+        rows = [axis for axis in self.first_lane if axis.extent > 1 and axis != loop.axis]
+        if not rows or loop.limit or loop.axis.extent > _SHORT_ROW or buffer.dtype.kind != "f":
+            return False
+        step = index.stride(rows[-1])
+        is_near = step == 0 or (stores and 0 < (step or 0) < loop.axis.extent + self.count)
+        return is_near and _is_updated(buffer, loop)
+
+    def _in_pieces(self, place: ir.Value, value: ir.Value | None) -> ir.Value:
+        """As `_transfer`, without a mask, for a vector that is either whole or its row's last.
+
+        It relies on vectors starting at multiples of their length.
+        """
+        b, count, extent = self.b, self.count, self.loop.axis.extent
+        is_whole = b.icmp_signed("<=", self.first_lane[self.loop.axis], i64(extent - count))
+        loaded = llvm.stack_slot(b, ir.VectorType(place.type.pointee, count))
+        with b.if_else(is_whole) as branches:
+            for branch, length in zip(branches, (count, extent % count), strict=True):
+                with branch:
+                    if value is None:
+                        b.store(simd.load_pieces(b, place, length, count), loaded)
+                    else:
+                        simd.store_pieces(b, value, place, length)
+        return b.load(loaded) if value is None else value
 
     def _first(self, buffer: Buffer, index: Index) -> ir.Value:
         """The address in the first lane. Those a constant apart share their arithmetic, which keeps the IR short."""

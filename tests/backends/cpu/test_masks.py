@@ -94,3 +94,25 @@ def test_avx512_code_stores_no_lane_at_its_width_before_narrowing(wide, narrow, 
     scalar_bytes = {"b": 1, "w": 2, "l": 4, "d": 4, "q": 8, "ss": 4, "sd": 8}
     scalars = [re.fullmatch(r"(?:v?mov|vpextr)(b|w|l|d|q|ss|sd)", name) for name in stores]
     assert all(scalar_bytes[match[1]] == out.itemsize for match in scalars if match), stores
+
+
+@pytest.mark.parametrize(
+    "widths",
+    [
+        (7, 33),
+        pytest.param(range(5, 50), marks=pytest.mark.exhaustive),
+        pytest.param((129, 303), marks=pytest.mark.exhaustive),
+    ],
+)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_short_rows_that_are_summed_and_updated_in_place(widths, dtype):
+    def f(x, y):
+        x += y[:, :1] * y[0]
+        return np.sum(np.where(x > 0, y, 0), axis=0)
+
+    rng = np.random.default_rng(0)
+    for width in widths:
+        x, y = rng.integers(-3, 4, (2, 13, width)).astype(dtype)
+        updated = x.copy()
+        np.testing.assert_array_equal(fad.jit(f)(x, y), f(updated, y))
+        np.testing.assert_array_equal(x, updated)
