@@ -13,6 +13,7 @@ from fad.backends.cpu import jit, simd
 from fad.backends.cpu.forms import form
 from fad.backends.cpu.gemm.kernels import lane_sums
 from fad.backends.cpu.gemm.matrix import load_first, store_first
+from fad.backends.cpu.gemm.transposing import strips
 from fad.backends.cpu.sliding.packing import pack_sources, pack_targets, unpack
 from fad.backends.cpu.sliding.units import Piece, emit_units, image_units, weight_units
 from fad.backends.cpu.sliding.writer import Writer, unravel
@@ -32,18 +33,26 @@ def emit(plan: Plan, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) 
 
 
 def _best_tile(plan: Plan, length: int, widest: int, kept_are_rows: bool) -> tuple[int, int]:
-    """Rows are target channels, and each column costs a load that straddles two cache lines."""
+    """Rows are target channels, and each column costs a load that straddles two cache lines.
+
+    If the columns are kept in registers, a narrower tile takes those that are left over.
+    """
     target, height = jit.target(), plan.targets // plan.parts
 
     def fits(rows: int, columns: int) -> bool:
         kept = rows + (target.vector_bytes < 64) if kept_are_rows else columns
         return rows * columns + kept + 2 - target.fused_multiply_add <= target.vector_registers
 
+    def step(rows: int, columns: int) -> float:
+        loads = rows + 2 * columns
+        return max(rows * columns, loads, _SUMS_IN_FLIGHT) / 2 + loads / 12 + 0.5
+
     def cycles(tile: tuple[int, int]) -> float:
         rows, columns = tile
-        loads = rows + 2 * columns
-        step = max(rows * columns, loads, _SUMS_IN_FLIGHT) / 2 + loads / 12 + 0.5
-        return ceil_div(ceil_div(plan.targets, plan.parts), rows) * ceil_div(length, columns) * step
+        whole, rest = divmod(length, columns)
+        across = whole * step(rows, columns)
+        across += step(rows, columns if kept_are_rows else rest) if rest else 0
+        return ceil_div(ceil_div(plan.targets, plan.parts), rows) * across
 
     tiles = itertools.product(range(1, min(height, TALLEST_TILE) + 1), range(1, min(length, widest) + 1))
     return min((tile for tile in tiles if fits(*tile)), key=cycles)
@@ -73,11 +82,12 @@ def _images(plan: Plan, w: Writer, chunk: Index, slot: Index, pointers: Sequence
     packed = w.at(workspace, slot * plan.chunk_size)
     planes = w.at(packed, plan.packed_size)
     runs, length = plan.runs
-    rows, columns = _best_tile(plan, ceil_div(length, w.lanes), WIDEST_TILE, kept_are_rows=False)
+    across = ceil_div(length, w.lanes)
+    rows, widest = _best_tile(plan, across, WIDEST_TILE, kept_are_rows=False)
     starts, numbers, offsets = _taps(plan)
 
     def tile_sums(
-        weights: ir.Value, initial: list[ir.Value], phase: Index, place: Index, add: MultiplyAdd
+        weights: ir.Value, initial: list[ir.Value], phase: Index, place: Index, columns: int, add: MultiplyAdd
     ) -> Tile:
         sums = [[w.variable(start) for _ in range(columns)] for start in initial]
         for channel in w.range(0, plan.sources):
@@ -91,8 +101,8 @@ def _images(plan: Plan, w: Writer, chunk: Index, slot: Index, pointers: Sequence
                         w.add_product(total, factor, vector, add)
         return [list(map(b.load, row)) for row in sums]
 
-    def tile(weights: ir.Value, initial: list[ir.Value], phase: Index, place: Index) -> None:
-        sums = summed(b, functools.partial(tile_sums, weights, initial, phase, place), op.zero_wins)
+    def tile(weights: ir.Value, initial: list[ir.Value], phase: Index, place: Index, columns: int) -> None:
+        sums = summed(b, functools.partial(tile_sums, weights, initial, phase, place, columns), op.zero_wins)
         out = w.pinned(planes, place)
         for (i, row), j in itertools.product(enumerate(sums), range(columns)):
             simd.store_vector(b, row[j], w.at(out, i * plan.target_pitch + j * w.lanes))
@@ -105,14 +115,14 @@ def _images(plan: Plan, w: Writer, chunk: Index, slot: Index, pointers: Sequence
             weights = w.at(weight, group * (plan.weights // plan.groups) + (first + start) * target_stride)
             for phase in w.range(0, len(starts) - 1):
                 for run in w.range(0, runs):
-                    for place in w.range(0, length, columns * w.lanes):
+                    for vector, columns in strips(b, across, widest, across):
                         initial = [
                             llvm.splat(b, b.load(w.at(bias[0], channel + i)), w.lanes)
                             if bias
                             else w.filled(0)
                             for i in range(rows)
                         ]
-                        tile(weights, initial, phase, run * plan.image_pitch + place)
+                        tile(weights, initial, phase, run * plan.image_pitch + vector * w.lanes, columns)
                 tall, wide = unravel(phase, len(plan.rows.phases), len(plan.columns.phases))
                 for i in w.range(repeated, rows):
                     unpack(
