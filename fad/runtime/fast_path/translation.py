@@ -9,8 +9,10 @@ import ast
 import builtins
 import contextlib
 import functools
+import inspect
 import sys
 import sysconfig
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,11 +22,11 @@ from fad.capture.state.script import Listing
 from fad.runtime.conditions import Retrace
 from fad.runtime.fast_path.assembler import Assembler, Label
 from fad.tape.builder import state
-from fad.trace.spendable import Spender
+from fad.trace.spendable import Spendable, Spender
 
 _LONGEST = 16_000  # characters. More would add over 20 ms to a first call, and serve hundreds of arrays
 _MOST_KEYS = 256  # of a dict that is checked key by key
-_TP_NEW = 65  # the number of a type's slot
+_TP_DESCR_GET, _TP_DESCR_SET, _TP_NEW = 54, 55, 65  # the numbers of a type's slots
 _RELATIONS = {
     ast.Lt: 0,
     ast.LtE: 1,
@@ -123,8 +125,30 @@ class _Function:
     def _name(self, attribute: str) -> int:
         return self.code.constant(sys.intern(self._attributes.get(attribute, attribute)))
 
+    def _field(self, owner: int, name: str) -> Any:
+        """The descriptor of a field, where it is known to stay the same, so that no call need look it up."""
+        constants = self.code.constants
+        kind = type(constants[owner]) if owner in constants else self._types.get(owner, object)
+        if kind in (types.FunctionType, types.CellType) or issubclass(kind, Spendable):
+            found = inspect.getattr_static(kind, self._attributes.get(name, name), None)
+            is_field = inspect.ismemberdescriptor(found) or inspect.isgetsetdescriptor(found)
+            return found if is_field and issubclass(kind, found.__objclass__) else None
+        return None
+
     def attribute(self, owner: int, name: str) -> int:
+        code = self.code
+        if field := self._field(owner, name):
+            getter = type_slot(type(field), _TP_DESCR_GET)
+            return code.step(Op.OBJECT, [code.constant(field), owner], code.owned()[0], getter)
         return self._object("PyObject_GetAttr", owner, self._name(name))
+
+    def _set_attribute(self, owner: int, name: str, *value: int) -> None:
+        """Without a value, deletes it."""
+        if field := self._field(owner, name):
+            setter = type_slot(type(field), _TP_DESCR_SET)
+            self.code.step(Op.STATUS, [self.code.constant(field), owner, *value], function=setter)
+        else:
+            self._do("PyObject_SetAttr", owner, self._name(name), *value)
 
     def method(self, owner: int, name: str, arguments: Sequence[int]) -> int:
         return self._call(self._name(name), [owner, *arguments], "PyObject_VectorcallMethod")
@@ -196,7 +220,9 @@ class _Function:
                 arguments[0],
                 self._sequence(tuple, arguments[1:]) if arguments[1:] else code.constant(()),
             )
-            return code.step(Op.OBJECT, operands, code.owned()[0], type_slot(base, _TP_NEW))
+            made = code.step(Op.OBJECT, operands, code.owned()[0], type_slot(base, _TP_NEW))
+            self._types[made] = code.constants.get(arguments[0], base)
+            return made
         if type(known) is Spender:
             unknown, done, mark = Label(), Label(), code.owned()[0]
             code.step(Op.SITE, [code.constant(known.known)], mark, otherwise=unknown, then=done)
@@ -353,12 +379,12 @@ class _Function:
                     self._bind(target.id, item)  # type: ignore[attr-defined]
             case ast.Assign([ast.Attribute(owner, name)], value):
                 item = self.value(value)
-                self._do("PyObject_SetAttr", self.value(owner), self._name(name), item)
+                self._set_attribute(self.value(owner), name, item)
             case ast.Assign([ast.Subscript(owner, index)], value):
                 item = self.value(value)
                 self._do("PyObject_SetItem", self.value(owner), self.value(index), item)
             case ast.Delete([ast.Attribute(owner, name)]):
-                self._do("PyObject_SetAttr", self.value(owner), self._name(name))
+                self._set_attribute(self.value(owner), name)
             case ast.Expr(value):
                 self.value(value)
             case ast.Try(body, [handler], [], []):
