@@ -29,5 +29,5 @@ from fad.numpy.maths import (  # noqa: F401
     ufunc_methods,
     ufuncs,
 )
-from fad.numpy.protocol import array_api, attributes, operators  # noqa: F401
+from fad.numpy.protocol import array_api, attributes, operators, shortcuts  # noqa: F401
 from fad.numpy.protocol.callees import lookup as lookup

@@ -6,11 +6,11 @@ import itertools
 import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from fad import ops
 from fad.errors import ArgumentError, EscapedTracerError, RollingError, Source, UnsupportedError
-from fad.tape import Atom, Builder, current
+from fad.tape import Atom, Builder, Shape, current
 from fad.tape.builder import state
 
 clock = itertools.count()
@@ -43,6 +43,8 @@ class Cell:
         "version",
     )
 
+    shortened: ClassVar[Callable[[Sequence[Step], Shape], Sequence[Step]]]  # set by fad.numpy
+
     def __init__(self, value: Atom) -> None:
         self.value = value
         self.scope: Builder = current()
@@ -67,12 +69,15 @@ class Cell:
                 "Return the value from the function instead of keeping it elsewhere.",
             )
 
+    def _direct(self, steps: Sequence[Step]) -> Sequence[Step]:
+        return Cell.shortened(steps, self.value.shape) if len(steps) > 1 and current().parent else steps
+
     def read(self, steps: Sequence[Step]) -> Atom:
         self.check_alive()
         if self.outdated_by:
             raise self.outdated_by.error()
         value, self.read_at = self.value, next(clock)
-        for step in steps:
+        for step in self._direct(steps):
             value = step.read(value)
         return value
 
@@ -89,6 +94,7 @@ class Cell:
             )
         for twin, source in self.twins.items():
             twin.outdate(UncertainAlias(source))
+        steps = self._direct(steps)
         bases = [self.read(()) if steps else self.value]
         for step in steps[:-1]:
             bases.append(step.read(bases[-1]))
