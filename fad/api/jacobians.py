@@ -11,7 +11,7 @@ from fad import ops
 from fad.api.sparse_jacobians import sparse_jacobian_of
 from fad.errors import DTypeError
 from fad.ops.complex.parts import conj
-from fad.ops.movement import or_zeros, with_batch
+from fad.ops.movement import Reshape, or_zeros, with_batch
 from fad.ops.window import along
 from fad.runtime import typed
 from fad.runtime.compiled import Compiled, name_of
@@ -29,9 +29,12 @@ from fad.transforms.batch import over_lanes
 
 
 def _blocks(
-    linear: Callable[..., Sequence[Maybe]], sources: Sequence[Type], images: Sequence[Type]
+    linear: Callable[..., Sequence[Maybe]],
+    sources: Sequence[Type],
+    images: Sequence[Type],
+    source_first: bool,
 ) -> list[list[Atom]]:
-    """For each source and each image of a linear map, its matrix, with the source's axes first."""
+    """For each source and each image of a linear map, its matrix, with the source's axes first or last."""
     starts = list(itertools.accumulate((type.size for type in sources), initial=0))
     total = starts[-1]
 
@@ -46,16 +49,22 @@ def _blocks(
         return ops.cast(ops.table.equal(lane, element + start), type.dtype)
 
     outputs, mapped = over_lanes(total, image, list(map(basis, sources, starts)))
-    stacked = with_batch(total, mapped, outputs)
-    return [
-        [
-            ops.reshape(
-                ops.window(x, along(x.shape, 0, range(start, start + type.size))), type.shape + x.shape[1:]
-            )
-            for x in stacked
-        ]
-        for type, start in zip(sources, starts, strict=False)
-    ]
+    stacked = [x if source_first else _lanes_last(x) for x in with_batch(total, mapped, outputs)]
+
+    def block(x: Atom, type: Type, start: int) -> Atom:
+        part = ops.window(
+            x, along(x.shape, 0 if source_first else x.ndim - 1, range(start, start + type.size))
+        )
+        return ops.reshape(part, type.shape + x.shape[1:] if source_first else x.shape[:-1] + type.shape)
+
+    return [[block(x, type, start) for x in stacked] for type, start in zip(sources, starts, strict=False)]
+
+
+def _lanes_last(x: Atom) -> Atom:
+    """Moves them ahead of a last reshape, which then needs no copy of its own."""
+    if isinstance(x.op, Reshape) and x.operands[0].shape[:1] == x.shape[:1]:
+        return ops.reshape(ops.move_axis(x.operands[0], 0, -1), x.shape[1:] + x.shape[:1])
+    return ops.move_axis(x, 0, -1)
 
 
 def _mode_for(
@@ -102,17 +111,14 @@ def jacobian_of(
         if way == "reverse" or (way == "cheaper" and is_wide):
             run = recording.forward()
             for_aux = [None] * (len(run.outputs) - len(outputs))
-            rows = _blocks(lambda *vector: recording.reverse(run, [*vector, *for_aux]), outputs, inputs)
+            rows = _blocks(lambda *vector: recording.reverse(run, [*vector, *for_aux]), outputs, inputs, True)
             rows = [
                 list(map(conj, row)) if y.dtype.kind == "c" else row
                 for row, y in zip(rows, outputs, strict=True)
             ]
         else:
-            columns = _blocks(lambda *vector: recording.jvp(vector)[1], inputs, outputs)
-            rows = [
-                [_last(column[j], len(x.shape)) for column, x in zip(columns, inputs, strict=True)]
-                for j in range(len(outputs))
-            ]
+            columns = _blocks(lambda *vector: recording.jvp(vector)[1], inputs, outputs, False)
+            rows = [[column[j] for column in columns] for j in range(len(outputs))]
 
         def by_argument(row: list[Atom], y: Tracer) -> Any:
             row = [ragged(block, y.shape + x.shape) for block, x in zip(row, given, strict=True)]
@@ -124,11 +130,6 @@ def jacobian_of(
         return (matrix, aux) if has_aux else matrix
 
     return jacobian
-
-
-def _last(x: Atom, count: int) -> Atom:
-    """Moves the first `count` axes to the end."""
-    return ops.transpose(x, [*range(count, x.ndim), *range(count)])
 
 
 def _transformation(

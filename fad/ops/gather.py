@@ -15,16 +15,28 @@ from typing import Any
 
 import numpy as np
 
-from fad.loops.arrays import Array, Lowering, Point
+from fad.loops.arrays import Array, Lowering, Point, placeholders
 from fad.loops.exprs import as_index
 from fad.loops.index import Index
 from fad.ops.elementwise import where
-from fad.ops.movement import Linear, broadcast, iota, move_axis, or_zeros, plus, reshape, with_batch
+from fad.ops.movement import (
+    Linear,
+    Transpose,
+    broadcast,
+    iota,
+    move_axis,
+    or_zeros,
+    plus,
+    reshape,
+    with_batch,
+)
 from fad.ops.table import add, equal, subtract
 from fad.tape import BOOL, INDEX, Atom, Maybe, Primitive, Type, full
 from fad.tape.sizes import capacity
 
 Axes = tuple[int, ...]
+
+_REREAD = 8  # times that each element is picked, which pay for a better layout
 
 
 def _picked_type(x: Type, indices: Sequence[Type], axes: Axes) -> Type:
@@ -85,6 +97,11 @@ class Gather(Linear):
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:
         x, *indices = inputs
+        order = [*self.axes, *(d for d in range(len(x.shape)) if d not in self.axes)]
+        if order != sorted(order) and self.result(*(a.type for a in inputs)).size >= _REREAD * x.size:
+            moved = Transpose(tuple(order)).lower(lowering, x)
+            rows = lowering.copy(moved, "laid out in the rows that are picked again and again")
+            return picked_view(rows, indices, tuple(range(len(self.axes))))
         if x.expr.cost and self.result(*(a.type for a in inputs)).size * 2 > x.size:
             x = lowering.store(x, "read at positions that the data gives")
         return picked_view(x, indices, self.axes)
@@ -173,8 +190,11 @@ class Scatter(Primitive):
         if value.expr.cost > 8 and value.shape == indices[0].shape:
             value = lowering.store(value, "computed in vector lanes before a serial loop")
         result = lowering.writable(base, "updated at positions that the data gives", value, *indices)
-        in_order = 0 if self.combine else len(indices[0].shape)
-        lowering.assign(picked_view(result, indices, self.axes), value, self.combine, in_order)
+        places = picked_view(result, indices, self.axes)
+        is_slice = self.unique and all(
+            x.index.stride(a) for x in places.expr.loads[-1:] for a in placeholders(indices[0].shape)
+        )
+        lowering.assign(places, value, self.combine, 0 if self.combine or is_slice else len(indices[0].shape))
         return result
 
 

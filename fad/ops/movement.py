@@ -160,7 +160,9 @@ class Reshape(Linear):
         result = self._view(x)
         if result.is_irregular and not x.is_irregular:
             # Dividing out each element's position would cost more than one pass over the data.
-            return self._view(lowering.copy(x, "reshaped across axes that are not contiguous"))
+            stored = lowering.allocate(x.type, "reshaped across axes that are not contiguous")
+            lowering.assign(stored, x)
+            return self._view(stored)
         return result
 
     def _view(self, x: Array) -> Array:

@@ -214,6 +214,17 @@ class Concatenate(Primitive):
     def compute(self, *inputs: Any) -> Any:
         return np.concatenate(inputs, self.axis)
 
+    def simplify(self, *inputs: Atom) -> Atom | None:
+        """An array that is put together again from its parts, as a Jacobian is from its blocks."""
+        if not isinstance(inputs[0].op, Window):
+            return None
+        source, places = inputs[0].operands[0], self.places([x.shape for x in inputs])
+        is_whole = source.type == self.result(*(x.type for x in inputs)) and all(
+            x.op == Window(along(source.shape, self.axis, place)) and x.operands[0] is source
+            for x, place in zip(inputs, places, strict=True)
+        )
+        return source if is_whole else None
+
     def tangent(self, tangents: Sequence[Maybe], out: Atom, *inputs: Atom) -> Maybe:
         return self(*(or_zeros(t, x.type) for t, x in zip(tangents, inputs, strict=True)))
 

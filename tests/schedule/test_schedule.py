@@ -127,3 +127,14 @@ def test_a_product_that_is_cut_both_ways():
     f = fad.jit(lambda a, b, c: c + a.T @ b)
     assert "//" in str(fad.explain(f, a, b, c).kernels[0])
     np.testing.assert_array_equal(f(a, b, c), c + a.T @ b)
+
+
+def test_a_jacobian_s_blocks_are_written_straight_to_their_places():
+    def f(a, b, points):
+        return (points * a + np.sin(points) * b).ravel()
+
+    points, ones = np.random.default_rng(0).random((5000, 5)), np.ones(5)
+    g = fad.jit(lambda *args: np.hstack(fad.jacfwd(f, (0, 1))(*args)))
+    expected = np.concatenate([x[:, :, None] * np.eye(5) for x in (points, np.sin(points))], axis=2)
+    np.testing.assert_allclose(g(ones, ones, points), expected.reshape(-1, 10))
+    assert fad.explain(g, ones, ones, points).scratch_bytes <= 2 * points.nbytes
