@@ -99,6 +99,10 @@ class Builder:
         self.equations.append(equation)
         return outputs
 
+    def share(self, equation: Equation) -> None:
+        """Gives the results of another builder's equation, rather than emit the same again."""
+        self._known[equation.op, *[atom.key for atom in equation.inputs]] = equation.outputs
+
     def forget_from(self, start: int) -> None:
         """Takes back the latest equations."""
         gone = {(e.op, *[atom.key for atom in e.inputs]) for e in self.equations[start:]}

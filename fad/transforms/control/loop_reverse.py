@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fad.loops.arrays import is_tiny
 from fad.ops.movement import or_zeros, plus
 from fad.tape import INDEX, Atom, Maybe, Sweep, Type, current, full
 from fad.transforms.control import revolve
@@ -62,9 +63,11 @@ def reverse(op: Repeating, sweep: Sweep, cotangents: Sequence[Maybe], totals: Se
         if any(cotangents)
         else [False] * len(consts + init)
     )
-    start = chosen(
-        (or_zeros(t, x.type) for t, x in zip(to_consts + of_carry, consts + init, strict=True)), moving
-    )
+
+    def starting(sums: list[Maybe]) -> list[Atom]:
+        return chosen(
+            (or_zeros(t, x.type) for t, x in zip(sums + of_carry, consts + init, strict=True)), moving
+        )
 
     def incoming(carry: Sequence[Atom], rows: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         sums, flowing = split(spread(carry, moving), op.consts)
@@ -72,7 +75,9 @@ def reverse(op: Repeating, sweep: Sweep, cotangents: Sequence[Maybe], totals: Se
         return flowing + row_cotangents, [*sums, *[None] * op.carries, *row_totals]
 
     by_rows = present(of_ys + to_xs)
-    back = ReverseStep(step, *incoming(start, [full(Type(x.shape[1:], x.dtype), 0) for x in by_rows]))
+    back = ReverseStep(
+        step, *incoming(starting(to_consts), [full(Type(x.shape[1:], x.dtype), 0) for x in by_rows])
+    )
     # A loop around this one can put the last version back too, so that none need be kept.
     back.use_undo_logs(count if isinstance(count, int) and count and not stacked.is_inner else math.inf)
     is_sum = all(
@@ -94,6 +99,9 @@ def reverse(op: Repeating, sweep: Sweep, cotangents: Sequence[Maybe], totals: Se
             "its steps are independent, so each is computed again"
         )
 
+    # Small sums start from zero. The loop then does not wait for them, and may merge with the one that gives the value.
+    later = [back.recomputed and is_tiny(x.shape) for x in consts]
+    start = starting([None if is_later else total for total, is_later in zip(to_consts, later, strict=True)])
     undone = list(step.chains) if stacked.is_inner else back.undone
     saved = back.saved + (back.for_restoring() if stacked.is_inner else [])
     is_backwards = bool(saved or undone) or not is_sum
@@ -123,7 +131,10 @@ def reverse(op: Repeating, sweep: Sweep, cotangents: Sequence[Maybe], totals: Se
     ends = [None if new is old and old.fill == 0 else new for new, old in zip(last, start, strict=False)]
     sums, flowed = split(spread(ends, moving), op.consts)
     return [
-        *(new or total for total, new in zip(to_consts, sums, strict=True)),
+        *(
+            plus(t, new) if is_later else new or t
+            for t, new, is_later in zip(to_consts, sums, later, strict=True)
+        ),
         *map(plus, to_init, flowed),
         *(new or total for total, new in zip(to_xs, spread(rows, changed), strict=True)),
     ]

@@ -62,6 +62,13 @@ class ReverseStep:
     def __init__(self, step: Step, cotangents: Sequence[Maybe], totals: Sequence[Maybe]) -> None:
         """Only the types of the arguments are used."""
         self.step, builder = step, Builder(current())
+        for equation in step.equations:  # such as a cosine, which the derivative of a sine needs too
+            if (
+                isinstance(equation.op, Elementwise)
+                and not equation.op.cheap
+                and is_tiny(equation.inputs[0].shape)
+            ):
+                builder.share(equation)
         undos = [undo for chain in step.chains.values() for undo in chain if undo.sweep]
         with building(builder):
             self.inputs: list[Any] = [x and builder.new_input(x.type) for x in (*cotangents, *totals)]

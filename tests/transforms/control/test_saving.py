@@ -92,3 +92,31 @@ def test_a_branch_on_a_constant_puts_its_array_back(backend):
     x, powers = np.array([0.9, 1.1, 0.8] + [1.0] * 20), np.array([4, 4, 2])
     gradient = fad.grad(f, backend=backend)(x, np.int64(1))
     np.testing.assert_allclose(gradient[:3], powers * np.prod(x[:3] ** powers) / x[:3])
+
+
+def test_independent_steps_run_once_though_their_sum_is_then_scaled_by_the_same_parameters():
+    def f(p, data):
+        total = 0.0
+        for row in data:
+            level = 0.0
+            for x in row:
+                level = p[0] * level + np.exp(p[1] * x)
+            total += level
+        return p[0] * total
+
+    data, p = np.random.default_rng(0).random((9, 50)), np.array([0.5, 0.3])
+    g = fad.value_and_grad(f)
+    np.testing.assert_allclose(g(p, data)[1], [f(p + 1e-30j * e, data).imag * 1e30 for e in np.eye(2)])
+    assert sum(kernel.text.count("exp(") for kernel in fad.explain(g, p, data).kernels) == 1
+
+
+def test_a_step_s_sine_and_cosine_serve_each_other_s_derivatives():
+    def f(angle):
+        for _ in range(100):
+            angle = angle + 0.1 * np.sin(angle) * np.cos(angle)
+        return angle
+
+    g = fad.grad(f)
+    np.testing.assert_allclose(g(0.3), f(0.3 + 1e-30j).imag * 1e30)
+    text = "".join(kernel.text for kernel in fad.explain(g, 0.3).kernels)
+    assert (text.count("sin("), text.count("cos(")) == (1, 1)
