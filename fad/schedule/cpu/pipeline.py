@@ -32,6 +32,7 @@ from fad.schedule.cpu.sharing import LENGTH, with_shared_kernels
 from fad.schedule.cpu.stencils.chains import chained
 from fad.schedule.cpu.tiles import reused_short_rows, tiled
 from fad.schedule.edges import peeled
+from fad.schedule.fills import without_dead_fills
 from fad.schedule.job import Job
 from fad.schedule.pipeline import fused_program
 from fad.schedule.promotion import promoted
@@ -65,8 +66,8 @@ def cpu_program(job: Job, shares: bool = True, has_bfloat16: bool = False) -> Pr
         body = jammed(map_leaves(program.body, for_cpu, outer), Order.ANY, outer)
         return memory.plan(dataclasses.replace(program, body=body))
 
-    body = contracted(promoted(in_bounds(peeled(jammed(program.body, Order.STEPS)))))
-    body = with_packed_invariants(body)
+    body = jammed(without_dead_fills(program.body), Order.STEPS)
+    body = with_packed_invariants(contracted(promoted(in_bounds(peeled(body)))))
     if shares:
         body = with_shared_kernels(body, lambda kernel: planned(kernel, (LENGTH,)))
     scheduled = with_threads_that_pay(planned(Program(program.arguments, body)))
