@@ -37,6 +37,8 @@ def common_accumulation(accesses: Iterable[Access]) -> str | None:
 
 def _may_overlap(first: Index, second: Index, loop: Loop, outer: Collection[Axis]) -> bool:
     """Whether the two indices can be equal in different iterations."""
+    if first.bounds[1] < second.bounds[0] or second.bounds[1] < first.bounds[0]:
+        return False
     step = loop.stride(first)
     return (
         not step or step != loop.stride(second) or _may_meet(first, second, loop.axis, step, frozenset(outer))

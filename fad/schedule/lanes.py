@@ -12,6 +12,7 @@ from fad.schedule.dependence import suits_lanes
 from fad.tape import BOOL, DYNAMIC
 
 _MOST_MASKED_WORK = 150  # in the arms of a branch that all lanes run
+_ON_BOOLS = {"bitwise_or": "maximum", "bitwise_and": "minimum"}
 
 
 def may_use_lanes(loop: Loop) -> bool:
@@ -43,18 +44,17 @@ def ascending(loop: Loop, is_exact: bool = False) -> Loop:
 def accumulating(store: Store) -> Store:
     """`x[i] = x[i] + term` as `x[i] += term`."""
     value = store.value
-    if (
-        store.combine
-        or not isinstance(value, Apply)
-        or value.name not in ("add", "subtract", "maximum", "minimum")
-    ):
+    if store.combine or not isinstance(value, Apply):
         return store
-    for old, term in (value.operands, value.operands[::-1])[: 1 if value.name == "subtract" else 2]:
+    name = _ON_BOOLS.get(value.name, value.name) if value.dtype == BOOL else value.name
+    if name not in ("add", "subtract", "maximum", "minimum"):
+        return store
+    for old, term in (value.operands, value.operands[::-1])[: 1 if name == "subtract" else 2]:
         is_same = isinstance(old, Load) and (old.buffer, old.index) == (store.buffer, store.index)
         if is_same and store.buffer not in term.buffers:
-            if value.name == "subtract":
+            if name == "subtract":
                 return dataclasses.replace(store, value=apply("negative", term.dtype, term), combine="add")
-            return dataclasses.replace(store, value=term, combine=value.name)
+            return dataclasses.replace(store, value=term, combine=name)
     return store
 
 

@@ -30,11 +30,13 @@ from fad.loops.statements import (
     work,
 )
 from fad.ops.contract import Matmul
+from fad.schedule.cpu.tiles import pays_across_rows
 from fad.schedule.dependence import shared_sums
 from fad.schedule.distribution import distributed
 from fad.schedule.lanes import accumulating, ascending, masked, may_use_lanes
 from fad.schedule.nests import buffer_users, own_buffers, with_own_copies
 from fad.schedule.overlap import when_apart, with_sums_apart
+from fad.schedule.sizes import ceil_div
 from fad.schedule.threads import THREADED_WORK, likely_work, may_thread
 from fad.tape import BOOL, DYNAMIC
 
@@ -80,15 +82,30 @@ class _Promotion:
             or (is_long and outer and has_checks)
         ):
             return None
-        if is_long and not outer:
-            stretch = Axis.fresh(-(-loop.axis.extent // max(_STRETCH_WORK // work(loop.body), _LEAST_STEPS)))
-            length = Axis.fresh(-(-loop.axis.extent // stretch.extent))
-            first, end = Index.of(stretch) * length.extent, loop.limit or Index(loop.axis.extent)
-            body = rewrite(loop.body, Rewriter({loop.axis: first + Index.of(length)}))
-            nest = self._checked(Loop(length, body, Order.STEPS, end - first), (*outer, stretch), True)
-            count = loop.limit and (loop.limit + (length.extent - 1)) // length.extent
-            return nest and (Loop(stretch, nest, Order.STEPS, count),)
-        return self._checked(loop, outer, not is_long)
+        return self._in_stretches(loop) if is_long and not outer else self._checked(loop, outer, not is_long)
+
+    def _in_stretches(self, loop: Loop) -> Block | None:
+        extent = loop.axis.extent
+        count = ceil_div(extent, max(_STRETCH_WORK // work(loop.body), _LEAST_STEPS))
+
+        def stretches(length: int, end: Index | None) -> Block | None:
+            stretch, step = Axis.fresh(count), Axis.fresh(length)
+            first = Index.of(stretch) * length
+            body = rewrite(loop.body, Rewriter({loop.axis: first + Index.of(step)}))
+            nest = self._checked(Loop(step, body, Order.STEPS, end and end - first), (stretch,), True)
+            return nest and (
+                Loop(stretch, nest, Order.STEPS, loop.limit and (loop.limit + (length - 1)) // length),
+            )
+
+        if (ragged := stretches(ceil_div(extent, count), loop.limit or Index(extent))) or loop.limit:
+            return ragged
+        # Indices that reach beyond the last step may seem to clash, so the steps that are left over go apart.
+        whole, left = stretches(extent // count, None), Axis.fresh(extent % count)
+        body = rewrite(loop.body, Rewriter({loop.axis: Index.of(left) + (extent - left.extent)}))
+        return whole and (
+            *whole,
+            with_own_copies(Loop(left, body, Order.STEPS), own_buffers(loop, self.users)),
+        )
 
     def _partly(self, loop: Loop) -> Block | None:
         """An innermost loop in lanes whenever its accesses keep apart, or else but for its recurrences."""
@@ -117,7 +134,14 @@ class _Promotion:
             return None
         is_regular = all(isinstance(s, Store) or (is_free(s) and not s.limit) for s in walk(nest.body))  # type: ignore[attr-defined]
         is_large = may_use_threads and likely_work(nest) >= THREADED_WORK and may_thread(nest, outer)
-        if not (is_large or (may_use_lanes(nest) if nest.is_innermost else is_regular and may_use_threads)):
+        if not (
+            is_large
+            or (
+                may_use_lanes(nest)
+                if nest.is_innermost
+                else may_use_threads and (is_regular or pays_across_rows(nest))
+            )
+        ):
             return None
         if not loop.may_fail:
             return (nest,)

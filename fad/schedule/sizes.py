@@ -4,6 +4,7 @@ from __future__ import annotations
 
 LINE_BYTES = 64  # of the caches
 PAGE_BYTES = 4096
+STEPPED_TILE = 16  # iterations of a kernel that go through their serial steps side by side
 
 
 def ceil_div(size: int, step: int) -> int:

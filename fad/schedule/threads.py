@@ -12,11 +12,23 @@ from collections.abc import Callable, Collection, Mapping
 
 from fad.loops.exprs import Buffer, Rewriter, at_most, empty_part, inside, literal, load
 from fad.loops.index import Axis, Index
-from fad.loops.statements import Block, Call, If, Loop, Order, Region, Store, private_buffers, rewrite, work
+from fad.loops.statements import (
+    Block,
+    Call,
+    If,
+    Loop,
+    Order,
+    Region,
+    Store,
+    private_buffers,
+    rewrite,
+    walk,
+    work,
+)
 from fad.ops.contract import Matmul
 from fad.schedule.dependence import shared_sums
 from fad.schedule.memory import STACK_BYTES, copied_for_chunks
-from fad.schedule.sizes import ceil_div, power_of_two_below
+from fad.schedule.sizes import STEPPED_TILE, ceil_div, power_of_two_below
 from fad.tape import DYNAMIC
 
 THREADED_WORK = 600_000  # scalar operations, some 20 microseconds: well above the cost of waking threads
@@ -70,6 +82,8 @@ def threaded(loop: Loop, outer: Collection[Axis]) -> tuple[Loop, ...]:
     extent = loop.axis.extent
     length = ceil_div(extent, _chunk_count(loop, sums))
     length += -length % (128 if length > 1024 else 32) if length > 128 else 0  # whole vectors and cache lines
+    if extent >= 4 * STEPPED_TILE and any(getattr(s, "order", None) is Order.SERIAL for s in walk(loop.body)):
+        length += -length % STEPPED_TILE
     chunk, step = Axis.fresh(ceil_div(extent, length)), Axis.fresh(length)
     first = Index.of(chunk) * length
 

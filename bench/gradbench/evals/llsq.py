@@ -11,10 +11,9 @@ from bench.gradbench.call import Call, floats
 def squared_error(x: np.ndarray, t: np.ndarray) -> np.ndarray:
     total = 0.0
     for point in t:
-        fit, power = 0.0, 1.0
-        for coefficient in x:
-            fit += coefficient * power
-            power *= point
+        fit = 0.0
+        for coefficient in x[::-1]:
+            fit = fit * point + coefficient
         total += (np.sign(point) - fit) ** 2
     return total / 2
 

@@ -24,6 +24,7 @@ from fad.backends.llvm.scalars import Scalars
 from fad.loops.exprs import Apply, Expr, Inside, Load, empty_part
 from fad.loops.index import Index
 from fad.loops.statements import Loop, Store
+from fad.schedule.sizes import STEPPED_TILE
 from fad.tape import BOOL
 
 _SUM_BLOCK = 64  # vectors added in a row, before the partial sum joins the total
@@ -38,6 +39,9 @@ def _lane_count(loop: Loop, nodes: Collection[Expr], has_sums: bool, is_hot: boo
     count = jit.target().vector_bytes // max(widest, 4)
     cost = sum(node.weight for node in nodes if isinstance(node, Apply))
     is_dense = all(loop.stride(node.index) in (0, 1, -1) for node in nodes if isinstance(node, Load))
+    is_tile = is_hot and loop.axis.extent == STEPPED_TILE and not loop.limit
+    if is_tile and count <= STEPPED_TILE <= 4 * count and cost * STEPPED_TILE <= 2 * _CROWDED * count:
+        return STEPPED_TILE  # in one piece, what its rows hand from step to step can stay in registers
     if is_dense and loop.axis.extent >= 16 * count:  # several registers, or each step would wait for the last
         if has_sums and cost <= _CHEAP:
             count *= 4 if cost <= 4 else 2

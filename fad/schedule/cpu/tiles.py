@@ -8,10 +8,17 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 
 from fad.loops.arrays import SHORT
-from fad.loops.exprs import Buffer, Rewriter, load
-from fad.loops.index import Axis, Index
+from fad.loops.exprs import (
+    Buffer,
+    Rewriter,
+    apply,
+    literal,
+    load,
+)
+from fad.loops.index import ZERO, Axis, Index
 from fad.loops.statements import (
     Block,
+    If,
     Loop,
     Statement,
     Store,
@@ -22,16 +29,23 @@ from fad.loops.statements import (
     walk,
     work,
 )
+from fad.schedule.cpu.lockstep import Lockstep, end_of, sums_by_row, with_last_rows
 from fad.schedule.dependence import by_buffer
 from fad.schedule.memory import STACK_BYTES
-from fad.schedule.nests import REUSE
-from fad.schedule.sizes import ceil_div
+from fad.schedule.nests import REUSE, with_own_copies
+from fad.schedule.sizes import LINE_BYTES, STEPPED_TILE, ceil_div
+from fad.tape import BOOL, DYNAMIC, INDEX
 
 _TILE = 32  # rows, where only the scalar work runs across them
 _WIDE_TILE = 128  # where everything does
+_LONGEST_STEPPED_ROW = 8192  # bytes, of what a row's steps save
+_LEAST_ROWS = 16
+_LEAST_GAIN = 1.25
+_DIVERGENCE = 3  # the steps of a tile's slowest row over the mean, as a guess
 _VECTOR_BYTES = 64  # for estimates only
 
 # Estimated instructions.
+_COSTLY_ARM = 60
 _INNER_LOOP = 4
 _LANE_SUM = 10
 _STRIDED_ELEMENT = 1.5
@@ -49,6 +63,8 @@ def _store_groups(block: Block, repeats: int = 1) -> Iterator[tuple[Block, int]]
         first = group[0]
         if isinstance(first, Loop):
             yield from _store_groups(first.body, repeats * first.axis.extent)
+        elif isinstance(first, If):
+            yield from (pair for arm in first.blocks for pair in _store_groups(arm, repeats))
         else:
             yield group, repeats
 
@@ -68,13 +84,17 @@ def _waits_for_last_row(inner: Loop, lanes: int) -> bool:
     )
 
 
-def _cost_along_rows(block: Block, lanes: int) -> float:
-    """Of one row, with its innermost loops in lanes and its scalar work tiled."""
+def _cost_along_rows(block: Block, lanes: int, is_tiled: bool = True) -> float:
+    """Of one row, with its innermost loops in lanes and, if it `is_tiled`, its scalar work too."""
     total = 0.0
     for group in _groups(block):
         inner = group[0]
-        if not isinstance(inner, Loop):
-            total += _instructions(group) / lanes
+        if isinstance(inner, If):
+            total += sum(_cost_along_rows(arm, lanes, False) for arm in inner.blocks) / 2
+        elif not isinstance(inner, Loop):
+            total += _instructions(group) / (lanes if is_tiled else 1)
+        elif not is_free(inner):
+            total += inner.axis.extent * _cost_along_rows(inner.body, lanes, False)
         elif inner.is_innermost:
             sums = sum(
                 a.combine is not None and a.index is not None and inner.stride(a.index) == 0
@@ -99,36 +119,42 @@ def _cost_along_rows(block: Block, lanes: int) -> float:
 
 def _cost_across_rows(loop: Loop, lanes: int, transposed: Collection[Buffer] = ()) -> float:
     """Of one row, if the lanes run across the rows. The `transposed` arrays are taken to lie that way."""
-    is_plain = is_free(loop) and all(
-        isinstance(s, Store) or (isinstance(s, Loop) and is_free(s) and not s.limit) for s in walk(loop.body)
-    )
-    is_scattered = any(a.combine and a.index and loop.stride(a.index) is None for a in loop.accesses)
-    if loop.axis.extent < 16 or not is_plain or is_scattered:
+    if not (is_free(loop) and _LEAST_ROWS <= loop.axis.extent < DYNAMIC and Lockstep.is_possible(loop)):
+        return math.inf
+    lockstep = Lockstep(loop)
+    loop, tallies = lockstep.loop, lockstep.tallies
+    if any(a.combine and a.index and _stride(loop, a.index, tallies) is None for a in loop.accesses):
         return math.inf
     groups, private = list(_store_groups(loop.body)), private_buffers([loop])
-    visits = {buffer: n for buffer, n in _strided_visits(loop).items() if buffer not in transposed}
+    visits = {buffer: n for buffer, n in _strided_visits(loop, tallies).items() if buffer not in transposed}
     packed = _packable(loop, visits)
     moved = sum(packed[b][1] if b in packed else count for b, count in visits.items())
     is_sum = lambda s: s.combine and s.buffer not in private and loop.stride(s.index) == 0
     sums = sum(n for group, n in groups for s in group if is_sum(s))
     cost = sum(n * _instructions(group) for group, n in groups) / lanes + _STRIDED_ELEMENT * moved
-    return cost + _LANE_SUM * sums / min(_WIDE_TILE, loop.axis.extent)
+    cost += _LANE_SUM * sums / min(_most_rows(lockstep), loop.axis.extent)
+    return cost * (_DIVERGENCE if lockstep.may_diverge else 1)
 
 
-def _pays_across_rows(loop: Loop, transposed: Collection[Buffer] = ()) -> bool:
-    widest = max((b.dtype.itemsize for b in loop.written if b.dtype.kind == "f"), default=8)
-    lanes = _VECTOR_BYTES // max(4, widest)
-    across = _cost_across_rows(loop, lanes, transposed)
-    return across < math.inf and across < 0.8 * _cost_along_rows(loop.body, lanes)
+def pays_across_rows(loop: Loop, transposed: Collection[Buffer] = ()) -> bool:
+    """Whether a kernel's rows are too short or too serial to fill lanes themselves, and may run side by side."""
+    across = _cost_across_rows(loop, _lanes(loop), transposed)
+    return across < math.inf and across * _LEAST_GAIN < _cost_along_rows(loop.body, _lanes(loop))
 
 
-def _strided_visits(loop: Loop) -> dict[Buffer, int]:
+def _stride(loop: Loop, index: Index, tallies: Collection[Buffer]) -> int | None:
+    """From one row to the next. All rows of a tile read the same from its tallies."""
+    return loop.stride(Rewriter.replacing({load(b, ZERO): literal(0, b.dtype) for b in tallies}).index(index))
+
+
+def _strided_visits(loop: Loop, tallies: Collection[Buffer] = ()) -> dict[Buffer, int]:
     """How many elements of each shared buffer a row touches that are not next to the next row's."""
     visits: dict[Buffer, int] = {}
     private = private_buffers([loop])
     for group, repeats in _store_groups(loop.body):
         for buffer, index in dict.fromkeys((a.buffer, a.index) for store in group for a in store.accesses):
-            if index and buffer not in private and loop.stride(index) not in (0, 1, -1):
+            stride = _stride(loop, index, tallies) if index else 0
+            if stride is None or (buffer not in private and abs(stride) > 1):
                 visits[buffer] = visits.get(buffer, 0) + repeats
     return visits
 
@@ -159,13 +185,18 @@ class _Tiling:
     loop: Loop
     tile: Axis
     row: Axis
+    is_whole: bool = False  # it leaves out the rows that do not fill a tile
+
+    @staticmethod
+    def whole(loop: Loop, rows: int) -> _Tiling | None:
+        """No loop over rows then has a limit, so what they hand from step to step can stay in registers."""
+        tiles = loop.axis.extent // rows
+        return _Tiling(loop, Axis.fresh(tiles), Axis.fresh(rows), True) if tiles else None
 
     @staticmethod
     def of(loop: Loop, most_rows: int, row_bytes: int) -> _Tiling | None:
         rows = min(most_rows, loop.axis.extent, STACK_BYTES // max(row_bytes, 1))
         rows -= rows % 16 if 16 < rows < loop.axis.extent else 0
-        if loop.limit:  # a row loop has one limit only, so the tiles must divide the extent
-            rows = max((n for n in range(1, rows + 1) if loop.axis.extent % n == 0), default=0)
         return (
             _Tiling(loop, Axis.fresh(ceil_div(loop.axis.extent, rows)), Axis.fresh(rows))
             if rows > SHORT
@@ -177,26 +208,38 @@ class _Tiling:
         return {self.loop.axis: Index.of(self.tile) * self.row.extent + Index.of(self.row)}
 
     def over_rows(self, body: Block, private: tuple[Buffer, ...] = ()) -> Loop:
-        end, rows = self.loop.limit or Index(self.loop.axis.extent), self.row.extent
-        is_ragged = self.loop.limit or self.loop.axis.extent % rows
-        return Loop(
-            self.row, body, limit=end - Index.of(self.tile) * rows if is_ragged else None, private=private
-        )
+        rows = self.row.extent
+        end = end_of(self.loop) if self.loop.axis.extent % rows else self.loop.limit
+        limit = None if self.is_whole or end is None else end - Index.of(self.tile) * rows
+        return Loop(self.row, body, limit=limit, private=private)
 
     def over_tiles(self, body: Block, private: tuple[Buffer, ...]) -> Loop:
         limit, rows = self.loop.limit, self.row.extent
-        return Loop(self.tile, body, limit=limit and (limit + (rows - 1)) // rows, private=private)
+        count = limit and (limit if self.is_whole else limit + (rows - 1)) // rows
+        return Loop(self.tile, body, limit=count, private=private)
 
     def widened(self, buffers: list[Buffer]) -> dict[Buffer, Buffer]:
         return {buffer: dataclasses.replace(buffer, size=buffer.size * self.row.extent) for buffer in buffers}
 
 
-def _across_rows(loop: Loop) -> Loop | None:
-    """Makes the rows the innermost loop of everything, if they are too short to fill lanes themselves."""
-    if not _pays_across_rows(loop):
-        return None
-    parts, groups = list(walk(loop.body)), list(_store_groups(loop.body))
-    packed = _packable(loop, _strided_visits(loop))
+def _lanes(loop: Loop) -> int:
+    widest = max((b.dtype.itemsize for b in loop.written if b.dtype.kind == "f"), default=8)
+    return _VECTOR_BYTES // max(4, widest)
+
+
+def _has_steps(loop: Loop) -> bool:
+    return not all(is_free(s) for s in walk(loop.body) if isinstance(s, Loop))
+
+
+def _most_rows(lockstep: Lockstep) -> int:
+    return STEPPED_TILE if _has_steps(lockstep.loop) else _TILE if lockstep.tallies else _WIDE_TILE
+
+
+def _across_rows(kernel: Loop) -> Loop | None:
+    """Makes the rows the innermost loop of everything."""
+    lockstep = Lockstep(kernel)
+    loop, tallies, has_steps = lockstep.loop, tuple(lockstep.tallies), _has_steps(lockstep.loop)
+    groups, packed = list(_store_groups(loop.body)), _packable(loop, _strided_visits(loop, tallies))
 
     # A private buffer stays a register if one run of stores has it to itself.
     users = {
@@ -206,35 +249,68 @@ def _across_rows(loop: Loop) -> Loop | None:
     is_fixed = lambda b: all(
         a.index and not a.index.terms for s in users[b][0] for a in s.accesses if a.buffer is b
     )
-    depths = {b: inner for inner in (loop, *parts) if isinstance(inner, Loop) for b in inner.private}
-    kept = [b for b in users if len(users[b]) == 1 and is_fixed(b) and users[b][0][0] in depths[b].body]
+    kept = [b for b in users if len(users[b]) == 1 and is_fixed(b)]
     stretches = {
         b: Buffer(pitch, b.dtype, "a tile of rows, transposed", b.source) for b, (_, pitch) in packed.items()
     }
+    sums = list(sums_by_row(kernel)) if has_steps else []
     crossing = [b for b in users if b not in kept] + list(stretches.values())
-    tiling = _Tiling.of(loop, _WIDE_TILE, max((b.nbytes for b in crossing), default=0))
+    row_bytes = max((b.nbytes for b in crossing), default=0)
+    if has_steps:
+        # More rows hide the wait for each step's result, if they take little memory.
+        is_light = not tallies and max([row_bytes, *(s.own.nbytes for s in sums)]) <= LINE_BYTES
+        is_wide = is_light and (loop.axis.extent % _TILE == 0 or loop.axis.extent >= 16 * _TILE)
+        tiling = (
+            _Tiling.whole(loop, _TILE if is_wide else STEPPED_TILE)
+            if row_bytes <= _LONGEST_STEPPED_ROW
+            else None
+        )
+    else:
+        tiling = _Tiling.of(loop, _most_rows(lockstep), row_bytes)
     if tiling is None:
         return None
-    wider, row, rows = tiling.widened(crossing), Index.of(tiling.row), tiling.row.extent
+    parts = {b: (stretches[b], start) for b, (start, _) in packed.items()} | {
+        s.buffer: (s.own, s.start) for s in sums
+    }
+    wider, row, rows = (
+        tiling.widened([*crossing, *(s.own for s in sums)]),
+        Index.of(tiling.row),
+        tiling.row.extent,
+    )
     plain = Rewriter(tiling.position)
 
     def relocate(buffer: Buffer, index: Index) -> tuple[Buffer, Index]:
-        if buffer in packed:
-            buffer, index = stretches[buffer], index - plain.index(packed[buffer][0])
+        if buffer in parts:
+            buffer, index = parts[buffer][0], index - plain.index(parts[buffer][1])
         return (wider[buffer], index * rows + row) if buffer in wider else (buffer, index)
 
     how = Rewriter(tiling.position, relocate=relocate)
 
     def sunk(block: Block) -> Iterator[Statement]:
         for group in _groups(block):
-            if isinstance(group[0], Loop):
-                yield Loop(
-                    group[0].axis,
-                    tuple(sunk(group[0].body)),
-                    private=tuple(wider[b] for b in group[0].private if b in wider),
-                )
+            first = group[0]
+            if isinstance(first, Loop):
+                private = tuple(wider[b] for b in first.private if b in wider)
+                yield dataclasses.replace(first, body=tuple(sunk(first.body)), private=private)
+            elif isinstance(first, If):
+                yield If(first.test, sunk_arm(first))
             else:
-                yield tiling.over_rows(rewrite(group, how), tuple(b for b in kept if users[b] == [group]))
+                clearing = [
+                    s for s in group if isinstance(s, Store) and s.buffer in tallies and not s.combine
+                ]
+                yield from clearing
+                own = tuple(b for b in kept if users[b] == [group])
+                yield tiling.over_rows(rewrite([s for s in group if s not in clearing], how), own)
+
+    def sunk_arm(arm: If) -> Block:
+        """If it is costly and few rows take it, they go through it one by one."""
+        together, (takers, mask, plain_arm) = tuple(sunk(arm.yes)), lockstep.arms[arm]
+        if instructions(plain_arm) < _COSTLY_ARM or not all(isinstance(s, Store) for s in plain_arm):
+            return together
+        own = tuple(b for b in kept if users[b] == [arm.yes])
+        alone = tiling.over_rows(rewrite([If(mask, plain_arm)], how), own)
+        is_few = apply("less_equal", BOOL, takers, literal(rows // _lanes(loop), INDEX))
+        return (If(is_few, (with_own_copies(alone, own),), together),)
 
     def packing(buffer: Buffer) -> Loop:
         start, pitch = packed[buffer]
@@ -246,7 +322,8 @@ def _across_rows(loop: Loop) -> Loop | None:
         )
 
     private = tuple(wider[b] for b in (*loop.private, *stretches.values()) if b in wider)
-    return tiling.over_tiles((*map(packing, packed), *sunk(loop.body)), private)
+    tiles = tiling.over_tiles((*map(packing, packed), *sunk(loop.body)), private + tallies)
+    return with_last_rows(kernel, tiles, rows, {s: wider[s.own] for s in sums}) if has_steps else tiles
 
 
 def _scalars_across_rows(loop: Loop) -> Loop:
@@ -279,7 +356,7 @@ def reused_short_rows(loop: Loop, repeats: int = 1) -> Iterator[tuple[Buffer, in
     passes = repeats * loop.axis.extent
     if repeats >= REUSE and not loop.is_innermost:
         reused = [b for b, n in _strided_visits(loop).items() if passes * n >= REUSE * b.size]
-        if reused and _pays_across_rows(loop, reused):
+        if reused and pays_across_rows(loop, reused):
             strides = (
                 (a.buffer, loop.stride(a.index)) for a in loop.accesses if a.buffer in reused and a.index
             )
@@ -293,7 +370,7 @@ def reused_short_rows(loop: Loop, repeats: int = 1) -> Iterator[tuple[Buffer, in
 def tiled(loop: Loop) -> Loop:
     if loop.is_innermost:
         return loop
-    if turned := _across_rows(loop):
+    if pays_across_rows(loop) and (turned := _across_rows(loop)):
         return turned
     loop = dataclasses.replace(loop, body=tuple(tiled(s) if isinstance(s, Loop) else s for s in loop.body))
     return _scalars_across_rows(loop) if is_free(loop) else loop
