@@ -19,6 +19,14 @@ def _added(u: Array, place: tuple[slice, ...], change: Array) -> Array:
     return u
 
 
+def _steps(xp: Any, count: int, step: Callable[[int, Array], Array], u: Array) -> Array:
+    if xp is not np:  # written out, they take JAX minutes to compile
+        return importlib.import_module("jax").lax.fori_loop(0, count, step, u)
+    for k in range(count):
+        u = step(k, u)
+    return u
+
+
 def diffusion(xp: Any, u: Array, c: Array) -> Array:
     """Fourth-order horizontal diffusion with flux limiters, from weather models. The levels come last."""
     lap = 4 * u[1:-1, 1:-1] - (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2])
@@ -129,13 +137,18 @@ def burgers(xp: Any, start: Array, target: Array) -> Array:
         carried = c * (2 * c - u[:-2, 1:-1] - u[1:-1, :-2])
         return _added(u, (INNER, INNER), 0.1 * (around - 4 * c) - 0.02 * carried)
 
-    u = start.copy()
-    if xp is np:
-        for k in range(40):
-            u = step(k, u)
-    else:  # written out, it takes JAX minutes to compile
-        u = importlib.import_module("jax").lax.fori_loop(0, 40, step, u)
-    return xp.sum((u - target) ** 2)
+    return xp.sum((_steps(xp, 40, step, start.copy()) - target) ** 2)
+
+
+def perona_malik(xp: Any, start: Array, target: Array) -> Array:
+    """Twenty steps of diffusion that stops at edges, with the boundary held."""
+
+    def step(_: int, u: Array) -> Array:
+        flows = [jump / (1 + jump**2) for jump in (xp.diff(u, axis=0), xp.diff(u, axis=1))]
+        change = xp.diff(flows[0], axis=0)[:, 1:-1] + xp.diff(flows[1], axis=1)[1:-1]
+        return _added(u, (INNER, INNER), 0.2 * change)
+
+    return xp.sum((_steps(xp, 20, step, start.copy()) - target) ** 2)
 
 
 class Stencil(NamedTuple):
@@ -158,5 +171,6 @@ STENCILS = {
         Stencil(curvature, (29, 31, 37), (99, 121, 147), np.float64),
         Stencil(variation, (255, 255), (2047, 2047), np.float32),
         Stencil(burgers, (66, 66), (402, 402), np.float64),
+        Stencil(perona_malik, (100, 100), (800, 800), np.float32),
     )
 }

@@ -243,6 +243,7 @@ class Program:
     offsets: Mapping[Buffer, int] = dataclasses.field(default_factory=dict)  # in scratch memory, once planned
     scratch_bytes: int = 0
     room: int = 2**62  # bytes, for all growing buffers together
+    places: Mapping[Buffer, Buffer] = dataclasses.field(default_factory=dict)  # hold swapped buffers' offsets
 
 
 def walk(block: Iterable[Statement]) -> Iterator[Statement]:

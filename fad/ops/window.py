@@ -98,15 +98,28 @@ def window(x: Atom, spans: Sequence[range]) -> Atom:
 Atom.operations["window"] = window
 
 
+class Piecewise(Primitive):
+    """Each element of the result comes from the input whose place it lies in."""
+
+    cheap = True
+    takes_complex = takes_half = True
+
+    def keeps_to_edges(self, shapes: Sequence[Shape]) -> bool:
+        """Whether the places meet only near the edges of the result."""
+        raise NotImplementedError
+
+    def chosen(self, *inputs: Array) -> Array:
+        """The result as a choice for each element, which needs no memory."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
-class Update(Primitive):
+class Update(Piecewise):
     """The first input, with the second written or added to a window of it."""
 
     spans: Spans
     adds: bool
-    cheap = True
     overwrites = 0
-    takes_complex = takes_half = True
 
     def result(self, *inputs: Type) -> Type:
         base, value = inputs
@@ -169,15 +182,14 @@ class Update(Primitive):
         lowering.assign(_view(result, self.spans), value, "add" if self.adds else None)
         return result
 
-    def keeps_to_edges(self, shape: Shape) -> bool:
-        """Whether along each axis the window is all but the ends, or lies in one of them."""
+    def keeps_to_edges(self, shapes: Sequence[Shape]) -> bool:
         return all(
             span.step == 1 and (2 * len(span) > n or span.stop <= SHORT or span.start >= n - SHORT)
-            for span, n in zip(self.spans, shape, strict=True)
+            for span, n in zip(self.spans, shapes[0], strict=True)
         )
 
-    def chosen(self, base: Array, value: Array) -> Array:
-        """The result as a choice for each element."""
+    def chosen(self, *inputs: Array) -> Array:
+        base, value = inputs
         return Array.of(base.shape, lambda at: self._select(base, value, at))
 
     def _select(self, base: Array, value: Array, at: Point) -> Expr:
@@ -196,10 +208,8 @@ def update(base: Atom, value: Atom, spans: Sequence[range], adds: bool = False) 
 
 
 @dataclass(frozen=True)
-class Concatenate(Primitive):
+class Concatenate(Piecewise):
     axis: int
-    cheap = True
-    takes_complex = takes_half = True
 
     def places(self, shapes: Sequence[Shape]) -> list[range]:
         """Where each piece goes along the axis."""
@@ -243,15 +253,22 @@ class Concatenate(Primitive):
 
     def lower(self, lowering: Lowering, *inputs: Array) -> Array:
         type = self.result(*(x.type for x in inputs))
-        pieces = list(zip(inputs, self.places([x.shape for x in inputs]), strict=True))
         if type.shape[self.axis] <= SHORT:  # the axis will be unrolled, and then the choices fold away
-            return Array.of(type.shape, lambda at: self._select(pieces, at))
+            return self.chosen(*inputs)
         if self._only_adds_ends(inputs):  # such as boundary values, where a choice costs less than a pass
-            return Array.of(type.shape, lambda at: self._select(pieces, at))
+            return self.chosen(*inputs)
         result = lowering.allocate(type, "joined from pieces")
-        for piece, place in pieces:
+        for piece, place in zip(inputs, self.places([x.shape for x in inputs]), strict=True):
             lowering.assign(_view(result, along(type.shape, self.axis, place)), piece)
         return result
+
+    def keeps_to_edges(self, shapes: Sequence[Shape]) -> bool:
+        *ends, longest = sorted(shape[self.axis] for shape in shapes)
+        return len(ends) <= SHORT and sum(ends) <= min(2 * SHORT, longest)
+
+    def chosen(self, *inputs: Array) -> Array:
+        pieces = list(zip(inputs, self.places([x.shape for x in inputs]), strict=True))
+        return Array.of(self.result(*(x.type for x in inputs)).shape, lambda at: self._select(pieces, at))
 
     def _only_adds_ends(self, pieces: Sequence[Array]) -> bool:
         """Whether all but one long piece are so short and cheap that every element can afford to compute them."""

@@ -15,17 +15,18 @@ from typing import Any
 
 from fad.errors import Source
 from fad.loops.arrays import Array, Limits
-from fad.loops.exprs import Buffer, Role, as_index, literal
+from fad.loops.exprs import Buffer, Rewriter, Role, as_index, literal
 from fad.loops.index import Axis, Index, ravel, unravel
 from fad.loops.statements import Call, Loop, Order, Region, Routine, Statement
 from fad.ops.movement import Reshape
 from fad.ops.ragged import Sized
-from fad.ops.window import Update
+from fad.ops.window import Piecewise, Update
 from fad.schedule import policy
 from fad.schedule.density import likely_density
 from fad.schedule.grids import grid, on_grids
 from fad.schedule.nests import nest
 from fad.schedule.ordering import reads_first
+from fad.schedule.swaps import swap, swappable
 from fad.tape import INDEX, Atom, Const, Equation, Shape, Tape, Type
 from fad.transforms.lengths import Length, Lengths, length_of, used_lengths
 
@@ -49,6 +50,8 @@ class Lowerer:
         """Given a set of `grids`, it lowers stencils as stages for a chain, and adds their shapes to the set."""
         self._grids = grids
         self._on_grids: set[Atom] = set()
+        self._added_to: set[Atom] = set()
+        self._targets: set[Buffer] = set()
         self.has_bfloat16 = has_bfloat16
         self._used: dict[Atom, Lengths] = {}
         self._lengths: dict[Atom, Index | None] = {}  # once computed, as indices that no later store changes
@@ -88,6 +91,8 @@ class Lowerer:
         self._lengths = {length_of(atom).atom: None for lengths in sized for atom in lengths}
         if self._grids is not None and not self._lengths:
             self._on_grids = on_grids(tape)
+            self._added_to = {e.inputs[0] for e in tape.equations if isinstance(e.op, Update) and e.op.adds}
+            self._targets = {_buffer(target) for _, target in placed if target.size}
             self._grids.update(grid(var.shape) for var in self._on_grids)
         self._plan_hints(tape, placed)
         for var, array in zip(tape.inputs, inputs, strict=True):
@@ -108,7 +113,7 @@ class Lowerer:
         self._hints = dict(reversed(placed))
         for equation in reversed(tape.equations):
             hint = self._hints.get(equation.outputs[0]) if equation.outputs else None
-            if hint is None or hint.region is None or self._is_chosen(equation):
+            if hint is None or hint.region is None or self._may_choose(equation):
                 continue
             if isinstance(equation.op, Reshape) and hint.is_contiguous:
                 source = equation.inputs[0]
@@ -118,13 +123,26 @@ class Lowerer:
             elif equation.op.overwrites is not None and equation.op.overwrites < len(equation.inputs):
                 self._hints.setdefault(equation.inputs[equation.op.overwrites], hint)
 
-    def _is_chosen(self, equation: Equation) -> bool:
-        """Whether an update is a choice for each element. In a chain, that is no pass of its own."""
-        op = equation.op
+    def _may_choose(self, equation: Equation) -> bool:
+        """Whether the result can be a choice for each element. In a chain, that is no pass of its own."""
+        op, shapes = equation.op, [x.shape for x in equation.inputs]
         return (
-            isinstance(op, Update)
-            and equation.outputs[0] in self._on_grids
-            and op.keeps_to_edges(equation.inputs[0].shape)
+            isinstance(op, Piecewise) and equation.outputs[0] in self._on_grids and op.keeps_to_edges(shapes)
+        )
+
+    def _updates_carry(self, equation: Equation) -> bool:
+        """Whether it is one update of a loop's own memory, rather than the first of several sums."""
+        if not isinstance(equation.op, Update) or equation.outputs[0] in self._added_to:
+            return False
+        base, value = self._operands
+        is_carry = (
+            self._parent is not None and base.region is not None and base.region.buffer in self._targets
+        )
+        return (
+            is_carry
+            and not self._would_end_chain(base)
+            and base.expr.buffers.isdisjoint(value.expr.buffers)
+            and self.is_writable(base)
         )
 
     def _lower(self, equation: Equation, outputs: set[Atom], in_memory: set[Atom]) -> None:
@@ -133,7 +151,11 @@ class Lowerer:
         self._equation = equation
         for atom in equation.inputs:
             self._release(atom)
-        if isinstance(equation.op, Update) and self._is_chosen(equation) and not self._parent:
+        if (
+            isinstance(equation.op, Piecewise)
+            and self._may_choose(equation)
+            and not self._updates_carry(equation)
+        ):
             lowered: Array | Sequence[Array] = equation.op.chosen(*self._operands)
         else:
             lowered = equation.op.lower(self, *self._operands)
@@ -224,6 +246,8 @@ class Lowerer:
     def _materialise(self, var: Atom, reason: str | None) -> None:
         """Stores a value in its hinted place if that is free, or else, given a reason, in new memory."""
         array, target = self._values[var], self._hints.get(var)
+        if target and self._would_end_chain(target):
+            target = None
         if target and target.region and self._can_vacate(target, var) and _reads_only_in_place(array, target):
             self._vacate(_buffer(target), var)
             self.assign(target, array)
@@ -242,11 +266,43 @@ class Lowerer:
             is_free = lambda pair: self._readers[_buffer(pair[1])].keys() <= {pair[0]}
             atom, target = pending.pop(next((k for k, pair in enumerate(pending) if is_free(pair)), 0))
             self._source = getattr(getattr(atom, "equation", None), "source", self._source)
+            if self._on_grids and self._swaps(atom, target, [t for _, t in placed], [t for _, t in pending]):
+                self._release(atom)
+                continue
             is_last = self._uses[atom] == 1
             safe = is_last and atom in self._values and _reads_only_in_place(self._values[atom], target)
             self._vacate(_buffer(target), atom if safe else None)
             self.assign(target, self._read(atom))
             self._release(atom)
+
+    def _would_end_chain(self, target: Array) -> bool:
+        """Whether a stage has read a carry, which the chain then cannot overwrite. A swap costs nothing."""
+        buffer = swappable(target) if self._on_grids else None
+        return buffer is not None and any(
+            isinstance(s, Loop) and buffer in s.touched - s.written for s in self.statements
+        )
+
+    def _swaps(self, atom: Atom, target: Array, targets: Sequence[Array], pending: Sequence[Array]) -> bool:
+        """Gives a target the memory in which its output is, if that spares a copy."""
+        new, array = swappable(target), self._values.get(atom)
+        if new is None or array is None:
+            return False
+        if array.region is None and (
+            self._would_end_chain(target) or not _reads_only_in_place(array, target)
+        ):
+            self._bind(atom, array := self.copy(array, "read from the array that it replaces"))
+        old = swappable(array)
+        if old is new:
+            return True
+        rivals = (other for other in targets if other.size and _buffer(other) is old)
+        if old is None or old not in self.owned or not all(x in pending and swappable(x) for x in rivals):
+            return False
+        self.add(swap(new, old))
+        how = Rewriter({}, relocate=lambda b, index: ({old: new, new: old}.get(b, b), index))
+        for reader in [*{**self._readers[old], **self._readers[new]}]:
+            value = self._values[reader]
+            self._bind(reader, Array(value.shape, how.expr(value.expr), value.limits))
+        return True
 
     # ---- What the primitives' rules use
 
@@ -301,6 +357,8 @@ class Lowerer:
         target = (
             self._hints.get(self._equation.outputs[result]) if self._equation and result is not None else None
         )
+        if target and target.size and _buffer(target).role is Role.ARGUMENT and self._is_stepped(type.shape):
+            target = None  # the caller's memory cannot be swapped
         if target and target.is_contiguous and (target.dtype, target.size) == (type.dtype, type.size):
             region = target.region
             assert region is not None
@@ -313,6 +371,11 @@ class Lowerer:
         buffer = Buffer(type.size, type.dtype, reason, self._source, role)
         self.owned.add(buffer)
         return Array.stored(buffer, type.shape)
+
+    def _is_stepped(self, shape: Shape) -> bool:
+        """Whether the equation's own tapes have stencils on arrays of this shape."""
+        tapes = self._equation.op.subtapes if self._equation and self._grids is not None else ()
+        return any(var.shape == shape for tape in tapes for var in on_grids(tape))
 
     def copy(self, array: Array, reason: str) -> Array:
         stored = self.allocate(array.type, reason, None)

@@ -23,6 +23,8 @@ from fad.loops.statements import (
     with_blocks,
 )
 from fad.schedule.sizes import LINE_BYTES, PAGE_BYTES
+from fad.schedule.swaps import traders
+from fad.tape import INDEX
 
 STACK_BYTES = 16 * 1024  # the largest buffer that one iteration of a kernel keeps on the stack
 REGISTER_BYTES = 256  # smaller buffers are left to the compiler, which holds them in registers if it can
@@ -144,6 +146,10 @@ def placed(program: Program, private: Collection[Buffer], stagger: int = 0) -> P
     spans = {
         b: span for b, span in _lifetimes(body).items() if b.role is not Role.ARGUMENT and b not in private
     }
+    groups = traders(body)
+    spans |= {b: [min(spans[x][0] for x in xs), max(spans[x][1] for x in xs)] for b, xs in groups.items()}
+    places = {b: Buffer(1, INDEX, "where a swapped buffer is", b.source) for b in spans if b in groups}
+    spans |= {place: spans[b] for b, place in places.items()}
     offsets: dict[Buffer, int] = {}
     floor = 0  # buffers too small to be worth sharing come first
     for buffer in spans:
@@ -165,4 +171,4 @@ def placed(program: Program, private: Collection[Buffer], stagger: int = 0) -> P
         offsets[buffer], total = start, max(total, start + size)
         bisect.insort(used, (start, start + size))
         heapq.heappush(expiring, (spans[buffer][1], (start, start + size)))
-    return Program(program.arguments, body, offsets, total)
+    return Program(program.arguments, body, offsets, total, places=places)

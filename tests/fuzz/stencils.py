@@ -21,9 +21,8 @@ _FORMS = [
     "np.where(X * Y > 0.1, X, np.tanh(Y))",
     "np.sin(np.roll(X, S, A) - Y)",
     "np.sin(np.roll(X, (S, S), (A, A))) + np.roll(Y, S, A)",
-    "np.sin(np.roll(X, S)) - Y",
     "np.sin(np.gradient(X, axis=A)) * np.gradient(Y, axis=A, edge_order=2)",
-    "np.cos(np.diff(X, axis=A, prepend=0.5))",
+    "np.cos(np.diff(X, axis=A, prepend=np.float32(0.5)))",
     "np.pad(np.sin(X[I] - X[J]) * Y[K], W, M)",
     "np.pad(np.tanh(X[J] + X[K] - 2 * X[I]), W, M) + Y",
     "np.sin(np.pad(np.sin(X), W, M))[P] - np.pad(Y, W, M)[P]",
@@ -32,13 +31,17 @@ _FORMS = [
     "written(X, I, np.sin(Y[J] * Y[K]))",
     "written(np.sin(X), E, Y[E])",
     "written(np.cos(X), E, 0.25)",
-    "np.sin(np.flip(X, A)) - Y",
     "np.sin(X * c) + np.roll(Y * c, S, A)",
+    "np.pad(np.sin(X[J] * Y[K]), W, M) * np.pad(np.sin(X[I] * Y[I]), W, M)",
+    "added(X, I, np.sin(X * Y)[J] - np.sin(X * Y)[K])",
+]
+_BREAKS = [
+    "np.sin(np.flip(X, A)) - Y",
+    "np.sin(np.roll(X, S)) - Y",
     "X - np.sin(Y).mean(axis=A, keepdims=True)",
     "np.sin(X) * np.mean(Y[J] * Y[K])",
     "np.sin(X) + Y[J].max()",
     "np.sin(np.cumsum(X, axis=A) / 9)",
-    "fad.fori_loop(0, 3, lambda i, z: added(z, I, np.sin(np.sin(z)[J] - np.sin(z)[K]) * Y[I]), X)",
 ]
 _MODES = ["constant", "edge", "wrap", "reflect", "symmetric"]
 _SMALL = [(9, 17), (23, 8), (40, 33), (12, 11, 9), (3, 14, 21), (19, 16, 16), (9, 1, 20), (5, 9, 8, 10)]
@@ -82,16 +85,39 @@ def _line(choose, shape, names):
         "P": lambda: window(anywhere(), shape),
         "E": lambda: f"np.s_[{':, ' * edge}{side}]",
     }
-    return "".join(str(fillers[c]()) if c in fillers else c for c in choose.choice(_FORMS))
+    return "".join(str(fillers[c]()) if c in fillers else c for c in choose.choice(_FORMS * 4 + _BREAKS))
+
+
+def _steps(choose, shape, names, name):
+    """A loop of time steps, whose grids trade names."""
+    own = [*names, "p", "q", "r"]
+    body = []
+    for k in range(choose.randint(1, 3)):
+        body.append(f"w{k} = {_line(choose, shape, own)}")
+        own.append(f"w{k}")
+    carries = choose.sample(["p", "q", "r", "p", *own[-len(body) :]], 2)
+    carries.insert(choose.randrange(3), own[-1])
+    result = f"({', '.join(carries)})"
+    if choose.random() < 0.3:
+        result = f"fad.cond(i % 2 == 0, lambda: {result}, lambda: (r, p, np.roll(q, 1, 0)))"
+    starts = ", ".join(f"np.cos({choose.choice(names)} + {k})" for k in range(3))
+    return [
+        "def step(i, carry):",
+        *(f"    {line}" for line in ["p, q, r = carry", *body, f"return {result}"]),
+        f"{name} = sum(z / k for k, z in enumerate(fad.fori_loop(0, {choose.randint(1, 5)}, step, ({starts})), 2))",
+    ]
 
 
 def _source(choose, shape):
     names, lines = ["x", "y"], []
     for k in range(choose.randint(2, 6)):
-        lines.append(f"    v{k} = {_line(choose, shape, names)}")
+        is_loop = choose.random() < 0.1
+        lines += (
+            _steps(choose, shape, names, f"v{k}") if is_loop else [f"v{k} = {_line(choose, shape, names)}"]
+        )
         names.append(f"v{k}")
     results = [v for v in names[2:] if sum(v in line for line in lines) == 1 or choose.random() < 0.15]
-    return "\n".join(["def f(x, y, c):", *lines, f"    return [{', '.join(results)}]"])
+    return "\n    ".join(["def f(x, y, c):", *lines, f"return [{', '.join(results)}]"])
 
 
 def check_stencils(seed, backend="cpu"):

@@ -54,6 +54,7 @@ LOW_THRESHOLDS = {
     "_SHORTEST_ROW": 2,
     "_REPEAT_CHAINED": 1,
     "_TRIVIAL": 0,
+    "_LEAST_SWAPPED_BYTES": 264,  # above what may live in registers
     "_MOST_STAGES": 12,
     "_LONGEST_BODY": 20,
     "_RING_BYTES": 1024,

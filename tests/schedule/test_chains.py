@@ -53,6 +53,22 @@ def test_a_step_past_the_end_of_a_row_is_not_taken_for_a_neighbour():
     np.testing.assert_allclose(fad.jit(f)(u), f(u), atol=1e-14)
 
 
+def test_the_grids_of_time_steps_trade_memory():
+    def f(old, now):
+        for _ in range(31):
+            new = 2 * now - old
+            new[1:-1, 1:-1] += 0.1 * (
+                now[2:, 1:-1] + now[:-2, 1:-1] + now[1:-1, 2:] + now[1:-1, :-2] - 4 * now[1:-1, 1:-1]
+            )
+            old, now = now, new
+        return old + 3 * now
+
+    old, now = np.random.default_rng(0).normal(size=(2, 70, 90))
+    with guarded():
+        np.testing.assert_allclose(fad.jit(f)(old, now), f(old, now), atol=1e-10)
+    assert "swap" in str(fad.explain(fad.jit(f), old, now))
+
+
 @pytest.mark.parametrize("seed", [*range(6), *exhaustive(*range(6, 100))])
 def test_random_chains_agree(seed):
     check_stencils(seed)

@@ -39,6 +39,7 @@ from fad.loops.statements import (
 )
 from fad.schedule.cpu.sharing import INLINED_WORK, LEAST_KERNELS, LENGTH, Shared
 from fad.schedule.memory import REGISTER_BYTES
+from fad.schedule.swaps import Swap
 
 ENTRY = "program"
 SIGNATURE = ir.FunctionType(I32, [BYTES.as_pointer(), BYTES, F64.as_pointer()])
@@ -143,12 +144,18 @@ class _Section(_Function):
         b = self.b
         if buffer.role is Role.ARGUMENT:
             raw = b.load(b.gep(self.arguments, [i64(self.numbers[buffer])]))
+        elif buffer in self.program.places:
+            raw = b.gep(self.scratch, [b.load(self.place(buffer))], inbounds=True)
         else:
             raw = b.load(self.slot(buffer)[0]) if buffer.role is Role.GROWING else self._in_scratch(buffer)
         return simd.Retyped(raw, llvm.memory_type(buffer.dtype))
 
     def _in_scratch(self, buffer: Buffer, extra: int = 0) -> ir.Value:
         return self.b.gep(self.scratch, [i64(self.program.offsets[buffer] + extra)], inbounds=True)
+
+    def place(self, buffer: Buffer) -> ir.Value:
+        """Where a swapped buffer's offset is kept."""
+        return self.b.bitcast(self._in_scratch(self.program.places[buffer]), I64.as_pointer())
 
     def slot(self, buffer: Buffer) -> tuple[ir.Value, ir.Value]:
         """Where a growing buffer's address and its capacity are kept."""
@@ -159,6 +166,10 @@ class _Section(_Function):
         match statement:
             case Reserve(buffer, size):
                 self._reserve(buffer, scalars.index(size))
+            case Call(Swap(), _, regions):
+                places = [self.place(region.buffer) for region in regions]
+                for place, offset in zip(places, [self.b.load(p) for p in places[::-1]], strict=True):
+                    self.b.store(offset, place)
             case Loop(order=Order.SECTION):
                 self._pass_on(self.call_section(statement, scalars.axes))
             case Loop(order=Order.STEPS) if buffers := self._unaliased(statement):
@@ -330,6 +341,8 @@ def generate(program: Program) -> ir.Module:
     for (address, capacity), block in zip(slots, spares.take(b), strict=True):
         b.store(block, address)
         b.store(i64(0), capacity)
+    for buffer in program.places:
+        b.store(i64(program.offsets[buffer]), main.place(buffer))
     (body,) = program.body
     assert isinstance(body, Loop)
     status = main.call_section(body, {})

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Collection
 
 from fad.loops.exprs import Buffer, Role
-from fad.loops.statements import Block, Statement, with_blocks
+from fad.loops.statements import Block, Region, Statement, with_blocks
 from fad.schedule.cpu.stencils.kernels import kernel
 from fad.schedule.cpu.stencils.stages import Irregular, Read, Reads, Stage, tiled_axes
 from fad.schedule.cpu.stencils.sweeps import Chain
@@ -81,7 +81,7 @@ class _Run:
         self.of_stages, self.of_after = _Footprint(), _Footprint()
         self.users: collections.Counter[Buffer] = collections.Counter()
         self.reads = Reads()
-        self.shapes: dict[Buffer, Shape] = {}  # of the buffers that later stages may read
+        self.grids: dict[Buffer, Region] = {}  # that later stages may read
         self.cones: dict[Buffer, Cone] = {}
         self.periods: dict[int, int] = {}  # by axis
 
@@ -100,11 +100,11 @@ class _Run:
             or (self.stages and len(stage.shape) != len(self.stages[0].shape))
             or self.of_after.must_precede(statement)
             or buffer in self.of_stages.touched
-            or not (statement.touched & self.of_stages.written) <= self.shapes.keys()
+            or not (statement.touched & self.of_stages.written) <= self.grids.keys()
         ):
             return False
         try:
-            stage, wrapped = self.reads.resolved(stage, self.shapes)
+            stage, wrapped = self.reads.resolved(stage, self.grids)
         except Irregular:
             return False
         periods = {d: stage.shape[d] for d in wrapped} | self.periods
@@ -116,8 +116,8 @@ class _Run:
         widths = zip((high - low for low, high in cone), stage.shape, strict=False)
         if any(width > max(_NARROW_CONE, extent // _CONE_SHARE) for width, extent in widths):
             return False
-        if stage.defines_buffer:
-            self.shapes[buffer], self.cones[buffer] = stage.shape, cone
+        if stage.grid is not None:
+            self.grids[buffer], self.cones[buffer] = stage.grid, cone
         self.periods = periods
         self.stages.append(stage)
         self.statements.append(statement)
@@ -133,8 +133,9 @@ class _Run:
         return tuple((min(along), max(along)) for along in shifts)
 
     def finished(self, users: collections.Counter[Buffer]) -> list[Statement]:
-        """Stages that read no neighbours of each other are left to plain fusion."""
-        if all(read.is_in_place for stage in self.stages for read in self.reads.in_stage(stage)):
+        """Stages of one shape that read no neighbours of each other are left to plain fusion."""
+        reads = (read for stage in self.stages for read in self.reads.in_stage(stage))
+        if len({stage.shape for stage in self.stages}) < 2 and all(read.is_in_place for read in reads):
             return self.statements
-        own = {b for b in self.shapes if b.role is Role.SCRATCH and self.users[b] == users[b]}
+        own = {b for b in self.grids if b.role is Role.SCRATCH and self.users[b] == users[b]}
         return [*self.before, *kernel(Chain(self.stages, self.reads, self.periods, own)), *self.after]

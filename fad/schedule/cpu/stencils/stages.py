@@ -61,11 +61,16 @@ class Stage:
         return not Region(self.store.buffer, ZERO, self.shape, strides).is_one_to_one
 
     @property
-    def defines_buffer(self) -> bool:
-        """Whether the buffer is this grid, and holds nothing from before."""
-        store, dense = self.store, ravel(list(map(Index.of, self.axes)), row_major(self.shape))
-        is_whole = store.index == dense and store.buffer.size == math.prod(self.shape)
-        return is_whole and not (store.combine or store.when or store.buffer in store.value.buffers)
+    def grid(self) -> Region | None:
+        """Where it stores its values, if it does so row by row and owes nothing to what the buffer held."""
+        store, strides = self.store, row_major(self.shape)
+        start = store.index - ravel(list(map(Index.of, self.axes)), strides)
+        is_fresh = not (store.combine or store.when or store.buffer in store.value.buffers)
+        return (
+            Region(store.buffer, start, self.shape, strides)
+            if is_fresh and start.axes.isdisjoint(self.axes)
+            else None
+        )
 
 
 class Read(NamedTuple):
@@ -100,8 +105,8 @@ class Reads:
     def in_stage(self, stage: Stage) -> list[Read]:
         return [self.of[x.buffer] for x in stage.store.value.loads if x.buffer in self.of]
 
-    def resolved(self, stage: Stage, shapes: Mapping[Buffer, Shape]) -> tuple[Stage, set[int]]:
-        """The stage with its loads from the buffers in `shapes` as reads, and the axes on which those wrap round.
+    def resolved(self, stage: Stage, grids: Mapping[Buffer, Region]) -> tuple[Stage, set[int]]:
+        """The stage with its loads from the buffers of `grids` as reads, and the axes on which those wrap round.
 
         A flat index does not say whether it steps over the end of a row on purpose. So each is
         judged on the box of points at which the choices around it let its value count. Raises `Irregular`.
@@ -110,7 +115,7 @@ class Reads:
         done: dict[Expr, list[tuple[Box, Expr]]] = {}
 
         def visit(expr: Expr, box: Box) -> Expr:
-            if expr.buffers.isdisjoint(shapes):
+            if expr.buffers.isdisjoint(grids):
                 return expr
             if not all(box):
                 return literal(0, expr.dtype)
@@ -130,25 +135,28 @@ class Reads:
                     return apply("where", dtype, visit(test, box), yes, no, weight=weight)
                 case Apply(dtype, name, operands, weight):
                     return apply(name, dtype, *(visit(x, box) for x in operands), weight=weight)
-                case Load(_, buffer) if buffer in shapes:
-                    return self._neighbour(expr, shapes[buffer], stage.axes, box, wrapped)
+                case Load(_, buffer) if buffer in grids:
+                    return self._neighbour(expr, grids[buffer], stage.axes, box, wrapped)
             raise Irregular
 
         value = visit(stage.store.value, tuple(map(range, stage.shape)))
         return Stage(stage.axes, dataclasses.replace(stage.store, value=value)), wrapped
 
-    def _neighbour(self, x: Load, shape: Shape, axes: tuple[Axis, ...], box: Box, wrapped: set[int]) -> Expr:
-        buffer, index = x.buffer, x.index
+    def _neighbour(self, x: Load, grid: Region, axes: tuple[Axis, ...], box: Box, wrapped: set[int]) -> Expr:
+        buffer, start, shape, strides = grid
+        index = x.index - start
         if len(shape) != len(axes):
             raise Irregular
-        strides, follows = row_major(shape), [bool(index.stride(axis)) for axis in axes]
+        follows = [bool(index.stride(axis)) for axis in axes]
         moving = ravel([Index.of(axis) * f for axis, f in zip(axes, follows, strict=True)], strides)
         if moving.terms != index.terms:
             raise Irregular
         corner = index.offset + sum(f * span[0] * s for f, span, s in zip(follows, box, strides, strict=True))
         first = [corner // stride % extent for stride, extent in zip(strides, shape, strict=True)]
         ends = zip(first, follows, box, shape, strict=True)
-        if not 0 <= corner < buffer.size or any(at + f * (len(span) - 1) >= n for at, f, span, n in ends):
+        if not 0 <= corner < math.prod(shape) or any(
+            at + f * (len(span) - 1) >= n for at, f, span, n in ends
+        ):
             raise Irregular
         shifts = [at - f * span[0] for at, f, span in zip(first, follows, box, strict=True)]
         for d in tiled_axes(shape):
@@ -157,7 +165,7 @@ class Reads:
                 if len(span) > _WIDEST_EDGE:
                     raise Irregular
                 parts = (_narrowed(box, d, part) for part in (span[:1], span[1:]))
-                one, rest = (self._neighbour(x, shape, axes, part, wrapped) for part in parts)
+                one, rest = (self._neighbour(x, grid, axes, part, wrapped) for part in parts)
                 return apply("where", buffer.dtype, inside(Index.of(axes[d]), span[1]), one, rest)
             shifts[d], follows[d] = first[d] - span[0], True
             if extent == axes[d].extent and 2 * abs(shifts[d]) > extent:

@@ -89,7 +89,7 @@ def tiling_of(sweeps: Sequence[Sweep], rings: Mapping[Buffer, Ring]) -> Tiling:
     while len(axes) > 1 and ring_bytes(strips) > _RING_BYTES and strips < most(1, _STRIP_MARGINS):
         strips *= 2
     # Each chunk brings rings of its own into the cache, which should cost no more than one pass over a grid.
-    grid_bytes = max((b.nbytes for b in rings), default=0)
+    grid_bytes = max((math.prod(r.sweep.shape) * b.dtype.itemsize for b, r in rings.items()), default=0)
     work = sum(cost * math.prod(sweep.shape) for sweep, cost in costs.items())
     affordable = max(grid_bytes // (ring_bytes(strips) + 1), 2)
     chunks = power_of_two_below(min(_MOST_CHUNKS, 2 * work // THREADED_WORK, affordable))
