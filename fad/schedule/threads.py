@@ -129,7 +129,7 @@ def threaded_product(call: Call) -> Block:
     assert isinstance(call.routine, Matmul)
     side = int(c.shape[1] > c.shape[0])
     extent, is_masked = c.shape[side], any(call.routine.is_masked)
-    count = min(call.work // _PRODUCT_CHUNK_WORK, extent // _PRODUCT_CHUNK_SIDE)
+    count = min(_product_chunks(call), extent // _PRODUCT_CHUNK_SIDE)
     count = min(count // 2 if is_masked else count, _MOST_COPIES)  # skipping zeros needs wider blocks
     # BLAS may have more threads than there are chunks, which counts for more the longer the product takes.
     is_flat = min(*a.shape, b.shape[1]) <= _FLAT_SIDE or is_masked
@@ -165,6 +165,12 @@ def threaded_product(call: Call) -> Block:
     return (_in_chunks(chunk, length, extent, block, strips),)
 
 
+def _product_chunks(call: Call) -> int:
+    """A second thread is worth smaller chunks than further ones are."""
+    count = call.work // _PRODUCT_CHUNK_WORK
+    return 2 if count == 1 else count
+
+
 def _transposed(call: Call) -> Call:
     """c.T = b.T @ a.T"""
     assert isinstance(call.routine, Matmul)
@@ -192,7 +198,7 @@ def _product_by_depth(call: Call) -> Block:
     (a, b), (c,) = call.inputs, call.outputs
     (m, n), depth, product = c.shape, a.shape[1], call.routine
     assert isinstance(product, Matmul)
-    count = power_of_two_below(min(call.work // _PRODUCT_CHUNK_WORK, _MOST_COPIES))
+    count = power_of_two_below(min(_product_chunks(call), _MOST_COPIES))
     if count == 1:
         return (call,)
     length = ceil_div(depth, count)

@@ -15,6 +15,7 @@ from llvmlite import ir
 
 from fad.backends import llvm
 from fad.backends.cpu import simd
+from fad.backends.cpu.gemm import prefetching
 from fad.backends.cpu.gemm.matrix import Matrix, any_non_finite, load_first, store_first
 from fad.backends.cpu.gemm.plan import SparsePlan
 from fad.backends.cpu.gemm.transposing import copy, strips
@@ -125,6 +126,9 @@ def _multiply(
             forced = b.select(any_non_finite(panel, (plan.step, columns)), llvm.i64(2**plan.step - 1), forced)
         goes_on = b.icmp_signed(">", value_of(k), value_of(block.skipped))
         is_last = b.icmp_signed(">=", value_of(k + plan.step), llvm.i64(plan.depth))
+        upcoming = Matrix(
+            b, b.select(is_last, right.address(0, columns), right.address(k + plan.step, 0)), right.strides
+        )
         terms = block.left.at(0, first)
         b.store(nonzero_bits(b, terms.pointer, plan.step, lanes).value, coming)
         for i in span(b, 0, block.rows):
@@ -132,6 +136,7 @@ def _multiply(
             bits = Number(b, b.or_(b.load(coming), forced)) & fresh
             following = terms.pinned(least(b, i + 1, block.rows - 1), 0)
             b.store(nonzero_bits(b, following.pointer, plan.step, lanes).value, coming)
+            prefetching.for_sparse_row(plan, upcoming, c, columns, k, i)
             load = lambda kept=kept: [simd.load_vector(b, kept.address(0, j), lanes) for j in starts]
             initial = functools.partial(llvm.replaced_if, b, goes_on, [zero] * len(starts), load, None)
             add_terms(factors, bits, initial(), multiply_add)
