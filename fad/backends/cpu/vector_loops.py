@@ -143,6 +143,8 @@ class _VectorLoop:
         """A sum that is stored under a mask would stay in memory, and stall its next load. So its tail is cut up."""
         first, count, extent = 0, self.count, self.loop.axis.extent
         is_cut = not self.sums and any(s.combine and s.buffer not in self.loop.private for s in self.stores)
+        # Each piece would repeat a costly function, so there only the loads and stores are cut.
+        is_cut = is_cut and all(node.weight <= _CHEAP for node in self.nodes if isinstance(node, Apply))
         while first < extent:
             while is_cut and first + count > extent:
                 count //= 2
