@@ -9,6 +9,7 @@ from fad.ops.movement import Mark, Reshape, Transpose, plus
 from fad.tape import Atom, Equation, Maybe, Sweep, Tape, emit
 from fad.tape.builder import Names, keeping_source, replay
 from fad.transforms.jvp import active_variables
+from fad.transforms.shifts import is_idle_shift
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def forward(
     sweeps = []
     for equation in replay(tape):
         operands = names.read(equation.inputs)
-        if found.isdisjoint(equation.outputs) and equation not in undone:
+        if (found.isdisjoint(equation.outputs) and equation not in undone) or is_idle_shift(tape, equation):
             names.bind(equation.outputs, emit(equation.op, *operands))
         else:
             sweep = equation.op.forward(operands, [atom in found for atom in equation.inputs])

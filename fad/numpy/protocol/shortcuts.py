@@ -6,7 +6,6 @@ of each read, would cost a pass over that view.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from fad import ops
@@ -113,7 +112,7 @@ def _ahead_of(pick: Picked, last: Step, base: Shape, view: Shape) -> Path | None
                 own = (ops.gather(index, place, range(rank)) if rank else index for index in indices)
                 later = {left[d - rank]: index for d, index in picks.items() if d >= rank}
                 return [_picking(dict(zip(axes, own, strict=True)) | later, pick)]
-        case Reshaped() if is_single and not varies(base) and not varies(view) and math.prod(view):
+        case Reshaped() if is_single and not varies(base) and not varies(view) and 0 not in view:
             return _before_reshape(pick, picks, base, view)
     return None
 

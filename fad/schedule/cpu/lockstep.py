@@ -116,7 +116,9 @@ class Lockstep:
         self.may_diverge = True
         buffer, mask = self._mask()
         step, test = Index.of(loop.axis), loop.test and _anywhere().expr(loop.test)
-        is_within = lambda step: limit and apply("less", BOOL, position(step), position(limit))
+        is_within = lambda step: apply(
+            "less", BOOL, position(step), position(limit or Index(loop.axis.extent))
+        )
         if test:
             goes_on, counting = self._tally("maximum", mask)
             yield from (Store(buffer, ZERO, all_of(test, active, is_within(ZERO))), *counting)
