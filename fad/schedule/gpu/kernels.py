@@ -37,6 +37,7 @@ _MOST_THREADS = 2**22  # where more of them cost next to nothing
 MOST_BLOCKS = 2**16  # short blocks keep all multiprocessors at work until the end
 _ROW_TERMS = 8  # for each thread of a team, since the work between a row's loops is done by one of them
 _LEAST_TERMS = 16  # for each thread of a sum's first stage
+_ENOUGH_WORK = 2000  # for such a thread, if fewer terms come to that
 _TEAM_WIDTH = 8  # shorter inner loops are left to one thread
 _LONG_ROW = 2048  # from here a row takes a whole block
 _FEW_ROWS = 64  # too few blocks for a GPU
@@ -90,9 +91,11 @@ def _reduction(nest: Nest, sums: Sums, outer: Outer) -> list[Statement]:
     terms = count(summed)
     team = _team_size(terms) if nest.axes[-1] in summed else 1
     threads = _MOST_THREADS if team == BLOCK else _COLUMN_THREADS
-    chunks = min(threads // (count(kept) * team), terms // (_LEAST_TERMS * team))
+    each = min(_LEAST_TERMS, ceil_div(_ENOUGH_WORK, work(nest.body)))
+    each = max(each, 2 // team)  # or the next stage would have as many terms
+    chunks = min(threads // (count(kept) * team), terms // (each * team))
     length = min(ceil_div(terms, max(chunks, 1)), NARROW_TERMS * team)
-    length += -length % (team * MOST_ITERATIONS)  # whole groups of early loads
+    length += -length % (team * min(each, MOST_ITERATIONS))  # whole groups of early loads
     if length >= terms and sums.common == sums.axes:
         return [_kernel(nest.keeping(kept), team, outer, sums.scattered)]
 

@@ -9,7 +9,7 @@ import collections
 import dataclasses
 from collections.abc import Iterator
 
-from fad.loops.exprs import Buffer, literal, load, position
+from fad.loops.exprs import Buffer, Expr, Role, all_of, literal, load, position
 from fad.loops.index import ZERO
 from fad.loops.statements import (
     Block,
@@ -21,6 +21,7 @@ from fad.loops.statements import (
     Statement,
     Store,
     axes_inside,
+    buffers_of,
     private_buffers,
     walk,
     with_blocks,
@@ -40,12 +41,13 @@ _MOST_COPIED_BYTES = 2**28  # of larger ones, for all steps together
 
 
 def promoted(program: Block) -> Block:
-    return _Promotion(buffer_users(program)).block(program, ())
+    return _Promotion(buffer_users(program), set()).block(program, ())
 
 
 @dataclasses.dataclass(frozen=True)
 class _Promotion:
     users: collections.Counter[Buffer]
+    seen: set[Buffer]  # by the statements so far
 
     def block(self, block: Block, outer: Outer) -> Block:
         result: list[Statement] = []
@@ -63,22 +65,30 @@ class _Promotion:
                 )
             else:
                 result.append(statement)
+            self.seen.update(statement.touched)
         return tuple(result)
 
     def _checked(self, loop: Loop, outer: Outer) -> Block | None:
         """The nest, with what raises its errors, if it is legal and pays."""
         parts = list(walk([loop]))
-        # After a failed check, a loop without a bound might never end.
-        is_unbounded = any(isinstance(s, Loop) and s.axis.extent is DYNAMIC for s in parts)
         if (
             not _is_candidate(loop)
             or not all(isinstance(s, Loop | Store | If | Require) for s in parts)
-            or (is_unbounded and loop.may_fail)
             or (loop.axis.extent < _MANY_STEPS and work(loop.body, _MANY_STEPS) > _MOST_STEP_WORK)
         ):
             return None
         holds = Buffer(1, BOOL, "whether the checks of a loop hold")
-        nest = self._in_any_order(loop, tuple(self._inside(loop.body, (*outer, loop.axis), holds)), outer)
+        if loop.may_fail and any(map(_is_unbounded, parts)):
+            own = Buffer(1, BOOL, "whether the checks of a step hold")
+            inside = self._inside(_while(load(own, ZERO), loop.body), (*outer, loop.axis), own)
+            body = (
+                Store(own, ZERO, literal(True, BOOL)),
+                *inside,
+                Store(holds, ZERO, load(own, ZERO), "minimum"),
+            )
+            nest = self._in_any_order(loop, body, outer, own)
+        else:
+            nest = self._in_any_order(loop, tuple(self._inside(loop.body, (*outer, loop.axis), holds)), outer)
         if nest is None:
             return None
         private = private_buffers([nest])
@@ -87,13 +97,21 @@ class _Promotion:
             return None
         if not loop.may_fail:
             return (nest,)
-        again = checks_alone(loop, private)
-        return again and (Store(holds, ZERO, literal(True, BOOL)), nest, If(load(holds, ZERO), (), (again,)))
+        # What nothing has touched before the loop, each step writes before it reads.
+        fresh = [
+            b
+            for b in buffers_of([loop])
+            if b.role is Role.SCRATCH and b in loop.written and b not in self.seen
+        ]
+        again = checks_alone(loop, {*private, *fresh})
+        if again is None:
+            return None
+        return Store(holds, ZERO, literal(True, BOOL)), nest, If(load(holds, ZERO), (), (again,))
 
-    def _in_any_order(self, loop: Loop, body: Block, outer: Outer) -> Loop | None:
+    def _in_any_order(self, loop: Loop, body: Block, outer: Outer, *flags: Buffer) -> Loop | None:
         taken = set(private_buffers(body))
         own = tuple(buffer for buffer in own_buffers(loop, self.users) if buffer not in taken)
-        nest = Loop(loop.axis, body, Order.ANY, loop.limit, private=own)
+        nest = Loop(loop.axis, body, Order.ANY, loop.limit, private=own + flags)
         return None if shared_sums(nest, outer) is None else nest
 
     def _inside(self, block: Block, outer: Outer, holds: Buffer) -> Iterator[Statement]:
@@ -116,12 +134,22 @@ class _Promotion:
                 yield inner
 
 
+def _is_unbounded(statement: Statement) -> bool:
+    return isinstance(statement, Loop) and statement.axis.extent is DYNAMIC
+
+
+def _while(test: Expr, block: Block) -> Block:
+    """Ends each loop without a bound once `test` is false. After a failed check, it might not end by itself."""
+    result = []
+    for statement in block:
+        statement = with_blocks(statement, [_while(test, inner) for inner in statement.blocks])
+        if isinstance(statement, Loop) and statement.is_control and _is_unbounded(statement):
+            statement = dataclasses.replace(statement, test=all_of(test, statement.test))
+        result.append(statement)
+    return tuple(result)
+
+
 def _is_candidate(loop: Loop) -> bool:
     """Its steps must be known when it starts, and bounded, since a grid is cut for their number."""
     is_settled = loop.limit is None or loop.written.isdisjoint(position(loop.limit).buffers)
-    return (
-        is_settled
-        and loop.test is None
-        and loop.axis.extent is not DYNAMIC
-        and loop.axis.extent >= _LEAST_STEPS
-    )
+    return is_settled and loop.test is None and not _is_unbounded(loop) and loop.axis.extent >= _LEAST_STEPS

@@ -54,8 +54,8 @@ def batched_call(statement: Statement) -> tuple[Call, list[Axis]] | None:
             assert isinstance(call, Call)
             if limit and isinstance(call.routine, Matmul):  # a product beyond the batch's end has no rows
                 rows, *others = call.limits or [None] * 3
-                rows = position(rows or Index(call.outputs[0].shape[0]))
-                used = as_index(apply("where", INDEX, below(axis, limit), rows, position(ZERO)))
+                length = position(rows or Index(call.outputs[0].shape[0]))
+                used = as_index(apply("where", INDEX, below(axis, limit), length, position(ZERO)))
                 call = dataclasses.replace(call, limits=(used, *others))
             return call, [axis]
     return None

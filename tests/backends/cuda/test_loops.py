@@ -83,6 +83,25 @@ def test_a_check_in_a_parallel_loop_raises_pythons_error(device, whole_grid):
         function(x)
 
 
+def test_a_step_that_fails_its_check_does_not_loop_for_ever(device):
+    def halvings(x, places):
+        total = 0.0
+        for i in range(len(places)):
+            value = x[places[i]]
+            while value > 1:
+                value /= 2
+            total += value
+        return total
+
+    x, places = np.array([np.inf, 3, 50]), 1 + np.arange(300) % 2
+    function = fad.jit(halvings, backend="cuda")
+    assert function(x, places) == pytest.approx(halvings(x, places))
+    assert not in_order(program_of(halvings, x, places))
+    places[200] = 3  # which the kernel reads as the first element
+    with pytest.raises(IndexError):
+        function(x, places)
+
+
 def test_steps_that_depend_on_each_other_keep_their_order(device, whole_grid):
     def function(x):
         y, last = x.copy(), np.zeros(7)

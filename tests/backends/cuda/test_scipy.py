@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 
 import fad
 from tests.backends.cuda.test_operators import compiled
-from tests.support.cuda import assert_same, case, needs_extra, normal, program_of
+from tests.support.cuda import assert_same, case, found_in, needs_extra, normal, program_of
 
 TIGHT = {"rtol": 1e-9, "atol": 1e-11}
 TIMES = np.linspace(0, 2, 7)
@@ -61,7 +61,7 @@ PROGRAMS = {
     "gaussian_filter": lambda p: ndimage.gaussian_filter(np.sin(np.outer(p, POINTS)), 1.5),
     "rotations": rotations,
 }
-QUICK = {"brentq", "sparse", "lfilter"}
+QUICK = {"sparse", "lfilter"}
 P = 1 + normal(9) / 5
 
 
@@ -95,6 +95,16 @@ def test_values_are_scipys_and_slopes_their_differences(device, request, name, w
 )
 def test_they_compile(name):
     compiled(program_of(fad.value_and_grad(loss_of(name)), P))
+
+
+def test_the_members_of_a_batch_of_root_finders_run_side_by_side(device):
+    function = fad.vmap(lambda c: optimize.brentq(lambda x: x**3 - c, 0, 9))
+    cubes = 1 + np.abs(normal(600))
+    assert max(kernel.block.extent for kernel in found_in(program_of(function, cubes))) > 1
+    np.testing.assert_allclose(function(fad.to_device(cubes)), np.cbrt(cubes), 1e-11)
+    cubes[300] = -1
+    with pytest.raises(ValueError, match="different signs"):
+        function(fad.to_device(cubes))
 
 
 @pytest.mark.exhaustive
