@@ -128,6 +128,17 @@ def variation(xp: Any, image: Array, noisy: Array) -> Array:
     return xp.sum((image - noisy) ** 2) + 0.2 * xp.sum(xp.sqrt(dx**2 + dy**2 + 1e-4))
 
 
+def lax_friedrichs(xp: Any, noise: Array, target: Array) -> Array:
+    """Two steps of the shallow-water equations, whose three fields are stacked."""
+    state = 2 + 0.1 * noise
+    for _ in range(2):
+        h, p, q = state
+        f, g = xp.stack([p, p * p / h + h * h, p * q / h]), xp.stack([q, p * q / h, q * q / h + h * h])
+        mean = 0.25 * (state[:, 2:, 1:-1] + state[:, :-2, 1:-1] + state[:, 1:-1, 2:] + state[:, 1:-1, :-2])
+        state = mean - 0.1 * (f[:, 2:, 1:-1] - f[:, :-2, 1:-1] + g[:, 1:-1, 2:] - g[:, 1:-1, :-2])
+    return xp.sum((state - target[:, 2:-2, 2:-2]) ** 2)
+
+
 def burgers(xp: Any, start: Array, target: Array) -> Array:
     """Forty steps in place, which become a loop."""
 
@@ -170,6 +181,7 @@ STENCILS = {
         Stencil(gray_scott, (128, 128), (1536, 1536), np.float32),
         Stencil(curvature, (29, 31, 37), (99, 121, 147), np.float64),
         Stencil(variation, (255, 255), (2047, 2047), np.float32),
+        Stencil(lax_friedrichs, (3, 100, 100), (3, 800, 800), np.float64),
         Stencil(burgers, (66, 66), (402, 402), np.float64),
         Stencil(perona_malik, (100, 100), (800, 800), np.float32),
     )

@@ -9,20 +9,19 @@ from fad.ops.window import Spans, Update, Window
 from fad.tape import Atom, Shape, Tape
 
 _LEAST_POINTS = 4096
-_SHORTEST_ROW = 16
+_SHORTEST_ROW = 8
 _MARGIN = 8  # elements by which the grids of one stencil differ along an axis
 
 
 def grid(shape: Shape) -> Shape:
-    """As a nest has it."""
-    return tuple(extent for extent in shape if extent != 1)
+    """Without the short axes, along which each position is a grid of its own."""
+    return tuple(extent for extent in shape if extent > SHORT)
 
 
 def _may_be_grid(x: Atom) -> bool:
     if x.size < _LEAST_POINTS or x.type.is_dynamic:
         return False
-    *others, row = grid(x.shape)
-    return bool(others) and row >= _SHORTEST_ROW
+    return len(shape := grid(x.shape)) > 1 and shape[-1] >= _SHORTEST_ROW
 
 
 def _is_near(shape: Shape, other: Shape) -> bool:
@@ -39,13 +38,21 @@ def on_grids(tape: Tape) -> set[Atom]:
 
     def is_nearly_whole(spans: Spans, shape: Shape) -> bool:
         pairs = zip(spans, shape, strict=True)
-        return all(span.step == 1 and n - len(span) <= min(_MARGIN, n // SHORT) for span, n in pairs)
+        return all(
+            span.step == 1 and n - len(span) <= min(_MARGIN, n // SHORT) for span, n in pairs if n > SHORT
+        )
+
+    def long(spans: Spans, shape: Shape) -> Spans:
+        return tuple(span for span, n in zip(spans, shape, strict=True) if n > SHORT)
 
     centres = [
-        shape
+        grid(shape)
         for shape, spans in windows.items()
-        if len(spans) > 1 and any(is_nearly_whole(window, shape) for window in spans)
+        if len({long(window, shape) for window in spans}) > 1
+        and any(is_nearly_whole(window, shape) for window in spans)
     ]
     values = [var for equation in tape.equations for var in equation.outputs] if centres else []
-    shapes = {s for s in {var.shape for var in values} if any(_is_near(s, centre) for centre in centres)}
-    return {var for var in values if var.shape in shapes and len(grid(var.shape)) > 1}
+    shapes = {
+        s for s in {var.shape for var in values} if any(_is_near(grid(s), centre) for centre in centres)
+    }
+    return {var for var in values if var.shape in shapes}

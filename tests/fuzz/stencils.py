@@ -31,6 +31,7 @@ _FORMS = [
     "written(X, I, np.sin(Y[J] * Y[K]))",
     "written(np.sin(X), E, Y[E])",
     "written(np.cos(X), E, 0.25)",
+    "np.sin(np.roll(X, 1, 0) * np.roll(Y, -1, -1))",
     "np.sin(X * c) + np.roll(Y * c, S, A)",
     "np.pad(np.sin(X[J] * Y[K]), W, M) * np.pad(np.sin(X[I] * Y[I]), W, M)",
     "added(X, I, np.sin(X * Y)[J] - np.sin(X * Y)[K])",
@@ -44,8 +45,19 @@ _BREAKS = [
     "np.sin(np.cumsum(X, axis=A) / 9)",
 ]
 _MODES = ["constant", "edge", "wrap", "reflect", "symmetric"]
-_SMALL = [(9, 17), (23, 8), (40, 33), (12, 11, 9), (3, 14, 21), (19, 16, 16), (9, 1, 20), (5, 9, 8, 10)]
-_LARGE = [(301, 257), (64, 1030), (37, 70, 129), (2, 150, 160), (48, 48, 48), (7, 20, 21, 33)]
+_SMALL = [
+    (9, 17),
+    (23, 8),
+    (40, 33),
+    (12, 11, 9),
+    (3, 14, 21),
+    (19, 16, 16),
+    (9, 1, 20),
+    (5, 9, 8, 10),
+    (13, 18, 3),
+    (2, 9, 17, 2),
+]
+_LARGE = [(301, 257), (64, 1030), (37, 70, 129), (2, 150, 160), (48, 48, 48), (90, 100, 3), (7, 20, 21, 33)]
 
 
 def _added(base, place, change):

@@ -20,7 +20,7 @@ def gradient(name, **options):
     "name", ["diffusion", "gray_scott", *exhaustive(*sorted({*STENCILS} - {"diffusion", "gray_scott"}))]
 )
 def test_many_tiles_give_what_numpy_gives(name):
-    x, data = np.random.default_rng(0).normal(size=(2, 26, 23, 19)[: len(STENCILS[name].small) + 1])
+    x, data = np.random.default_rng(0).normal(size=(2, *map(min, STENCILS[name].small, (26, 23, 19))))
     with guarded(), low_thresholds():
         value, slopes = gradient(name)(x, data)
     np.testing.assert_allclose(value, STENCILS[name].loss(np, x, data), rtol=1e-12)

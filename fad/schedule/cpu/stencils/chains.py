@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from fad.loops.exprs import Buffer, Role
-from fad.loops.statements import Block, Region, Statement, with_blocks
+from fad.loops.statements import Block, Statement, with_blocks
 from fad.schedule.cpu.stencils.kernels import kernel
-from fad.schedule.cpu.stencils.stages import Irregular, Read, Reads, Stage, tiled_axes
+from fad.schedule.cpu.stencils.reads import Irregular, Reads
+from fad.schedule.cpu.stencils.stages import Stage, stages_of, tiled_axes
 from fad.schedule.cpu.stencils.sweeps import Chain
 from fad.schedule.nests import buffer_users
 from fad.tape import Shape
@@ -31,12 +32,12 @@ def chained(body: Block, grids: Collection[Shape]) -> Block:
         for statement in block:
             if statement.is_control:
                 statement = with_blocks(statement, list(map(visit, statement.blocks)))
-            stage = Stage.of(statement)
-            if stage is not None and _suits(stage, grids):
-                if not run.takes(statement, stage):
+            stages = stages_of(statement)
+            if stages and _suits(stages[0], grids):
+                if not run.takes(statement, stages):
                     done += run.finished(users)
                     run = _Run()
-                    run.takes(statement, stage)
+                    run.takes(statement, stages)
             elif statement.is_control or statement.may_fail:
                 done += [*run.finished(users), statement]
                 run = _Run()
@@ -52,7 +53,7 @@ def _suits(stage: Stage, grids: Collection[Shape]) -> bool:
     is_small_sum = (
         store.combine and store.buffer.size <= _MOST_SUMS and store.buffer not in store.value.buffers
     )
-    return stage.shape in grids and not store.when and bool(is_small_sum or not stage.is_sum)
+    return stage.shape in grids and bool(is_small_sum or not stage.is_sum)
 
 
 class _Footprint:
@@ -81,7 +82,7 @@ class _Run:
         self.of_stages, self.of_after = _Footprint(), _Footprint()
         self.users: collections.Counter[Buffer] = collections.Counter()
         self.reads = Reads()
-        self.grids: dict[Buffer, Region] = {}  # that later stages may read
+        self.writers: dict[Buffer, Sequence[Stage]] = {}  # of the buffers that later stages may read
         self.cones: dict[Buffer, Cone] = {}
         self.periods: dict[int, int] = {}  # by axis
 
@@ -93,39 +94,44 @@ class _Run:
         else:
             self.before.append(statement)
 
-    def takes(self, statement: Statement, stage: Stage) -> bool:
-        buffer = stage.store.buffer
+    def takes(self, statement: Statement, stages: Sequence[Stage]) -> bool:
+        """Adds the stages of one nest, if they can all join."""
+        buffer, shape = stages[0].store.buffer, stages[0].shape
         if (
             len(self.stages) >= _MOST_STAGES
-            or (self.stages and len(stage.shape) != len(self.stages[0].shape))
+            or (self.stages and len(shape) != len(self.stages[0].shape))
             or self.of_after.must_precede(statement)
             or buffer in self.of_stages.touched
-            or not (statement.touched & self.of_stages.written) <= self.grids.keys()
+            or not (statement.touched & self.of_stages.written) <= self.writers.keys()
         ):
             return False
         try:
-            stage, wrapped = self.reads.resolved(stage, self.grids)
+            resolved = dict(self.reads.resolved(stage, self.writers) for stage in stages)
         except Irregular:
             return False
-        periods = {d: stage.shape[d] for d in wrapped} | self.periods
-        if any(periods[d] != stage.shape[d] for d in wrapped):
+        wrapped = {d: shape[d] for axes in resolved.values() for d in axes}
+        periods = wrapped | self.periods
+        shapes = [shape, *(stage.shape for stage in self.stages)]
+        if not wrapped.items() <= periods.items() or any(
+            x[d] > n for d, n in periods.items() for x in shapes
+        ):
             return False
-        if any(other.shape[d] > n for d, n in periods.items() for other in (*self.stages, stage)):
-            return False
-        cone = self._cone(stage, self.reads.in_stage(stage))
-        widths = zip((high - low for low, high in cone), stage.shape, strict=False)
+        cones = {stage: self._cone(stage) for stage in resolved}
+        widths = ((high - low, shape[d]) for cone in cones.values() for d, (low, high) in enumerate(cone))
         if any(width > max(_NARROW_CONE, extent // _CONE_SHARE) for width, extent in widths):
             return False
-        if stage.grid is not None:
-            self.grids[buffer], self.cones[buffer] = stage.grid, cone
+        if stages[0].values:
+            self.writers[buffer] = stages
+        self.cones |= {stage.values: cone for stage, cone in cones.items() if stage.values}
         self.periods = periods
-        self.stages.append(stage)
+        self.stages += resolved
         self.statements.append(statement)
         self.of_stages.add(statement)
         self.users.update(statement.touched)
         return True
 
-    def _cone(self, stage: Stage, reads: list[Read]) -> Cone:
+    def _cone(self, stage: Stage) -> Cone:
+        reads = self.reads.in_stage(stage)
         shifts = [
             [read.shifts[d] + end for read in reads for end in self.cones[read.buffer][d]] or [0]
             for d in tiled_axes(stage.shape)
@@ -137,5 +143,5 @@ class _Run:
         reads = (read for stage in self.stages for read in self.reads.in_stage(stage))
         if len({stage.shape for stage in self.stages}) < 2 and all(read.is_in_place for read in reads):
             return self.statements
-        own = {b for b in self.grids if b.role is Role.SCRATCH and self.users[b] == users[b]}
+        own = {b for b in self.writers if b.role is Role.SCRATCH and self.users[b] == users[b]}
         return [*self.before, *kernel(Chain(self.stages, self.reads, self.periods, own)), *self.after]

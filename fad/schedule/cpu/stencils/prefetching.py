@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fad.loops.arrays import SHORT
 from fad.loops.exprs import Buffer
 from fad.loops.index import Index, ravel
 from fad.loops.statements import Call, Region, Routine
@@ -53,10 +54,10 @@ def _streams(sweeps: Sequence[Sweep]) -> list[Stream]:
             ):
                 continue
             strides = tuple(index.stride(axis) or 0 for axis in stage.axes)
-            if strides[-1] == 1 and min(strides) > 0:
+            if strides[-1] <= SHORT and min(strides) > 0:
                 slabs = round(index.offset / strides[0])
                 start = index - ravel(list(map(Index.of, stage.axes)), strides) - slabs * strides[0]
-                new = Stream(buffer, start, strides, stage.shape[-1], sweep.ahead[0] + slabs)
+                new = Stream(buffer, start, strides, stage.shape[-1] * strides[-1], sweep.ahead[0] + slabs)
                 found[buffer, strides] = max(found.get((buffer, strides), new), new, key=lambda x: x.ahead)
     return list(found.values())
 

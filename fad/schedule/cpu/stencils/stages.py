@@ -1,22 +1,17 @@
-"""A loop nest as a stage of a chain, and which neighbours it reads of the stages before it."""
+"""A loop nest as stages of a chain: one store for each point of a grid."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from fad.loops.exprs import Apply, Buffer, Expr, Inside, Load, apply, inside, literal, load
-from fad.loops.index import ZERO, Axis, Index, ravel, row_major
-from fad.loops.statements import Loop, Region, Statement, Store, is_free
+from fad.loops.arrays import SHORT, TINY
+from fad.loops.exprs import Buffer, Rewriter
+from fad.loops.index import ZERO, Axis, Index
+from fad.loops.statements import Loop, Region, Statement, Store, is_free, rewrite
 from fad.tape import Shape
-
-_REACH = 16  # elements between a point and the farthest neighbour that it reads
-_WIDEST_EDGE = 4  # positions that all read the same row
-
-Box = tuple[range, ...]
 
 
 def tiled_axes(shape: Shape) -> range:
@@ -26,190 +21,38 @@ def tiled_axes(shape: Shape) -> range:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """One store for each point of a grid."""
-
     axes: tuple[Axis, ...]
     store: Store
+    is_sum: bool = False  # several points may store to one element
+    values: Buffer | None = None  # stands for what it stores, if later stages may read that
     is_result: bool = False  # it stores outside the chain, and no stage reads it
-
-    @staticmethod
-    def of(statement: Statement) -> Stage | None:
-        axes = []
-        while isinstance(statement, Loop) and is_free(statement) and not statement.limit:
-            axes.append(statement.axis)
-            (statement,) = statement.body
-        if not isinstance(statement, Store) or statement.guarded or statement.index.exprs:
-            return None
-        strides = {axis: stride for axis in axes if (stride := statement.index.stride(axis)) is not None}
-        if len(strides) < len(axes):
-            return None
-        # A nest has its short axes last, wherever they lie in memory.
-        indices = (statement.index, *(x.index for x in statement.value.loads))
-        full = next((index for index in indices if all(map(index.stride, axes))), None)
-        if full is None:
-            return None
-        return Stage(tuple(sorted(axes, key=lambda axis: -abs(full.stride(axis) or 0))), statement)
 
     @property
     def shape(self) -> Shape:
         return tuple(axis.extent for axis in self.axes)
 
-    @property
-    def is_sum(self) -> bool:
-        """Whether several points may store to one element."""
-        strides = tuple(self.store.index.stride(axis) or 0 for axis in self.axes)
-        return not Region(self.store.buffer, ZERO, self.shape, strides).is_one_to_one
 
-    @property
-    def grid(self) -> Region | None:
-        """Where it stores its values, if it does so row by row and owes nothing to what the buffer held."""
-        store, strides = self.store, row_major(self.shape)
-        start = store.index - ravel(list(map(Index.of, self.axes)), strides)
-        is_fresh = not (store.combine or store.when or store.buffer in store.value.buffers)
-        return (
-            Region(store.buffer, start, self.shape, strides)
-            if is_fresh and start.axes.isdisjoint(self.axes)
-            else None
+def stages_of(statement: Statement) -> list[Stage]:
+    """One for each position along the nest's short axes, such as the components of a vector field. Or none."""
+    axes = []
+    while isinstance(statement, Loop) and is_free(statement) and not statement.limit:
+        axes.append(statement.axis)
+        (statement,) = statement.body
+    if not isinstance(statement, Store) or statement.guarded or statement.when or statement.index.exprs:
+        return []
+    buffer, index = statement.buffer, statement.index
+    strides = tuple(stride for axis in axes if (stride := index.stride(axis)) is not None)
+    short, long = ([axis for axis in axes if (axis.extent > SHORT) == is_long] for is_long in (False, True))
+    if len(strides) < len(axes) or math.prod(axis.extent for axis in short) > TINY:
+        return []
+    is_sum = not Region(buffer, ZERO, tuple(axis.extent for axis in axes), strides).is_one_to_one
+    is_fresh = not (is_sum or statement.combine or buffer in statement.value.buffers)
+    stages = []
+    for at in itertools.product(*(map(Index, range(axis.extent)) for axis in short)):
+        (store,) = rewrite([statement], Rewriter(dict(zip(short, at, strict=True))))
+        assert isinstance(store, Store)
+        values = (
+            dataclasses.replace(buffer, size=math.prod(axis.extent for axis in long)) if is_fresh else None
         )
-
-
-class Read(NamedTuple):
-    """At a point x, the element of an earlier stage's buffer at `shifts + x * follows`."""
-
-    buffer: Buffer
-    shifts: tuple[int, ...]
-    follows: tuple[bool, ...]  # always, along the tiled axes
-
-    @property
-    def is_in_place(self) -> bool:
-        return all(self.follows) and not any(self.shifts)
-
-
-class Irregular(Exception):
-    """A load does not keep to a neighbourhood of its point."""
-
-
-class Reads:
-    """Gives each `Read` a buffer of one element, whose load stands for it in expressions."""
-
-    def __init__(self) -> None:
-        self.of: dict[Buffer, Read] = {}
-        self._loads: dict[Read, Expr] = {}
-
-    def load(self, read: Read) -> Expr:
-        if read not in self._loads:
-            stand_in = Buffer(1, read.buffer.dtype, "a neighbour")
-            self.of[stand_in], self._loads[read] = read, load(stand_in, ZERO)
-        return self._loads[read]
-
-    def in_stage(self, stage: Stage) -> list[Read]:
-        return [self.of[x.buffer] for x in stage.store.value.loads if x.buffer in self.of]
-
-    def resolved(self, stage: Stage, grids: Mapping[Buffer, Region]) -> tuple[Stage, set[int]]:
-        """The stage with its loads from the buffers of `grids` as reads, and the axes on which those wrap round.
-
-        A flat index does not say whether it steps over the end of a row on purpose. So each is
-        judged on the box of points at which the choices around it let its value count. Raises `Irregular`.
-        """
-        wrapped: set[int] = set()
-        done: dict[Expr, list[tuple[Box, Expr]]] = {}
-
-        def visit(expr: Expr, box: Box) -> Expr:
-            if expr.buffers.isdisjoint(grids):
-                return expr
-            if not all(box):
-                return literal(0, expr.dtype)
-            for known, result in done.setdefault(expr, []):
-                if all(a.start <= b.start and b.stop <= a.stop for a, b in zip(known, box, strict=True)):
-                    return result
-            done[expr].append((box, result := rebuilt(expr, box)))
-            return result
-
-        def rebuilt(expr: Expr, box: Box) -> Expr:
-            match expr:
-                case Apply(dtype, "where", (test, yes, no), weight):
-                    no = visit(no, box if no in yes.nodes else _where_not(test, stage.axes, box))
-                    yes = visit(yes, _where(test, stage.axes, box))
-                    if usual := _opposite_if_rare(test, stage.axes):
-                        test, yes, no = usual, no, yes
-                    return apply("where", dtype, visit(test, box), yes, no, weight=weight)
-                case Apply(dtype, name, operands, weight):
-                    return apply(name, dtype, *(visit(x, box) for x in operands), weight=weight)
-                case Load(_, buffer) if buffer in grids:
-                    return self._neighbour(expr, grids[buffer], stage.axes, box, wrapped)
-            raise Irregular
-
-        value = visit(stage.store.value, tuple(map(range, stage.shape)))
-        return Stage(stage.axes, dataclasses.replace(stage.store, value=value)), wrapped
-
-    def _neighbour(self, x: Load, grid: Region, axes: tuple[Axis, ...], box: Box, wrapped: set[int]) -> Expr:
-        buffer, start, shape, strides = grid
-        index = x.index - start
-        if len(shape) != len(axes):
-            raise Irregular
-        follows = [bool(index.stride(axis)) for axis in axes]
-        moving = ravel([Index.of(axis) * f for axis, f in zip(axes, follows, strict=True)], strides)
-        if moving.terms != index.terms:
-            raise Irregular
-        corner = index.offset + sum(f * span[0] * s for f, span, s in zip(follows, box, strides, strict=True))
-        first = [corner // stride % extent for stride, extent in zip(strides, shape, strict=True)]
-        ends = zip(first, follows, box, shape, strict=True)
-        if not 0 <= corner < math.prod(shape) or any(
-            at + f * (len(span) - 1) >= n for at, f, span, n in ends
-        ):
-            raise Irregular
-        shifts = [at - f * span[0] for at, f, span in zip(first, follows, box, strict=True)]
-        for d in tiled_axes(shape):
-            span, extent = box[d], shape[d]
-            if not follows[d] and len(span) > 1:
-                if len(span) > _WIDEST_EDGE:
-                    raise Irregular
-                parts = (_narrowed(box, d, part) for part in (span[:1], span[1:]))
-                one, rest = (self._neighbour(x, grid, axes, part, wrapped) for part in parts)
-                return apply("where", buffer.dtype, inside(Index.of(axes[d]), span[1]), one, rest)
-            shifts[d], follows[d] = first[d] - span[0], True
-            if extent == axes[d].extent and 2 * abs(shifts[d]) > extent:
-                shifts[d] -= extent if shifts[d] > 0 else -extent
-                wrapped.add(d)
-            if abs(shifts[d]) > _REACH:
-                raise Irregular
-        return self.load(Read(buffer, tuple(shifts), tuple(follows)))
-
-
-def _narrowed(box: Box, d: int, span: range) -> Box:
-    return (*box[:d], range(max(box[d].start, span.start), min(box[d].stop, span.stop)), *box[d + 1 :])
-
-
-def _span(test: Expr, axes: tuple[Axis, ...]) -> tuple[int, range] | None:
-    """The axis and the positions on it at which a test holds, if that is all that it tests."""
-    match test:
-        case Inside(_, Index(offset, ((Axis() as axis, 1),)), extent) if axis in axes:
-            return axes.index(axis), range(-offset, extent - offset)
-    return None
-
-
-def _opposite_if_rare(test: Expr, axes: tuple[Axis, ...]) -> Expr | None:
-    """For a test that picks out one end of a row. Vectors need no mask only where all tests hold."""
-    found, position, extent = _span(test, axes), Index.of(axes[-1]), axes[-1].extent
-    if not found or found[0] != len(axes) - 1 or extent // 2 in (span := found[1]):
-        return None
-    if span.start <= 0:
-        return inside(position - span.stop, extent)
-    return inside(position, span.start) if span.stop >= extent else None
-
-
-def _where(test: Expr, axes: tuple[Axis, ...], box: Box) -> Box:
-    """A box around the points at which a test holds."""
-    if isinstance(test, Apply) and test.name == "bitwise_and":
-        return _where(test.operands[0], axes, _where(test.operands[1], axes, box))
-    return _narrowed(box, *found) if (found := _span(test, axes)) else box
-
-
-def _where_not(test: Expr, axes: tuple[Axis, ...], box: Box) -> Box:
-    if found := _span(test, axes):
-        d, span = found
-        if span.start <= box[d].start:
-            return _narrowed(box, d, range(span.stop, box[d].stop))
-        if span.stop >= box[d].stop:
-            return _narrowed(box, d, range(span.start))
-    return box
+        stages.append(Stage(tuple(long), store, is_sum, values))
+    return stages

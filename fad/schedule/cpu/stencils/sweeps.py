@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from fad.loops.exprs import Buffer
 from fad.loops.statements import instructions
-from fad.schedule.cpu.stencils.stages import Read, Reads, Stage, tiled_axes
+from fad.schedule.cpu.stencils.reads import Read, Reads
+from fad.schedule.cpu.stencils.stages import Stage, tiled_axes
 from fad.tape import Shape
 
 _LONGEST_BODY = 180  # instructions
@@ -62,12 +63,12 @@ def _with_results_apart(chain: Chain) -> Iterator[Stage]:
     is_read = {read.buffer for stage in chain.stages for read in chain.reads.in_stage(stage)}
     for stage in chain.stages:
         store, rank = stage.store, len(stage.axes)
-        if store.buffer in is_read:
-            yield stage
-            same = chain.reads.load(Read(store.buffer, (0,) * rank, (True,) * rank))
+        if stage.values is not None and stage.values in is_read:
+            yield dataclasses.replace(stage, store=dataclasses.replace(store, buffer=stage.values))
+            same = chain.reads.load(Read(stage.values, (0,) * rank, (True,) * rank))
             store = dataclasses.replace(store, value=same)
         if store.buffer not in chain.own:
-            yield Stage(stage.axes, store, is_result=True)
+            yield dataclasses.replace(stage, store=store, is_result=True)
 
 
 def _grouped(stages: Iterator[Stage], reads: Reads) -> list[Sweep]:

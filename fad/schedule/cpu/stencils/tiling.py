@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from fad.loops.exprs import Buffer
 from fad.loops.index import row_major
-from fad.schedule.cpu.stencils.stages import Reads, tiled_axes
+from fad.schedule.cpu.stencils.reads import Reads
+from fad.schedule.cpu.stencils.stages import tiled_axes
 from fad.schedule.cpu.stencils.sweeps import Sweep, writers
 from fad.schedule.sizes import LINE_BYTES, PAGE_BYTES, ceil_div, power_of_two_below
 from fad.schedule.threads import THREADED_WORK
