@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from fad.ops.elementwise import Cast, strong_multiply, where
-from fad.ops.movement import Mark, Reshape, Transpose
+from fad.ops.movement import Broadcast, Mark, Reshape, Transpose
 from fad.ops.pooling import PoolSpread
-from fad.ops.table import divide, maximum, multiply, negative
+from fad.ops.table import divide, invert, maximum, multiply, negative
 from fad.tape import BOOL, Atom
 
 _MASKED = 0.5  # a rectifier's share, which stands for any mask's
 _REACH = 6  # equations
+
+
+def _is_repeated(mask: Atom) -> bool:
+    """Then it hides whole rows, such as those of padding, and usually few."""
+    return _is_repeated(mask.operands[0]) if mask.op is invert else isinstance(mask.op, Broadcast)
 
 
 def likely_density(x: Atom, reach: int = _REACH) -> float:
@@ -24,11 +29,11 @@ def likely_density(x: Atom, reach: int = _REACH) -> float:
         return min(inner(x.operands))
     if x.op is where:
         fewer, more = sorted(inner(x.operands[1:]))
-        return min(more, _MASKED) if fewer <= _MASKED else more
+        return min(more, _MASKED) if fewer <= _MASKED and not _is_repeated(x.operands[0]) else more
     if x.op is maximum:
         return _MASKED if any(operand.fill == 0 for operand in x.operands) else 1.0
     if isinstance(x.op, Cast) and x.operands[0].dtype == BOOL:
-        return _MASKED
+        return 1.0 if _is_repeated(x.operands[0]) else _MASKED
     if x.op is divide or x.op is negative or isinstance(x.op, Cast | Mark | Reshape | Transpose):
         return inner(x.operands[:1])[0]
     return 1.0

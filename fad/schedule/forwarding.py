@@ -26,21 +26,8 @@ from fad.loops.statements import (
 from fad.ops.contract import Matmul
 
 
-def _product_in(statement: Statement) -> Call | None:
-    """One that sets its output, alone or as the body of a loop over a batch."""
-    if (
-        isinstance(statement, Loop)
-        and is_free(statement)
-        and len(statement.body) == 1
-        and not statement.limit
-    ):
-        statement = statement.body[0]
-    is_plain = isinstance(statement, Call) and isinstance(statement.routine, Matmul) and not statement.limits
-    return statement if is_plain and not statement.routine.adds else None  # type: ignore[attr-defined, return-value]
-
-
-def _copy_in(statement: Statement) -> tuple[Store, Load, list[Axis]] | None:
-    """A nest that moves or adds each element of one buffer to a place of its own, and its axes from the slowest."""
+def _inside(statement: Statement) -> tuple[Statement, list[Axis]]:
+    """What a nest of whole, independent loops holds, and their axes."""
     axes = []
     while (
         isinstance(statement, Loop)
@@ -50,6 +37,20 @@ def _copy_in(statement: Statement) -> tuple[Store, Load, list[Axis]] | None:
     ):
         axes.append(statement.axis)
         statement = statement.body[0]
+    return statement, axes
+
+
+def _product_in(statement: Statement) -> Call | None:
+    """One that sets its output, alone or for each of a batch."""
+    match _inside(statement):
+        case Call(Matmul(adds=False), limits=()) as call, [] | [_]:
+            return call
+    return None
+
+
+def _copy_in(statement: Statement) -> tuple[Store, Load, list[Axis]] | None:
+    """A nest that moves or adds each element of one buffer to a place of its own, and its axes from the slowest."""
+    statement, axes = _inside(statement)
     if not (isinstance(statement, Store) and isinstance(source := statement.value, Load)):
         return None
     if statement.guarded or statement.when or statement.combine not in (None, "add") or source.guarded:
@@ -85,7 +86,8 @@ def _redirected(producer: Statement, store: Store, axes: list[Axis]) -> Statemen
     if len(strides) < 2 or 1 not in strides:
         return None
     start = Rewriter(dict.fromkeys(own, ZERO)).index(index)
-    routine = dataclasses.replace(call.routine, adds=bool(store.combine))  # type: ignore[type-var]
+    assert isinstance(call.routine, Matmul)
+    routine = dataclasses.replace(call.routine, adds=bool(store.combine))
     new = dataclasses.replace(
         call, routine=routine, outputs=(Region(store.buffer, start, old.shape, strides),)
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 LINE_BYTES = 64  # of the caches
+FIRST_CACHE_BYTES = 32 * 1024
 PAGE_BYTES = 4096
 STEPPED_TILE = 16  # iterations of a kernel that go through their serial steps side by side
 

@@ -184,3 +184,12 @@ def tiles(
         fits = isinstance(size, int) and size % step == 0
         start = position if fits else least(b, position, size - step)
         yield start, 0 if fits else position - start
+
+
+def strips(b: ir.IRBuilder, size: Index, step: int, total: int) -> Iterator[tuple[Index, int]]:
+    """The start and length of each. `size` is a multiple of `step`, or else leaves the same rest as `total`."""
+    whole = size - size % step
+    for start in span(b, 0, whole, step) if total >= step else ():
+        yield start, step
+    for start in span(b, whole, size, step) if total % step else ():
+        yield start, total % step

@@ -23,13 +23,17 @@ from fad.loops.statements import (
     with_blocks,
 )
 from fad.ops.contract import Matmul
-from fad.schedule.sizes import LINE_BYTES, ceil_div
+from fad.schedule.sizes import FIRST_CACHE_BYTES, LINE_BYTES, ceil_div
 
-PANEL_BYTES = 256  # of a row of a panel: as wide as a register tile
+_PANEL_BYTES = 256  # of a row of a panel: as wide as a register tile
 
 _MOST_ROWS = 128  # with more, packing is a small share of the product
-_FIRST_CACHE_BYTES = 32 * 1024  # a smaller operand is one panel
 _MOST_BYTES = 32 * 2**20  # of all copies for one loop
+
+
+def is_spread(rows: int, pitch: int) -> bool:
+    """Whether tiles gain from a packed copy of rows that are `pitch` bytes apart."""
+    return pitch > _PANEL_BYTES and rows * pitch > FIRST_CACHE_BYTES
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,8 @@ class _Panels:
     def of(source: Region) -> _Panels:
         (rows, columns), dtype = source.shape, source.buffer.dtype
         width = columns + -columns % (LINE_BYTES // dtype.itemsize)
-        if rows * width * dtype.itemsize > _FIRST_CACHE_BYTES:
-            width = min(width, PANEL_BYTES // dtype.itemsize)
+        if rows * width * dtype.itemsize > FIRST_CACHE_BYTES:
+            width = min(width, _PANEL_BYTES // dtype.itemsize)
         size = ceil_div(columns, width) * rows * width
         return _Panels(source, width, Buffer(size, dtype, "an operand of a loop's products, packed"))
 
@@ -101,8 +105,7 @@ def _pays(product: Call) -> bool:
     (a, b), itemsize = product.inputs, product.inputs[1].buffer.dtype.itemsize
     if product.limits or a.shape[0] > _MOST_ROWS or b.shape[1] * itemsize < LINE_BYTES or 1 not in b.strides:
         return False
-    pitch = abs(b.strides[0]) * itemsize
-    return b.strides[1] != 1 or (pitch > PANEL_BYTES and b.shape[0] * pitch > _FIRST_CACHE_BYTES)
+    return b.strides[1] != 1 or is_spread(b.shape[0], abs(b.strides[0]) * itemsize)
 
 
 def _hoisted(loop: Loop) -> Block:

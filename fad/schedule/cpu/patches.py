@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from fad.ops.convolution import Slide
 from fad.schedule.cpu.division import CHUNK_CYCLES, Division, chunk_count
-from fad.schedule.sizes import LINE_BYTES, ceil_div, even_block
+from fad.schedule.sizes import FIRST_CACHE_BYTES, LINE_BYTES, ceil_div, even_block
 
 TILE_VECTORS = 15  # so that those of a block of channels fit the first-level cache
 BLOCK_CHANNELS = 32  # of y: one bit each in a word for each place
@@ -21,7 +21,6 @@ WORD_PLACES = 64  # of one channel of y, likewise
 
 _MOST_DENSITY = 1 / 3  # below any mask's, which is only a guess
 _MOST_ROWS = 12  # of a patch, each of which takes a register
-_FIRST_CACHE_LINES = 512
 _MOST_LINES = 6144  # of a padded image or band, for the second-level cache
 _PARTIAL_BYTES = 512 * 1024
 
@@ -45,6 +44,11 @@ class Patches(Division):
     def channels(self) -> tuple[int, int]:
         """Of a group, in x and in y."""
         return (self.targets, self.sources) if self.op.gives == "x" else (self.sources, self.targets)
+
+    @property
+    def _cached(self) -> int:
+        """How many elements fit the first-level cache."""
+        return FIRST_CACHE_BYTES // LINE_BYTES * self.lanes
 
     @property
     def band(self) -> int:
@@ -110,11 +114,7 @@ class Patches(Division):
         places, across = self.band * self.op.columns.count, self.run_pitch // self.lanes
         tiles = ceil_div(across, TILE_VECTORS // taps)
         load = 1.0 if self.op.gives == "weight" and x_channels % self.lanes else 0.6  # it straddles two lines
-        load *= (
-            2
-            if self.op.gives == "weight" and self.layout.filters > 2 * _FIRST_CACHE_LINES * self.lanes
-            else 1
-        )
+        load *= 2 if self.op.gives == "weight" and self.layout.filters > 2 * self._cached else 1
         piece = self.op.density * places * y_channels * max(across * taps * load + tiles, 4 * tiles)
         piece += self.height * self.row_pitch / min(x_channels, 3) + 2 * places * y_channels / self.lanes
         if self.op.gives == "x":
@@ -130,7 +130,7 @@ class Patches(Division):
         """This plan for single whole images, cut for the caches and for threads."""
         plan, rows = self, self.op.rows
         if self.op.gives == "weight":
-            fitting = (_FIRST_CACHE_LINES * self.lanes // self.row_pitch - rows.taps) // rows.stride + 1
+            fitting = (self._cached // self.row_pitch - rows.taps) // rows.stride + 1
             band = even_block(
                 rows.count, max(fitting, ceil_div(4 * WORD_PLACES, self.op.columns.count), rows.taps)
             )

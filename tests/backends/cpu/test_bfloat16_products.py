@@ -1,4 +1,4 @@
-"""`matmul_precision`. The code for AVX-512 BF16 is read as assembly, and run with its one instruction emulated."""
+"""`matmul_precision`. Where the processor lacks AVX-512 BF16, the code for it runs with its one instruction emulated."""
 
 import dataclasses
 import platform
@@ -29,20 +29,21 @@ def pretend(monkeypatch, has_bfloat16):
 
 
 @pytest.fixture
-def emulated(monkeypatch):
+def in_pairs(monkeypatch):
     def instruction(b, x, y, total):
         x, y = Number(b, x).bits(), Number(b, y).bits()
         for part in (lambda bits: (bits >> 16) << 16, lambda bits: bits << 16):
             total = b.fadd(total, (part(x).as_float() * part(y).as_float()).value)
         return total
 
-    pretend(monkeypatch, True)
-    monkeypatch.setattr(pairs, "instruction", instruction)
+    if not jit.target().bfloat16_products:
+        pretend(monkeypatch, True)
+        monkeypatch.setattr(pairs, "instruction", instruction)
     with fad.options(matmul_precision="bfloat16", disk_cache=False):
         yield
 
 
-@pytest.mark.usefixtures("emulated")
+@pytest.mark.usefixtures("in_pairs")
 @pytest.mark.parametrize(("front", "m", "k", "n"), [((), 33, 65, 47), ((3,), 32, 32, 40), ((), 40, 4099, 32)])
 def test_a_product_and_its_gradients_sum_rounded_operands(front, m, k, n):
     a, b, c = draw(*front, m, k), draw(*front, k, n), draw(*front, m, n)
@@ -52,7 +53,7 @@ def test_a_product_and_its_gradients_sum_rounded_operands(front, m, k, n):
         np.testing.assert_allclose(found, rounded(x) @ rounded(y), rtol=0, atol=1e-5 * x.shape[-1] ** 0.5)
 
 
-@pytest.mark.usefixtures("emulated")
+@pytest.mark.usefixtures("in_pairs")
 def test_a_zero_factor_wins_within_a_pair():
     x, c = draw(32, 32), draw(32, 33)
     x[5], c[5] = np.inf, 0
@@ -60,7 +61,7 @@ def test_a_zero_factor_wins_within_a_pair():
     np.testing.assert_allclose(found, rounded(np.delete(x, 5, 0).T) @ rounded(np.delete(c, 5, 0)), atol=1e-4)
 
 
-@pytest.mark.usefixtures("emulated")
+@pytest.mark.usefixtures("in_pairs")
 def test_rows_of_varying_number():
     w, f = draw(35, 40), fad.jit(lambda x, w: x @ w.T)
     for rows in range(40, 46):
@@ -68,7 +69,7 @@ def test_rows_of_varying_number():
         np.testing.assert_allclose(f(x, w), rounded(x) @ rounded(w.T), atol=1e-4)
 
 
-@pytest.mark.usefixtures("emulated")
+@pytest.mark.usefixtures("in_pairs")
 def test_a_block_inside_the_function_keeps_its_precision():
     def f(a):
         with fad.options(matmul_precision="float32"):

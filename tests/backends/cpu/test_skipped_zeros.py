@@ -75,7 +75,13 @@ def test_skipping_changes_no_number(side, zero_wins):
 
 @pytest.mark.parametrize(
     ("activation", "is_masked"),
-    [(nn.relu, True), (lambda x: np.maximum(x, 0), True), (lambda x: x * (x > 0), True), (np.tanh, False)],
+    [
+        (nn.relu, True),
+        (lambda x: np.maximum(x, 0), True),
+        (lambda x: x * (x > 0), True),
+        (np.tanh, False),
+        (lambda x: np.where(x[:, :1] > 0, x, 0), False),
+    ],
 )
 def test_masks_are_seen_in_both_sweeps(activation, is_masked):
     x = np.ones((20, 20))

@@ -34,10 +34,14 @@ def _multiply(
 ) -> None:
     if found := sparse_plan(product):
         plan, transposed = found
-        matrices = _matrices(builder, plan.product, *((b, a) if transposed else (a, b)), c)
-        with builder.if_else(is_sparse_enough(plan, matrices[0])) as (sparse, dense):
-            with sparse:
-                emit_sparse_products(builder, plan, *matrices)
+        operands = (b, a, c) if transposed else (a, b, c)
+        left = Matrix(builder, operands[0], plan.product.a_strides)
+        skip_zeros = lambda own, *given: emit_sparse_products(
+            own, plan, *_matrices(own, plan.product, *given)
+        )
+        with builder.if_else(is_sparse_enough(plan, left)) as (sparse, dense):
+            with sparse:  # each way has a function, so that their stacks do not add up
+                llvm.call_shared(builder, ("gemm", plan), llvm.VOID, skip_zeros, *operands)
             with dense:
                 emit(builder, dataclasses.replace(product, is_masked=(False, False)), a, b, c)
     else:

@@ -127,7 +127,9 @@ def _outer_tile(
     rows = out.rows(plan.rows, -p.m % plan.rows, plan.columns)
     places = [(row.address(0, j), columns - j) for row in rows for j in starts]
     vectors = [vector for row in tile for vector in row]
-    totals = out.plus_old(vectors, places, lambda place: load_first(b, *place, plan.lanes_of(place[1])))
+    totals = out.plus_old(
+        vectors, places, lambda place: load_first(b, place[0], place[1], plan.lanes_of(place[1]))
+    )
     for total, place in zip(totals, places, strict=True):
         store_first(b, total, *place)
 

@@ -9,19 +9,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from fad.backends.cpu import jit
-from fad.schedule.cpu.invariants import PANEL_BYTES
-from fad.schedule.sizes import ceil_div, even_block
+from fad.schedule.cpu.invariants import is_spread
+from fad.schedule.sizes import FIRST_CACHE_BYTES, ceil_div, even_block
 
-_FIRST_CACHE_BYTES = 32 * 1024
 _PACKED_BYTES = 256 * 1024
 _BAND_BYTES = 192  # of each column of a transposed a: a few whole cache lines
 # Sums of at most this many terms a lane are added to c, which also bounds the rounding error.
 _DEPTH = 256
 # Two multiply-adds a cycle, each taking four cycles, need this many independent sums.
-_SUMS_IN_FLIGHT = 8
+SUMS_IN_FLIGHT = 8
 
 _MOST_ACROSS = 12  # vectors in a row of a sparse plan's panel
-_SPARSE_ROWS = 256
+_SPARSE_BLOCK_BYTES = 1024  # of a column of its block of a
 _MOST_DENSITY = 0.7
 _WORTH_SKIPPING = 0.85  # of the dense tiles' cycles
 
@@ -147,15 +146,14 @@ def _depth(p: Product) -> int:
 
 def _step_cycles(sums: int, loads: int) -> float:
     """For one step along k. The small terms stand for the loop's overhead and for cache traffic."""
-    return max(sums, loads, _SUMS_IN_FLIGHT) / 2 + loads / 12 + 0.25
+    return max(sums, loads, SUMS_IN_FLIGHT) / 2 + loads / 12 + 0.25
 
 
 def _outer_plans(p: Product) -> Iterator[tuple[float, OuterPlan]]:
     target, lanes = jit.target(), _lanes(p.n, p.dtype)
     vectors = ceil_div(p.n, lanes)
     depth = _depth(p)
-    pitch = abs(p.b_strides[0]) * p.dtype.itemsize
-    is_spread = pitch > PANEL_BYTES and depth * pitch > _FIRST_CACHE_BYTES
+    is_gathered = is_spread(depth, abs(p.b_strides[0]) * p.dtype.itemsize)
     spare = 1 if target.fused_multiply_add else 2
     for across in range(1, min(vectors, 8) + 1):
         columns = across * lanes
@@ -163,12 +161,12 @@ def _outer_plans(p: Product) -> Iterator[tuple[float, OuterPlan]]:
         # More than 12 rows run out of address registers.
         for rows in range(1, min(p.m, 12, (target.vector_registers - across - spare) // across) + 1):
             tiles_down = ceil_div(p.m, rows)
-            packs = not p.b_rows_are_dense or (tiles_down > 3 and is_spread)
+            packs = not p.b_rows_are_dense or (tiles_down > 3 and is_gathered)
             full, rest = divmod(vectors, across)
             step = full * _step_cycles(rows * across, rows + 2 * across)
             step += _step_cycles(rows * rest, rows + 2 * rest) if rest else 0
-            stores = rows * vectors + 8 * ceil_div(vectors, across)
-            stores += 0 if p.c_rows_are_dense else p.n * (1 + rows * p.dtype.itemsize / 12)
+            turning = 0 if p.c_rows_are_dense else p.n * (1 + rows * p.dtype.itemsize / 12)
+            stores = rows * vectors + 8 * ceil_div(vectors, across) + turning
             cycles = tiles_down * (p.k * step + ceil_div(p.k, depth) * stores)
             if not p.b_rows_are_dense:
                 cycles += p.k * p.n * (p.dtype.itemsize / 16 if p.b_strides[0] == 1 else 1)
@@ -200,17 +198,17 @@ def _sparse_plans(p: Product, dense_cycles: float) -> Iterator[tuple[float, Spar
     vector_bytes = jit.target().vector_bytes
     lanes, depth = vector_bytes // p.dtype.itemsize, _depth(p)
     vectors, blocks = ceil_div(p.n, lanes), ceil_div(p.k, depth)
-    rows = min(even_block(p.m, _SPARSE_ROWS, lanes), p.m)
+    rows = min(even_block(p.m, _SPARSE_BLOCK_BYTES // p.dtype.itemsize, lanes), p.m)
     turning = lambda strides, size: size * (p.dtype.itemsize / 16 if strides[1] != 1 else 0)
     copying = ceil_div(p.m, rows) * (3 * p.k * vectors + turning(p.b_strides, p.k * p.n))
     copying += turning(p.a_strides, p.m * p.k) + turning(p.c_strides, blocks * p.m * p.n)
     for across in range(1, min(vectors, _MOST_ACROSS) + 1):
-        step = even_block(depth, min(_FIRST_CACHE_BYTES // (across * vector_bytes), 64))
+        step = even_block(depth, min(FIRST_CACHE_BYTES // (across * vector_bytes), 64))
         widths = [min(across, vectors - first) for first in range(0, vectors, across)]
-        terms = p.m * p.k * sum(max(width + 1.5, _SUMS_IN_FLIGHT) / 2 for width in widths)
+        terms = p.m * p.k * sum(max(width + 1.5, SUMS_IN_FLIGHT) / 2 for width in widths)
         # A row's pass over a panel moves its sums twice, and ends in a branch that cannot be predicted.
         fixed = copying + p.m * blocks * ceil_div(depth, step) * (2 * vectors + 12 * len(widths))
-        most_density = min((dense_cycles - fixed) / terms, _MOST_DENSITY)
+        most_density = min(max((dense_cycles - fixed) / terms, 0.5), _MOST_DENSITY)
         yield fixed + terms / 2, SparsePlan(p, lanes, rows, across * lanes, depth, step, most_density)
 
 

@@ -1,32 +1,23 @@
-"""Loads and stores vectors that have one lane in each of several runs of memory.
+"""Copies and transposes matrices, by vectors that have one lane in each of several runs of memory.
 
 Each 16 bytes are moved straight to their place, which leaves only the cheap shuffles within 16 bytes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from llvmlite import ir
 
 from fad.backends import llvm
 from fad.backends.cpu import jit
 from fad.backends.cpu.gemm.matrix import Matrix, load_first, store_first
-from fad.backends.llvm.number import Index, least, span
+from fad.backends.llvm.number import Index, least, span, strips
 
 
 def group_size(element: ir.Type) -> int:
     """How many fit 16 bytes."""
     return 4 if element == llvm.F32 else 2
-
-
-def strips(b: ir.IRBuilder, size: Index, step: int, total: int) -> Iterator[tuple[Index, int]]:
-    """The start and length of each. `size` is a multiple of `step`, or else leaves the same rest as `total`."""
-    whole = size - size % step
-    for start in span(b, 0, whole, step) if total >= step else ():
-        yield start, step
-    for start in span(b, whole, size, step) if total % step else ():
-        yield start, total % step
 
 
 def copy(

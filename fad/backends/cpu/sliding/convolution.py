@@ -13,17 +13,15 @@ from fad.backends.cpu import jit, simd
 from fad.backends.cpu.forms import form
 from fad.backends.cpu.gemm.kernels import lane_sums
 from fad.backends.cpu.gemm.matrix import load_first, store_first
-from fad.backends.cpu.gemm.transposing import strips
+from fad.backends.cpu.gemm.plan import SUMS_IN_FLIGHT
 from fad.backends.cpu.sliding.packing import pack_sources, pack_targets, unpack
 from fad.backends.cpu.sliding.units import Piece, emit_units, image_units, weight_units
 from fad.backends.cpu.sliding.writer import Writer, unravel
 from fad.backends.cpu.zero_wins import MultiplyAdd, Tile, summed
-from fad.backends.llvm.number import Index, tiles
+from fad.backends.llvm.number import Index, strips, tiles
 from fad.loops.statements import Call
 from fad.schedule.cpu.sliding import TALLEST_TILE, WIDEST_TILE, Plan
 from fad.schedule.sizes import ceil_div
-
-_SUMS_IN_FLIGHT = 8  # two multiply-adds a cycle, each taking four cycles
 
 
 @form.register
@@ -45,7 +43,7 @@ def _best_tile(plan: Plan, length: int, widest: int, kept_are_rows: bool) -> tup
 
     def step(rows: int, columns: int) -> float:
         loads = rows + 2 * columns
-        return max(rows * columns, loads, _SUMS_IN_FLIGHT) / 2 + loads / 12 + 0.5
+        return max(rows * columns, loads, SUMS_IN_FLIGHT) / 2 + loads / 12 + 0.5
 
     def cycles(tile: tuple[int, int]) -> float:
         rows, columns = tile

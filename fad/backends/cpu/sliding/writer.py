@@ -12,7 +12,7 @@ from fad.backends.cpu import jit, pool, simd
 from fad.backends.cpu.gemm.matrix import Matrix
 from fad.backends.cpu.zero_wins import MultiplyAdd
 from fad.backends.llvm import BYTES, I1, I32, I64, VOID
-from fad.backends.llvm.number import Index, Number, span, value_of
+from fad.backends.llvm.number import Index, Number, span, strips, value_of
 from fad.schedule.cpu.sliding import per_vector
 
 
@@ -37,11 +37,7 @@ class Writer:
 
     def vectors(self, size: int, lanes: int) -> Iterator[tuple[Index, int]]:
         """The start and length of each vector that covers `size` elements."""
-        whole = size - size % lanes
-        for start in self.range(0, whole, lanes):
-            yield start, lanes
-        if whole < size:
-            yield whole, size - whole
+        return strips(self.b, size, lanes, size)
 
     def share(self, size: int, number: Index, count: int) -> tuple[Index, Index]:
         """The start and length of one of `count` nearly equal parts of range(size)."""
