@@ -183,12 +183,6 @@ def logging_refusals() -> Iterator[list[UnsupportedError]]:
         _refusals.log = outer
 
 
-def uncatchable(error: FadError) -> FadError:
-    """Logs an error that the plain function need not have raised, so that the user's `except` cannot hide it."""
-    logged_refusals().append(error)  # type: ignore[arg-type]
-    return error
-
-
 def logged_refusals() -> list[UnsupportedError]:
     """The list of the innermost such block."""
     return [] if _refusals.log is None else _refusals.log
@@ -206,11 +200,20 @@ class UnsupportedError(FadError, TypeError):
         logged_refusals().append(self)
 
     def __init_subclass__(cls, is_public: bool = False) -> None:
-        """A private kind of refusal goes by the name that users can catch it by."""
+        """A private kind of refusal goes by the name of its first base, by which users can catch it."""
         super().__init_subclass__()
         if not is_public:
-            cls.__name__ = cls.__qualname__ = "UnsupportedError"
-            cls.__reduce__ = lambda self: (UnsupportedError, (self.what, self.advice, self.source))  # type: ignore[method-assign]
+            shown = cls.__bases__[0]
+            cls.__name__ = cls.__qualname__ = shown.__name__
+            cls.__reduce__ = lambda self: shown(self.what, self.advice, self.source).__reduce__()  # type: ignore[method-assign]
+
+
+class UnsupportedRangeError(RangeError, UnsupportedError):
+    """Python's int would have held the number, so the user's `except OverflowError` must not hide this."""
+
+
+class UnsupportedDivisionError(DivisionError, UnsupportedError):
+    """A divisor is zero, but on this path it may be NumPy's, which raises nothing."""
 
 
 class UnsupportedAttributeError(UnsupportedError, AttributeError):

@@ -70,7 +70,7 @@ class Capture:
             yield
         except Exception as error:
             trace = self._watcher.trace
-            if not (trace.sizes.may_retry or (not trace.volatile and self.rolling.after_refusal(error))):
+            if not (trace.sizes.may_retry or (trace.is_repeatable and self.rolling.after_refusal(error))):
                 reports.flush(self._watcher)
             raise
         finally:
@@ -80,6 +80,7 @@ class Capture:
         watcher = self._watcher
         self.rolling.check_copies()
         self.rolling.check_iterators()
+        watcher.trace.volatile = watcher.trace.volatile or watcher.trace.shown
         for leaf in tree.flatten(result, tree.is_sealed)[0]:
             if not (tree.is_numeric(leaf) or objects.is_traced(leaf)) and has_state(watcher, leaf):
                 watcher.only_this_call(f"it returns {describe(leaf)} that it has made")

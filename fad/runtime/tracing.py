@@ -103,8 +103,10 @@ def trace_call(
                 conditions = dataclasses.replace(conditions, share=1.0, slots=report.slots // 3)
             elif isinstance(error, TooLongToUnroll) and conditions.failure:
                 raise conditions.failure from None
-            elif not (trace.volatile or isinstance(error, OutOfMemoryError)) and (
-                policy := rolling.after_refusal(error)
+            elif (
+                trace.is_repeatable
+                and not isinstance(error, OutOfMemoryError)
+                and (policy := rolling.after_refusal(error))
             ):
                 conditions = dataclasses.replace(
                     conditions, rolling=policy, failure=conditions.failure or error

@@ -96,7 +96,9 @@ class Variant:
         )
         self.volatile = trace.volatile
         self.loops, self.has_decisions = call.capture.rolling.verdicts, bool(trace.decisions)
-        self._after_failure = None if self.volatile or self.donated else call.capture.rolling.after_failure()
+        self._is_repeatable = trace.is_repeatable
+        may_retry = self._is_repeatable and not self.donated
+        self._after_failure = call.capture.rolling.after_failure() if may_retry else None
         self.widened_at = costly_widening(recorded, trace.widenings) if trace.widenings else None
         self.key: Hashable = (tuple(signature.key), config.current.get(), *self.devices.items())
         self.missed_at: Source | None = None  # the line of the guard that failed last
@@ -151,7 +153,7 @@ class Variant:
             if check.decided:
                 self.missed_at = check.source
                 return None
-            is_caught = self.job.is_retried and not self.volatile
+            is_caught = self.job.is_retried and self._is_repeatable
             caught = Retrace(dataclasses.replace(self.conditions, runs_loops=True))
             error = caught if is_caught else Failed(check, outcome.detail).error()
             error = self._in_python(check, outcome.detail) or error

@@ -70,6 +70,12 @@ def is_row(x: Any) -> bool:
     return type(x) is Tracer and len(x.steps) == 1 and type(x.steps[0]) is Row
 
 
+def as_rows(values: Atom, kind: Kind) -> list[Tracer]:
+    """A list of a vector's elements, which costs no operation for each and can be made an array again at once."""
+    cell, type = Cell(values), Type((), values.dtype)
+    return [Tracer(cell, (Row(k),), type, kind, ()) for k in range(values.shape[0])]
+
+
 def _from_rows(items: Sequence[Any]) -> Tracer | None:
     """The array that a list makes, with one slice for each run of items that already lie side by side."""
     runs: list[Any] = []

@@ -51,6 +51,9 @@ class Trace(Builder):
         self.untraceable: frozenset[object] = frozenset()  # code that an earlier attempt has failed in
         self.decisions: list[Decision] = []
         self.volatile: Volatility | None = None
+        self.shown: Volatility | None = (
+            None  # likewise once it ends. This has no effect, so it can be traced again
+        )
         # Inside a rolled loop, gives a token for the text that a function will make of some values.
         self.show_later: Callable[..., str | None] = lambda show, values: None
         self.carries_gradients = False  # an optimiser's step has left some behind in a buffer
@@ -70,6 +73,11 @@ class Trace(Builder):
     def only_this_call(self, reason: str, source: Source | None = None) -> None:
         """Says that the function must be traced again on every call."""
         self.volatile = self.volatile or Volatility(reason, source or user_source())
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether tracing has done nothing that the caller could see."""
+        return self.volatile in (None, self.shown)
 
     def is_inside_try(self) -> bool:
         """Whether the traced function has a handler, or a `with` block, around the present line."""
@@ -162,9 +170,9 @@ class Trace(Builder):
         if holds.fill is True or capacity(holds.size) == 0:
             return
         if detail is None and isinstance(region := current(), Region) and region.fails:
-            with logging_refusals() as refusals:
+            with logging_refusals():
                 error = fault(0.0)
-            if not refusals and region.fails(holds):
+            if not isinstance(error, UnsupportedError) and region.fails(holds):
                 raise error
         operands = [holds] if detail is None else [holds, ops.broadcast(detail, holds.shape)]
         decided = current() is self

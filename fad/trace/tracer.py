@@ -18,14 +18,14 @@ from typing import Any
 import numpy as np
 
 from fad import versions
-from fad.errors import DTypeError, UnsupportedAttributeError, UnsupportedError
+from fad.errors import DTypeError, UnsupportedAttributeError, UnsupportedError, user_source
 from fad.ops import table
 from fad.tape import Atom, Shape, Type
 from fad.tape.dtypes import dtype_kind
 from fad.tape.sizes import Ragged, capacities, settled, varies
 from fad.tape.types import Typed
 from fad.trace.decisions import decision
-from fad.trace.trace import active_trace, this_trace
+from fad.trace.trace import Volatility, active_trace, this_trace
 from fad.trace.views import Cell, Step
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # by NumPy function, ufunc or `operator` function
@@ -237,7 +237,7 @@ class Tracer(Typed):
         if (token := self.shown_later(str)) or atom.depth > 0:
             return token or repr(self)
         if not trace.is_static(atom):
-            trace.only_this_call("a traced value is formatted as text")
+            trace.shown = trace.shown or Volatility("a traced value is formatted as text", user_source())
         return self.as_plain(trace.peek(atom))
 
     def shown_later(self, show: Callable[[Any], str]) -> str | None:

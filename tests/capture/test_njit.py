@@ -1,5 +1,7 @@
 """Functions under numba.njit that a traced function calls give what numba gives."""
 
+import random
+
 import numba
 import numpy as np
 import pytest
@@ -87,3 +89,27 @@ def test_a_cell_and_a_vectorized_function_are_frozen_too():
     scaled(1.0)
     k = 3.0
     assert fad.grad(lambda v: scaled(v) + each(v), backend="numpy")(1.0) == 4
+
+
+def test_numba_s_code_draws_from_numba_s_own_generators():
+    @numba.njit
+    def seed():
+        np.random.seed(3)
+        random.seed(4)
+
+    @numba.njit
+    def sampled(scale):
+        total = 0.0
+        for _ in range(40):
+            total += np.random.normal(0.0, scale) ** 2 + scale**2 * random.random()
+        return total
+
+    seed()
+    wanted = [sampled(2.0), sampled(3.0)]
+    states = np.random.get_state()[1].tolist(), random.getstate()
+    g = fad.value_and_grad(sampled, backend="numpy")
+    with pytest.warns(fad.PerformanceWarning, match="every call"):
+        fad.jit(seed, backend="numpy")()
+        found = [g(2.0), g(3.0)]
+    np.testing.assert_allclose(found, [(y, 2 * y / x) for x, y in zip((2, 3), wanted, strict=True)])
+    assert states == (np.random.get_state()[1].tolist(), random.getstate())

@@ -1,5 +1,6 @@
 """Where no derivative is asked for, a call gives the library's own value or error, or is refused."""
 
+import numpy as np
 import pytest
 
 import fad
@@ -60,10 +61,14 @@ def test_errors_are_numpys(body, error):
         ("return as_strided(v, (40,))", "as_strided"),
         ("memoryview(v)[0] = 1.0", "memoryview"),
         ("for x in np.nditer(m, op_flags=['readwrite']): x[...] = 2 * x", "view"),
-        ("return (np.uint64(2**63) + (v[0] > 0)).item()", "int64"),
     ],
 )
 def test_what_cannot_be_followed_is_refused(body, message):
     with pytest.raises(fad.FadError, match=message) as caught:
         fad.jit(bodies.function_of(body), backend="numpy")(bodies.POINTS[0].copy())
     assert caught.value.source.file == "<cell>" and caught.value.advice
+
+
+def test_an_item_beyond_int64_is_pythons_int():
+    g = fad.jit(lambda v: (np.uint64(2**63) + (v[0] > 0)).item(), backend="numpy")
+    assert [int(g(sign * np.ones(2))) for sign in (1, -1)] == [2**63 + 1, 2**63]

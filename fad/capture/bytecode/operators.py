@@ -218,6 +218,8 @@ def store_item(watcher: Watcher, container: Any, key: Any, value: Any) -> None:
         watcher.unaudited(operator.setitem, container, key, value)
         return
     if watcher.rolling.has_choices:
+        if cases.set_number(watcher, container, key, value):
+            return
         if type(container) is Choice or cases.among(key):
             key = key if type(container) is not Tracer else cases.present(key)
             cases.each(watcher, functools.partial(_store_in, watcher, [value]), cases.present(container), key)

@@ -16,7 +16,7 @@ import numpy as np
 from fad import tree
 from fad.capture.bytecode import rewrite
 from fad.capture.calls import libraries
-from fad.capture.calls.numba import jitted
+from fad.capture.calls.numba import jitted, randomness
 from fad.capture.calls.stdlib import reflection, reports, standard
 from fad.capture.calls.stdlib.maths import MATHS, call_maths
 from fad.capture.calls.stdlib.substitutes import SUBSTITUTES, note_scalar_types
@@ -56,6 +56,8 @@ class Caller(Watcher):
         """What to call in place of `function`. Given its own answer, it returns that."""
         if known := self.routes.get(id(function)):
             return known[1]
+        if self.promote and (draw := randomness.counterpart(function)):
+            return functools.partial(libraries.call, self, draw)
         route = self._route(function)
         is_builtin = type(function) in _BUILTINS and inspect.ismodule(function.__self__)
         if type(function) in _LASTING or (is_builtin and function not in _UNWATCHED):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy._globals import _CopyMode
 
 from fad import errors
-from fad.capture.calls import objects, opaque, sparse, trusted, untraced
+from fad.capture.calls import objects, opaque, sampling, sparse, trusted, untraced
 from fad.capture.calls.solving import Solving
 from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
@@ -219,10 +219,12 @@ def _traced_form(watcher: Watcher, function: Any, bound: Any, args: tuple[Any, .
     if isinstance(bound, np.ufunc) and function.__name__ == "__call__":
         return lookup(bound)
     if id(bound) in watcher.captured and not _is_distribution(bound):
-        is_python = type(function) is types.MethodType and not untraced.is_generator(bound)
+        is_python = type(function) is types.MethodType and not (
+            untraced.is_generator(bound) or untraced.is_pythons_generator(bound)
+        )
         if is_python:
             return lookup(types.MethodType(function.__func__, _Watched(watcher, bound)))
-    return lookup(function) or sparse.traced_form(function) or untraced.shifted_draw(watcher, function, bound)
+    return lookup(function) or sparse.traced_form(function) or sampling.traced_form(watcher, function, bound)
 
 
 def _source(watcher: Watcher, function: Any) -> Callable[..., Any] | None:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import array
 import contextlib
-import functools
 import inspect
 import random
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from fad.capture.calls import trusted
 from fad.capture.calls.loans import Loan
+from fad.capture.calls.numba import randomness
 from fad.capture.calls.stdlib import reports
 from fad.capture.rolling.effects import draws
 from fad.capture.rolling.state import scope
@@ -25,10 +25,9 @@ from fad.capture.state.holders import are_same, contents
 from fad.capture.state.kinds import fields_of, is_inert, is_loadable, is_watchable, reachable
 from fad.capture.state.values import canonical, inside, mapped
 from fad.capture.state.watcher import Watcher
-from fad.errors import ArgumentError, FadError, UnsupportedError, logged_refusals
+from fad.errors import FadError, UnsupportedError, logged_refusals
 from fad.tape import current
-from fad.trace.lifting import has_tracer, lift, wrap
-from fad.trace.trace import require
+from fad.trace.lifting import lift
 from fad.trace.tracer import REWRITE, Kind, Tracer, qualified_name
 
 _SEEDED = origins.names("default_rng RandomState Generator PCG64 MT19937 Philox SFC64 SeedSequence")
@@ -55,7 +54,12 @@ def shown(function: Any) -> str:
 
 
 def is_generator(value: Any) -> bool:
-    return type(value) in (np.random.Generator, np.random.RandomState)
+    """Whether this has the methods of NumPy's generators."""
+    return type(value) in (np.random.Generator, np.random.RandomState) or value is randomness.NUMPYS
+
+
+def is_pythons_generator(value: Any) -> bool:
+    return type(value) is random.Random or value is randomness.PYTHONS
 
 
 def _makes_generator(function: Any) -> bool:
@@ -90,64 +94,6 @@ def can_wait(function: Any, keywords: dict[str, Any]) -> bool:
     return is_free and not writes
 
 
-def _shuffle(watcher: Watcher, shuffle: Any, /, *args: Any, **kwargs: Any) -> None:
-    """A list's items are not looked at."""
-    if kwargs or len(args) != 1 or type(args[0]) is not list or not has_tracer(args[0]):
-        raise UnsupportedError(f"fad cannot trace {shown(shuffle)}.", REWRITE)
-    order = list(range(len(args[0])))
-    watcher.callee(shuffle)(order)
-    args[0][:] = [args[0][k] for k in order]
-
-
-def shifted_draw(watcher: Watcher, function: Any, bound: Any) -> Callable[..., Any] | None:
-    """The traced form of a generator's `normal`, `exponential` and so on: NumPy too transforms a standard draw."""
-
-    if (is_generator(bound) or type(bound) is random.Random) and function.__name__ == "shuffle":
-        return functools.partial(_shuffle, watcher, function)
-    if not is_generator(bound):
-        return None
-
-    def draw(start: Any, width: Any, size: Any, *standard: Any, method: Any = function) -> Any:
-        start, width = (lift(x).astype(float) for x in (start, width))  # type: ignore[attr-defined]
-        shape = np.broadcast_shapes(start.shape, width.shape, *map(np.shape, standard)) or None
-        return start + width * watcher.callee(method)(*standard, shape if size is None else size)
-
-    def checked(scale: Any) -> Any:
-        require(~(lift(scale).atom < 0), lambda _: ArgumentError("scale < 0"))
-        return scale
-
-    def normal(loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
-        return draw(loc, checked(scale), size, 0.0, 1.0)
-
-    def uniform(low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
-        return draw(low, lift(high) - low, size, 0.0, 1.0)  # type: ignore[operator]
-
-    def exponential(scale: Any = 1.0, size: Any = None) -> Any:
-        return draw(0.0, checked(scale), size, 1.0)
-
-    def gamma(shape: Any, scale: Any = 1.0, size: Any = None) -> Any:
-        return draw(0.0, checked(scale), size, shape, 1.0)
-
-    def lognormal(mean: Any = 0.0, sigma: Any = 1.0, size: Any = None) -> Any:
-        return np.exp(draw(mean, checked(sigma), size, 0.0, 1.0, method=bound.normal))
-
-    forms: dict[str, Callable[..., Any]] = dict.fromkeys(["normal", "laplace", "logistic", "gumbel"], normal)
-    forms |= {"exponential": exponential, "rayleigh": exponential}
-    forms |= {"uniform": uniform, "gamma": gamma, "lognormal": lognormal}
-
-    def traced(*args: Any, **kwargs: Any) -> Any:
-        atoms = [item.atom for item in inside((args, kwargs)) if type(item) is Tracer]
-        is_standard = function.__name__ == "gamma" and not has_tracer(args[1:2] or kwargs.get("scale"))
-        if is_standard or not any(x.depth > 0 or watcher.trace.carries_derivative(x) for x in atoms):
-            raise UnsupportedError(
-                f"fad cannot trace {shown(function)}.", REWRITE
-            )  # so it is called for real
-        result = forms[function.__name__](*args, **kwargs)
-        return result if result.shape else wrap(result.atom, Kind.NUMBER)
-
-    return traced if function.__name__ in forms else None
-
-
 def _is_numpys(function: Any, arguments: Any) -> bool:
     """Whether this is a function of NumPy's, or a member of a traced array."""
     if isinstance(function, Member):
@@ -160,7 +106,7 @@ def evaluate(watcher: Watcher, function: Any, arguments: Any, is_pure: bool, out
     trace, name = watcher.trace, shown(function)
     bound = getattr(function, "__self__", None)
     is_local = scope() is not None and watcher.seeded.get(id(bound)) is scope()  # each step makes it anew
-    if scope() and not is_local and (is_generator(bound) or type(bound) is random.Random):
+    if scope() and not is_local and (is_generator(bound) or is_pythons_generator(bound)):
         return draws.draw(watcher, function, *arguments)
     tracers = {id(item): item for item in inside(arguments) if type(item) is Tracer}
     varying = [tracer for tracer in tracers.values() if not trace.is_static(tracer.atom)]

@@ -12,6 +12,7 @@ from fad.capture.bytecode.blocks import Block
 from fad.capture.rolling.effects import raising
 from fad.capture.rolling.heap import Snapshot
 from fad.capture.rolling.lists import uneven
+from fad.capture.rolling.lists.lengthening import evened
 from fad.capture.rolling.paths import FALSE, Paths, Slot, both, either, possible
 from fad.capture.rolling.state import Mismatch, Scope, scope
 from fad.capture.rolling.trials import Trial, check_present, naming
@@ -153,7 +154,8 @@ class _Fork:
         for slot in slots:
             with naming(slot, self.source):
                 check_present(slot, *(own.get(slot, MISSING) for own in live))
-                shapes[slot] = forms.joined(watcher, found[0].get(slot), found[1].get(slot), may_mix)
+                pair = found[0].get(slot), found[1].get(slot)
+                shapes[slot] = forms.joined(watcher, *(evened(*pair) if may_mix else pair), may_mix)
                 if not may_mix and forms.has_choices(shapes[slot]):  # a guard on the test does as well
                     raise Mismatch("it holds another object on each path.")
 

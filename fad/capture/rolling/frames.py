@@ -111,7 +111,7 @@ class Frame:
     def run_block(self, block: Block, paths: Paths) -> Paths:
         if block.is_test:
             return self._test(block, paths.stack(block), paths) or self.execute(block, paths)
-        is_caught = block.handlers and scope() and block.is_under_except
+        is_caught = block.handlers and scope() and self.rolling.traces_handlers and block.is_under_except
         return catching.run_block(self, block, paths) if is_caught else self.execute(block, paths)
 
     def execute(self, block: Block, paths: Paths) -> Paths:

@@ -13,10 +13,12 @@ from fad.capture.bytecode.blocks import Block, Loop
 from fad.capture.rolling.branches import at, confine, put
 from fad.capture.rolling.effects import draws, failures, streams
 from fad.capture.rolling.heap import Place, Snapshot
+from fad.capture.rolling.iteration import cursors
 from fad.capture.rolling.iteration.sequences import ENDLESS, Sequence, bounds
 from fad.capture.rolling.lists.growing import Lists
+from fad.capture.rolling.lists.lengthening import Lengthening
 from fad.capture.rolling.paths import FALSE, TRUE, Paths, Slot, both, either, possible, slots_at
-from fad.capture.rolling.state import Outgrown, Scope, Unsettled, Verdict, scope
+from fad.capture.rolling.state import SHARED, Mismatch, Outgrown, Scope, Unsettled, Verdict, scope
 from fad.capture.rolling.trials import Trial, check_present, name_of, naming
 from fad.capture.rolling.values import forms
 from fad.capture.rolling.values.aliases import Aliases, Carried
@@ -71,6 +73,7 @@ class _Step:
     trial: Trial
     fed: dict[Slot, Form]
     given: list[Cell | None] = field(default_factory=list)  # for each leaf of those
+    starts: dict[Slot, Any] = field(default_factory=dict)  # the values of those forms
     objects: list[Any] = field(default_factory=list)
     cells: dict[Cell, Atom] = field(default_factory=dict)  # the arrays from outside, as the step finds them
     end: Paths = field(init=False)
@@ -89,8 +92,12 @@ class Roll:
         sequence: Sequence | None,
         is_lenient: bool = False,
         stop: int | None = None,
+        is_later: bool = True,
     ) -> None:
-        """With a `stop` it rolls only that many steps, and the loop may go on afterwards."""
+        """With a `stop` it rolls only that many steps, and the loop may go on afterwards.
+
+        An array may grow only if the loop `is_later` than its first step, in which many just take their shape.
+        """
         self.frame, self.watcher, self.rolling = frame, frame.watcher, frame.rolling
         self.loop, self.header, self.source = loop, loop.header, loop.header.source
         self.paths, self.sequence = Paths(paths.flags, dict(paths.values)), sequence
@@ -103,6 +110,7 @@ class Roll:
         self.most = math.inf if self.most >= ENDLESS else self.most
         self.lists = Lists(self.watcher, self.paths, self._snapshot, self.most, self.source)
         self.lists.iterated = sequence.lists if sequence else []
+        self.arrays = Lengthening(self.watcher, self.most, is_later)
         self.fed: dict[Slot, Form] = {}
         self.cells: dict[Cell, None] = {}
 
@@ -147,6 +155,7 @@ class Roll:
                 self.rolling.learnt.clear()
             if not current().depth:
                 streams.end(self.watcher, self.source, after is not None)
+                cursors.end(self.watcher, self.source, after is not None)
 
     # ---- An inner loop is met once for each trace of the step around it. It need not learn the same again.
 
@@ -186,7 +195,7 @@ class Roll:
             paths = self.paths.among([self.header])
             for slot, form in step.fed.items():
                 inputs = map(inner.new_input, forms.types_of(form))
-                value = forms.built(watcher, form, inputs, step.given, step.objects)
+                value = step.starts[slot] = forms.built(watcher, form, inputs, step.given, step.objects)
                 if type(value) is Tracer and isinstance(slot, str):
                     inner.initial[value.cell.value] = self._first(slot)
                 slot.put(value) if isinstance(slot, Place) else paths.values.update({slot: value})
@@ -229,7 +238,10 @@ class Roll:
             before = step.fed.get(slot, None if value is MISSING else Same(value))
             with naming(slot, self.source):
                 check_present(slot, value, step.ends.get(slot, MISSING))
-                form = forms.joined(self.watcher, before, step.end_forms.get(slot))
+                pair = before, step.end_forms.get(slot)
+                form = forms.joined(
+                    self.watcher, *(self.arrays.fitted(slot, *pair) if slot in read else pair)
+                )
                 if forms.keeps_growing(before, form):
                     raise UnsupportedError(f"{name_of(slot)} is a text that grows.", "", self.source)
             if slot in read and form != before:
@@ -259,7 +271,9 @@ class Roll:
             ]
             after = [leaf.atom for leaf in ends] + [padded(cell.value) for cell in step.cells]
             after += [step.end.flags.get(block, FALSE) for block in exits]
-            goes_on = both(step.end.flags[header], self.lists.have_room())
+            goes_on = both(
+                both(step.end.flags[header], self.lists.have_room()), self.arrays.have_room(step.ends)
+            )
         starts = [x for s in slots for x in forms.cells_of(watcher, step.forms[s], self._first(s))]
         arrays = {
             k: Carried(a, step.given[k] if k < len(step.given) else None, b.cell)
@@ -274,6 +288,10 @@ class Roll:
                 x for s in slots for x in forms.leaves_of(watcher, step.forms[s], self._first(s), old_objects)
             ]
         originals = trial.originals(end_objects)
+        is_watched = originals is not None or bool(old_objects and not is_sure)
+        originals = [*(originals or ()), *old_objects] if is_watched or step.objects else []
+        if not {id(x) for x in originals}.isdisjoint(id(holder) for holder, _, _ in trial.changes):
+            raise Mismatch(SHARED, "", self.source)
         if not draws.are_ready(watcher, trial.scope, is_sure and not self.lists.are_guessed):
             return None
         self.lists.check(trial.scope, is_sure)
@@ -291,8 +309,15 @@ class Roll:
             )
             confine(start)
             cells = dict(zip(step.cells, results[len(types) :], strict=False))
-            if not self.lists.measure(cells, start):
+            lengths = self._places_of_lengths(step, slots)
+            if not (
+                self.arrays.suffice({s: results[k] for s, k in lengths.items()}, start)
+                and self.lists.measure(cells, start)
+            ):
                 return None
+            for slot, k in lengths.items() if is_sure else ():
+                known = self.arrays.known_length(slot, self._first(slot), step.starts[slot], step.ends[slot])
+                results[k] = known or results[k]
 
             made: list[Any] = []
             objects: list[Any] = []
@@ -314,19 +339,31 @@ class Roll:
         aliases.pair_results(not is_sure)
         for place in [slot for slot in slots if isinstance(slot, Place)]:
             place.put(values.pop(place))
-        if originals is not None or (old_objects and not is_sure):
-            forms.keep_unchanged(watcher, [*(originals or ()), *old_objects, *objects], self.source)
+        forms.keep_unchanged(watcher, originals + objects if is_watched else (), self.source)
         self.paths.values.update(values)
-        self.lists.finish(trial.scope, is_sure, self.frame.arguments)
+        self.lists.finish(trial.scope, is_sure, self.frame.arguments, self._read_afterwards(exits))
         self._account(trial)
         return self._leaving(dict(zip(exits, results[len(results) - len(exits) :], strict=True)))
+
+    def _places_of_lengths(self, step: _Step, slots: list[Slot]) -> dict[Slot, int]:
+        """Where the loop's results have the length of each array that it lengthens."""
+        places, start = {}, 0
+        for slot in slots:
+            form: Any = step.forms[slot]
+            if slot in self.arrays.arrays:
+                places[slot] = start + 1 + form.axes.index(self.arrays.arrays[slot].axis)
+            start += len(forms.types_of(form))
+        return places
+
+    def _read_afterwards(self, exits: list[Block]) -> list[Slot]:
+        at_end = self.header if self.stop else self.header.target if self.length else None
+        return slots_at({*exits, *([at_end] if at_end else [])})
 
     def _without_idle_choices(
         self, step: _Step, slots: list[Slot], results: list[Atom], exits: list[Block]
     ) -> Iterator[Atom]:
         """Outside all loops a choice gets a guard. One that nothing reads any more needs none."""
-        read = slots_at({*exits, *([self.header.target] if self.length and self.header.target else [])})
-        read += slots_at([self.header] if self.stop else [])
+        read = self._read_afterwards(exits)
         atoms = iter(results)
         for slot in slots:
             is_idle = forms.has_choices(step.forms[slot]) and not (isinstance(slot, Place) or slot in read)

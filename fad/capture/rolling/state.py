@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fad.errors import FadError, RollingError, Source, UnsupportedError
+from fad.errors import RollingError, Source, UnsupportedError
 from fad.tape import Atom, Builder
 from fad.tape.builder import MAX_EQUATIONS, state
 from fad.trace.views import Region
@@ -18,6 +18,7 @@ SHORT = 32  # steps. Up to here a small, straight body is unrolled
 OFTEN = 64  # steps, with those of the unrolled loops around
 BRIEF = "it is short."
 REUSED = "its iterator or random generator is also used elsewhere."
+SHARED = "an object is changed while another name may stand for it, depending on the path taken."
 _REPEATABLE = 20_000  # operations. Unrolling this many to meet an error in Python takes a second or two
 
 
@@ -37,7 +38,7 @@ class Mismatch(UnsupportedError):
 
 
 class Early(UnsupportedError):
-    """A list or a deque may be a window that is still filling. `steps` says for how long, if that is known."""
+    """A list, a deque or a dict may be still filling. `steps` says for how long, if that is known."""
 
     def __init__(self, what: str, advice: str = "", source: Source | None = None, *, steps: int = 0) -> None:
         super().__init__(what, advice, source)
@@ -51,9 +52,12 @@ class TooLongToUnroll(UnsupportedError):
 class Outgrown(UnsupportedError):
     """A list has to be held in arrays, with room for these items. A loop around it will see to that."""
 
-    def __init__(self, real: list[Any], form: Any, growth: float = 0, is_table: bool = False) -> None:
+    def __init__(
+        self, real: Any, form: Any, growth: float = 0, is_table: bool = False, shrinks: bool = False
+    ) -> None:
         super().__init__("a list that is made inside the loop has a length or items that depend on values.")
         self.real, self.form, self.growth, self.is_table = real, form, growth, is_table
+        self.shrinks = shrinks  # items are also taken out of it
 
 
 class Record(list[Any]):
@@ -152,9 +156,12 @@ class Rolling:
         self.frame: Any = None  # the one whose block is running
         self.new_lists: dict[int, tuple[Any, Any, Any]] = {}  # those of a step, with their frames and scopes
         self.streams: dict[int, Any] = {}  # by a random generator's id
+        self.cursors: dict[int, Any] = {}  # by the id of an iterator that `next` advances
         self.has_choices = False  # some object stands for one of several, such as a letter of a text
         self.entries: dict[tuple[int, Atom], Any] = {}  # the dicts that were read by a traced key
         self.spent: dict[int, tuple[Any, Callable[[], bool], Source | None]] = {}  # see `leave_behind`
+        self.traces_handlers = True  # whether a check under an `except` becomes a branch
+        self.handlers = 0  # how many have
         self.failed_steps = 0  # those that were found, and left to Python
         self.repeats = 1  # the steps of the unrolled loops around here
         self.catches = False  # a `try` or a `with` may be around something that is rolled
@@ -211,10 +218,7 @@ class Rolling:
     def check_copies(self) -> None:
         for _, are_unchanged, source in self.copies:
             if not are_unchanged():
-                what = (
-                    "an object is changed while another name may stand for it, depending on the path taken."
-                )
-                raise RollingError(what, source)
+                raise RollingError(SHARED, source)
 
     def _without(self, sources: Any, reason: str) -> Policy | None:
         added = tuple((source, reason) for source in sources if source not in self.forbidden)
@@ -230,9 +234,7 @@ class Rolling:
         if isinstance(error, RollingError) and error.culprit and error.culprit not in self.forbidden:
             return self._without([error.culprit], reason)
         short = [source for source, work in self.rolled.items() if work < MAX_EQUATIONS]
-        is_doubtful = (
-            is_own and self.rolled and isinstance(error, FadError)
-        )  # it may be that of a loop before
+        is_doubtful = is_own and self.rolled  # a loop before it may have an error of its own
         return self._without(short, reason) or (self._finding_failures() if is_doubtful else None)
 
     def _finding_failures(self) -> Policy:

@@ -216,10 +216,11 @@ class _Stepper:
         if not is_bounded and not current().depth and rolling.failures[key] > 8:
             return None
         rolling.has_promoted &= bool(scope())
+        handlers = rolling.handlers
         for is_lenient in (False, True):
             try:
                 with logging_refusals():
-                    roll = Roll(self.frame, self.loop, paths, rest, is_lenient)
+                    roll = Roll(self.frame, self.loop, paths, rest, is_lenient, is_later=k > 0)
                     return roll.run(lambda trial, end: self._judge(trial, paths, end, count, k))
             except FailsAt:
                 raise
@@ -234,6 +235,8 @@ class _Stepper:
                     raise
                 if uneven.adopt(self.frame, paths, error):
                     return self._attempt(paths, rest, k)
+                if rolling.handlers > handlers and not scope():
+                    return self._without_handlers(paths, rest, k)
                 if not is_lenient:
                     self.refusal = (
                         error if isinstance(error, FadError) else _unlogged(f"it raises {error!r}.", None)
@@ -252,6 +255,14 @@ class _Stepper:
                     break
         rolling.failures[key] += self.next_try < 0
         return None
+
+    def _without_handlers(self, paths: Paths, rest: Sequence | None, k: int) -> Paths | None:
+        """An `except` clause may be what cannot be rolled. It is then left to Python, on a call that reaches it."""
+        self.rolling.traces_handlers = False
+        try:
+            return self._attempt(paths, rest, k)
+        finally:
+            self.rolling.traces_handlers = True
 
     def _needs_leniency(self, error: Exception, count: int | None) -> bool:
         """Whether to try once more, with an arm that cannot be traced left as an error for when it is reached."""

@@ -129,8 +129,12 @@ class Trial:
                 with self.resumed():
                     form = forms.generalised(self.watcher, holder[-1])
                 raise Outgrown(holder, form, len(new) - len(old))
+            elif type(holder) is list or (type(holder) is collections.deque and holder.maxlen is None):
+                with self.resumed():
+                    form = forms.generalised(self.watcher, (new or old)[-1])  # type: ignore[index]
+                raise Outgrown(holder, form, max(len(new) - len(old), 0), shrinks=True)
             elif type(holder) is collections.deque and len(old) < len(new):
-                raise Early("it lengthens a deque.", steps=(holder.maxlen or len(old)) - len(old))
+                raise Early("it lengthens a deque.", steps=holder.maxlen - len(old))  # type: ignore[operator]
             else:
                 raise Mismatch(f"it adds items to a {type(holder).__name__}, or takes some away.")
         return found

@@ -31,6 +31,8 @@ MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.
 CONTAINERS = (*MAPPINGS, list, set, collections.deque)
 MAX_NUMBERS = 32  # a list or tuple of more Python numbers than this is guarded, not loaded
 
+_MAX_LOADED = 256  # likewise of floats that are NumPy's, or stand among texts
+_IMMUTABLE = {int, float, bool, str, type(None), np.float64, np.int64}
 _VALUES = (int, float, complex, str, bytes, range, slice, frozenset, np.generic, np.dtype, enum.Enum)
 _MARKERS = (
     type(None),
@@ -101,14 +103,19 @@ def is_buffer(value: Any) -> bool:
 
 
 def is_long_data(value: Any) -> bool:
-    """Whether this is a nest of lists and tuples that holds many Python numbers and nothing else."""
+    """Whether this is a nest of lists and tuples with many Python numbers, or very many numbers and texts."""
 
-    def count(item: Any, depth: int) -> float:
+    def leaves(item: Any, depth: int) -> Iterator[Any]:
         if type(item) in (list, tuple) and depth < 8:
-            return sum(count(inner, depth + 1) for inner in item)
-        return 1 if type(item) in (int, float) else float("nan")
+            for inner in item:
+                yield from leaves(inner, depth + 1)
+        else:
+            yield item
 
-    return count(value, 0) > MAX_NUMBERS
+    counts = collections.Counter(map(type, leaves(value, 0)))
+    if counts.keys() <= {int, float}:
+        return counts.total() > MAX_NUMBERS
+    return counts.keys() <= _IMMUTABLE and counts[float] + counts[np.float64] > _MAX_LOADED
 
 
 def class_entry(kind: type, name: str) -> Any:
@@ -183,4 +190,5 @@ def refuse_frame(name: str) -> NoReturn:
 def describe(value: Any) -> str:
     if type(value) is np.ndarray:
         return f"an array of {value.dtype}"
-    return f"an object of type {type(value).__qualname__}"
+    kind = getattr(value, "plain_type", type(value)) if origins.of(type(value)) is Origin.FAD else type(value)
+    return f"an object of type {kind.__qualname__}"

@@ -22,8 +22,8 @@ from fad.numpy.protocol.registry import implements
 from fad.numpy.protocol.steps import laid_out, view_or_copy
 from fad.tape import FLOAT, INDEX
 from fad.tape.dtypes import dtype_kind
-from fad.tape.sizes import Size, as_atom, capacity, least
-from fad.trace.lifting import Array, convert, is_ordered, lift, wrap
+from fad.tape.sizes import Size, as_atom, capacity, least, varies
+from fad.trace.lifting import Array, as_rows, convert, is_ordered, lift, wrap
 from fad.trace.trace import require, this_trace
 from fad.trace.tracer import FUNCTIONS, REWRITE, Kind, Tracer
 
@@ -221,4 +221,9 @@ def item(a: Tracer, *position: Any) -> Tracer:
 
 @implements(method="tolist", view=True)
 def tolist(a: Tracer) -> Any:
+    if a.dtype in (FLOAT, INDEX) and a.atom.depth >= 0 and not varies(a.shape) and a.size > 32:
+        items: list[Any] = as_rows(ops.reshape(a.atom, (a.size,)), Kind.NUMBER)
+        for n in a.shape[:0:-1]:
+            items = [items[k : k + n] for k in range(0, len(items), n)]
+        return items
     return [tolist(row) for row in a] if a.shape else item(a)

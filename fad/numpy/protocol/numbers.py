@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.errors import ArgumentError, DivisionError, DTypeError, RangeError, uncatchable
+from fad.errors import ArgumentError, DivisionError, DTypeError, RangeError, UnsupportedRangeError
 from fad.numpy.protocol import complex_numbers
 from fad.ops import table
 from fad.tape import BOOL, FLOAT, INDEX, Atom
@@ -41,8 +41,8 @@ def number(value: Atom) -> Tracer:
     return wrap(value, Kind.NUMBER)
 
 
-def too_large(_: float) -> Exception:
-    return uncatchable(RangeError("a traced Python int outgrew int64.", "Compute it as a float."))
+def too_large(_: float) -> RangeError:
+    return UnsupportedRangeError("a traced Python int outgrew int64.", "Compute it as a float.")
 
 
 def operate(operation: Any, ufunc: np.ufunc, *operands: Any) -> Tracer:

@@ -72,6 +72,17 @@ def raised_by_a_method(p):
     return tank.level * tank.refused
 
 
+@cases.rolled
+def handler_that_cannot_be_rolled(p):
+    s = 0.0
+    for y in YL:
+        try:
+            s += math.log(9 + p[0] * y)
+        except ValueError:
+            s = {round(y): s}
+    return s
+
+
 @cases.right
 def try_around_the_loop(p):
     x = 0.1
@@ -133,6 +144,17 @@ def test_what_comes_before_an_error_is_printed(capsys):
     with pytest.raises(ValueError, match="math domain error"):
         fad.jit(f, backend="numpy")(120.5)
     assert capsys.readouterr().out == "50\n100\n"
+
+
+def test_the_first_of_two_errors_is_raised_although_a_value_is_formatted():
+    def f(x):
+        label, s = f"{x[0]:.1f}", 0.0
+        for y in x:
+            s += math.sqrt(y)
+        return s + len(label) / 0
+
+    with pytest.raises(ValueError, match="math domain error"):
+        fad.jit(f, backend="numpy")(Y)
 
 
 def test_an_except_does_not_hide_that_an_int_is_too_large():

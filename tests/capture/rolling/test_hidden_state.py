@@ -63,6 +63,17 @@ def first_object_outlasts_all_steps(p):
     return first.size * p[0]
 
 
+@cases.right
+def original_changes_in_a_later_step(p):
+    counter, chosen, s = Box(0.0), Box(1.0), 0.0
+    for y in Y:
+        counter.size += p[0]
+        s += chosen.size
+        if y > 1:
+            chosen = counter
+    return s
+
+
 @cases.rolled
 def attribute_of_a_list_subclass(p):
     ledger, s = Ledger(), 0

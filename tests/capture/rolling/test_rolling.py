@@ -327,10 +327,10 @@ def attribute_of_a_function(x):
 
 
 @unrolled
-def growing_array(x):
-    y = x[:1]
+def shrinking_array(x):
+    y = np.append(x, 1.0)
     for value in x:
-        y = np.append(y, value * y[-1] / 2)
+        y = y[1:] + value * y[0] / 2
     return y.sum()
 
 
@@ -415,7 +415,7 @@ def test_compiled(f):
 
 
 def test_explain_says_why_a_loop_is_unrolled():
-    (note,) = loops_of(growing_array, X)
+    (note,) = loops_of(shrinking_array, X)
     assert "is unrolled, because `y` holds float64[" in note and "test_rolling.py" in note
 
 

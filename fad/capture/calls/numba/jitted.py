@@ -37,6 +37,8 @@ def route(watcher: Watcher, function: Any) -> Callable[..., Any] | None:
         return functools.partial(_generalised, watcher, function)
     if not hasattr(function, "py_func"):
         return None
+    if function.targetoptions.get("forceobj"):  # numba has Python run all of it
+        return watcher.callee(function.py_func)
     body = functools.partial(_compiled, watcher, function)
     signatures = function.nopython_signatures
     is_declared = not function._can_compile and len(signatures) == 1

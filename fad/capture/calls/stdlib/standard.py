@@ -23,14 +23,17 @@ from fad.capture.calls import trusted
 from fad.capture.calls.stdlib import reflection
 from fad.capture.rolling import hooks as rolled
 from fad.capture.rolling.iteration import iterating, pairings, sequences
-from fad.capture.rolling.state import scope
+from fad.capture.rolling.lists.stacked import StandIn
+from fad.capture.rolling.state import SHORT, scope
 from fad.capture.rolling.values import texts
-from fad.capture.state import origins
+from fad.capture.state import origins, subclasses
 from fad.capture.state.kinds import MISSING, describe
 from fad.capture.state.origins import Origin
 from fad.capture.state.values import inside, mapped
 from fad.capture.state.watcher import Watcher
 from fad.errors import FadError, UnsupportedError
+from fad.tape.sizes import varies
+from fad.trace.lifting import as_rows
 from fad.trace.tracer import REWRITE, Kind, Tracer
 
 MUTATORS = origins.names(
@@ -91,6 +94,9 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         watcher.rolling.new_lists.pop(id(item), None)
     if (found := iterating.call(watcher, function, args, kwargs)) is not MISSING:
         return found
+    if function is list and len(args) == 1 and not kwargs and _is_long_vector(args[0]):
+        subclasses.check_inherited(watcher, args[0], "__iter__")
+        return as_rows(args[0].atom, Kind.SCALAR)
     if len(args) == 1 and is_among(function, _CONSUMING):
         args = (rolled.collected(watcher, args[0]),)
     elif len(args) == 1 and is_among(function, (any, all)):
@@ -132,6 +138,8 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         result = function(*args, **kwargs)
     except TypeError as error:
+        if any(issubclass(type(x), StandIn) for x in args) and not isinstance(error, FadError):
+            raise UnsupportedError(f"it gives {name} a list whose items differ between steps.") from None
         if isinstance(error, FadError) or "Tracer" not in str(error):
             raise
         raise UnsupportedError(f"{name} cannot take a traced value.", REWRITE) from None
@@ -140,6 +148,11 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_new = isinstance(function, type) or name in ("__new__", "deepcopy", "copy")
     is_new = is_new and not isinstance(result, enum.Enum)  # an Enum's call only finds a member
     return watcher.own(result) if is_new and type(result) not in SIMPLE else result
+
+
+def _is_long_vector(value: Any) -> bool:
+    is_vector = type(value) is Tracer and value.ndim == 1 and not varies(value.shape)
+    return is_vector and value.size > SHORT and value.atom.depth >= 0
 
 
 def _is_number(value: Any) -> bool:

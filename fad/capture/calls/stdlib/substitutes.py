@@ -28,7 +28,7 @@ from fad.capture.calls.stdlib.maths import real
 from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
 from fad.capture.rolling import hooks as rolled
-from fad.capture.rolling.iteration import inlined, sequences
+from fad.capture.rolling.iteration import cursors, inlined, sequences
 from fad.capture.rolling.iteration.generators import is_fresh
 from fad.capture.rolling.iteration.sequences import Span
 from fad.capture.rolling.lists.grown import Grown
@@ -43,7 +43,7 @@ from fad.capture.state.copies import copied
 from fad.capture.state.kinds import CONTAINERS, MISSING, is_inert, refuse_frame
 from fad.capture.state.values import canonical, inside, mapped, plain_type
 from fad.capture.state.watcher import Watcher
-from fad.errors import ArgumentError, UnsupportedError
+from fad.errors import ArgumentError
 from fad.numpy.arrays.shapes import with_layout
 from fad.numpy.protocol import numbers, undecided
 from fad.numpy.protocol.operators import is_stand_in
@@ -319,7 +319,7 @@ def _extreme(function: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> 
             require(as_atom(array.size) > 0, fault)
             return wrap(_extreme_of_many(function, array).atom, kind)
         given = rolled.collected(watcher, args[0]) if len(args) == 1 else args
-        if issubclass(type(given), StandIn) and options.keys() <= {"key", "default"}:
+        if issubclass(type(given), StandIn | Span) and options.keys() <= {"key", "default"}:
             default = (options["default"],) if "default" in options else ()
             return inlined.call(watcher, inlined.best, given, options.get("key"), function is min, default)
         items = list(iterable(watcher, given))
@@ -375,7 +375,9 @@ def _ndindex(watcher: Watcher, *shape: Any) -> Any:
 @_replaces(next)
 def _next(watcher: Watcher, iterator: Any, default: Any = MISSING) -> Any:
     if any(id(iterator) in snapshot.fragile for snapshot in watcher.rolling.snapshots):
-        raise UnsupportedError("it advances an iterator from outside.")
+        return inlined.call(
+            watcher, inlined.taken, cursors.of(watcher, iterator), () if default is MISSING else (default,)
+        )
     if is_fresh(iterator) and iterator.gi_code.co_name == "<genexpr>":
         return inlined.call(watcher, inlined.first, iterator, () if default is MISSING else (default,))
     advance = special(watcher, iterator, "__next__")

@@ -46,6 +46,7 @@ def run_block(frame: Frame, block: Block, paths: Paths, passed: int = 0) -> Path
         at_block.put_stack(block, own.stack(twin))
         return at_block
 
+    frame.rolling.handlers += 1
     failing, passing = dataclasses.replace(block), dataclasses.replace(block)
     parted = Paths({failing: ~holds, passing: holds}, dict(paths.values))
     for twin in parted.flags:

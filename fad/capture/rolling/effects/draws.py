@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from fad import ops
+from fad.capture.calls.numba import randomness
 from fad.capture.rolling.effects import streams
 from fad.capture.rolling.state import Scope, is_rolled_throughout, scope, scopes
 from fad.capture.state import kinds, origins
@@ -68,7 +69,9 @@ def draw(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> Any:
     if key in open_streams:
         return streams.draw(watcher, open_streams[key], function, args, kwargs)
     with suspended():
-        example = getattr(copy.deepcopy(function.__self__), name)(*args, **kwargs)
+        rewind = _rewinder(function.__self__)
+        example = function(*args, **kwargs)
+        rewind()
     if type(example) not in NUMBERS and not kinds.is_loadable(example):
         raise UnsupportedError(f"it draws {kinds.describe(example)}.")
     row, count = np.asarray(example), math.prod(x.least for x in around)
@@ -118,6 +121,8 @@ def _make(entries: Sequence[Any]) -> None:
 
 
 def _rewinder(generator: Any) -> Callable[[], None]:
+    if isinstance(generator, randomness.Generator):
+        return generator.rewinder()
     if isinstance(generator, np.random.Generator):
         return functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
     if isinstance(generator, random.Random):

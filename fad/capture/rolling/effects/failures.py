@@ -13,6 +13,8 @@ from fad.trace.demand import evaluate
 from fad.trace.trace import Trace
 from fad.transforms.control.loop import Trips, loop
 
+_INTERPRETED = 100  # steps, at most
+
 # From the number of a step and the carry, to whether another step follows and the next carry.
 Step = Callable[[Atom, list[Atom]], tuple[Atom, list[Atom]]]
 
@@ -37,10 +39,10 @@ def find(trace: Trace, step: Step, starts: Atom, init: list[Atom]) -> None:
     fixed, state = [trace.peek(x) for x in free], [trace.peek(x) for x in first]
     width, has_failed = 1, False
     while state[0]:
+        inputs, compiled = [*fixed, np.asarray(state[1] + width), *state], trace.values.compiled
         try:
-            state = list(
-                evaluate(tape, [*fixed, np.asarray(state[1] + width), *state], trace.values.compiled)
-            )
+            is_long = compiled and state[1] > _INTERPRETED
+            state = list(compiled(tape, inputs) if is_long else evaluate(tape, inputs, compiled))  # type: ignore[misc]
         except Failed:
             if width == 1:
                 raise FailsAt(int(state[1])) from None

@@ -204,10 +204,11 @@ def best(items: Any, key: Any, is_least: bool, default: tuple[Any, ...]) -> Any:
 
 def compared(a: Any, b: Any, operation: Any, if_unequal: bool | None) -> Any:
     """Two tuples. `if_unequal` is the result of `==` or `!=` once two items differ."""
-    for x, y in zip(a, b):  # noqa: B905
-        if not (x is y or x == y):
-            return operation(x, y) if if_unequal is None else if_unequal
-    return operation(len(a), len(b))
+    result, is_open = operation(len(a), len(b)), True
+    for x, y in zip(a, b):  # noqa: B905  # a `return` would be one block for all the items, whose types differ
+        if is_open and not (x is y or x == y):
+            result, is_open = operation(x, y) if if_unequal is None else if_unequal, False
+    return result
 
 
 def index(items: Any, wanted: Any) -> int:
@@ -215,6 +216,43 @@ def index(items: Any, wanted: Any) -> int:
         if items[k] is wanted or items[k] == wanted:
             return k
     raise ValueError("the value is not in the sequence")
+
+
+def pushed(heap: Any, item: Any) -> None:
+    """`heapq.heappush`. This and `popped` compare the same items as heapq, so they leave the same list."""
+    at = len(heap)
+    heap.append(item)
+    while at > 0 and item < heap[(at - 1) // 2]:
+        heap[at] = heap[(at - 1) // 2]
+        at = (at - 1) // 2
+    heap[at] = item
+
+
+def popped(heap: Any, given: tuple[Any, ...], may_keep: bool) -> Any:
+    """`heappop`, or with an item `heapreplace`, or if that `may_keep` its place outside `heappushpop`."""
+    item = given[0] if given else heap.pop()
+    if ((may_keep or not given) and not heap) or (may_keep and not heap[0] < item):
+        return item
+    least, at, size = heap[0], 0, len(heap)
+    while 2 * at + 1 < size:
+        child = 2 * at + 1
+        if child + 1 < size and not heap[child] < heap[child + 1]:
+            child += 1
+        heap[at], at = heap[child], child
+    while at > 0 and item < heap[(at - 1) // 2]:
+        heap[at] = heap[(at - 1) // 2]
+        at = (at - 1) // 2
+    heap[at] = item
+    return least
+
+
+def taken(cursor: Any, default: tuple[Any, ...]) -> Any:
+    """`next`."""
+    if cursor.has_more():
+        return cursor.take()
+    if not default:
+        raise StopIteration
+    return default[0]
 
 
 def bisected(items: Any, x: Any, is_left: bool) -> Any:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import bisect
 import functools
+import heapq
 import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from fad.capture.rolling.iteration import inlined, sequences
+from fad.capture.rolling.iteration import inlined, sequences, sorting
 from fad.capture.rolling.iteration.generators import is_fresh
 from fad.capture.rolling.iteration.sequences import Span
 from fad.capture.rolling.lists.stacked import StandIn
-from fad.capture.rolling.state import scope
+from fad.capture.rolling.state import Outgrown, scope
 from fad.capture.rolling.stepping import SHORT
-from fad.capture.rolling.values import numbers
+from fad.capture.rolling.values import forms
 from fad.capture.state.kinds import MISSING
-from fad.capture.state.watcher import Watcher
+from fad.capture.state.watcher import Watcher, active_watcher
 from fad.trace.lifting import has_tracer
 from fad.trace.tracer import Tracer
 
@@ -40,8 +41,15 @@ def call(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> Any:
     )
     if is_index and scope() and len(args) == 1 and not kwargs and has_tracer([args[0], *function.__self__]):
         return inlined.call(watcher, inlined.index, function.__self__, args[0])
-    if function is sorted and len(args) == 1 and kwargs.keys() <= {"reverse"} and scope():
-        return numbers.in_order(watcher, args[0], kwargs.get("reverse", False))
+    if scope() and kwargs.keys() <= {"key", "reverse"}:
+        if function is sorted and len(args) == 1:
+            return sorting.in_order(watcher, args[0], **kwargs)
+        items = getattr(function, "__self__", None)
+        if type(items) is list and function.__name__ == "sort" and not args:
+            if (ordered := sorting.in_order(watcher, items, **kwargs)) is MISSING:
+                return MISSING
+            items[:] = ordered
+            return None
     version = _VERSIONS.get(id(function))
     found = version and version(args, kwargs)
     return inlined.call(watcher, *found) if found else MISSING
@@ -172,3 +180,18 @@ def _bisect(function: Any, args: Any, kwargs: Any) -> Any:
     ):
         return None
     return inlined.bisected, *args, function is bisect.bisect_left
+
+
+@_version(heapq.heappush, heapq.heappop, heapq.heapreplace, heapq.heappushpop)
+def _heap(function: Any, args: Any, kwargs: Any) -> Any:
+    if kwargs or len(args) != 1 + (function is not heapq.heappop) or not scope():
+        return None
+    heap, *given = args
+    if type(heap) is list and has_tracer([*given, *heap]):
+        watcher: Any = active_watcher()
+        raise Outgrown(heap, forms.generalised(watcher, (*given, *heap)[0]), len(given), shrinks=True)
+    if not isinstance(heap, StandIn):
+        return None
+    if function is heapq.heappush:
+        return inlined.pushed, *args
+    return inlined.popped, heap, tuple(given), function is heapq.heappushpop

@@ -116,7 +116,7 @@ class _Cycled(Sequence):
 def cycled(watcher: Watcher, items: Any) -> Iterator[Any] | None:
     """`itertools.cycle`, of items that cannot change while it reads them."""
     pool = of_collection(items) if type(items) in (range, str, tuple) and items else None
-    return pool and Walk(watcher, _Cycled(pool))
+    return Walk(watcher, _Cycled(pool)) if pool else None
 
 
 class Counted:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fad import ops
-from fad.capture.rolling.lists.stacked import StandIn
+from fad.capture.rolling.lists.stacked import StandIn, position
 from fad.capture.state.values import canonical
 from fad.capture.state.watcher import Watcher
 from fad.errors import ArgumentError, DTypeError
@@ -275,6 +275,11 @@ class Span:
     def size(self) -> Any:
         return canonical(wrap(self._numbers.count, Kind.NUMBER))
 
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is slice:
+            return range(*self._arguments)[key]
+        return self._numbers.item(self._watcher, position(key, self._numbers.count))
+
     def __getattr__(self, name: str) -> Any:
         return (
             getattr(range(*self._arguments), name)
@@ -283,7 +288,7 @@ class Span:
         )
 
 
-for _name in ("__len__", "__bool__", "__getitem__", "__contains__", "__eq__", "__hash__", "__repr__"):
+for _name in ("__len__", "__bool__", "__contains__", "__eq__", "__hash__", "__repr__"):
     setattr(Span, _name, lambda span, *others, name=_name: span.__getattr__(name)(*others))
 
 
@@ -351,13 +356,13 @@ def described(iterator: Any, parts: list[Any]) -> Sequence | None:
         return Counting(constant(int(ends[1])), constant(int(ends[2] or 1)), constant(ENDLESS))
     if kind in _FORWARD or kind in _BACKWARD:
         _, (source,), *state = iterator.__reduce__()
-        position = state[0] if state and state[0] is not None else 0
+        at = state[0] if state and state[0] is not None else 0
         if type(source) is range:
-            return of_collection(source[position:])
+            return of_collection(source[at:])
         if type(source) not in (list, tuple, str, Tracer):
             return None
         is_backward = kind in _BACKWARD and bool(state)
-        return Indexed(source, range(position, -1, -1) if is_backward else range(position, len(source)))
+        return Indexed(source, range(at, -1, -1) if is_backward else range(at, len(source)))
     if kind is enumerate:
         inner, start = iterator.__reduce__()[1]
         found = described(inner, parts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -71,10 +72,15 @@ def _joined(function: Any, whole: Any, axis: Any) -> Any:
     return whole.reshape(-1, *whole.shape[2:]) if whole.ndim > 1 and type(axis) is int and axis == 0 else None
 
 
-def _without_grown(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+def _only_reads(function: Any) -> bool:
+    """Whether this is a function of NumPy's to which any sequence is as good as an array."""
     module = origins.module_name(function)
     is_numeric = type(function) is np.ufunc or (module.startswith(_NUMERIC) and "random" not in module)
-    if is_numeric and type(function) is not type and function not in _OF_PIECES and Grown in map(type, args):
+    return is_numeric and type(function) is not type and function not in _OF_PIECES
+
+
+def _without_grown(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    if Grown in map(type, args) and _only_reads(function):
         first, *rest = (x.whole() if type(x) is Grown else x for x in args)
         axis = rest[0] if rest else kwargs.get("axis", 0)
         if type(args[0]) is Grown and function in (np.stack, *_JOINS):
@@ -92,6 +98,8 @@ def with_arrays(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> tupl
     """A call that has the same result."""
     if watcher.trace.sizes.has_lists:
         function, args, kwargs = _without_grown(function, args, kwargs)
+    if deque in map(type, args) and _only_reads(function):
+        args = tuple(list(x) if type(x) is deque else x for x in args)
     if args and issubclass(type(args[0]), StandIn) and any(function is x for x in _OF_ARRAYS):
         args = (args[0].as_array(), *args[1:])
     if not any(map(_is_filled, args)) or not origins.module_name(function).startswith("numpy"):

@@ -9,9 +9,10 @@ from typing import Any
 from fad.capture.rolling.effects import reporting
 from fad.capture.rolling.heap import Place, Snapshot
 from fad.capture.rolling.lists import grown
+from fad.capture.rolling.lists.queues import Queue, kind_for
 from fad.capture.rolling.lists.stacked import Stacked
 from fad.capture.rolling.lists.tables import Table
-from fad.capture.rolling.paths import TRUE, Paths, both
+from fad.capture.rolling.paths import TRUE, Paths, Slot, both
 from fad.capture.rolling.state import Outgrown, Record, Scope, Unsettled, scope, scopes
 from fad.capture.rolling.values import forms
 from fad.capture.state.watcher import Watcher
@@ -62,15 +63,17 @@ class Lists:
             raise UnsupportedError(
                 "it reads and changes a list from outside the function.", "", outgrown.source
             )
-        if known is not None and outgrown.form == known.form and (known.may_grow or not outgrown.growth):
+        is_alike = (
+            known is not None and outgrown.form == known.form and (known.may_grow or not outgrown.growth)
+        )
+        if is_alike and (isinstance(known, Queue) or not outgrown.shrinks):
             raise UnsupportedError(
                 "it changes a list in a way that arrays cannot follow.", "", outgrown.source
             )
         form = forms.joined(self.watcher, outgrown.form, None if known is None else known.form)
         capacity = self._room_for(real, form, outgrown.growth, False)
-        self._replace(
-            real, form, capacity if known is None else max(capacity, known.capacity), outgrown.is_table
-        )
+        kind = Table if outgrown.is_table else kind_for(real) if outgrown.shrinks else None
+        self._replace(real, form, capacity if known is None else max(capacity, known.capacity), kind)
         named = Snapshot(self.watcher, (x for slot, x in self.paths.live().items() if isinstance(slot, str)))
         if id(real) in named.seen:
             raise UnsupportedError(
@@ -91,9 +94,9 @@ class Lists:
         self._guessed.add(id(real))
         return len(real) + _FIRST_GUESS
 
-    def _replace(self, real: list[Any], form: forms.Form, capacity: int, is_table: bool = False) -> None:
+    def _replace(self, real: list[Any], form: forms.Form, capacity: int, kind: Any = None) -> None:
         old = self.own.get(id(real), real)
-        kind = real.stand_in if type(real) is Record else Table if is_table or type(old) is Table else Stacked
+        kind = real.stand_in if type(real) is Record else kind or (Stacked if old is real else type(old))
         new = kind(self.watcher, real, form, capacity, self.source)
         self._swap(old, new)
         self.own[id(real)] = self.rolling.stacked[id(real)] = new
@@ -107,7 +110,7 @@ class Lists:
 
     def cells(self) -> list[Cell]:
         """Those that a step will write."""
-        return [cell for x in self.own.values() for cell in (*x.columns, *[x.length] * x.may_grow)]
+        return [cell for x in self.own.values() for cell in x.cells]
 
     def suffice(self, inner: Scope) -> bool:
         """Makes more room where a step may add more than was thought, and says if none was needed."""
@@ -125,7 +128,7 @@ class Lists:
         """A loop stops once a guess has proved too small."""
         test: Atom = TRUE
         for key in self._guessed:
-            test = both(test, self.own[key].length.value <= self.own[key].capacity)
+            test = both(test, self.own[key].needed.value <= self.own[key].capacity)
         return test
 
     def check(self, inner: Scope, is_sure: bool) -> None:
@@ -134,10 +137,10 @@ class Lists:
         for key, stacked in self.own.items():
             stacked.approve()
             least, most = inner.growth.get(stacked, (0, 0))
-            if not most or (is_sure and least == most):
+            if not isinstance(stacked, Queue) and (not most or (is_sure and least == most)):
                 self._lengths[key] = len(stacked.real) + int(most and most * self.steps)
             elif current().depth:
-                raise Unsettled(stacked.real, stacked.form, most * self.steps)
+                raise Unsettled(stacked.real, stacked.form, most and most * self.steps)
             else:
                 self._lengths.pop(key, None)
 
@@ -146,7 +149,7 @@ class Lists:
         trace = self.watcher.trace
         for key in list(self._guessed):
             stacked = self.own[key]
-            if (length := int(trace.peek(results[stacked.length]))) > stacked.capacity:
+            if (length := int(trace.peek(results[stacked.needed]))) > stacked.capacity:
                 trace.forget_from(start)
                 capacity = 2 ** math.ceil(math.log2(max(length, 16 * stacked.capacity)))
                 if capacity * sum(type.nbytes for type in forms.types_of(stacked.form)) > _MOST_BYTES:
@@ -155,7 +158,7 @@ class Lists:
                 return False
         for key, stacked in self.own.items():
             if key in self._guessed:
-                trace.assume(results[stacked.length] <= stacked.capacity)
+                trace.assume(results[stacked.needed] <= stacked.capacity)
         return True
 
     def _stays_apart(self, stacked: Stacked, arguments: Iterable[Any]) -> bool:
@@ -166,10 +169,14 @@ class Lists:
         others = [x for x in self.paths.values.values() if x is not stacked.real]
         return id(stacked.real) not in Snapshot(self.watcher, [*others, *arguments]).seen
 
-    def _give_back(self, stacked: Stacked, arguments: Iterable[Any]) -> None:
+    def _give_back(self, stacked: Stacked, arguments: Iterable[Any], live: Iterable[Any]) -> None:
         real, length, trace = stacked.real, stacked.length.value, self.watcher.trace
+        stacked.settle()
         if id(real) in self._lengths:
             stacked.finish(self._lengths[id(real)])
+        elif isinstance(stacked, Queue) and id(real) not in Snapshot(self.watcher, [*live, *arguments]).seen:
+            real.clear()  # nothing reads it again, so its length needs no guard
+            real.append(stacked)
         elif length.depth == 0 and self._stays_apart(stacked, arguments):
             real[:] = [
                 grown.Grown.of(self.watcher, stacked, length)
@@ -179,20 +186,20 @@ class Lists:
         else:
             stacked.finish(int(trace.assume(length, "the length of a list")))
 
-    def finish(self, inner: Scope, is_sure: bool, arguments: Iterable[Any]) -> None:
-        """`arguments` are what the function's callers may hold."""
+    def finish(self, inner: Scope, is_sure: bool, arguments: Iterable[Any], later: Sequence[Slot]) -> None:
+        """`arguments` are what the function's callers may hold, and `later` the slots that it reads afterwards."""
         own, around = dict(self.own), scope()
         if id(self.rolling.log) in own:
             reporting.finish(self.watcher, own[id(self.rolling.log)])
         self.put_back()
         for stacked in own.values():
             if stacked.real is not self.rolling.log:
-                self._give_back(stacked, arguments)
+                self._give_back(stacked, arguments, map(self.paths.values.get, later))
         if around and own:
             around.fills_lists = True
         for stacked, (least, most) in inner.growth.items():
             if around and id(stacked.real) not in own:
-                around.grow(stacked, least * self.steps if is_sure else 0, most * self.steps)
+                around.grow(stacked, least * self.steps if is_sure else 0, most and most * self.steps)
 
     def put_back(self) -> None:
         for key, stacked in self.own.items():

@@ -14,6 +14,7 @@ import numpy as np
 
 from fad import tree
 from fad.capture.rolling.iteration import sequences
+from fad.capture.rolling.lists.queues import Queue
 from fad.capture.rolling.lists.stacked import Stacked, StandIn, item_at, position
 from fad.capture.rolling.values.forms import Array, Form, Node, Number
 from fad.capture.state.values import canonical, inside
@@ -35,7 +36,11 @@ def _leaves(form: Form) -> list[Form]:
 
 def can_follow(stacked: Stacked) -> bool:
     leaves = _leaves(stacked.form)
-    return type(stacked) is Stacked and bool(leaves) and all(isinstance(x, Number | Array) for x in leaves)
+    return (
+        type(stacked) in (Stacked, Queue)
+        and bool(leaves)
+        and all(isinstance(x, Number | Array) for x in leaves)
+    )
 
 
 class Grown(StandIn):
@@ -46,7 +51,7 @@ class Grown(StandIn):
 
     @staticmethod
     def of(watcher: Watcher, stacked: Stacked, length: Atom) -> Grown:
-        count, columns = watcher.trace.sizes.symbol(length, len(stacked.real), stacked.capacity), []
+        count, columns = watcher.trace.sizes.symbol(length, stacked.least, stacked.capacity), []
         for leaf, column in zip(_leaves(stacked.form), stacked.columns, strict=True):
             shape = (count, *(leaf.type.shape if isinstance(leaf, Array) else ()))
             columns.append(ragged(trimmed(column.read(()), shape), shape))

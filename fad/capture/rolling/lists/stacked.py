@@ -170,7 +170,7 @@ class StandIn:
     def __getattr__(self, name: str) -> Any:
         return (
             self._refuse()
-            if not name.startswith("__") and hasattr(list, name)
+            if not name.startswith("__") and hasattr(self.plain_type, name)
             else object.__getattribute__(self, name)
         )
 
@@ -190,13 +190,15 @@ class Stacked(StandIn):
     ) -> None:
         self._watcher, self.real, self.source = watcher, real, source
         self.form = forms.joined(watcher, form, watcher.unaudited(common_form, watcher, real))
-        if forms.has_choices(self.form):
+        if forms.has_choices(self.form) and not self._takes_choices():
             raise Mismatch("it puts texts or objects that differ between steps into a list.")
         self.capacity = max(capacity, len(real), 1)
         self.may_grow = capacity > len(real)
         self.is_rewritten = False
         forms.keep_unchanged(watcher, _mutable_in(watcher, self.form, real), source)
+        self.least = len(real)  # of its length
         self.length = Cell(constant(len(real)))
+        self.needed = self.length  # the most items that it has had
         self.columns, self._tokens = [], []
         types = forms.types_of(self.form)
         given: list[Any] = [(None, ())] * len(types)
@@ -209,6 +211,14 @@ class Stacked(StandIn):
             self._tokens.append(Cell(empty))  # stands for the arrays that were put in, and is never written
             for original in originals:
                 self._tokens[-1].pair_with(original, source)
+
+    def _takes_choices(self) -> bool:
+        return False
+
+    @property
+    def cells(self) -> list[Cell]:
+        """Those that a step will write."""
+        return [*self.columns, *[self.length] * self.may_grow]
 
     @property
     def tokens(self) -> Sequence[Cell]:
@@ -270,7 +280,7 @@ class Stacked(StandIn):
     def size(self) -> Any:
         length = self._length()
         if self.may_grow:
-            this_trace().ranges[length] = len(self.real), 2**62
+            this_trace().ranges[length] = self.least, 2**62
         return canonical(wrap(length, Kind.NUMBER))
 
     def _length(self) -> Atom:
@@ -279,15 +289,31 @@ class Stacked(StandIn):
     def __getitem__(self, key: Any) -> Any:
         if type(key) is slice:
             return self._last(key)
+        return self._item(self._row(position(key, self._length())))
+
+    def _row(self, at: Atom) -> Atom:
+        """Where the columns hold the item at this position."""
+        return table.minimum(at, self.capacity - 1) if self.may_grow else at
+
+    def _item(self, row: Atom) -> Any:
         for token in self._tokens:
             token.read(())
         columns = [
             (column.read(()), [token]) for column, token in zip(self.columns, self._tokens, strict=True)
         ]
-        at = position(key, self._length())
-        return item_at(
-            self._watcher, self.form, columns, table.minimum(at, self.capacity - 1) if self.may_grow else at
-        )
+        return item_at(self._watcher, self.form, columns, row)
+
+    def pop(self, index: Any = -1) -> Any:
+        raise Outgrown(self.real, self.form, shrinks=True)
+
+    def insert(self, index: Any, item: Any) -> None:
+        self.pop()
+
+    def __delitem__(self, key: Any) -> None:  # type: ignore[override]
+        self.pop()
+
+    def _in_order(self, column: Cell) -> Atom:
+        return column.read(())
 
     def __len__(self) -> int:  # type: ignore[override]
         return self._refuse() if self.may_grow else len(self.real)
@@ -299,7 +325,7 @@ class Stacked(StandIn):
         if type(self.form) is not Number and not (type(self.form) is Array and self.real):
             self._refuse()
         self.token.read(())
-        return wrap(self.columns[0].read(()))[: self.size()].copy()  # type: ignore[index]
+        return wrap(self._in_order(self.columns[0]))[: self.size()].copy()  # type: ignore[index]
 
     def index(self, item: Any) -> Any:
         return inlined.call(self._watcher, inlined.index, self, item)
@@ -310,22 +336,26 @@ class Stacked(StandIn):
         is_fixed = type(start) is type(stop) is int and key.step is None and (stop < 0 or key.stop is None)
         if not (is_fixed and -_FEW <= start < 0):
             self._refuse()
-        if -start > len(self.real):
-            raise Early("it takes a slice of a list that may be shorter.", steps=-start - len(self.real))
+        if -start > self.least:
+            raise Early(
+                "it takes a slice of a list that may be shorter.", steps=max(-start - len(self.real), 0)
+            )
         return [self[k] for k in range(start, stop)]
 
     def __setitem__(self, key: Any, item: Any) -> None:
         if type(key) is slice:
             self._refuse()
         self.is_rewritten = True
-        at = position(key, self._length())
-        self._write(table.minimum(at, self.capacity - 1) if self.may_grow else at, item)
+        self._write(self._row(position(key, self._length())), item)
 
     def approve(self) -> None:
         """May refuse the loop, just before it is emitted."""
 
     def release(self) -> None:
         """It no longer stands for the list."""
+
+    def settle(self) -> None:
+        """After the loop, puts each item in the row of its position."""
 
     def finish(self, length: int) -> None:
         """Gives the real list its items, each of which is a view of a row."""

@@ -160,7 +160,7 @@ class Table(Stacked):
             self._refuse()
         return TableRow(self._watcher, self.real, self, stacked.position(key, constant(len(self.real))))
 
-    __setitem__ = append = as_array = StandIn._refuse
+    __setitem__ = append = as_array = pop = StandIn._refuse
 
     def finish(self, length: int) -> None:
         rows, self.real = self.real, self._items

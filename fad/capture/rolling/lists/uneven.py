@@ -47,7 +47,11 @@ def adopt(frame: Frame, paths: Paths, error: Exception) -> bool:
     if not isinstance(error, Outgrown) or not any(around.counter is not None for around in scopes()):
         return False
     watcher, real, values = frame.watcher, error.real, paths.values
-    if frame.rolling.new_lists.get(id(real), (None,))[1:] != (frame, current()) or error.is_table:
+    if (
+        frame.rolling.new_lists.get(id(real), (None,))[1:] != (frame, current())
+        or error.is_table
+        or error.shrinks
+    ):
         return False
     capacity = len(real) + error.growth + _SPARE
     if not error.growth or not capacity * sum(x.nbytes for x in forms.types_of(error.form)) <= _MOST_BYTES:

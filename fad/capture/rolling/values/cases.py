@@ -5,6 +5,7 @@ Anything else becomes a branch, with an arm for each option.
 
 from __future__ import annotations
 
+import collections
 import enum
 import functools
 import itertools
@@ -17,12 +18,14 @@ from typing import Any
 
 import numpy as np
 
+from fad import ops
 from fad.capture.bytecode.rewrite import is_hooked
 from fad.capture.rolling.iteration import inlined
 from fad.capture.rolling.lists import stacked
-from fad.capture.rolling.state import scope
-from fad.capture.rolling.values import choices, texts
+from fad.capture.rolling.state import Early, scope
+from fad.capture.rolling.values import choices, forms, texts
 from fad.capture.rolling.values.choices import Choice, looked_up, refuse
+from fad.capture.rolling.values.numbers import is_number
 from fad.capture.state import attributes, kinds, origins
 from fad.capture.state.holders import Holder
 from fad.capture.state.values import canonical, inside
@@ -31,12 +34,13 @@ from fad.errors import FadError, UnsupportedError
 from fad.ops import table
 from fad.tape import INDEX
 from fad.tape.dtypes import NUMBERS
-from fad.trace.lifting import wrap
+from fad.trace.lifting import convert, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import Kind, Tracer
 
 _MOST_CASES = 2**14
 _MOST_ARMS = 32
+_FEW_ARMS = 4
 _PLAIN = frozenset({*NUMBERS, str, type(None)})
 _PURE = (bool, float, int, len, ord, str)
 _OF_NUMBERS = (abs, float, int, len, max, min, pow, round, sum)
@@ -211,9 +215,36 @@ def _is_table(value: Any) -> bool:
     return type(real) in (dict, list, tuple, str)
 
 
+def _has_all(mapping: Any, key: Any) -> bool:
+    """Whether a dict of the trace's own has an entry for each option of a key. No branch could add one to it."""
+    if type(mapping) not in kinds.MAPPINGS or type(key) is not Choice or not _is_plain(key):
+        return False
+    is_whole = all(option in mapping for option in key.options)
+    if not is_whole and type(mapping) is collections.defaultdict and len(key.options) > _FEW_ARMS:
+        raise Early("it may add keys to a defaultdict.")
+    return is_whole
+
+
+def set_number(watcher: Watcher, mapping: Any, key: Any, value: Any) -> bool:
+    """`mapping[key] = value` as a selection in each entry, if they are all numbers. That needs no branch."""
+    if not _has_all(mapping, key) or len(key.options) > forms.MOST_PARTS or id(mapping) in watcher.names:
+        return False
+    options = dict.fromkeys(key.options)
+    if not all(map(is_number, [value, *(mapping[k] for k in options)])):
+        return False
+    for option in options:
+        before, after = (forms.generalised(watcher, x) for x in (mapping[option], value))
+        form: Any = forms.joined(watcher, before, after)
+        codes = (table.equal(key.code, k) for k, x in enumerate(key.options) if x == option)
+        new, old = (convert(x, form.dtype) for x in (value, mapping[option]))
+        chosen = ops.where(functools.reduce(operator.or_, codes), new, old)
+        mapping[option] = forms.built(watcher, form, iter([chosen]), [], [])
+    return True
+
+
 def item(watcher: Watcher, load: Callable[[Any, Any], Any], container: Any, key: Any) -> Any:
     """`container[key]`, where either has a choice."""
-    if _is_table(container) and _is_plain(key):
+    if (_is_table(container) or _has_all(container, key)) and _is_plain(key):
         if type(container) is Choice:
             return applied(watcher, load, container, key)
         return applied(watcher, functools.partial(load, container), key)

@@ -11,21 +11,22 @@ import numpy as np
 
 from fad import ops
 from fad.capture.rolling.iteration.sequences import bounds
-from fad.capture.rolling.lists import stacked
 from fad.capture.rolling.state import Mismatch, scope
 from fad.capture.rolling.values import forms
-from fad.capture.state.kinds import MISSING
 from fad.capture.state.watcher import Watcher
-from fad.errors import DivisionError, RangeError, UnsupportedError, uncatchable
+from fad.errors import (
+    DivisionError,
+    UnsupportedDivisionError,
+    UnsupportedError,
+    UnsupportedRangeError,
+)
 from fad.ops import table
 from fad.tape import BOOL, INDEX
 from fad.tape.dtypes import dtype_kind, is_bfloat16
-from fad.tape.sizes import varies
 from fad.trace.lifting import convert, is_weak, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import Kind, Tracer
 
-_MOST_SORTED = 256
 _TWO_BOOLS = "a result depends on whether a truth value is Python's or NumPy's, which differs between paths."
 
 
@@ -42,12 +43,6 @@ def check_type(watcher: Watcher, value: Any, tells_apart: Callable[[], bool]) ->
         raise Mismatch("it asks for the type of a number that may be an int on some paths.")
 
 
-def _zero_divisor(_: float) -> Exception:
-    """Inside a loop, only running the step in Python tells whether NumPy would have given inf instead."""
-    error = DivisionError("division by zero.")
-    return uncatchable(error) if scope() else error
-
-
 def note_mixed(watcher: Watcher, stem: str, a: Any, b: Any, result: Any) -> Any:
     """A number that is Python's on some paths is traced as NumPy's. That must not hide what Python's would do."""
     mixed = watcher.rolling.mixed
@@ -58,13 +53,15 @@ def note_mixed(watcher: Watcher, stem: str, a: Any, b: Any, result: Any) -> Any:
         if lift(a).dtype == lift(b).dtype == BOOL and not stem.endswith(("and", "or")):
             raise Mismatch(_TWO_BOOLS)
         if stem.endswith(("div", "mod")):
-            require(table.not_equal(lift(b).atom, 0), _zero_divisor)
+            is_doubtful = scope() or watcher.rolling.policy.finds_failures  # unrolling the loop will tell
+            kind = UnsupportedDivisionError if is_doubtful else DivisionError
+            require(table.not_equal(lift(b).atom, 0), lambda _: kind("division by zero."))
         if type(result) is Tracer and result.dtype.kind in "iu" and result.dtype != INDEX:
             wide = getattr(operator, f"__{stem}__")(*(wrap(convert(x, INDEX)) for x in (a, b)))
             require(
                 (wide == result).atom,
-                lambda _: uncatchable(
-                    RangeError(f"an int does not fit {result.dtype}, which it meets on other paths.")
+                lambda _: UnsupportedRangeError(
+                    f"an int does not fit {result.dtype}, which it meets on other paths."
                 ),
             )
         if type(result) is Tracer:
@@ -77,30 +74,7 @@ def note_mixed(watcher: Watcher, stem: str, a: Any, b: Any, result: Any) -> Any:
     return result
 
 
-def _unordered(_: float) -> Exception:
-    return UnsupportedError("a compiled loop sorts a list that has a NaN.")
-
-
-def in_order(watcher: Watcher, items: Any, is_reversed: Any) -> Any:
-    """`sorted` of a few numbers, some of which differ between steps. MISSING for any other items."""
-    if type(items) is Tracer and items.ndim == 1 and not varies(items.shape) and len(items) <= _MOST_SORTED:
-        items = list(items)
-    if type(items) not in (list, tuple) or len(items) > _MOST_SORTED or type(is_reversed) is not bool:
-        return MISSING
-    if not all(map(_is_number, items)) or not any(type(x) is Tracer and x.atom.depth > 0 for x in items):
-        return MISSING
-    form = stacked.common_form(watcher, items)
-    if not isinstance(form, forms.Number) or form.dtype.kind not in "if":
-        return MISSING
-    whole: Any = wrap(stacked.columns_of(watcher, form, items[::-1] if is_reversed else items)[0][0])
-    watcher.rolling.has_gaps = True
-    require(~np.isnan(whole).any().atom, _unordered)  # type: ignore[attr-defined]
-    ordered = whole[np.argsort(whole, kind="stable")]
-    found = [forms.built(watcher, form, iter([x.atom]), [], []) for x in ordered]
-    return found[::-1] if is_reversed else found
-
-
-def _is_number(x: Any) -> bool:
+def is_number(x: Any) -> bool:
     if type(x) is Tracer:
         return x.kind is not Kind.ARRAY
     return (
@@ -112,7 +86,7 @@ def _is_number(x: Any) -> bool:
 
 def extreme(watcher: Watcher, beats: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
     """`min` or `max` of numbers, some of which differ between steps. None for any other items."""
-    if not all(map(_is_number, items)) or not any(type(x) is Tracer and x.atom.depth > 0 for x in items):
+    if not all(map(is_number, items)) or not any(type(x) is Tracer and x.atom.depth > 0 for x in items):
         return None
     form = functools.reduce(
         functools.partial(forms.joined, watcher), (forms.generalised(watcher, x) for x in items)
