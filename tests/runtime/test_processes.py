@@ -175,7 +175,8 @@ def test_a_thread_with_a_small_stack(tmp_path):
             value, _ = fad.value_and_grad(rows, (0, 1))(x, w.T)
             print(np.isclose(value, rows(x, w.T)))
 
-        threading.stack_size(256 * 1024)
+        is_arm = os.uname().machine == "aarch64"  # where LLVM takes 516 KB to compile an empty function
+        threading.stack_size((1024 if is_arm else 256) * 1024)
         threading.Thread(target=work).start()
     """
     assert run(tmp_path, script) == "True"
