@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Collection
 
 from fad.loops.arrays import SHORT
-from fad.ops.window import Spans, Update, Window
-from fad.tape import Atom, Shape, Tape
+from fad.ops.window import Piecewise, Spans, Update, Window
+from fad.tape import Atom, Equation, Shape, Tape
 
 _LEAST_POINTS = 4096
 _SHORTEST_ROW = 8
@@ -24,6 +25,11 @@ def _may_be_grid(x: Atom) -> bool:
     return len(shape := grid(x.shape)) > 1 and shape[-1] >= _SHORTEST_ROW
 
 
+def _is_nearly_whole(window: Spans, shape: Shape) -> bool:
+    pairs = zip(window, shape, strict=True)
+    return all(span.step == 1 and n - len(span) <= min(_MARGIN, n // 4) for span, n in pairs)
+
+
 def _is_near(shape: Shape, other: Shape) -> bool:
     pairs = zip(shape, other, strict=True)
     return len(shape) == len(other) and all(abs(a - b) <= min(_MARGIN, max(a, b) // 2) for a, b in pairs)
@@ -34,25 +40,23 @@ def on_grids(tape: Tape) -> set[Atom]:
     windows: dict[Shape, set[Spans]] = collections.defaultdict(set)
     for equation in tape.equations:
         if isinstance(equation.op, Window | Update) and _may_be_grid(x := equation.inputs[0]):
-            windows[x.shape].add(equation.op.spans)
-
-    def is_nearly_whole(spans: Spans, shape: Shape) -> bool:
-        pairs = zip(spans, shape, strict=True)
-        return all(
-            span.step == 1 and n - len(span) <= min(_MARGIN, n // SHORT) for span, n in pairs if n > SHORT
-        )
-
-    def long(spans: Spans, shape: Shape) -> Spans:
-        return tuple(span for span, n in zip(spans, shape, strict=True) if n > SHORT)
-
+            spans = zip(equation.op.spans, x.shape, strict=True)
+            windows[grid(x.shape)].add(tuple(span for span, n in spans if n > SHORT))
     centres = [
-        grid(shape)
-        for shape, spans in windows.items()
-        if len({long(window, shape) for window in spans}) > 1
-        and any(is_nearly_whole(window, shape) for window in spans)
+        shape
+        for shape, found in windows.items()
+        if len(found) > 1 and any(_is_nearly_whole(window, shape) for window in found)
     ]
     values = [var for equation in tape.equations for var in equation.outputs] if centres else []
     shapes = {
         s for s in {var.shape for var in values} if any(_is_near(grid(s), centre) for centre in centres)
     }
     return {var for var in values if var.shape in shapes}
+
+
+def is_choice(equation: Equation, on_grids: Collection[Atom]) -> bool:
+    """Whether the result is best a choice for each element, which in a chain of stencils is no pass of its own."""
+    op = equation.op
+    if not isinstance(op, Piecewise) or equation.outputs[0] not in on_grids:
+        return False
+    return op.keeps_to_edges([x.shape for x in equation.inputs])

@@ -23,7 +23,7 @@ from fad.ops.ragged import Sized
 from fad.ops.window import Piecewise, Update
 from fad.schedule import policy
 from fad.schedule.density import likely_density
-from fad.schedule.grids import grid, on_grids
+from fad.schedule.grids import grid, is_choice, on_grids
 from fad.schedule.nests import nest
 from fad.schedule.ordering import reads_first
 from fad.schedule.swaps import swap, swappable
@@ -113,7 +113,7 @@ class Lowerer:
         self._hints = dict(reversed(placed))
         for equation in reversed(tape.equations):
             hint = self._hints.get(equation.outputs[0]) if equation.outputs else None
-            if hint is None or hint.region is None or self._may_choose(equation):
+            if hint is None or hint.region is None or is_choice(equation, self._on_grids):
                 continue
             if isinstance(equation.op, Reshape) and hint.is_contiguous:
                 source = equation.inputs[0]
@@ -123,27 +123,24 @@ class Lowerer:
             elif equation.op.overwrites is not None and equation.op.overwrites < len(equation.inputs):
                 self._hints.setdefault(equation.inputs[equation.op.overwrites], hint)
 
-    def _may_choose(self, equation: Equation) -> bool:
-        """Whether the result can be a choice for each element. In a chain, that is no pass of its own."""
-        op, shapes = equation.op, [x.shape for x in equation.inputs]
-        return (
-            isinstance(op, Piecewise) and equation.outputs[0] in self._on_grids and op.keeps_to_edges(shapes)
-        )
+    def _lowered(self, equation: Equation) -> Array | Sequence[Array]:
+        op, operands = equation.op, self._operands
+        if (
+            isinstance(op, Piecewise)
+            and is_choice(equation, self._on_grids)
+            and not self._updates_carry(equation)
+        ):
+            return op.chosen(*operands)
+        return op.lower(self, *operands)
 
     def _updates_carry(self, equation: Equation) -> bool:
-        """Whether it is one update of a loop's own memory, rather than the first of several sums."""
-        if not isinstance(equation.op, Update) or equation.outputs[0] in self._added_to:
+        """Whether it can be one update of a loop's own memory, and is not the first of several sums."""
+        if not (self._parent and isinstance(equation.op, Update)) or equation.outputs[0] in self._added_to:
             return False
         base, value = self._operands
-        is_carry = (
-            self._parent is not None and base.region is not None and base.region.buffer in self._targets
-        )
-        return (
-            is_carry
-            and not self._would_end_chain(base)
-            and base.expr.buffers.isdisjoint(value.expr.buffers)
-            and self.is_writable(base)
-        )
+        if not self.is_writable(base) or self._would_end_chain(base):
+            return False
+        return _buffer(base) in self._targets - value.expr.buffers
 
     def _lower(self, equation: Equation, outputs: set[Atom], in_memory: set[Atom]) -> None:
         self._source = equation.source
@@ -151,25 +148,18 @@ class Lowerer:
         self._equation = equation
         for atom in equation.inputs:
             self._release(atom)
-        if (
-            isinstance(equation.op, Piecewise)
-            and self._may_choose(equation)
-            and not self._updates_carry(equation)
-        ):
-            lowered: Array | Sequence[Array] = equation.op.chosen(*self._operands)
-        else:
-            lowered = equation.op.lower(self, *self._operands)
+        lowered = self._lowered(equation)
         results = [lowered] if isinstance(lowered, Array) else lowered
         self._equation, self._operands = None, []
         for var, array in zip(equation.outputs, results, strict=True):
             assert array.type == var.type, (equation.op, array.type, var.type)
             self._bind(var, array)
         for var in equation.outputs:
-            array = self._values.get(var)
-            if array is None or array.region is not None or var.type.is_dynamic:
+            value = self._values.get(var)
+            if value is None or value.region is not None or var.type.is_dynamic:
                 continue
             uses = self._uses[var] - (var in outputs)
-            reason = policy.reason_to_store(array, uses, var in in_memory, var in self._on_grids)
+            reason = policy.reason_to_store(value, uses, var in in_memory, var in self._on_grids)
             if reason or var in outputs:
                 self._materialise(var, reason)
 

@@ -51,7 +51,7 @@ def fused_program(
     has_bfloat16: bool = False,
     chained: Callable[[Block, set[Shape]], Block] | None = None,
 ) -> Program:
-    """The job as fused loop nests. If given, `chained` first has its way with those over the grids of stencils."""
+    """The job as fused loop nests. Those over the grids of stencils first go to `chained`, if that is given."""
     tape, first_write = _checks_first(job)
     arguments: list[Buffer] = []
 
