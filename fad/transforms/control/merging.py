@@ -1,7 +1,7 @@
 """Merges loops, and branches, that repeat one another's work.
 
-Differentiation leaves several runs of one loop: for a guard, for the value, to save its steps or take checkpoints,
-and, if its steps are independent, inside its reverse. Where none waits for another, they become one.
+Differentiation leaves several runs of one loop: for a guard, for its checks, for the value, to save its steps or take
+checkpoints, and, if its steps are independent, inside its reverse. Where none waits for another, they become one.
 """
 
 from __future__ import annotations
@@ -40,13 +40,13 @@ def _inlined(tapes: Sequence[Tape], types: Sequence[Type], places: Sequence[Sequ
     """One tape with the outputs of all, each of which takes the inputs at its `places`."""
 
     def body(*inputs: Atom) -> list[Atom]:
-        earlier: dict[tuple, list[Var]] = collections.defaultdict(list)  # a result of each loop and branch
+        earlier: dict[tuple, list[Equation]] = collections.defaultdict(list)  # the loops and branches
         outputs = []
         for tape, own in zip(tapes, places, strict=True):
             names = Names(zip(tape.inputs, (inputs[k] for k in own), strict=True))
             for equation in replay(tape):
                 op, operands = _merged_inside(equation.op), names.read(equation.inputs)
-                if isinstance(op, Scan | Cond) and equation.outputs:
+                if isinstance(op, Scan | Cond):
                     results = _emit_merging(op, operands, earlier[type(op), equation.source])
                 else:
                     results = emit(op, *operands)
@@ -64,12 +64,10 @@ def _merged_inside(op: Primitive) -> Primitive:
     return op if is_same else dataclasses.replace(op, **tapes)  # type: ignore[type-var]
 
 
-def _emit_merging(op: Scan | Cond, operands: list[Atom], earlier: list[Var]) -> Sequence[Atom]:
+def _emit_merging(op: Scan | Cond, operands: list[Atom], earlier: list[Equation]) -> Sequence[Atom]:
     """Widens an earlier equation of the current builder to give these results too, if that pays."""
     equations = current().equations
-    for result in earlier[: -_LOOK_BACK - 1 : -1]:
-        first = result.equation
-        assert first is not None
+    for first in earlier[: -_LOOK_BACK - 1 : -1]:
         at = len(equations) - 1 - next(k for k, e in enumerate(reversed(equations)) if e is first)
         between = equations[at + 1 :]
         needed = _needed_for(operands, first, between)
@@ -84,9 +82,11 @@ def _emit_merging(op: Scan | Cond, operands: list[Atom], earlier: list[Var]) -> 
         for var in outputs:
             var.equation = whole
         equations[at:] = [*needed, whole, *(e for e in between if e not in needed)]
+        earlier[earlier.index(first)] = whole
         return [outputs[place] for place in new]
+    count = len(equations)
     results = emit(op, *operands)
-    earlier += [var for var in results[:1] if isinstance(var, Var) and var.op is op]
+    earlier += [equation for equation in equations[count:] if equation.op is op]
     return results
 
 

@@ -120,3 +120,21 @@ def test_a_step_s_sine_and_cosine_serve_each_other_s_derivatives():
     np.testing.assert_allclose(g(0.3), f(0.3 + 1e-30j).imag * 1e30)
     text = "".join(kernel.text for kernel in fad.explain(g, 0.3).kernels)
     assert (text.count("sin("), text.count("cos(")) == (1, 1)
+
+
+def test_independent_steps_run_once_though_only_their_checks_are_wanted():
+    def f(x, knots, slopes):
+        total = 0.0
+        for v in x:
+            piece = 0
+            for knot in knots:
+                piece += np.exp(knot) < v
+            total += slopes[piece] * v
+        return total
+
+    x, knots, slopes = np.linspace(0, 2, 70), np.linspace(-1, 1, 40), np.cos(np.arange(40))
+    g = fad.grad(f)
+    np.testing.assert_allclose(g(x, knots, slopes), slopes[np.searchsorted(np.exp(knots), x)])
+    assert fad.explain(g, x, knots, slopes).tape.count("exp(") == 1
+    with pytest.raises(IndexError):
+        g(x + 1, knots, slopes)
