@@ -11,7 +11,11 @@ from bench.gradbench.call import Call, floats
 def cost(centroids: np.ndarray, points: np.ndarray) -> np.ndarray:
     total = 0.0
     for point in points:
-        nearest = np.argmin(np.sum((point - centroids) ** 2, axis=1))
+        least, nearest = np.inf, 0
+        for j, centroid in enumerate(centroids):
+            distance = np.sum((point - centroid) ** 2)
+            if distance < least:
+                least, nearest = distance, j
         total += np.sum((point - centroids[nearest]) ** 2)
     return total
 

@@ -149,10 +149,6 @@ def _counted(tally: Buffer, combine: str, term: Expr) -> Block:
     return Store(tally, ZERO, literal(0, tally.dtype)), Store(tally, ZERO, term, combine)
 
 
-def end_of(loop: Loop) -> Index:
-    return at_most(loop.limit, loop.axis.extent) if loop.limit else Index(loop.axis.extent)
-
-
 class Sum(NamedTuple):
     """A stretch of a buffer that all rows accumulate into alike. Each row of a tile gets its `own` copy."""
 
@@ -190,7 +186,7 @@ def with_last_rows(kernel: Loop, tiles: Loop, rows: int, sums: Mapping[Sum, Buff
         before.append(Loop(place, (Store(copies, Index.of(place), nothing),)))
         part = load(copies, Index.of(element) * rows + Index.of(row))
         after.append(Loop(element, (Loop(row, (Store(buffer, start + Index.of(element), part, combine),)),)))
-    end = end_of(kernel)
+    end = at_most(kernel.limit, kernel.axis.extent) if kernel.limit else Index(kernel.axis.extent)
     if end % rows != ZERO:
         row = Axis.fresh(rows)
         first = as_index(apply("maximum", INDEX, position(end // rows * rows), position(ZERO)))

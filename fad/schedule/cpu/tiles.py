@@ -29,7 +29,7 @@ from fad.loops.statements import (
     walk,
     work,
 )
-from fad.schedule.cpu.lockstep import Lockstep, end_of, sums_by_row, with_last_rows
+from fad.schedule.cpu.lockstep import Lockstep, sums_by_row, with_last_rows
 from fad.schedule.dependence import by_buffer
 from fad.schedule.memory import STACK_BYTES
 from fad.schedule.nests import REUSE, with_own_copies
@@ -40,6 +40,7 @@ _TILE = 32  # rows, where only the scalar work runs across them
 _WIDE_TILE = 128  # where everything does
 _LONGEST_STEPPED_ROW = 8192  # bytes, of what a row's steps save
 _LEAST_ROWS = 16
+_FIRST_CACHE_BYTES = 32 * 1024
 _LEAST_GAIN = 1.25
 _DIVERGENCE = 3  # the steps of a tile's slowest row over the mean, as a guess
 _VECTOR_BYTES = 64  # for estimates only
@@ -123,15 +124,21 @@ def _cost_across_rows(loop: Loop, lanes: int, transposed: Collection[Buffer] = (
         return math.inf
     lockstep = Lockstep(loop)
     loop, tallies = lockstep.loop, lockstep.tallies
-    if any(a.combine and a.index and _stride(loop, a.index, tallies) is None for a in loop.accesses):
-        return math.inf
     groups, private = list(_store_groups(loop.body)), private_buffers([loop])
+    if any(
+        b.nbytes > (_LONGEST_STEPPED_ROW if _has_steps(loop) else STACK_BYTES // (SHORT + 1)) for b in private
+    ):
+        return math.inf
     visits = {buffer: n for buffer, n in _strided_visits(loop, tallies).items() if buffer not in transposed}
     packed = _packable(loop, visits)
     moved = sum(packed[b][1] if b in packed else count for b, count in visits.items())
     is_sum = lambda s: s.combine and s.buffer not in private and loop.stride(s.index) == 0
     sums = sum(n for group, n in groups for s in group if is_sum(s))
-    cost = sum(n * _instructions(group) for group, n in groups) / lanes + _STRIDED_ELEMENT * moved
+    is_scatter = lambda s: s.combine and _stride(loop, s.index, tallies) is None  # its rows go one by one
+    cost = sum(
+        n * _instructions(group) / (1 if any(map(is_scatter, group)) else lanes) for group, n in groups
+    )
+    cost += _STRIDED_ELEMENT * moved
     cost += _LANE_SUM * sums / min(_most_rows(lockstep), loop.axis.extent)
     return cost * (_DIVERGENCE if lockstep.may_diverge else 1)
 
@@ -197,6 +204,8 @@ class _Tiling:
     def of(loop: Loop, most_rows: int, row_bytes: int) -> _Tiling | None:
         rows = min(most_rows, loop.axis.extent, STACK_BYTES // max(row_bytes, 1))
         rows -= rows % 16 if 16 < rows < loop.axis.extent else 0
+        if loop.limit:  # a row loop has one limit only, so the tiles must divide the extent
+            rows = max((n for n in range(1, rows + 1) if loop.axis.extent % n == 0), default=0)
         return (
             _Tiling(loop, Axis.fresh(ceil_div(loop.axis.extent, rows)), Axis.fresh(rows))
             if rows > SHORT
@@ -208,9 +217,9 @@ class _Tiling:
         return {self.loop.axis: Index.of(self.tile) * self.row.extent + Index.of(self.row)}
 
     def over_rows(self, body: Block, private: tuple[Buffer, ...] = ()) -> Loop:
-        rows = self.row.extent
-        end = end_of(self.loop) if self.loop.axis.extent % rows else self.loop.limit
-        limit = None if self.is_whole or end is None else end - Index.of(self.tile) * rows
+        end, rows = self.loop.limit or Index(self.loop.axis.extent), self.row.extent
+        is_ragged = not self.is_whole and (self.loop.limit or self.loop.axis.extent % rows)
+        limit = end - Index.of(self.tile) * rows if is_ragged else None
         return Loop(self.row, body, limit=limit, private=private)
 
     def over_tiles(self, body: Block, private: tuple[Buffer, ...]) -> Loop:
@@ -362,9 +371,10 @@ def reused_short_rows(loop: Loop, repeats: int = 1) -> Iterator[tuple[Buffer, in
             )
             yield from ((buffer, abs(stride)) for buffer, stride in strides if stride)
             return
-    for inner in loop.body:
-        if isinstance(inner, Loop):
-            yield from reused_short_rows(inner, passes)
+    found = [pair for s in loop.body if isinstance(s, Loop) for pair in reused_short_rows(s, passes)]
+    # Across this loop's own rows, an array beyond the first cache is read once for a whole tile.
+    if not (any(buffer.nbytes > _FIRST_CACHE_BYTES for buffer, _ in found) and pays_across_rows(loop)):
+        yield from found
 
 
 def tiled(loop: Loop) -> Loop:
