@@ -155,7 +155,7 @@ class _Fork:
             with naming(slot, self.source):
                 check_present(slot, *(own.get(slot, MISSING) for own in live))
                 pair = found[0].get(slot), found[1].get(slot)
-                shapes[slot] = forms.joined(watcher, *(evened(*pair) if may_mix else pair), may_mix)
+                shapes[slot] = forms.joined(watcher, *(evened(*pair) if scope() else pair), may_mix)
                 if not may_mix and forms.has_choices(shapes[slot]):  # a guard on the test does as well
                     raise Mismatch("it holds another object on each path.")
 

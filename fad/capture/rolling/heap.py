@@ -31,6 +31,8 @@ from fad.trace.tracer import Tracer
 _LEAVES = frozenset({*NUMBERS, str, type(None), Tracer, np.float64, np.float32, np.int64})
 _SEQUENCES = (list, collections.deque)
 _CACHED = type(functools.cache(len))
+# These lead to the rest of the program. Any other object of Python's may hold what a step changes.
+_OUTSIDE = type, types.ModuleType, types.CodeType, types.FrameType, types.TracebackType
 _OF_DATA = "fad.numpy.", "fad.capture.pandas.", "fad.nn.", "fad.optim."
 _FEW = 256  # in a longer list of tracers, the views go unnoted. They are then copied where paths meet
 
@@ -130,7 +132,7 @@ def is_record(watcher: Watcher, value: Any) -> bool:
 def _fingerprint(value: Any) -> Any:
     """Changes when an object does whose state cannot be put back. None for any other."""
     kind = type(value)
-    if kind is np.ndarray or kind in (bytearray, array.array):
+    if kind is np.ndarray or kind in (bytearray, array.array, np.void):
         return bytes(value) if kind is bytearray else value.tobytes()
     if kind is _CACHED:
         return value.cache_info().misses
@@ -197,13 +199,14 @@ class Snapshot:
             self.holders[id(value)] = value, found
             is_subclass = issubclass(kind, (dict, set, *_SEQUENCES)) and kind not in kinds.CONTAINERS
             fields = self._note_fields(value) if is_subclass else []
-            return [*(found.values() if isinstance(found, dict) else found), *fields]
+            fields += [value.default_factory] if issubclass(kind, collections.defaultdict) else []
+            if isinstance(found, dict):
+                return [*found.values(), *(key for key in found if type(key) not in _LEAVES), *fields]
+            return [*found, *fields]
         if issubclass(kind, Spendable):
             self.standings.append(Standing.of(value))
-        elif kind in (types.MethodType, types.BuiltinMethodType):
-            return getattr(value, "__func__", None), value.__self__
         elif kind is functools.partial:
-            return value.func, value.args, value.keywords
+            return value.func, value.args, value.keywords, vars(value)
         elif kind is _CACHED:
             if watcher.is_owned(value.__wrapped__):  # its cache would keep what a trial has computed
                 self.fragile[id(value)] = value, _fingerprint(value)
@@ -216,7 +219,7 @@ class Snapshot:
                 list(value.flat) if kind is np.ndarray and value.dtype == object else gc.get_referents(value)
             )
             self._alive.append(held)  # so that their ids stay theirs
-            is_wanted = lambda x: type(x) in (tuple, types.MethodType) or hasattr(type(x), "__next__")
+            is_wanted = lambda x: type(x) is tuple or callable(x) or hasattr(type(x), "__next__")
             has_variables = kind is types.GeneratorType and value.gi_suspended
             return held if kind is np.ndarray or has_variables else list(filter(is_wanted, held))
         elif self._has_fields(value):
@@ -225,7 +228,7 @@ class Snapshot:
             return [
                 getattr(value, "__dict__", {}).get(key) for key in ("__wrapped__", "_rules", "_residuals")
             ]
-        elif kind.__name__.startswith(("dict_", "odict_")):
+        elif origins.of(kind) is origins.Origin.STRUCTURAL and not issubclass(kind, _OUTSIDE):
             return gc.get_referents(value)
         return ()
 

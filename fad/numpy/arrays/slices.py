@@ -66,6 +66,8 @@ def positions(item: slice, extent: Extent) -> Atom:
     usual = counted(*given) if not any(end is None for end in given) else None
     if type(length) is Size and type(usual) is int and usual > 0 and any(type(end) is Size for end in given):
         length = sizes.symbol(ops.table.maximum(as_atom(length), 0), 0, min(usual, capacity(length)), usual)
+    elif type(length) is Size and step > 0 and type(given[0]) is int and given[0] < 0:  # a few from the end
+        length = sizes.extreme(min, length, counted(given[0], 0))
     return ops.iota((sizes.extreme(max, length, 0),)) * step + start
 
 

@@ -20,6 +20,11 @@ class Box:
     size: float
 
 
+class Node:
+    def __init__(self):
+        self.visits = 0
+
+
 class Ledger(list):
     def __init__(self):
         self.count = 0
@@ -104,7 +109,12 @@ def _begun():
     return (counter := _counter()), next(counter)
 
 
-@pytest.mark.parametrize("make", [_cycle, _tee, _begun])
+def _polled():
+    counter = _counter()
+    return iter(lambda: counter.send(None), -1), None
+
+
+@pytest.mark.parametrize("make", [_cycle, _tee, _begun, _polled])
 def test_an_iterator_that_hides_its_position_is_advanced_by_every_step(make):
     def f(p):
         items, s = make()[0], 0
@@ -114,6 +124,40 @@ def test_an_iterator_that_hides_its_position_is_advanced_by_every_step(make):
         return s
 
     np.testing.assert_allclose(fad.jit(f, backend="numpy")(P), f(P))
+
+
+@cases.right
+def counter_behind_its_method(p):
+    number = itertools.count().__next__
+    return sum(p[0] * y * number() for y in Y)
+
+
+@cases.right
+def objects_as_keys(p):
+    weights, s = {Node(): 1.0, Node(): 2.0}, 0.0
+    for y in Y:
+        for node, weight in weights.items():
+            node.visits += 1
+            s += p[0] * y * weight * node.visits
+    return s
+
+
+@cases.right
+def record_of_a_structured_array(p):
+    record, s = np.zeros(1, [("count", int)])[0], 0.0
+    for y in Y:
+        record["count"] += 1
+        s += p[0] * y * record["count"]
+    return s
+
+
+@cases.right
+def attribute_of_a_new_class(p):
+    kind, s = type("Kind", (), {"count": 0}), 0.0
+    for y in Y:
+        kind.count += 1
+        s += p[0] * y * kind.count
+    return s
 
 
 @cases.rolled

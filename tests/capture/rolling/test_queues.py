@@ -176,6 +176,14 @@ def rows_stacked_until_a_test(p):
 
 
 @cases.rolled
+def columns_made_from_the_last(p):
+    states = p[:2, None]
+    for _ in range(40):
+        states = np.hstack((states, p.reshape(2, 2) @ states[:, -1:] / 2))
+    return states.sum()
+
+
+@cases.rolled
 def appended_on_some_steps(p):
     peaks = np.zeros(0)
     for y in Y:
@@ -240,3 +248,14 @@ def test_an_empty_stack_raises():
     assert g(U) == N + 1
     with pytest.raises(IndexError, match="pop from empty list"):
         g(-U)
+
+
+def test_a_heap_gives_no_warning_of_a_missed_derivative():
+    def f(x):
+        best = [-9.0] * 3
+        for y in x:
+            heapq.heappushpop(best, y)
+        return sum(best)
+
+    x = Y[:40]
+    np.testing.assert_array_equal(fad.grad(f, backend="numpy")(x), x >= np.sort(x)[-3])

@@ -73,6 +73,9 @@ def _type(watcher: Watcher, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and issubclass(type(args[0]), StandIn | Span):
         return args[0].plain_type
     check_type(watcher, args[0] if args else None, lambda: True)
+    if len(args) == 3 and isinstance(args[2], dict):  # the class would take this module for its own
+        watcher.only_this_call("it makes a class")
+        args = *args[:2], {"__module__": "__main__", **args[2]}
     return attributes.class_of(watcher, args[0]) if len(args) == 1 else type(*args, **kwargs)
 
 

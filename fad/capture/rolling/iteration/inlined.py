@@ -218,28 +218,28 @@ def index(items: Any, wanted: Any) -> int:
     raise ValueError("the value is not in the sequence")
 
 
-def pushed(heap: Any, item: Any) -> None:
+def pushed(heap: Any, item: Any, key_of: Any) -> None:
     """`heapq.heappush`. This and `popped` compare the same items as heapq, so they leave the same list."""
-    at = len(heap)
+    at, key = len(heap), key_of(item)
     heap.append(item)
-    while at > 0 and item < heap[(at - 1) // 2]:
+    while at > 0 and key < heap[(at - 1) // 2]:
         heap[at] = heap[(at - 1) // 2]
         at = (at - 1) // 2
     heap[at] = item
 
 
-def popped(heap: Any, given: tuple[Any, ...], may_keep: bool) -> Any:
+def popped(heap: Any, given: tuple[Any, ...], may_keep: bool, key_of: Any) -> Any:
     """`heappop`, or with an item `heapreplace`, or if that `may_keep` its place outside `heappushpop`."""
     item = given[0] if given else heap.pop()
     if ((may_keep or not given) and not heap) or (may_keep and not heap[0] < item):
         return item
-    least, at, size = heap[0], 0, len(heap)
+    least, at, size, key = heap[0], 0, len(heap), key_of(item)
     while 2 * at + 1 < size:
         child = 2 * at + 1
         if child + 1 < size and not heap[child] < heap[child + 1]:
             child += 1
         heap[at], at = heap[child], child
-    while at > 0 and item < heap[(at - 1) // 2]:
+    while at > 0 and key < heap[(at - 1) // 2]:
         heap[at] = heap[(at - 1) // 2]
         at = (at - 1) // 2
     heap[at] = item

@@ -19,7 +19,8 @@ from fad.capture.rolling.stepping import SHORT
 from fad.capture.rolling.values import forms
 from fad.capture.state.kinds import MISSING
 from fad.capture.state.watcher import Watcher, active_watcher
-from fad.trace.lifting import has_tracer
+from fad.ops.movement import StopGradient
+from fad.trace.lifting import has_tracer, wrap
 from fad.trace.tracer import Tracer
 
 _VERSIONS: dict[int, Callable[..., Any]] = {}  # each gives a function of `inlined` and its arguments, or None
@@ -182,6 +183,14 @@ def _bisect(function: Any, args: Any, kwargs: Any) -> Any:
     return inlined.bisected, *args, function is bisect.bisect_left
 
 
+def _for_comparing(item: Any) -> Any:
+    """Without its derivative. The search for an item's place would look like one that misses a derivative."""
+    if type(item) is tuple:
+        return tuple(map(_for_comparing, item))
+    is_float = type(item) is Tracer and item.atom.is_float
+    return wrap(StopGradient(None)(item.atom), item.kind) if is_float else item
+
+
 @_version(heapq.heappush, heapq.heappop, heapq.heapreplace, heapq.heappushpop)
 def _heap(function: Any, args: Any, kwargs: Any) -> Any:
     if kwargs or len(args) != 1 + (function is not heapq.heappop) or not scope():
@@ -193,5 +202,5 @@ def _heap(function: Any, args: Any, kwargs: Any) -> Any:
     if not isinstance(heap, StandIn):
         return None
     if function is heapq.heappush:
-        return inlined.pushed, *args
-    return inlined.popped, heap, tuple(given), function is heapq.heappushpop
+        return inlined.pushed, *args, _for_comparing
+    return inlined.popped, heap, tuple(given), function is heapq.heappushpop, _for_comparing
