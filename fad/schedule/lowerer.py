@@ -52,6 +52,7 @@ class Lowerer:
         self._on_grids: set[Atom] = set()
         self._added_to: set[Atom] = set()
         self._targets: set[Buffer] = set()
+        self._stepped: dict[Equation, set[Shape]] = {}
         self.has_bfloat16 = has_bfloat16
         self._used: dict[Atom, Lengths] = {}
         self._lengths: dict[Atom, Index | None] = {}  # once computed, as indices that no later store changes
@@ -364,8 +365,12 @@ class Lowerer:
 
     def _is_stepped(self, shape: Shape) -> bool:
         """Whether the equation's own tapes have stencils on arrays of this shape."""
-        tapes = self._equation.op.subtapes if self._equation and self._grids is not None else ()
-        return any(var.shape == shape for tape in tapes for var in on_grids(tape))
+        if self._grids is None or self._equation is None:
+            return False
+        if self._equation not in self._stepped:
+            tapes = self._equation.op.subtapes
+            self._stepped[self._equation] = {var.shape for tape in tapes for var in on_grids(tape)}
+        return shape in self._stepped[self._equation]
 
     def copy(self, array: Array, reason: str) -> Array:
         stored = self.allocate(array.type, reason, None)
