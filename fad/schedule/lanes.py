@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from fad.loops.exprs import Apply, Expr, Load, Rewriter, all_of, apply, literal
 from fad.loops.index import Index
-from fad.loops.statements import Block, If, Loop, Require, Statement, Store, rewrite, work
+from fad.loops.statements import Block, If, Loop, Require, Statement, Store, rewrite, walk, work
 from fad.schedule.dependence import suits_lanes
 from fad.tape import BOOL, DYNAMIC
 
@@ -58,6 +58,12 @@ def accumulating(store: Store) -> Store:
     return store
 
 
+def _may_mask(branch: If) -> bool:
+    """Any other statement in an arm would lose its test."""
+    is_plain = all(isinstance(s, Store | Require | If) for s in walk([branch]))
+    return is_plain and work(branch.yes + branch.no) <= _MOST_MASKED_WORK
+
+
 def masked(block: Block, test: Expr | None) -> Iterator[Statement]:
     """Each cheap branch as stores that do nothing where it is not taken."""
     for statement in block:
@@ -69,7 +75,7 @@ def masked(block: Block, test: Expr | None) -> Iterator[Statement]:
             yield dataclasses.replace(
                 statement, test=apply("where", BOOL, test, statement.test, literal(True, BOOL))
             )
-        elif isinstance(statement, If) and work(statement.yes + statement.no) <= _MOST_MASKED_WORK:
+        elif isinstance(statement, If) and (test or _may_mask(statement)):
             yield from masked(statement.yes, all_of(statement.test, test))
             yield from masked(statement.no, all_of(apply("invert", BOOL, statement.test), test))
         else:

@@ -93,7 +93,7 @@ def stacks_of(tape: Tape) -> list[Stack]:
 def saved_bytes(tape: Tape) -> int:
     """The most that is saved at one time, not counting stacks of unknown length."""
     held = {stack.whole for stack in _own_stacks(tape) if not stack.whole.type.is_dynamic}
-    most = alive = 0
+    most = 0
     owners = {atom: atom for atom in held}
     for equation in tape.equations:  # a view keeps a stack alive too
         if equation.op.cheap and equation.inputs and equation.inputs[0] in owners:

@@ -1,4 +1,4 @@
-"""Primitives that compute a tape, but are differentiated another way: checkpoints and the user's own rules."""
+"""The primitive that computes a tape, but is differentiated by the user's own rule."""
 
 from __future__ import annotations
 
