@@ -1,4 +1,4 @@
-"""`python -m bench.gradbench.compare`: times six evals in fad and in JAX, and prints a Markdown table."""
+"""`python -m bench.gradbench.compare`: times the evals in fad, six of them in JAX too, and prints a Markdown table."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ import numpy as np
 
 from bench.gradbench import inputs
 from bench.gradbench.evals import EVALS
+from bench.harness.report import row
 from fad import tree
 
 Tool = Callable[[Any], Any]  # sends a request to a worker, and gives its answer
 
-NAMES = "lse", "llsq", "gmm", "kmeans", "ode", "lstm"
+IN_JAX = "lse", "llsq", "gmm", "kmeans", "ode", "lstm"
+NAMES = *IN_JAX, "ba", "ht", "det", "particle", "saddle"
 ROUNDS = 5
 TOLERANCE = 1e-9
 
@@ -71,20 +73,20 @@ def agree(own: Any, other: Any) -> bool:
 
 
 def _prepare(tools: Sequence[Tool], module: str, function: str, sizes: dict[str, int]) -> Sequence[float]:
-    """Has both tools compile and run a function, and compares their answers. Gives their compile times."""
+    """Has the tools compile a function and, if there are two, compares their answers. Gives their compile times."""
     given = getattr(inputs, module)(np.random.default_rng(0), **sizes)
-    seconds, results = zip(*(ask((module, function, given)) for ask in tools), strict=True)
-    if not agree(*results):
+    seconds = [ask((module, function, given)) for ask in tools]
+    if len(tools) > 1 and not agree(*(results := [ask("result") for ask in tools])):
         raise SystemExit(f"fad and JAX disagree on {module}'s {function}:\n{results[0]}\n{results[1]}")
     return seconds
 
 
 def _row(tools: Sequence[Tool], module: str, function: str, seconds: float) -> str:
-    compiling = _prepare(tools, module, function, {})
+    compiling = [f"{t:.2f}" for t in _prepare(tools, module, function, {})]
     turns = [[ask(seconds / ROUNDS) for ask in tools] for _ in range(ROUNDS)]
-    own, peer = (statistics.median(t for turn in tool for t in turn) for tool in zip(*turns, strict=True))
-    times = f"{own * 1e3:.2f} | {peer * 1e3:.2f} | {peer / own:.2f}"
-    return f"| {module} | {function} | {times} | {compiling[0]:.2f} | {compiling[1]:.2f} |"
+    own, *peers = (statistics.median(t for turn in tool for t in turn) for tool in zip(*turns, strict=True))
+    beside = [f"{peers[0] * 1e3:.2f}", f"{peers[0] / own:.2f}"] if peers else ["", ""]
+    return row([module, function, f"{own * 1e3:.2f}", *beside, *compiling, *[""] * (not peers)])
 
 
 def main() -> None:
@@ -110,7 +112,10 @@ def main() -> None:
         print("|---|---|--:|--:|--:|--:|--:|")
         for module in options.evals:
             for function in EVALS[module]:
-                print(_row([own, peer], module, function, options.seconds), flush=True)
+                print(
+                    _row([own, peer] if module in IN_JAX else [own], module, function, options.seconds),
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

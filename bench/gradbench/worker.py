@@ -1,6 +1,7 @@
 """One tool's process in a comparison. It reads pickled requests, and writes a pickled answer to each."""
 
 import functools
+import os
 import pickle
 import sys
 import time
@@ -11,6 +12,9 @@ import numpy as np
 
 from bench.gradbench.evals import EVALS
 from fad import tree
+
+# On one core, processor time leaves out whatever else the machine is doing.
+CLOCK = time.process_time if len(os.sched_getaffinity(0)) == 1 else time.perf_counter
 
 
 def compiled(tool: str, module: str, function: str, given: Any) -> Callable[[], Any]:
@@ -26,9 +30,9 @@ def compiled(tool: str, module: str, function: str, given: Any) -> Callable[[], 
 def samples(run: Callable[[], Any], seconds: float) -> list[float]:
     times: list[float] = []
     while seconds > 0:
-        started = time.perf_counter()
+        started = CLOCK()
         run()
-        times.append(time.perf_counter() - started)
+        times.append(CLOCK() - started)
         seconds -= times[-1]
     return times
 
@@ -41,9 +45,12 @@ def main(tool: str) -> None:
     while requests.peek(1):
         match pickle.load(requests):
             case (module, function, given):
-                started = time.perf_counter()
+                started = CLOCK()
                 run = compiled(tool, module, function, given)
-                answer = time.perf_counter() - started, tree.map(np.asarray, run())
+                answer = CLOCK() - started
+                run()  # which touches its memory for the first time
+            case "result":
+                answer = tree.map(np.asarray, run())
             case seconds:
                 answer = samples(run, seconds)
         pickle.dump(answer, answers)
