@@ -126,20 +126,11 @@ def threaded_product(call: Call) -> Block:
     if c.strides[1] != 1:
         call = _transposed(call)
         (a, b), (c,) = call.inputs, call.outputs
+    if (count := _block_count(call)) == 1:
+        return (call,)
     assert isinstance(call.routine, Matmul)
     side = int(c.shape[1] > c.shape[0])
-    extent, is_masked = c.shape[side], any(call.routine.is_masked)
-    count = min(_product_chunks(call), extent // _PRODUCT_CHUNK_SIDE)
-    count = min(count // 2 if is_masked else count, _MOST_COPIES)  # skipping zeros needs wider blocks
-    # BLAS may have more threads than there are chunks, which counts for more the longer the product takes.
-    is_flat = min(*a.shape, b.shape[1]) <= _FLAT_SIDE or is_masked
-    is_flat = is_flat and count >= (4 if is_masked else 8) and call.work < 64 * LIBRARY_PRODUCT_WORK
-    is_turned = a.strides[1] != 1 or (is_masked and not call.routine.is_masked[0])
-    area = _PRODUCT_CHUNK_AREA * (is_masked + is_turned)
-    count = power_of_two_below(min(count, max(math.prod(c.shape) // area, 2)) if area else count)
-    is_own = is_flat or call.work < LIBRARY_PRODUCT_WORK or call.limits or call.routine.is_paired
-    if count == 1 or not is_own:
-        return (call,)
+    extent = c.shape[side]
     routine = dataclasses.replace(call.routine, by_library=False)
     strips = 1 if side or call.limits else _strips(extent, c.shape[1], count)
     length, breadth = ceil_div(extent, count // strips), c.shape[1 - side] // strips
@@ -163,6 +154,22 @@ def threaded_product(call: Call) -> Block:
         )
 
     return (_in_chunks(chunk, length, extent, block, strips),)
+
+
+def _block_count(call: Call) -> int:
+    """Into how many to cut the result. 1 also leaves a large product to BLAS."""
+    assert isinstance(call.routine, Matmul)
+    (a, b), (c,), is_masked = call.inputs, call.outputs, any(call.routine.is_masked)
+    count = min(_product_chunks(call), max(c.shape) // _PRODUCT_CHUNK_SIDE)
+    # BLAS may have more threads than there are chunks, which counts for more the longer the product takes.
+    beats_library = is_masked or min(*a.shape, b.shape[1]) <= _FLAT_SIDE
+    beats_library = beats_library and count >= 8 and call.work < 64 * LIBRARY_PRODUCT_WORK
+    if not (beats_library or call.work < LIBRARY_PRODUCT_WORK or call.limits or call.routine.is_paired):
+        return 1
+    is_turned = a.strides[1] != 1 or call.routine.is_masked == (False, True)
+    if area := _PRODUCT_CHUNK_AREA * (is_masked + is_turned):
+        count = min(count // 2 if is_masked else count, max(math.prod(c.shape) // area, 2))
+    return power_of_two_below(min(count, _MOST_COPIES))
 
 
 def _product_chunks(call: Call) -> int:

@@ -12,12 +12,9 @@ from fad.backends.cpu.forms import form as form
 from fad.backends.cpu.gemm.matrix import Matrix, any_non_finite
 from fad.backends.cpu.gemm.transposing import copy
 from fad.backends.cpu.sliding import convolution, patches, pooling, winograd  # noqa: F401
-from fad.backends.llvm import counted, i64
-from fad.loops.statements import Call
+from fad.loops.statements import Call, Region
 from fad.ops.contract import Matmul
 from fad.schedule.cpu.invariants import Pack
-from fad.schedule.cpu.stencils.prefetching import Prefetch
-from fad.schedule.sizes import LINE_BYTES
 from fad.schedule.threads import LIBRARY_PRODUCT_WORK
 
 
@@ -39,42 +36,24 @@ def _library_if_finite(
                 blas.emit(b, p, left, right, c)
 
 
+def _strides(matrix: Region) -> tuple[int, int]:
+    return matrix.strides[0], matrix.strides[1]
+
+
 @form.register
 def _pack(op: Pack, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
-    regions = *call.inputs, *call.outputs
-    source, target = (
-        Matrix(b, p, (r.strides[0], r.strides[1])) for p, r in zip(pointers, regions, strict=True)
-    )
-    rows, columns = regions[0].shape
-    copy(source, target, (rows, columns))
-
-
-@form.register
-def _prefetch(op: Prefetch, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
-    (row,) = call.inputs
-    with counted(b, i64(0), i64(row.shape[0]), LINE_BYTES // row.buffer.dtype.itemsize) as k:
-        simd.prefetch(b, b.gep(pointers[0], [k]), 0, level=2)
+    (source,), (target,) = call.inputs, call.outputs
+    rows, columns = source.shape
+    copy(Matrix(b, pointers[0], _strides(source)), Matrix(b, pointers[1], _strides(target)), (rows, columns))
 
 
 @form.register
 def _matmul(op: Matmul, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
     (left, right), (result,) = call.inputs, call.outputs
     (m, k), n = left.shape, right.shape[1]
-    strides = [(region.strides[0], region.strides[1]) for region in (left, right, result)]
-    dtype = result.buffer.dtype
-    product = gemm.Product(
-        m,
-        n,
-        k,
-        dtype,
-        strides[0],
-        strides[1],
-        strides[2],
-        op.adds,
-        op.zero_wins,
-        is_paired=op.is_paired,
-        is_masked=op.is_masked,
-    )
+    by_left, by_right, by_result = map(_strides, (left, right, result))
+    plain = gemm.Product(m, n, k, result.buffer.dtype, by_left, by_right, by_result, op.adds, op.zero_wins)
+    product = dataclasses.replace(plain, is_paired=op.is_paired, is_masked=op.is_masked)
     if call.limits:
         gemm.emit(b, dataclasses.replace(product, ragged=tuple(map(bool, call.limits))), *pointers)
         return

@@ -104,10 +104,8 @@ def _multiply(
     starts = range(0, columns, lanes)
     zero = ir.Constant(ir.VectorType(llvm.memory_type(p.dtype), lanes), None)
     totals = [llvm.stack_slot(b, zero.type) for _ in starts]
-
-    coming = llvm.stack_slot(
-        b, llvm.I64
-    )  # a row's bits are found during the row before, so that it need not wait
+    # A row's bits are found during the row before, so that its loop need not wait for them.
+    coming = llvm.stack_slot(b, llvm.I64)
 
     def add_terms(factors: Matrix, bits: Number, initial: list[ir.Value], add: MultiplyAdd) -> None:
         for total, value in zip(totals, initial, strict=True):
