@@ -20,7 +20,8 @@ _DEPTH = 256
 SUMS_IN_FLIGHT = 8
 
 _MOST_ACROSS = 12  # vectors in a row of a sparse plan's panel
-_SPARSE_BLOCK_BYTES = 1024  # of a column of its block of a
+_SPARSE_ROWS = 256
+_SPARSE_STACK_BYTES = 384 * 1024  # for those rows' sums, and for their terms if a is transposed
 _MOST_DENSITY = 0.7
 _WORTH_SKIPPING = 0.85  # of the dense tiles' cycles
 
@@ -198,11 +199,12 @@ def _sparse_plans(p: Product, dense_cycles: float) -> Iterator[tuple[float, Spar
     vector_bytes = jit.target().vector_bytes
     lanes, depth = vector_bytes // p.dtype.itemsize, _depth(p)
     vectors, blocks = ceil_div(p.n, lanes), ceil_div(p.k, depth)
-    rows = min(even_block(p.m, _SPARSE_BLOCK_BYTES // p.dtype.itemsize, lanes), p.m)
     turning = lambda strides, size: size * (p.dtype.itemsize / 16 if strides[1] != 1 else 0)
-    copying = ceil_div(p.m, rows) * (3 * p.k * vectors + turning(p.b_strides, p.k * p.n))
-    copying += turning(p.a_strides, p.m * p.k) + turning(p.c_strides, blocks * p.m * p.n)
     for across in range(1, min(vectors, _MOST_ACROSS) + 1):
+        row_bytes = across * vector_bytes + (p.a_strides[1] != 1) * ceil_div(depth, lanes) * vector_bytes
+        rows = min(even_block(p.m, min(_SPARSE_ROWS, _SPARSE_STACK_BYTES // row_bytes), lanes), p.m)
+        copying = ceil_div(p.m, rows) * (3 * p.k * vectors + turning(p.b_strides, p.k * p.n))
+        copying += turning(p.a_strides, p.m * p.k) + turning(p.c_strides, blocks * p.m * p.n)
         step = even_block(depth, min(FIRST_CACHE_BYTES // (across * vector_bytes), 64))
         widths = [min(across, vectors - first) for first in range(0, vectors, across)]
         terms = p.m * p.k * sum(max(width + 1.5, SUMS_IN_FLIGHT) / 2 for width in widths)
