@@ -17,6 +17,7 @@ from fad.buffer import mistakes
 from fad.buffer.contents import Contents
 from fad.buffer.layout import Layout, Mode, Slot, per_leaf
 from fad.buffer.ledger import NOTHING, TAKEN, Ledger, in_one_unit
+from fad.buffer.norms import norm_and_unit
 from fad.buffer.rows import RowGradient, Rows, Terms
 from fad.buffer.values import (
     all_finite,
@@ -36,8 +37,7 @@ from fad.buffer.values import (
 from fad.errors import ArgumentError, DTypeError, EmptyGradientError, RangeError
 from fad.numpy.protocol.operands import check
 from fad.runtime.device.transfer import placed_like, to_device, to_host
-from fad.tape import FLOAT
-from fad.tape.dtypes import COMPLEX, real_of, working
+from fad.tape.dtypes import real_of, working
 from fad.trace.leaves import is_on_gpu
 from fad.trace.spendable import Spendable, Spent, SpentMark
 from fad.trace.trace import active_trace
@@ -389,13 +389,11 @@ class GradBuffer(Spendable):
     @quietly
     def norm(self, only: Any = None) -> Any:
         """The Euclidean norm of all of `grads`, or of the leaves that `only` picks, in float64."""
-        return self._norm(self._picked(only, "norm"))
+        length, unit = norm_and_unit(self._picked_gradients(self._picked(only, "norm")))
+        return length * unit
 
-    def _norm(self, picked: Sequence[bool]) -> Any:
-        values = [x for x in itertools.compress(self._gradients(), picked) if x is not None]
-        square = lambda x: np.square(abs(as_dtype(x, COMPLEX)) if x.dtype.kind == "c" else as_dtype(x, FLOAT))
-        squares = (x.total(square) if isinstance(x, RowGradient) else np.sum(square(x)) for x in values)
-        return np.sqrt(sum(squares, np.float64(0)))
+    def _picked_gradients(self, picked: Sequence[bool]) -> list[Any]:
+        return [x for x in itertools.compress(self._gradients(), picked) if x is not None]
 
     @where_it_lies
     def _finite(self) -> Any:
@@ -431,7 +429,8 @@ class GradBuffer(Spendable):
         """The buffer with the picked leaves scaled so that `norm(only)` is at most `max_norm`, as by clip_grad_norm_."""
         limit, picked = scalar(max_norm, "max_norm"), self._picked(only, "clip")
         check(limit >= 0, limit, lambda found: ArgumentError(f"max_norm must be 0 or more, not {found}."))
-        return self._scaled(np.minimum(limit / (self._norm(picked) + 1e-6), 1.0), picked)
+        length, unit = norm_and_unit(self._picked_gradients(picked))
+        return self._scaled(np.minimum(limit / (length + 1e-6 / unit) / unit, 1.0), picked)
 
     def _shown(self) -> Any:
         return self.grads

@@ -152,6 +152,21 @@ def test_norm_clip_and_scale():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, fad.jit], ids=["plain", "jit"])
+def test_norm_and_clip_where_the_squares_overflow(wrap):
+    measure = wrap(lambda buf: (buf.norm(), buf.clip(10.0).grads))
+
+    def measured(scale, narrow=0.0):
+        grads = [np.array([[2.0, 0.0]]) * scale, np.complex128(2j * scale), -scale, np.float32(narrow)]
+        return measure(GradBuffer.like(grads, sparse=[True, False, False, False]).accumulate(grads))
+
+    for scale in (1e100, 1e154, 1e200, 8e307):
+        norm, (rows, imaginary, last, _) = measured(scale)
+        assert norm == pytest.approx(3 * scale, 1e-15)
+        assert [*rows[0], imaginary, last] == pytest.approx([20 / 3, 0, 20j / 3, -10 / 3], 1e-14)
+    assert measured(1e200, np.inf)[0] == np.inf and np.isnan(measured(1e200, np.nan)[0])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, fad.jit], ids=["plain", "jit"])
 def test_scaling_leaves_an_absent_leaf_empty(wrap):
     absent = GradBuffer.like(np.ones(2)).zero(set_to_none=True)
     assert wrap(lambda buf: buf.scale(np.inf).accumulate(np.ones(2)))(absent).grads.tolist() == [1, 1]
