@@ -389,3 +389,11 @@ def test_import_module_is_watched(monkeypatch):
         ["NAME = 'chosen'", "sys.modules['chosen'] = types.SimpleNamespace(sin=np.cos)"],
     )
     assert not warned and compiled.cache_info().traces == 3
+
+
+def test_an_attribute_may_be_named_by_a_subclass_of_str():
+    settings, name = types.SimpleNamespace(gain=2.0), np.array(["gain"])[0]
+    f = fad.jit(lambda x: getattr(settings, name) * x)
+    assert f(1.0) == 2
+    settings.gain = 3.0
+    assert f(1.0) == 3

@@ -47,7 +47,7 @@ class Script:
     def attribute(self, owner: str, name: str) -> str:
         """An expression for an attribute. `function` puts the real name into the compiled code."""
         placeholder = f"n{len(self._attributes)}"
-        self._attributes[placeholder] = name
+        self._attributes[placeholder] = str.__str__(name)  # code takes no subclass, such as a StrEnum
         return f"{owner}.{placeholder}"
 
     def variable(self, expression: str, value: Any) -> str:
