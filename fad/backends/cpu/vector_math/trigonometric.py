@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-from llvmlite import ir
-
 from fad.backends import llvm
 from fad.backends.cpu import jit
 from fad.backends.cpu.vector_math import coefficients
@@ -55,14 +53,8 @@ def _with_huge_arguments(name: str, x: Number, result: Number) -> Number:
     """Takes from the C library the lanes that are too large to reduce here, and only those."""
     b = x.builder
     huge = abs(x) > _largest_reducible(x)
-    flags = b.bitcast(huge.value, ir.IntType(llvm.lanes(x.value) or 1))
-    usual = b.block
-    with b.if_then(b.icmp_unsigned("!=", flags, ir.Constant(flags.type, 0)), likely=False):
-        mended, rare = where(huge, from_libm(name, x), result), b.block
-    merged = b.phi(x.value.type)
-    merged.add_incoming(result.value, usual)
-    merged.add_incoming(mended.value, rare)
-    return Number(b, merged)
+    mended = lambda: [where(huge, from_libm(name, x), result).value]
+    return Number(b, *llvm.replaced_if(b, llvm.any_lane(b, huge.value), [result.value], mended))
 
 
 def sin(x: Number) -> Number:
