@@ -9,6 +9,7 @@ import dataclasses
 import math
 import threading
 from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType
 from typing import Any, Self
 
 import numpy as np
@@ -61,6 +62,16 @@ def register(kind: type, split: Callable[[Any], Any], join: Callable[[Any, Any],
             _registered.add(kind)
 
 
+def check_dataclass(kind: type) -> None:
+    """Dataclasses are rebuilt by `object.__new__`, which cannot make the part that a native base class adds."""
+    for base in kind.__mro__:
+        if isinstance(new := vars(base).get("__new__"), BuiltinFunctionType) and new is not object.__new__:
+            raise TreeError(
+                f"the dataclass {kind.__name__} is also a {base.__name__}, so it cannot be rebuilt from its fields.",
+                "Use a dataclass without that base class, or a plain dict, list or tuple.",
+            )
+
+
 def _register_dataclass(kind: type) -> None:
     fields = [field.name for field in dataclasses.fields(kind)]
 
@@ -71,6 +82,7 @@ def _register_dataclass(kind: type) -> None:
         return [getattr(node, name) for name in names], names, names
 
     def join(names: Any, children: Any) -> Any:
+        check_dataclass(kind)
         node: Any = object.__new__(kind)  # __init__ may validate, and a tree of gradients would fail that
         for name, child in zip(names, children, strict=True):
             object.__setattr__(node, name, child)

@@ -222,7 +222,7 @@ class Compiled(Shortcuts):
 
     def _compile(self, variant: Variant) -> None:
         variant.bind(self._programs.runner(variant), takes_any_input=False)
-        if variant.shortcut:
+        if variant.shortcut and Compiled.__call__ is _OWN_CALL:  # a patch of it is to see every call
             install(Compiled, fixed_code(machine.generate).code)
 
     def _drop_obsolete(self) -> None:
@@ -432,6 +432,9 @@ class Compiled(Shortcuts):
         if not self._binds:
             return self
         return BoundCompiled(self._method, () if instance is None else (instance,), owner or type(instance))
+
+
+_OWN_CALL = Compiled.__call__
 
 
 def unbound(function: Any, args: tuple[Any, ...]) -> tuple[Compiled, tuple[Any, ...]] | None:

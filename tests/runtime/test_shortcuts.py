@@ -5,6 +5,7 @@ import gc
 import sys
 import sysconfig
 from collections import OrderedDict, namedtuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -186,3 +187,31 @@ def test_an_overlap_is_found_among_any_number_of_inputs(count):
         if twin is not None:
             arrays[twin] = arrays[-1]
         assert g(arrays).tolist() == [1 + (twin is not None)] * 2
+
+
+@pytest.mark.parametrize("base", [dict, OrderedDict, list])
+def test_a_dataclass_with_a_native_base_is_refused_on_every_call(base):
+    """Made by `object`'s slot alone, it would crash whatever then used it as its base."""
+    kind = dataclasses.make_dataclass("Output", ["loss"], bases=(base,))
+    f = fad.jit(lambda x: kind(2 * x))
+    for call in (lambda: f(1.0), lambda: f(1.0), lambda: fad.tree.map(abs, kind(1.0))):
+        with pytest.raises(fad.TreeError, match="the dataclass Output is also a"):
+            call()
+
+
+def test_a_patch_of_call_sees_every_call():
+    f, own = fad.jit(lambda x: x + 1), compiled.Compiled.__call__
+    with mock.patch.object(type(f), "__call__", autospec=True, side_effect=own) as patched:
+        assert [f(1.0) for _ in range(3)] == [2] * 3
+    assert (patched.call_count, f(2.0)) == (3, 3)
+
+
+def test_a_function_may_be_cleared_and_dropped_during_its_own_call():
+    def drop(x):
+        if x[0]:
+            functions.pop().cache_clear()
+            gc.collect()
+        return x
+
+    functions = [fad.jit(lambda x: {"twice": 2 * fad.opaque(drop)(x)})]
+    assert [functions[0](np.full(1, k))["twice"][0] for k in (0.0, 0.0, 1.0)] == [0, 0, 2]

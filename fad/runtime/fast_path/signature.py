@@ -50,9 +50,11 @@ def _instance(kind: type, attributes: dict[str, Any]) -> Any:
 
 def contents(node: Any) -> tuple[Any, list[Any]]:
     """A container's keys or structure, and its items."""
-    mapping = node if type(node) is dict else vars(node) if _is_plain_dataclass(node) else None
-    if mapping is not None:
-        return tuple(mapping), list(mapping.values())
+    if _is_plain_dataclass(node):
+        tree.check_dataclass(type(node))  # a shortcut calls `object`'s slot, which has no such check
+        return tuple(vars(node)), list(vars(node).values())
+    if type(node) is dict:
+        return tuple(node), list(node.values())
     items, structure = tree.children(node)
     return structure, items
 
