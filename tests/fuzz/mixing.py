@@ -260,6 +260,7 @@ def complex_values(s):
     new, operands = s.name(), {letter: s.random.choice([c, *others[-2:]]) for letter in "xyz"}
     number = s.random.choice([n for n in mixed.NUMBERS if "a0" not in n and "a1" not in n])
     form = s.random.choice([f"{{v}} = {text}" for text in mixed.EXPRESSIONS] + mixed.UPDATES)
+    form = form.replace("view(float)", f"view('{s.values[c].real.dtype}')")
     with contextlib.suppress(Unfit):
         s.add(form.format(v=new, c=c, r=real(), s=number, **operands), is_moderate=True)
     with contextlib.suppress(Unfit), s.complex_for_floats():
