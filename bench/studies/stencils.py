@@ -1,11 +1,12 @@
 """Chains of stencils beside JAX: `taskset -c 0 python -m bench.studies.stencils [NAME...]`.
 
 Times are of `value_and_grad`, the least of several, in the process's time. The error is the largest
-difference from JAX's gradient, as a share of its largest element.
+difference from JAX's gradient, as a share of its largest element. It needs glibc.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import statistics
 import sys
@@ -20,6 +21,7 @@ import fad
 from bench.harness.report import duration, header, row
 from bench.workloads.stencils import STENCILS
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _timed = functools.partial(timeit.timeit, number=1, timer=time.process_time)
 
 
@@ -45,6 +47,9 @@ def _ratio(name: str, shape: tuple[int, ...]) -> float:
 
 
 def main() -> None:
+    # malloc keeps its memory, or JAX would spend most of its time on page faults in its large temporaries.
+    for option, value in {_M_TRIM_THRESHOLD: 2**31 - 1, _M_MMAP_MAX: 0, _M_ARENA_MAX: 1}.items():
+        ctypes.CDLL(None).mallopt(option, value)
     numba.set_num_threads(1)
     jax.config.update("jax_enable_x64", True)
     print(header("Program", "Grid", "Error", "fad, first call", "JAX, first call", "fad", "JAX", "Ratio"))

@@ -13,7 +13,7 @@ from fad.schedule.cpu.stencils.reads import Read, Reads
 from fad.schedule.cpu.stencils.stages import Stage, tiled_axes
 from fad.tape import Shape
 
-_LONGEST_BODY = 180  # instructions
+_LONGEST_BODY = 100  # instructions. A longer one has too many rows for the registers and the first cache
 
 
 class Chain(NamedTuple):

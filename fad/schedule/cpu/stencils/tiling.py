@@ -18,7 +18,7 @@ _RING_BYTES = 1024 * 1024  # for all rings of a tile, if its margins allow
 # How many times as long as the mean margin, which is computed twice, a tile has to be.
 _STRIP_MARGINS = 6  # to fit the cache
 _BLOCK_MARGINS = 16  # for more threads
-_HALF_MARGINS = 3  # for a second thread
+_HALF_MARGINS = 4  # for a second thread
 _MOST_CHUNKS = 32
 
 
@@ -94,10 +94,7 @@ def tiling_of(sweeps: Sequence[Sweep], rings: Mapping[Buffer, Ring]) -> Tiling:
     work = sum(cost * math.prod(sweep.shape) for sweep, cost in costs.items())
     affordable = max(grid_bytes // (ring_bytes(strips) + 1), 2)
     chunks = power_of_two_below(min(_MOST_CHUNKS, 2 * work // THREADED_WORK, affordable))
-    blocks = max(
-        min(chunks // strips, most(0, _BLOCK_MARGINS)),
-        min(chunks // strips, most(0, _HALF_MARGINS), 2 // strips),
-        1,
-    )
+    allowed = max(most(0, _BLOCK_MARGINS), min(most(0, _HALF_MARGINS), 2 // strips))
+    blocks = max(min(chunks // strips, allowed), 1)
     lengths = tuple(map(ceil_div, extents, (blocks, strips)))
     return Tiling(tuple(map(ceil_div, extents, lengths)), lengths, chunks)
