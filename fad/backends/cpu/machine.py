@@ -26,9 +26,7 @@ class Op(enum.IntEnum):
     OBJECT = 0  # target = FUNCTION(a, b, c)
     CALL = enum.auto()  # target = FUNCTION(a, the other operands, their number, NULL), as in a vectorcall
     SEQUENCE = enum.auto()  # target = FUNCTION(n), whose items the function at NUMBER sets to the n operands
-    UNPACK = (
-        enum.auto()
-    )  # the registers from target downwards borrow the tuple's NUMBER items, if it has so many
+    UNPACK = enum.auto()  # the registers from target down borrow the tuple's NUMBER items, if it has so many
     ITEMS = enum.auto()  # those from target upwards get the dict's NUMBER keys and values, likewise
     SITE = enum.auto()  # target = x, if the dict has (code, x) for the running frame's offset and code
     STATUS = enum.auto()  # tests whether FUNCTION(a, b, c) is above 0. Below 0 is an error

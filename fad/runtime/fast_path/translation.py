@@ -27,14 +27,7 @@ from fad.trace.spendable import Spendable, Spender
 _LONGEST = 16_000  # characters. More would add over 20 ms to a first call, and serve hundreds of arrays
 _MOST_KEYS = 256  # of a dict that is checked key by key
 _TP_DESCR_GET, _TP_DESCR_SET, _TP_NEW = 54, 55, 65  # the numbers of a type's slots
-_RELATIONS = {
-    ast.Lt: 0,
-    ast.LtE: 1,
-    ast.Eq: 2,
-    ast.NotEq: 3,
-    ast.Gt: 4,
-    ast.GtE: 5,
-}  # as the C API numbers them
+_RELATIONS = {ast.Lt: 0, ast.LtE: 1, ast.Eq: 2, ast.NotEq: 3, ast.Gt: 4, ast.GtE: 5}  # the C API's numbers
 _api = functools.cache(address_of)
 
 
@@ -94,16 +87,10 @@ class _Function:
         assert isinstance(definition, ast.FunctionDef)
         self.body, self._attributes = definition.body, listing.attributes
         self._names = dict(zip((arg.arg for arg in definition.args.args), arguments, strict=True))
-        self._depth = (
-            0  # of the branches around the present step. What is learnt outside them holds from then on
-        )
+        self._depth = 0  # of the branches around this step. What is learnt outside them holds from then on
         self._types: dict[int, type] = {ARGS: tuple, KWARGS: dict}
-        self._values: dict[
-            str, Sequence[int]
-        ] = {}  # of each dict whose keys have just been checked, by its text
-        self._loaded: dict[
-            str, Sequence[int]
-        ] = {}  # the items of the tuple that a loader would have returned
+        self._values: dict[str, Sequence[int]] = {}  # of each dict whose keys were just checked, by its text
+        self._loaded: dict[str, Sequence[int]] = {}  # the items that a loader would have returned
         self._caught: range | None = None
 
     # ---- Steps
