@@ -169,6 +169,8 @@ def _outer_plans(p: Product) -> Iterator[tuple[float, OuterPlan]]:
             turning = 0 if p.c_rows_are_dense else p.n * (1 + rows * p.dtype.itemsize / 12)
             stores = rows * vectors + 8 * ceil_div(vectors, across) + turning
             cycles = tiles_down * (p.k * step + ceil_div(p.k, depth) * stores)
+            if p.is_far((p.m, p.k), p.a_strides):  # each block of columns fetches it again
+                cycles += (ceil_div(p.n, width) - 1) * p.m * p.k * p.dtype.itemsize / 8
             if not p.b_rows_are_dense:
                 cycles += p.k * p.n * (p.dtype.itemsize / 16 if p.b_strides[0] == 1 else 1)
             cycles *= (
