@@ -1,9 +1,8 @@
 """Reaches into the user's function: calls that NumPy does not dispatch, and captured state. Private.
 
-The function runs as a copy whose bytecode has hooks in it (rewrite, hooks). They turn what it reads
-from outside its arguments into hidden inputs and guards (watcher, holders, attributes), keep back
-what it writes there (effects), and route its calls (calls, libraries, substitutes, maths, frames).
-Code that it cannot hook is trusted only if it is on a list (trusted).
+The function runs as a copy with hooks in it (`bytecode`). They turn what it reads from outside its arguments
+into hidden inputs and guards, and keep back what it writes there (`state`). They also route its calls (`calls`)
+and compile its loops and branches (`rolling`). Code that cannot be hooked is trusted only if it is on a list.
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ import numpy as np
 
 from fad.capture.bytecode import lazy_imports, operators
 from fad.capture.bytecode.operators import SIMPLE
-from fad.capture.bytecode.rewrite import HOOKS, Site
+from fad.capture.bytecode.rewrite import Site, hook
 from fad.capture.calls import objects
 from fad.capture.calls.stdlib import reflection
 from fad.capture.rolling.iteration import iterating
@@ -34,12 +34,7 @@ _NUMBERS = (int, float)
 _BUILTINS = {name for name, value in vars(builtins).items() if isinstance(value, type | type(len))}
 
 
-def _hook(function: Callable[..., Any]) -> Callable[..., Any]:
-    HOOKS[function.__name__] = function
-    return function
-
-
-@_hook
+@hook
 def load_global(site: Site) -> Any:
     frame, watcher = sys._getframe(2), active_watcher()
     lazy_imports.resolve_global(frame.f_globals, site.name)
@@ -56,7 +51,7 @@ def load_global(site: Site) -> Any:
     return found
 
 
-@_hook
+@hook
 def store_global(site: Site, value: Any = MISSING) -> None:
     namespace, watcher = sys._getframe(2).f_globals, active_watcher()
     holder = watcher.holder(namespace) if watcher and not site.in_library else None
@@ -73,7 +68,7 @@ def store_global(site: Site, value: Any = MISSING) -> None:
         namespace[site.name] = value
 
 
-@_hook
+@hook
 def load_cell(site: Site, cell: Any) -> Any:
     watcher = active_watcher()
     if watcher is None:
@@ -84,7 +79,7 @@ def load_cell(site: Site, cell: Any) -> Any:
     return watcher.materialised(found, site)
 
 
-@_hook
+@hook
 def store_cell(site: Site, *operands: Any) -> None:
     *value, cell = operands
     if watcher := active_watcher():
@@ -93,7 +88,7 @@ def store_cell(site: Site, *operands: Any) -> None:
         (setattr if value else delattr)(cell, "cell_contents", *value)  # type: ignore[operator]
 
 
-@_hook
+@hook
 def load_attribute(site: Site, owner: Any) -> Any:
     watcher = active_watcher()
     if watcher is None:
@@ -117,12 +112,12 @@ def _lazy_method(watcher: Watcher, holder: Holder, name: str) -> Callable[..., A
     return holder.get_or if name == "get" else None
 
 
-@_hook
+@hook
 def load_super(site: Site, function: Any, kind: type, instance: Any) -> Any:
     return load_attribute(site, function(kind, instance))
 
 
-@_hook
+@hook
 def store_attribute(site: Site, *operands: Any) -> None:
     *value, owner = operands
     if type(owner) is Choice:
@@ -137,7 +132,7 @@ def _store_in(site: Site, value: tuple[Any, ...], owner: Any) -> None:
     store_attribute(site, *value, owner)
 
 
-@_hook
+@hook
 def import_from(site: Site, module: Any) -> Any:
     try:
         return load_attribute(site, module)
@@ -147,13 +142,13 @@ def import_from(site: Site, module: Any) -> Any:
         raise ImportError(f"cannot import name {site.name!r} from {module.__name__!r}") from None
 
 
-@_hook
+@hook
 def load_item(site: Site, container: Any, key: Any) -> Any:
     watcher = active_watcher()
     return operators.load_item(watcher, container, key, site) if watcher else container[key]
 
 
-@_hook
+@hook
 def store_item(site: Site, value: Any, container: Any, key: Any) -> None:
     if watcher := active_watcher():
         operators.store_item(watcher, container, key, value)
@@ -161,7 +156,7 @@ def store_item(site: Site, value: Any, container: Any, key: Any) -> None:
         container[key] = value
 
 
-@_hook
+@hook
 def delete_item(site: Site, container: Any, key: Any) -> None:
     if watcher := active_watcher():
         operators.store_item(watcher, container, key, MISSING)
@@ -169,27 +164,27 @@ def delete_item(site: Site, container: Any, key: Any) -> None:
         del container[key]
 
 
-@_hook
+@hook
 def binary(site: Site, a: Any, b: Any) -> Any:
     if (type(a) in _NUMBERS and type(b) in _NUMBERS) or (watcher := active_watcher()) is None:
         return operators.OPERATIONS[site.name](a, b)
     return operators.binary(watcher, site.name, a, b)
 
 
-@_hook
+@hook
 def negative(site: Site, value: Any) -> Any:
     watcher = active_watcher()
     return operators.unary(watcher, operator.neg, "__neg__", cases.present(value)) if watcher else -value
 
 
-@_hook
+@hook
 def inverted(site: Site, value: Any) -> Any:
     if watcher := active_watcher():
         numbers.check_inversion(watcher, value)
     return value
 
 
-@_hook
+@hook
 def identity(site: Site, a: Any, b: Any) -> Any:
     """`(x > 0) is True` has to look at the value, and `x is y` at what the two stand for."""
     if type(a) is Choice or type(b) is Choice:
@@ -205,13 +200,13 @@ def identity(site: Site, a: Any, b: Any) -> Any:
     return (watcher.are_one(a, b) if watcher else a is b) != site.name
 
 
-@_hook
+@hook
 def subject(site: Site, value: Any) -> Any:
     """A pattern goes by the type alone."""
     return choices.refuse() if issubclass(type(value), Choice | StandIn) else value
 
 
-@_hook
+@hook
 def match_class(site: Site, subject: Any, kind: type, keywords: tuple[str, ...]) -> tuple[Any, ...] | None:
     watcher, names = active_watcher(), getattr(kind, "__match_args__", None)
     if type(subject) is Choice:
@@ -231,7 +226,7 @@ def match_class(site: Site, subject: Any, kind: type, keywords: tuple[str, ...])
     return (subject, *found) if matches_itself else found
 
 
-@_hook
+@hook
 def iterable(site: Site, value: Any) -> Any:
     watcher = active_watcher()
     return operators.iterable(watcher, value) if watcher else value
@@ -248,7 +243,7 @@ class _Manager:
         return self.leave(*error)
 
 
-@_hook
+@hook
 def manager(site: Site, value: Any) -> Any:
     watcher = active_watcher()
     if watcher is None or origins.of(type(value)) is not Origin.USER:
@@ -257,7 +252,7 @@ def manager(site: Site, value: Any) -> Any:
     return _Manager(enter, leave) if enter and leave else value
 
 
-@_hook
+@hook
 def callee(site: Site, function: Any) -> Any:
     watcher = active_watcher()
     if watcher and function is globals and site.is_lazy and not site.in_library:
@@ -268,7 +263,7 @@ def callee(site: Site, function: Any) -> Any:
     return watcher.callee(function) if watcher else function
 
 
-@_hook
+@hook
 def examined(site: Site, value: Any) -> Any:
     """An operand of a comparison or of an f-string. A search in a dict does not look at its values."""
     if (watcher := active_watcher()) and not (site.name == "CONTAINS_OP" and type(value) is dict):

@@ -33,13 +33,19 @@ _HOOKED_CALL = object()
 HOOKS: dict[str, Callable[..., Any]] = {}  # each takes the site, and then the operands
 
 
+def hook(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Registers a function under its name, for sites to call."""
+    HOOKS[function.__name__] = function
+    return function
+
+
 class Site:
     """One hooked instruction."""
 
     __slots__ = ("_changes", "_last", "hook", "in_library", "is_lazy", "name", "varies")
 
-    def __init__(self, hook: str, name: Any = None, is_lazy: bool = False, varies: bool = False) -> None:
-        self.hook, self.name = HOOKS[hook], name
+    def __init__(self, kind: str, name: Any = None, is_lazy: bool = False, varies: bool = False) -> None:
+        self.hook, self.name = HOOKS[kind], name
         self.is_lazy = is_lazy  # its result is only subscripted or appended to
         self.varies = varies  # an int that is read here is likely to differ on the next call
         self._last: tuple[Any, ...] = ()  # where the last trace read an int here, and its value

@@ -10,15 +10,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import gc
-import itertools
-import operator
 import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from fad.capture.rolling.heap import Contents, are_same, contents_of, fingerprint, held_by_iterator, refill
 from fad.capture.state import origins, watcher
-from fad.capture.state.kinds import fields_of
+from fad.capture.state.kinds import dict_of, has_dict
 from fad.errors import UnsupportedError
 from fad.tape import Atom, Const, current
 from fad.trace.methods import BoundCompiled
@@ -30,57 +28,15 @@ _COLLECTIONS = (list, set, collections.deque)
 _LEAVES = frozenset({int, float, complex, bool, str, type(None)})
 
 
-def _contents(holder: Any) -> tuple[Any, ...]:
-    """For a mapping or an object, the keys and then the values."""
-    if type(holder) is types.CellType:
-        with contextlib.suppress(ValueError):
-            return (holder.cell_contents,)
-        return ()
-    if isinstance(holder, _COLLECTIONS):
-        return tuple(holder)
-    mapping = holder if isinstance(holder, dict) else fields_of(holder)
-    return *mapping, *mapping.values()
-
-
-def _fill(holder: Any, contents: tuple[Any, ...]) -> None:
-    pairs = zip(contents, contents[len(contents) // 2 :], strict=False)
-    if type(holder) is types.CellType:
-        holder.cell_contents = contents[0]
-    elif isinstance(holder, dict):
-        holder.clear()
-        holder.update(dict(pairs))
-    elif isinstance(holder, _COLLECTIONS):
-        holder.clear()
-        holder.update(contents) if isinstance(holder, set) else holder.extend(contents)
-    else:
-        for name in fields_of(holder):
-            object.__delattr__(holder, name)
-        for name, value in pairs:
-            object.__setattr__(holder, name, value)
-
-
-def _holds(holder: Any, contents: tuple[Any, ...]) -> bool:
-    now = _contents(holder)
-    return len(now) == len(contents) and all(map(operator.is_, now, contents))
-
-
-def _position(iterator: Any) -> Any:
-    """Changes when a builtin iterator advances, or else that of an iterator inside it does."""
-    if type(iterator) is itertools.count:
-        return repr(iterator)
-    frame = getattr(iterator, "gi_frame", None)
-    return (
-        operator.length_hint(iterator),
-        frame and frame.f_lasti,
-        [id(x) for x in gc.get_referents(iterator)],
-    )
+def _holds(holder: Any, contents: Contents) -> bool:
+    return are_same(contents_of(holder), contents)
 
 
 class Reach:
     """What `roots` can reach, as it is now."""
 
     def __init__(self, *roots: Any) -> None:
-        self._holders: list[tuple[Any, tuple[Any, ...], str]] = []
+        self._holders: list[tuple[Any, Contents, str]] = []
         self._cells: dict[Cell, tuple[Atom, int]] = {}
         self._iterators: list[tuple[Any, Any, str]] = []
         self._buffers: list[Standing] = []
@@ -101,7 +57,7 @@ class Reach:
     def _visit(self, value: Any, name: str, is_owned: bool) -> Iterable[tuple[Any, str]]:
         """Notes a value, and gives what it holds, each with the name of the variable that leads to it."""
         kind = type(value)
-        inside: Sequence[Any] = ()
+        inside: Any = ()
         if kind is Tracer:
             if not value.pending and value.cell.scope.is_open:
                 self._cells[value.cell] = value.cell.value, value.cell.version
@@ -115,32 +71,39 @@ class Reach:
             inside = value
         elif kind is types.MethodType:
             inside = value.__func__, value.__self__
-        elif kind is types.BuiltinMethodType:
+        elif kind in (types.BuiltinMethodType, types.MethodWrapperType):
             inside = (value.__self__,)
         elif kind is functools.partial:
             inside = value.func, value.args, value.keywords
         elif kind is BoundCompiled:
             inside = value._bound
+        elif hasattr(kind, "__next__") and origins.of(kind) in (
+            origins.Origin.STRUCTURAL,
+            origins.Origin.FAD,
+        ):
+            self._iterators.append((value, fingerprint(value), name))
+            inside = held_by_iterator(value)
         elif origins.of(kind) is origins.Origin.FAD:  # a transformed function, or a pullback
             own = getattr(value, "__dict__", {})
             inside = [own.get(key) for key in ("__wrapped__", "_rules", "_residuals")]
         elif issubclass(kind, (types.CellType, dict, *_COLLECTIONS)) or (is_owned and _is_record(kind)):
-            inside = _contents(value)
-            self._holders.append((value, inside, name))
-        elif hasattr(kind, "__next__") and origins.of(kind) is origins.Origin.STRUCTURAL:
-            self._iterators.append((value, _position(value), name))
-            inside = [x for x in gc.get_referents(value) if type(x) is tuple or hasattr(type(x), "__next__")]
+            found = contents_of(value)
+            self._holders.append((value, found, name))
+            inside = [*found, *found.values()] if isinstance(found, dict) else list(found)
+            inside += [dict_of(value)] if issubclass(kind, (dict, *_COLLECTIONS)) and has_dict(kind) else []
+        elif issubclass(kind, frozenset):
+            inside = list(value)
         return [(item, name) for item in inside if type(item) not in _LEAVES]
 
     def undo_changes(self) -> None:
         """Puts back the contents of variables, containers and objects."""
         for holder, contents, _ in self._holders:
             if not _holds(holder, contents) and (contents or type(holder) is not types.CellType):
-                _fill(holder, contents)
+                refill(holder, contents)
 
     def check_unchanged(self, inside: str, advice: str) -> None:
         changed = [name for holder, contents, name in self._holders if not _holds(holder, contents)]
-        changed += [name for iterator, position, name in self._iterators if _position(iterator) != position]
+        changed += [name for iterator, position, name in self._iterators if fingerprint(iterator) != position]
         if changed:
             what = f"`{changed[0]}`, a variable of the function around it," if changed[0] else "an object"
             raise UnsupportedError(f"{what} is changed inside {inside}.", advice)
@@ -162,12 +125,12 @@ class Reach:
             (x, old, name) for x, old, name in self._holders if old or type(x) is not types.CellType
         ]
         changed = [
-            (holder, old, _contents(holder)) for holder, old, _ in self._holders if not _holds(holder, old)
+            (holder, old, contents_of(holder)) for holder, old, _ in self._holders if not _holds(holder, old)
         ]
         present = [(cell, cell.value, cell.version, cell.scope, cell.read_only) for cell in self._cells]
         try:
             for holder, old, _ in changed:
-                _fill(holder, old)
+                refill(holder, old)
             for cell, (atom, version) in self._cells.items():
                 cell.value, cell.version, cell.read_only = atom, version, True
                 cell.scope = current() if cell.scope.parent else cell.scope
@@ -176,7 +139,7 @@ class Reach:
             yield
         finally:
             for holder, _, now in changed:
-                _fill(holder, now)
+                refill(holder, now)
             for cell, value, version, scope, read_only in present:
                 cell.value, cell.version, cell.scope, cell.read_only = value, version, scope, read_only
 

@@ -129,7 +129,7 @@ def is_record(watcher: Watcher, value: Any) -> bool:
     return origins.of(kind) is origins.Origin.FAD and dataclasses.is_dataclass(kind) and kinds.has_dict(kind)
 
 
-def _fingerprint(value: Any) -> Any:
+def fingerprint(value: Any) -> Any:
     """Changes when an object does whose state cannot be put back. None for any other."""
     kind = type(value)
     if kind is np.ndarray or kind in (bytearray, array.array, np.void):
@@ -149,6 +149,14 @@ def _fingerprint(value: Any) -> Any:
     frame = getattr(value, "gi_frame", None)
     held = [x if type(x) in NUMBERS else id(x) for x in gc.get_referents(value)]
     return operator.length_hint(value), frame and frame.f_lasti, held
+
+
+def held_by_iterator(value: Any) -> list[Any]:
+    """What advancing it may change, apart from the collection that it goes through."""
+    held = gc.get_referents(value)
+    if type(value) is types.GeneratorType and value.gi_suspended:
+        return held
+    return [x for x in held if type(x) is tuple or callable(x) or hasattr(type(x), "__next__")]
 
 
 class Snapshot:
@@ -209,19 +217,16 @@ class Snapshot:
             return value.func, value.args, value.keywords, vars(value)
         elif kind is _CACHED:
             if watcher.is_owned(value.__wrapped__):  # its cache would keep what a trial has computed
-                self.fragile[id(value)] = value, _fingerprint(value)
+                self.fragile[id(value)] = value, fingerprint(value)
                 return [value.__wrapped__]
         elif kind is BoundCompiled:
             return value._bound
-        elif (mark := _fingerprint(value)) is not None:
+        elif (mark := fingerprint(value)) is not None:
             self.fragile[id(value)] = value, mark
-            held = (
-                list(value.flat) if kind is np.ndarray and value.dtype == object else gc.get_referents(value)
+            self._alive.append(gc.get_referents(value))  # so that their ids stay theirs
+            return (
+                list(value.flat) if kind is np.ndarray and value.dtype == object else held_by_iterator(value)
             )
-            self._alive.append(held)  # so that their ids stay theirs
-            is_wanted = lambda x: type(x) is tuple or callable(x) or hasattr(type(x), "__next__")
-            has_variables = kind is types.GeneratorType and value.gi_suspended
-            return held if kind is np.ndarray or has_variables else list(filter(is_wanted, held))
         elif self._has_fields(value):
             return self._note_fields(value)
         elif origins.of(kind) is origins.Origin.FAD:  # a transformed function, or a pullback
@@ -258,7 +263,7 @@ class Snapshot:
         for value, fields in self._fields:
             if any(kinds.own_attribute(value, name) is not old for name, old in fields.items()):
                 return value
-        return next((value for value, mark in self.fragile.values() if _fingerprint(value) != mark), None)
+        return next((value for value, mark in self.fragile.values() if fingerprint(value) != mark), None)
 
     def places_of(self, value: Any) -> list[Place]:
         entries = lambda found: found.items() if isinstance(found, dict) else enumerate(found)

@@ -6,12 +6,11 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable
 from typing import Any
 
 from fad.capture.bytecode import operators
 from fad.capture.bytecode.resumable import free
-from fad.capture.bytecode.rewrite import HOOKS, Site
+from fad.capture.bytecode.rewrite import Site, hook
 from fad.capture.rolling.effects.managers import Managed
 from fad.capture.rolling.frames import Frame, traced_truth
 from fad.capture.rolling.iteration import generators, sequences
@@ -29,12 +28,7 @@ from fad.trace.trace import require
 from fad.trace.tracer import Kind, Tracer
 
 
-def _hook(function: Callable[..., Any]) -> Callable[..., Any]:
-    HOOKS[function.__name__] = function
-    return function
-
-
-@_hook
+@hook
 def is_driven(site: Site) -> bool:
     watcher, entry = active_watcher(), site.name
     if watcher is None or not ((entry.has_loop and not entry.in_library) or may_branch(watcher, entry)):
@@ -42,7 +36,7 @@ def is_driven(site: Site) -> bool:
     return watcher.unaudited(generators.plan_of, entry) is not None
 
 
-@_hook
+@hook
 def drive(site: Site, *values: Any) -> Any:
     watcher, entry = active_watcher(), site.name
     assert watcher is not None
@@ -73,12 +67,12 @@ def tested(watcher: Watcher, items: Any, stops_at: bool) -> Any:
     return folded(watcher, items, Fold(lambda _, item: truth(None, item), stops_at), not stops_at)
 
 
-@_hook
+@hook
 def fold(site: Site, item: Any, total: Any, how: Fold) -> Any:
     return how.add(total, item)
 
 
-@_hook
+@hook
 def is_settled(site: Site, total: Any, how: Fold) -> Any:
     return False if how.stops_at is None else total if how.stops_at else negated(site, total)
 
@@ -86,7 +80,7 @@ def is_settled(site: Site, total: Any, how: Fold) -> Any:
 # ---- Truth values
 
 
-@_hook
+@hook
 def truth(site: Site | None, value: Any) -> Any:
     if type(value) is Choice:
         return cases.truth(value)
@@ -95,7 +89,7 @@ def truth(site: Site | None, value: Any) -> Any:
     return canonical(wrap(atom, Kind.NUMBER)) if atom else bool(value)
 
 
-@_hook
+@hook
 def contains(site: Site, item: Any, container: Any) -> Any:
     watcher = active_watcher()
     if watcher and watcher.rolling.has_choices and (cases.among(item) or type(container) is Choice):
@@ -121,7 +115,7 @@ def contains(site: Site, item: Any, container: Any) -> Any:
     return (item in container) != site.name
 
 
-@_hook
+@hook
 def negated(site: Site, value: Any) -> Any:
     found = truth(site, value)
     return wrap(~found.atom, Kind.NUMBER) if type(found) is Tracer else not found
@@ -130,7 +124,7 @@ def negated(site: Site, value: Any) -> Any:
 # ---- Variables
 
 
-@_hook
+@hook
 def bound(site: Site, value: Any, flag: Any) -> Any:
     what = f"cannot access local variable {site.name!r} where it is not associated with a value"
     if value is MISSING or flag is False:
@@ -140,7 +134,7 @@ def bound(site: Site, value: Any, flag: Any) -> Any:
     return value
 
 
-@_hook
+@hook
 def make_cell(site: Site, value: Any) -> types.CellType:
     return types.CellType() if value is MISSING else types.CellType(value)
 
@@ -155,7 +149,7 @@ def _unbound(variable: Any) -> NameError:
     )
 
 
-@_hook
+@hook
 def read_cell(site: Site, cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
@@ -163,7 +157,7 @@ def read_cell(site: Site, cell: types.CellType) -> Any:
         raise _unbound(site.name) from None
 
 
-@_hook
+@hook
 def write_cell(site: Site, *operands: Any) -> None:
     *value, cell = operands
     if value:
@@ -173,7 +167,7 @@ def write_cell(site: Site, *operands: Any) -> None:
         del cell.cell_contents
 
 
-@_hook
+@hook
 def explicit_super(site: Site, kind: types.CellType, instance: Any) -> Any:
     def call(*arguments: Any) -> Any:
         return super(*(arguments or (kind.cell_contents, instance.cell_contents if site.name else instance)))
@@ -184,24 +178,24 @@ def explicit_super(site: Site, kind: types.CellType, instance: Any) -> Any:
 # ---- The stack
 
 
-@_hook
+@hook
 def iterator(site: Site, value: Any) -> Any:
     return iter(value)
 
 
-@_hook
+@hook
 def new_list(site: Site, items: list[Any]) -> list[Any]:
     if (inner := scope()) and (watcher := active_watcher()):
         watcher.rolling.new_lists[id(items)] = items, watcher.rolling.frame, inner
     return items
 
 
-@_hook
+@hook
 def collect(site: Site, item: Any, items: Any) -> None:
     items.append(item)
 
 
-@_hook
+@hook
 def managed(site: Site, manager: Any) -> Any:
     watcher = active_watcher()
     is_manager = all(hasattr(type(manager), name) for name in ("__enter__", "__exit__"))

@@ -110,7 +110,7 @@ class Roll:
         self.most = math.inf if self.most >= ENDLESS else self.most
         self.lists = Lists(self.watcher, self.paths, self._snapshot, self.most, self.source)
         self.lists.iterated = sequence.lists if sequence else []
-        self.arrays = Lengthening(self.watcher, self.most, is_later)
+        self.lengthening = Lengthening(self.watcher, self.most, is_later)
         self.fed: dict[Slot, Form] = {}
         self.cells: dict[Cell, None] = {}
 
@@ -240,7 +240,7 @@ class Roll:
                 check_present(slot, value, step.ends.get(slot, MISSING))
                 pair = before, step.end_forms.get(slot)
                 form = forms.joined(
-                    self.watcher, *(self.arrays.fitted(slot, *pair) if slot in read else pair)
+                    self.watcher, *(self.lengthening.fitted(slot, *pair) if slot in read else pair)
                 )
                 if forms.keeps_growing(before, form):
                     raise UnsupportedError(f"{name_of(slot)} is a text that grows.", "", self.source)
@@ -272,7 +272,7 @@ class Roll:
             after = [leaf.atom for leaf in ends] + [padded(cell.value) for cell in step.cells]
             after += [step.end.flags.get(block, FALSE) for block in exits]
             goes_on = both(
-                both(step.end.flags[header], self.lists.have_room()), self.arrays.have_room(step.ends)
+                both(step.end.flags[header], self.lists.have_room()), self.lengthening.have_room(step.ends)
             )
         starts = [x for s in slots for x in forms.cells_of(watcher, step.forms[s], self._first(s))]
         arrays = {
@@ -311,12 +311,14 @@ class Roll:
             cells = dict(zip(step.cells, results[len(types) :], strict=False))
             lengths = self._places_of_lengths(step, slots)
             if not (
-                self.arrays.suffice({s: results[k] for s, k in lengths.items()}, start)
+                self.lengthening.suffice({s: results[k] for s, k in lengths.items()}, start)
                 and self.lists.measure(cells, start)
             ):
                 return None
             for slot, k in lengths.items() if is_sure else ():
-                known = self.arrays.known_length(slot, self._first(slot), step.starts[slot], step.ends[slot])
+                known = self.lengthening.known_length(
+                    slot, self._first(slot), step.starts[slot], step.ends[slot]
+                )
                 results[k] = known or results[k]
 
             made: list[Any] = []
@@ -350,8 +352,8 @@ class Roll:
         places, start = {}, 0
         for slot in slots:
             form: Any = step.forms[slot]
-            if slot in self.arrays.arrays:
-                places[slot] = start + 1 + form.axes.index(self.arrays.arrays[slot].axis)
+            if slot in self.lengthening.arrays:
+                places[slot] = start + 1 + form.axes.index(self.lengthening.arrays[slot].axis)
             start += len(forms.types_of(form))
         return places
 

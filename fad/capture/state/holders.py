@@ -18,9 +18,9 @@ from fad.capture.rolling.state import scope
 from fad.capture.rolling.values import texts
 from fad.capture.state.kinds import (
     MISSING,
-    class_entry,
     fields_of,
     has_dict,
+    intercepts_reads,
     is_field,
     is_long_data,
     own_attribute,
@@ -30,8 +30,6 @@ from fad.trace.tracer import Tracer
 
 if TYPE_CHECKING:
     from fad.capture.state.watcher import Watcher
-
-_INTERCEPTS = ("__getattr__", "__getattribute__")
 
 
 def contents(container: Any) -> list[Any]:
@@ -215,7 +213,7 @@ class Attributes(Holder):
         super().__init__(watcher, real, name)
         kind = type(real)
         # A guard must not set off a class's own way to read attributes.
-        self.is_plain = not any(type(class_entry(kind, n)) is FunctionType for n in _INTERCEPTS)
+        self.is_plain = not intercepts_reads(kind)
         if kind not in (FunctionType, CellType):
             watcher.script.guard(f"type({name}) is {watcher.script.constant(kind)}")
 

@@ -123,6 +123,13 @@ def class_entry(kind: type, name: str) -> Any:
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
 
 
+def intercepts_reads(kind: type) -> bool:
+    """Whether Python code has a say in how an instance's attributes are found."""
+    return any(
+        type(class_entry(kind, name)) is types.FunctionType for name in ("__getattr__", "__getattribute__")
+    )
+
+
 def is_field(kind: type, name: str) -> bool:
     """Whether instances keep this attribute in a slot, rather than in their `__dict__`."""
     return isinstance(class_entry(kind, name), types.MemberDescriptorType | types.GetSetDescriptorType)

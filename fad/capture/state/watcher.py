@@ -35,7 +35,7 @@ _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 class Watcher:
     """Objects are taken to be captured, unless they are known to have been made during the trace."""
 
-    # Calling is the job of the subclass in calls.py.
+    # Calling is the job of the subclass in calls/caller.py.
     callee: Callable[[Any], Any]
     hooked: Callable[[Any], Any]
     instantiate: Callable[..., Any]

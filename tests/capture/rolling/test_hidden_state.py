@@ -188,3 +188,13 @@ def test_a_refusal_has_a_public_name():
         fad.grad(lambda x: np.sum(x.astype(np.longdouble)), backend="numpy")(P)
     assert getattr(fad, caught.type.__qualname__) is fad.UnsupportedError
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+@pytest.mark.parametrize("make", [_cycle, _tee, _begun, _polled, lambda: (iter(Y), None)])
+def test_fad_s_own_loops_refuse_to_advance_an_iterator(make):
+    def f(x):
+        items = make()[0]
+        return fad.fori_loop(0, 9, lambda _, s: s + next(items), x)
+
+    with pytest.raises(fad.UnsupportedError, match="runs only once"):
+        fad.jit(f, backend="numpy")(1.0)

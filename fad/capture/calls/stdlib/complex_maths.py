@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.capture.calls.stdlib.maths import MATHS, real
-from fad.errors import ArgumentError, DTypeError, RangeError
+from fad.capture.calls.stdlib.maths import MATHS, domain_error, range_error, real
+from fad.errors import DTypeError
 from fad.numpy.protocol.numbers import number
 from fad.ops import table
 from fad.ops.complex.parts import from_parts, parts
@@ -40,18 +40,14 @@ def make_complex(real: Any = 0.0, imag: Any = None) -> Tracer:
     return number(from_parts(a - d if is_complex[1] else a, c + b if is_complex[0] else c))
 
 
-def _domain(_: float) -> ArgumentError:
-    return ArgumentError("math domain error")
-
-
 def _elementary(function: np.ufunc, invalid: Callable[[Atom], Atom] | None, overflows: bool) -> Any:
     def traced(x: Any) -> Tracer:
         z = _value(x)
         if invalid:
-            require(~invalid(z), _domain)
+            require(~invalid(z), domain_error)
         result = function(wrap(z)).atom
         if overflows:
-            require(table.isfinite(result) | ~table.isfinite(z), lambda _: RangeError("math range error"))
+            require(table.isfinite(result) | ~table.isfinite(z), range_error)
         return number(result)
 
     return traced
@@ -107,7 +103,9 @@ def _phase(x: Any) -> Tracer:
 
 def _rect(r: Any, phi: Any) -> Tracer:
     size, angle = real(r), real(phi)
-    require(table.isfinite(angle) | table.isnan(angle) | table.isnan(size) | table.equal(size, 0), _domain)
+    require(
+        table.isfinite(angle) | table.isnan(angle) | table.isnan(size) | table.equal(size, 0), domain_error
+    )
     along, across = size * table.cos(angle), size * table.sin(angle)
     is_void = table.equal(size, 0) & ~table.isfinite(angle)
     is_flat = table.equal(angle, 0) & ~table.isfinite(size)

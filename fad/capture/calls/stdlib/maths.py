@@ -13,7 +13,7 @@ import numpy as np
 from fad import ops
 from fad.capture.bytecode.operators import iterable
 from fad.capture.rolling.hooks import collected
-from fad.capture.rolling.stepping import SHORT
+from fad.capture.rolling.state import SHORT
 from fad.capture.state.values import OPERANDS, canonical, inside, mapped
 from fad.capture.state.watcher import Watcher
 from fad.errors import ArgumentError, DTypeError, RangeError
@@ -50,11 +50,11 @@ def real(x: Any) -> Atom:
     return ops.cast(ops.reshape(value, ()), FLOAT)
 
 
-def _domain(_: float) -> ArgumentError:
+def domain_error(_: float) -> ArgumentError:
     return ArgumentError("math domain error")
 
 
-def _range(_: float) -> RangeError:
+def range_error(_: float) -> RangeError:
     return RangeError("math range error")
 
 
@@ -79,11 +79,11 @@ def _define(
     def traced(*operands: Any) -> Tracer:
         values = [real(x) for x in operands]
         if invalid:
-            require(~invalid(*values), _domain)
+            require(~invalid(*values), domain_error)
         result = (implementation(form) if isinstance(form, np.ufunc) else form)(*map(wrap, values)).atom
         if overflows:
             finite = functools.reduce(operator.and_, map(table.isfinite, values))
-            require(table.isfinite(result) | ~finite, _range)
+            require(table.isfinite(result) | ~finite, range_error)
         return numbers.number(result)
 
     if hasattr(math, name):

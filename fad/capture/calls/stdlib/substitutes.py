@@ -33,8 +33,7 @@ from fad.capture.rolling.iteration.generators import is_fresh
 from fad.capture.rolling.iteration.sequences import Span
 from fad.capture.rolling.lists.grown import Grown
 from fad.capture.rolling.lists.stacked import StandIn
-from fad.capture.rolling.state import scope
-from fad.capture.rolling.stepping import SHORT
+from fad.capture.rolling.state import SHORT, scope
 from fad.capture.rolling.values import texts
 from fad.capture.rolling.values.numbers import check_type, extreme
 from fad.capture.state import attributes, subclasses, trees

@@ -14,8 +14,7 @@ from fad.capture.rolling.iteration import inlined, sequences, sorting
 from fad.capture.rolling.iteration.generators import is_fresh
 from fad.capture.rolling.iteration.sequences import Span
 from fad.capture.rolling.lists.stacked import StandIn
-from fad.capture.rolling.state import Outgrown, scope
-from fad.capture.rolling.stepping import SHORT
+from fad.capture.rolling.state import SHORT, Outgrown, scope
 from fad.capture.rolling.values import forms
 from fad.capture.state.kinds import MISSING
 from fad.capture.state.watcher import Watcher, active_watcher

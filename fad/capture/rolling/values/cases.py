@@ -259,8 +259,7 @@ def attribute(watcher: Watcher, choice: Choice, name: str) -> Any:
         kind = type(owner)
         entry = kinds.class_entry(kind, name)
         is_data = not hasattr(type(entry), "__get__") or type(entry) in _BINDING
-        is_usual = not any(type(kinds.class_entry(kind, x)) is types.FunctionType for x in _INTERCEPTS)
-        return kind is not Tracer and is_data and is_usual
+        return kind is not Tracer and is_data and not kinds.intercepts_reads(kind)
 
     load = functools.partial(_attribute, watcher, name)
     owner = present(choice)
@@ -270,7 +269,6 @@ def attribute(watcher: Watcher, choice: Choice, name: str) -> Any:
 
 
 _BINDING = (types.FunctionType, types.MethodDescriptorType, types.MemberDescriptorType)
-_INTERCEPTS = ("__getattr__", "__getattribute__")
 
 
 def _attribute(watcher: Watcher, name: str, owner: Any) -> Any:
