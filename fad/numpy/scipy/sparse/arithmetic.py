@@ -79,12 +79,13 @@ def _elementwise(name: str, operation: Callable[..., Any], matrix: Any, other: A
         )
         model = np.ones(*operand(other).type) if model is None else model
         model = model.view(np.matrix) if is_matrix(given) else model
+        model = list(model) if isinstance(given, list | tuple) else model
     # The smaller of two entries may be the one that is stored, where the other is not.
     pattern = getattr(own.ones(), "maximum" if name == "minimum" and is_sparse(other) else name)(model)
     if pattern is NotImplemented:
         return pattern
-    if operation is operator.sub and getattr(pattern, "format", "") == "dok" and is_sparse(other):
-        pattern = pattern.tocsr()
+    if operation is operator.sub and is_sparse(other):  # ones would cancel, so they give only the class
+        pattern = type(own.ones() - model)(pattern)
     if not is_sparse(pattern):
         second = dense(other) if is_sparse(other) else other if _is_scalar(other) else operand(other)
         result = operation(dense(matrix), second).astype(pattern.dtype)
