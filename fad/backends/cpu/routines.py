@@ -12,9 +12,12 @@ from fad.backends.cpu.forms import form as form
 from fad.backends.cpu.gemm.matrix import Matrix, any_non_finite
 from fad.backends.cpu.gemm.transposing import copy
 from fad.backends.cpu.sliding import convolution, patches, pooling, winograd  # noqa: F401
+from fad.backends.llvm import counted, i64
 from fad.loops.statements import Call, Region
 from fad.ops.contract import Matmul
 from fad.schedule.cpu.invariants import Pack
+from fad.schedule.cpu.stencils.prefetching import Prefetch
+from fad.schedule.sizes import LINE_BYTES
 from fad.schedule.threads import LIBRARY_PRODUCT_WORK
 
 
@@ -45,6 +48,13 @@ def _pack(op: Pack, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -
     (source,), (target,) = call.inputs, call.outputs
     rows, columns = source.shape
     copy(Matrix(b, pointers[0], _strides(source)), Matrix(b, pointers[1], _strides(target)), (rows, columns))
+
+
+@form.register
+def _prefetch(op: Prefetch, b: ir.IRBuilder, call: Call, pointers: Sequence[ir.Value]) -> None:
+    (row,) = call.inputs
+    with counted(b, i64(0), i64(row.shape[0]), LINE_BYTES // row.buffer.dtype.itemsize) as k:
+        simd.prefetch(b, b.gep(pointers[0], [k]), 0, level=2)
 
 
 @form.register
