@@ -33,7 +33,8 @@ def records(
     """The field of each such access, and the number of fields. The bounds in `holds` need no guard."""
     stores = [statement for statement in loop.body if isinstance(statement, Store)]
     ways: dict[tuple[Buffer, int], list[Load | Store]] = collections.defaultdict(list)
-    for access in (*dict.fromkeys(x for s in stores for expr in s.own_exprs() for x in expr.loads), *stores):
+    loads: list[Load | Store] = [x for s in stores for expr in s.own_exprs() for x in expr.loads]
+    for access in dict.fromkeys(loads + list(stores)):
         width = loop.stride(access.index) or 0
         if 1 < width <= MOST_FIELDS and not access.index.exprs:
             ways[access.buffer, width].append(access)
