@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterator
 
 from fad.loops.exprs import Apply, Buffer, Expr, Inside, Literal, Load, Position, Role
@@ -19,6 +20,7 @@ class Printer:
         self._buffers: dict[Buffer, str] = {}
         self._axes: dict[Axis, str] = {}
         self._shared: dict[Expr, str] = {}
+        self._numbers = itertools.count()
 
     def buffer(self, buffer: Buffer) -> str:
         if buffer.role is Role.ARGUMENT:
@@ -66,7 +68,7 @@ class Printer:
             for node in (n for expr in statement.own_exprs() for n in (*expr.nodes, expr)):
                 if isinstance(node, Apply) and uses[node] > 1 and node not in self._shared:
                     text = self._expr(node)
-                    self._shared[node] = f"t{node.serial % 1000}"
+                    self._shared[node] = f"t{next(self._numbers)}"
                     yield f"{indent}{self._shared[node]} = {text}"
             yield indent + self._head(statement)
             self._shared = {
