@@ -115,6 +115,8 @@ def lift(x: Array) -> Tracer:
         return x
     if type(x) is Size:
         return lift(x.judge.number(x))
+    if type(x) is np.poly1d and isinstance(x.coeffs, Tracer):
+        return x.coeffs
     if has_tracer(x):
         if len(x) > 1 and any(map(is_row, x)) and (whole := _from_rows(x)) is not None:
             return whole

@@ -51,8 +51,8 @@ def held_by(watcher: Watcher, values: list[Any]) -> list[Tracer]:
     return [
         x
         for value in values
-        if id(value) in watcher.owned and objects.is_object(value)
-        for x in objects.tracers_in(value)
+        if id(value) in watcher.owned and (objects.is_object(value) or type(value) is np.poly1d)
+        for x in objects.tracers_in(list(fields_of(value).values()))
     ]
 
 

@@ -82,7 +82,7 @@ def logspace(
 def geomspace(
     start: Array, stop: Array, num: Any = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
 ) -> Array:
-    first, last = _ends(start, stop, result_type(start, stop, np.float64(0)))
+    first, last = _ends(start, stop, result_type(start, stop, np.float64(0), np.zeros((), as_dtype(dtype))))
     is_valid = table.not_equal(first, 0) & table.not_equal(last, 0)
     require(is_valid, lambda _: ArgumentError("a geometric sequence cannot include zero."))
     sign = table.sign(first)

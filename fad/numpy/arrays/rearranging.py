@@ -106,7 +106,7 @@ def insert(arr: Array, obj: Any, values: Array, axis: Any = None) -> Atom:
         count = int(np.sum(np.insert(np.zeros(n, bool), places, True)))
         if count == 1:  # any number of slabs may go to a single place
             new = ops.reshape(new, (1,) * (x.ndim - new.ndim) + new.shape)
-            new = ops.move_axis(new, 0, axis) if np.isscalar(places) else new
+            new = ops.move_axis(new, 0, axis) if not (isinstance(places, slice) or np.ndim(places)) else new
             count = new.shape[axis]
         positions = np.insert(np.arange(n), places, n + np.arange(count))
     slabs = fitted(new, (*x.shape[:axis], count, *x.shape[axis + 1 :]))

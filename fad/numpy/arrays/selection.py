@@ -267,10 +267,11 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: s
     return total
 
 
-@implements(np.ix_)
-def ix_(*args: Array) -> tuple[Atom, ...]:
-    vectors = [atom(flatnonzero(x)) if atom(x).dtype == BOOL else _integers(x) for x in args]
+@implements(np.ix_, view=True)
+def ix_(*args: Array) -> tuple[Tracer, ...]:
     if any(atom(x).ndim != 1 for x in args):
         raise ShapeError("each index of np.ix_ must have one axis.")
+    is_empty_list = lambda x: isinstance(x, list | tuple) and not x
+    vectors = [flatnonzero(x) if atom(x).dtype == BOOL or is_empty_list(x) else as_array(x) for x in args]
     axes = range(len(args))
-    return tuple(ops.reshape(x, [x.size if d == k else 1 for d in axes]) for k, x in enumerate(vectors))
+    return tuple(x.reshape([x.size if d == k else 1 for d in axes]) for k, x in enumerate(vectors))

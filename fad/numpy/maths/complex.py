@@ -12,7 +12,7 @@ from fad import ops
 from fad.errors import ArgumentError, DTypeError, UnsupportedError
 from fad.loops.index import row_major
 from fad.numpy.protocol.casting import stored
-from fad.numpy.protocol.core import as_array, as_inexact, fitted
+from fad.numpy.protocol.core import as_array, fitted
 from fad.numpy.protocol.registry import attribute, implements
 from fad.ops.complex.parts import conj, from_interleaved, from_parts, interleaved, parts
 from fad.tape import Atom, Shape, Type, full
@@ -132,9 +132,9 @@ def _widening(function: np.ufunc, is_outside: Any) -> Any:
     """np.emath's form of a function, whose result is complex if any argument needs that."""
 
     def traced(x: Array) -> Array:
-        value = as_inexact(x)
-        if value.dtype.kind == "f" and assume(lift(np.any(is_outside(value))).atom, "a dtype"):
-            value = value.astype(complex_of(value.dtype))
+        value = as_array(x)
+        if value.dtype.kind != "c" and assume(lift(np.any(is_outside(value))).atom, "a dtype"):
+            value = value.astype(np.result_type(value.dtype, np.complex64))
         return function(value)
 
     return traced

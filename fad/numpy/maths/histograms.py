@@ -8,13 +8,14 @@ import numpy as np
 
 from fad import ops
 from fad.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
-from fad.numpy.protocol.core import as_array, as_extent, as_floats
+from fad.numpy.protocol.core import as_array, as_extent, promoted, result_type
 from fad.numpy.protocol.registry import implements
 from fad.ops import table
 from fad.tape import FLOAT, INDEX, Atom, Type, full
 from fad.tape.sizes import agree, capacity
-from fad.trace.lifting import Array, atom, convert, wrap
+from fad.trace.lifting import Array, atom, convert, lift, wrap
 from fad.trace.trace import assume, require, this_trace
+from fad.trace.tracer import Tracer
 
 
 def _tally(bins: Atom, amounts: Atom, length: int) -> Atom:
@@ -41,24 +42,27 @@ def bincount(x: Array, weights: Array = None, minlength: int = 0) -> Atom:
     return _tally(bins, amounts, length)
 
 
-@implements(np.histogram_bin_edges)
+@implements(np.histogram_bin_edges, view=True)
 def histogram_bin_edges(a: Array, bins: Any = 10, range: Any = None, weights: Array = None) -> Array:
     if isinstance(bins, str):
         raise UnsupportedError(f"fad cannot trace bins={bins!r}.", "Give the number of bins or their edges.")
     if atom(bins).shape:
-        edges = as_array(bins)
+        edges = as_array(bins) if isinstance(bins, Tracer) else wrap(atom(bins))
+        if edges.ndim != 1:
+            raise ShapeError(f"the bins' edges must be a vector, not of shape {edges.shape}.")
         require(~(edges[1:] < edges[:-1]).atom, lambda _: ArgumentError("the bins' edges must increase."))
         return edges
-    x = as_floats(a)
-    ends = range if range is not None else (x.min(), x.max()) if x.size else (0, 1)
-    low, high = map(as_floats, ends)
-    is_valid = np.isfinite(low) & np.isfinite(high) & (low <= high) & (int(bins) > 0)
+    x = as_array(a)
+    low, high = map(lift, range if range is not None else (x.min(), x.max()) if x.size else (0, 1))
+    is_valid = np.isfinite(low) & np.isfinite(high) & np.less_equal(low, high) & (int(bins) > 0)
     require(is_valid.atom, lambda _: ArgumentError("a histogram needs bins over a finite, increasing range."))
-    margin = np.where(low == high, 0.5, 0)
-    return np.linspace(low - margin, high + margin, int(bins) + 1, dtype=x.dtype)
+    # The edges must have NumPy's rounding, since elements may lie on them.
+    dtype, first, last = result_type(low, high, x, 1.0), *promoted(low, high, 1.0)[:2]
+    margin = ops.cast(table.equal(first, last), first.dtype) / 2
+    return np.linspace(wrap(first - margin), wrap(last + margin), int(bins) + 1, dtype=dtype)
 
 
-@implements(np.histogram)
+@implements(np.histogram, view=True)
 def histogram(a: Array, bins: Any = 10, range: Any = None, density: Any = None, weights: Array = None) -> Any:
     edges, x = histogram_bin_edges(a, bins, range), as_array(a).ravel()
     if weights is not None and atom(weights).shape != atom(a).shape:
@@ -66,5 +70,5 @@ def histogram(a: Array, bins: Any = 10, range: Any = None, density: Any = None, 
     amounts = full(Type(x.shape, INDEX), 1) if weights is None else as_array(weights).ravel().atom
     slots = np.searchsorted(edges, x, "right") - (x == edges[-1])  # the last bin is closed
     counts: Array = wrap(_tally(slots.atom, amounts, len(edges) + 1))
-    counts = counts[1:-1]
+    counts = counts[1:-1].copy()
     return (counts / np.diff(edges).astype(FLOAT) / counts.sum() if density else counts), edges

@@ -37,12 +37,16 @@ implements(np.nancumprod)(_with_nans_as(1, reductions.cumprod))
 
 
 def _extreme(function: Any, loser: float) -> Any:
-    def fold(a: Array, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Array:
+    def fold(
+        a: Array, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Array:
         x = as_array(a)
-        result = function(_nans_as(loser, x), axis, keepdims=keepdims, **options)
-        if dtype_kind(x.dtype) not in "fc" or options.get("initial") is not None:
-            return result
-        is_empty = np.all(np.isnan(x), axis, keepdims=keepdims)
+        if dtype_kind(x.dtype) not in "fc":
+            return function(x, axis, keepdims=keepdims, initial=initial, where=where)
+        start = None if initial is None else _nans_as(loser, initial)
+        result = function(_nans_as(loser, x), axis, keepdims=keepdims, initial=start, where=where)
+        is_empty = np.all(np.isnan(x), axis, keepdims=keepdims, where=where)
+        is_empty = is_empty if initial is None else is_empty & np.isnan(initial)
         return ops.where(is_empty.atom, np.nan, result.atom)
 
     return fold

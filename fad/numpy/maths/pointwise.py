@@ -9,7 +9,15 @@ import numpy as np
 
 from fad import ops
 from fad.errors import DTypeError, UnsupportedError
-from fad.numpy.protocol.core import as_array, as_floats, as_inexact, promotion_type
+from fad.numpy.protocol.core import (
+    as_array,
+    as_dtype,
+    as_floats,
+    as_inexact,
+    note_widening,
+    promotion_type,
+    result_type,
+)
 from fad.numpy.protocol.registry import implements
 from fad.ops import special, table
 from fad.ops.complex.parts import partwise
@@ -45,15 +53,19 @@ def _within(bound: Any, dtype: np.dtype, limit: np.ufunc) -> Any:
 
 
 @implements(np.clip, method=True)
-def clip(a: Array, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tracer:
-    result: Any = wrap(atom(a))
-    for bound, limit in (
-        (min if a_min is None else a_min, np.maximum),
-        (max if a_max is None else a_max, np.minimum),
-    ):
+def clip(
+    a: Array, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None, dtype: Any = None
+) -> Tracer:
+    bounds = min if a_min is None else a_min, max if a_max is None else a_max
+    operands = [wrap(atom(a)), *(bound for bound in bounds if bound is not None)]
+    common = as_dtype(dtype, result_type(*operands))
+    if dtype is None:
+        note_widening(operands, common)
+    result: Any = wrap(ops.cast(atom(a), common))
+    for bound, limit in zip(bounds, (np.maximum, np.minimum), strict=True):
         if bound is not None and result.dtype.kind in "iu" and promotion_type(bound) is int:
             bound = _within(bound, result.dtype, limit)
-        result = result if bound is None else limit(result, bound)
+        result = result if bound is None else limit(result, bound, dtype=dtype)
     return result
 
 

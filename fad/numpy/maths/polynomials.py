@@ -19,14 +19,20 @@ from fad.trace.trace import assume
 from fad.trace.tracer import FUNCTIONS, REWRITE
 
 
-def _coefficients(p: Array) -> Array:
+def _refuse_poly1d(p: Any) -> None:
+    """The result would be a poly1d too, so NumPy's source is traced instead."""
     if isinstance(p, np.poly1d):
         raise UnsupportedError("fad cannot trace arithmetic on np.poly1d objects.", "Pass its .coeffs.")
+
+
+def _coefficients(p: Array) -> Array:
+    _refuse_poly1d(p)
     return np.atleast_1d(as_array(p))
 
 
 @implements(np.polyval)
 def polyval(p: Array, x: Array) -> Array:
+    _refuse_poly1d(x)
     points = as_array(x)
     total = np.zeros_like(points)
     for coefficient in as_array(p.coeffs if isinstance(p, np.poly1d) else p):
@@ -63,7 +69,7 @@ def _order(m: Any) -> range:
     return range(int(m))
 
 
-@implements(np.polyder)
+@implements(np.polyder, view=True)
 def polyder(p: Array, m: int = 1) -> Array:
     p = _coefficients(p)
     for _ in _order(m):
@@ -71,7 +77,7 @@ def polyder(p: Array, m: int = 1) -> Array:
     return p
 
 
-@implements(np.polyint)
+@implements(np.polyint, view=True)
 def polyint(p: Array, m: int = 1, k: Array = None) -> Array:
     p, constants = _coefficients(p), _coefficients(0.0 if k is None else k)
     for step in _order(m):

@@ -124,6 +124,8 @@ def cov(
     x = x.astype(as_dtype(dtype, np.result_type(x.dtype, FLOAT)))
     ddof = int(not bias) if ddof is None else ddof
     given = [_observation_weights(w, x.shape[1]) for w in (fweights, aweights) if w is not None]
+    if fweights is not None:
+        require(atom(given[0] == np.rint(given[0])), lambda _: DTypeError("fweights must be whole numbers."))
     w: Array = math.prod(given) if given else None
     centre, total = average(x, 1, w, returned=True, keepdims=True)
     total, x = total[:1].real, x - centre.astype(x.dtype)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,9 @@ from fad.numpy.arrays import indexing
 from fad.numpy.arrays.sorting import count_before
 from fad.numpy.maths import nan_reductions, reductions
 from fad.numpy.protocol import steps
+from fad.numpy.protocol.casting import stored_item
 from fad.numpy.protocol.core import (
     as_array,
-    as_floats,
     axis_number,
     axis_numbers,
     fitted,
@@ -36,11 +37,14 @@ from fad.trace.lifting import Array, atom, convert, wrap, writable
 from fad.trace.trace import assume, this_trace
 from fad.trace.tracer import REWRITE, UFUNC_METHODS, Kind, Tracer, qualified_name
 
+_ABSENT = np._NoValue  # type: ignore[attr-defined]
+
 # These may be grouped in any way, so that a fold takes a logarithmic number of passes.
 _ASSOCIATIVE = (
     np.fmax,
     np.fmin,
     np.hypot,
+    np.gcd,
     np.logaddexp,
     np.logaddexp2,
     np.logical_xor,
@@ -50,14 +54,23 @@ _ASSOCIATIVE = (
 )
 
 
+def _operand(ufunc: np.ufunc, a: Array, dtype: Any = None) -> Array:
+    """`a` in the dtype that the ufunc gives for it."""
+    x = as_array(a)
+    return x.astype(ufunc(x, x).dtype if dtype is None else dtype)
+
+
 @implements()
-def _log_sum_exp(a: Array, axis: Any, *, keepdims: bool = False, initial: Any = None) -> Array:
-    x = as_floats(a).atom
+def _log_sum_exp(
+    a: Array, axis: Any, *, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Array:
+    x = _operand(np.logaddexp, a).atom
+    x = ops.where(fitted(convert(where, BOOL), x.shape), x, -np.inf) if where is not True else x
     top = StopGradient()(reductions.reduction("maximum", x, axis, keepdims=True, initial=-np.inf))
     shift = ops.where(table.isfinite(top), top, 0)
     total = reductions.reduction("add", table.exp(x - shift), axis, keepdims)
     result = wrap(table.log(total) + ops.reshape(shift, total.shape))
-    return result if initial is None else np.logaddexp(result, initial)
+    return result if initial is None else np.logaddexp(result, wrap(stored_item(initial, x.dtype)))
 
 
 _REDUCERS: dict[Any, Any] = {
@@ -73,31 +86,54 @@ _REDUCERS: dict[Any, Any] = {
 }
 
 
-def _operand(ufunc: np.ufunc, a: Array, dtype: Any) -> Array:
-    """`a` in the dtype that the ufunc gives for it."""
-    x = as_array(a)
-    return x.astype(ufunc(x, x).dtype if dtype is None else dtype)
-
-
 @implements()
-def _fold(ufunc: np.ufunc, a: Array, axis: Any, dtype: Any = None, keepdims: bool = False) -> Array:
-    x = _operand(ufunc, a, dtype)
+def _fold(
+    ufunc: np.ufunc, a: Array, axis: Any, *, keepdims: bool = False, initial: Any = _ABSENT, where: Any = True
+) -> Array:
+    """It starts from `initial`, which is by default the ufunc's identity. With None it starts from the first element."""
+    x = _operand(ufunc, a)
     axes = () if not x.shape and axis in (0, -1) else axis_numbers(axis, x.ndim)
-    if any(x.shape[d] == 0 for d in axes) or (len(axes) > 1 and ufunc not in _ASSOCIATIVE):
-        raise UnsupportedError(f"fad cannot trace {qualified_name(ufunc)}.reduce over these axes.", REWRITE)
-    result = abs(x) if ufunc is np.hypot else x  # its fold starts from 0
-    for d in sorted(axes, reverse=True):
-        result = np.moveaxis(result, d, 0)
-        while ufunc in _ASSOCIATIVE and len(result) > 1:
-            half = len(result) // 2
-            result = np.concatenate([ufunc(result[:half], result[half : 2 * half]), result[2 * half :]])
-        result = functools.reduce(ufunc, result)
-    return ops.reshape(result.atom, kept_shape(x.shape, axes)) if keepdims else result.atom
+    identity = None if ufunc.identity is None else np.array(ufunc.identity).astype(x.dtype)
+    start = identity if initial is _ABSENT else initial
+    kept = [d for d in range(x.ndim) if d not in axes]
+    shape, count = tuple(x.shape[d] for d in kept), math.prod(x.shape[d] for d in axes)
+    if (
+        (start is None and (count == 0 or where is not True))
+        or (where is not True and ufunc not in _ASSOCIATIVE)
+        or (len(axes) > 1 and ufunc not in _ASSOCIATIVE)
+    ):
+        raise UnsupportedError(
+            f"fad cannot trace {qualified_name(ufunc)}.reduce with these arguments.", REWRITE
+        )
+    if where is not True:
+        x = wrap(ops.where(fitted(convert(where, BOOL), x.shape), x.atom, atom(identity)), Kind.ARRAY)
+    rows = x.transpose([*axes, *kept]).reshape(count, *shape)
+    while ufunc in _ASSOCIATIVE and len(rows) > 1:
+        half = len(rows) // 2
+        rows = np.concatenate([ufunc(rows[:half], rows[half : 2 * half]), rows[2 * half :]])
+    first = [] if start is None else [wrap(ops.broadcast(stored_item(start, x.dtype), shape))]
+    result = functools.reduce(ufunc, [*first, *rows]).atom
+    return ops.reshape(result, kept_shape(x.shape, axes)) if keepdims else result
 
 
-def _reduce(ufunc: np.ufunc, a: Array, axis: Any = 0, **options: Any) -> Any:
-    options = {name: value for name, value in options.items() if value is not None}
-    return _REDUCERS[ufunc](a, axis, **options) if ufunc in _REDUCERS else _fold(ufunc, a, axis, **options)
+def _reduce(
+    ufunc: np.ufunc,
+    array: Array,
+    axis: Any = 0,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = _ABSENT,
+    where: Any = True,
+) -> Any:
+    options = {"out": out, "keepdims": keepdims, "where": where}
+    if ufunc in (np.add, np.multiply):
+        options["dtype"] = dtype
+    elif dtype is not None:
+        array = as_array(array).astype(dtype)
+    if ufunc not in _REDUCERS:
+        return _fold(ufunc, array, axis, initial=initial, **options)
+    return _REDUCERS[ufunc](array, axis, initial=_ABSENT if initial is None else initial, **options)
 
 
 @implements()
@@ -163,7 +199,9 @@ def _reduceat(ufunc: np.ufunc, a: Array, indices: Array, axis: int = 0, dtype: A
     if ufunc is np.add:
         result: Array = wrap(_segment_sums(ops.cast(x.atom, np.sum(x[:1], dtype=dtype).dtype), spans))
     else:
-        result = np.stack([_reduce(ufunc, x[span.start : span.stop], dtype=dtype) for span in spans])
+        result = np.stack(
+            [_reduce(ufunc, x[span.start : span.stop], dtype=dtype, initial=None) for span in spans]
+        )
     return np.moveaxis(result, 0, along)
 
 
@@ -195,13 +233,29 @@ def _add_at(a: Tracer, key: Any, values: Atom) -> None:
     a.cell.write(before, ops.scatter(a.cell.read(before), terms, pick.indices, pick.axes, "add"))
 
 
+def _grouped_at(ufunc: np.ufunc, base: Array, values: Array, places: Array) -> Atom:
+    """Sorts the values by place, and folds each group in a logarithmic number of passes."""
+    order = np.argsort(places, stable=True)
+    places, values, reach = places[order], values[order], 1
+    while reach < len(places):
+        folded = (np.multiply if ufunc is np.divide else ufunc)(values[:-reach], values[reach:])
+        later = np.where(places[:-reach] == places[reach:], folded, values[reach:])
+        values, reach = np.concatenate([values[:reach], later]), 2 * reach
+    # The last write to a place wins, and is that of its whole group.
+    return ops.scatter(base.atom, atom(ufunc(base[places], values)), [places.atom], [0])
+
+
 def _at(ufunc: np.ufunc, a: Any, key: Any, b: Any = None) -> None:
-    if ufunc not in (np.add, np.subtract, np.maximum, np.minimum):
+    is_sum, is_extreme, dtype = (
+        ufunc in (np.add, np.subtract),
+        ufunc in (np.maximum, np.minimum),
+        writable(a).dtype,
+    )
+    is_grouped = ufunc in (*_ASSOCIATIVE, np.multiply, np.divide, np.logical_and, np.logical_or)
+    if not (is_sum or is_extreme or (is_grouped and ufunc(a, a).dtype == dtype)):
         raise UnsupportedError(
-            f"fad cannot trace {qualified_name(ufunc)}.at.",
-            "It traces those of add, subtract, maximum and minimum.",
+            f"fad cannot trace {qualified_name(ufunc)}.at on an array of {dtype}.", REWRITE
         )
-    is_sum, dtype = ufunc in (np.add, np.subtract), writable(a).dtype
     common, values = result_type(a, b), convert(b, dtype)
     # NumPy takes each step in the common dtype and then casts, where fad casts the values first.
     if dtype_kind(dtype) in "fc" or common == dtype:
@@ -219,7 +273,12 @@ def _at(ufunc: np.ufunc, a: Any, key: Any, b: Any = None) -> None:
         return
     base = flattened(a.atom)
     places = indexing.getitem(wrap(ops.reshape(ops.iota(base.shape), a.shape), Kind.ARRAY), key).atom
-    a.write(ops.reshape(_extreme_at(ufunc.__name__, base, fitted(values, places.shape), places), a.shape))
+    values = fitted(values, places.shape)
+    if is_extreme:
+        result = _extreme_at(ufunc.__name__, base, values, places)
+    else:
+        result = _grouped_at(ufunc, *(wrap(flattened(x)) for x in (base, values, places)))
+    a.write(ops.reshape(result, a.shape))
 
 
 def _outer(ufunc: np.ufunc, a: Array, b: Array, **options: Any) -> Any:

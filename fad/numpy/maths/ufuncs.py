@@ -88,7 +88,9 @@ def define(ufunc: np.ufunc, rule: Callable[..., Any]) -> None:
         if dtype is None and out is None:
             note_widening(operands, dtypes[0])
         atoms = [convert(x, d) for x, d in zip(operands, dtypes, strict=True)]
-        shape = common_shape(*[x.shape for x in atoms])
+        if where is not True and ufunc is np.power and dtypes[1].kind == "i":  # which checks its exponents
+            atoms[1] = ops.where(convert(where, BOOL), atoms[1], 0)
+        shape = common_shape(*[x.shape for x in atoms], *([] if where is True else [lift(where).shape]))
         atoms = [ops.broadcast(x, shape) for x in atoms]
         values = _on_halves(ufunc, rule, atoms) if dtypes[0] in HALVES else rule(*atoms)
         order = as_order(options.get("order"), "K")

@@ -14,7 +14,7 @@ import numpy as np
 from fad import ops
 from fad.errors import UnsupportedError
 from fad.numpy.protocol import numbers, undecided
-from fad.numpy.protocol.core import write_out
+from fad.numpy.protocol.core import promotion_type, write_out
 from fad.ops import table
 from fad.tape.dtypes import dtype_kind
 from fad.trace.lifting import is_ordered, is_weak, lift, wrap
@@ -76,6 +76,13 @@ def _is_pythons(operands: tuple[Any, ...]) -> bool:
     return is_complex and isinstance(lift(last).blank(of_any_length=True), float)
 
 
+def _answers_itself(x: Any, name: str) -> bool:
+    """Whether `x`, though it converts to an array as np.poly1d does, gives the operator its own meaning."""
+    if isinstance(x, _ARRAY_LIKE) or is_weak(x) or hasattr(x, "__dlpack__"):
+        return False
+    return hasattr(x, "__array__") and hasattr(x, f"__r{name}__")
+
+
 def is_masked(x: Any) -> bool:
     return issubclass(type(x), MaskedStandIn)
 
@@ -93,7 +100,7 @@ def _operator(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
             return undecided.apply(operation, operation, operands)
         if len(operands) == 3:  # pow with a modulus
             return pow(*map(operator.index, operands))
-        if is_stand_in(operands[-1]):
+        if is_stand_in(operands[-1]) or (is_weak(operands[0]) and _answers_itself(operands[-1], name)):
             return NotImplemented
         if any(type(x) in STAND_INS for x in operands):
             return operation(*(STAND_INS[type(x)](x) if type(x) in STAND_INS else x for x in operands))
@@ -110,25 +117,23 @@ def _operator(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
             return _foreign(name, operands)
         if all(map(is_weak, operands)) or _is_pythons(operands):
             return numbers.operate(operation, ufunc, *operands)
-        if (
-            name == "pow"
-            and type(operands[1]) is float
-            and operands[1] == 0.5
-            and dtype_kind(tracers[0].dtype) == "f"
-        ):
-            return _square_root(tracers[0])
-        is_complex_array = (
-            name == "pow" and operands[0] is tracers[0] and not is_number and tracers[0].dtype.kind == "c"
-        )
-        if (
-            is_complex_array
-            and type(operands[1]) in (int, float)
-            and (type(operands[1]), operands[1]) in _FAST_POWERS
-        ):
-            return FUNCTIONS[_FAST_POWERS[type(operands[1]), operands[1]]](operands[0])
-        return FUNCTIONS[ufunc](*operands)
+        return _power(*operands) if name == "pow" else FUNCTIONS[ufunc](*operands)
 
     return traced
+
+
+def _power(base: Any, exponent: Any) -> Tracer:
+    """`**`, which takes another ufunc than np.power for some of Python's numbers."""
+    if isinstance(base, Tracer):
+        kind, is_array = dtype_kind(base.dtype), base.kind is Kind.ARRAY
+        known = (type(exponent), exponent) if type(exponent) in (int, float) else None
+        if kind == "f" and known == (float, 0.5):
+            return _square_root(base)
+        if kind == "c" and is_array and known in _FAST_POWERS:
+            return FUNCTIONS[_FAST_POWERS[known]](base)
+        if kind == "b" and is_array and promotion_type(exponent) is int and exponent == 2:
+            return base.astype((np.ones(1, bool) ** 2).dtype)
+    return FUNCTIONS[np.power](base, exponent)
 
 
 def _square_root(x: Tracer) -> Tracer:

@@ -12,7 +12,7 @@ import numpy as np
 
 from fad.errors import UnsupportedDTypeError, UnsupportedError
 from fad.numpy.protocol.casting import check_casts
-from fad.numpy.protocol.core import write_out
+from fad.numpy.protocol.core import as_array, write_out
 from fad.numpy.protocol.half import as_the_library, has_half
 from fad.tape import Atom
 from fad.tape.dtypes import dtype_kind
@@ -58,6 +58,13 @@ def _has(parameters: Mapping[str, inspect.Parameter], kind: Any) -> bool:
 def _changes_the_work(result: Tracer, target: Tracer) -> bool:
     """Whether NumPy may compute in the dtype of `out`, or refuse it. Each function has its own rule."""
     return dtype_kind(target.dtype).replace("u", "i") != dtype_kind(result.dtype).replace("u", "i")
+
+
+def _is_wider(target: Tracer, arguments: tuple[Any, ...]) -> bool:
+    """Whether `out` has more precise floats than the first argument. A reduction then accumulates in those."""
+    if not (arguments and isinstance(first := arguments[0], Tracer | np.ndarray)):
+        return False
+    return first.dtype.kind == target.dtype.kind in "fc" and first.dtype.itemsize < target.dtype.itemsize
 
 
 def _has_complex(x: Any) -> bool:
@@ -112,6 +119,14 @@ def implements(
             options = {
                 name: x for name, x in options.items() if not _says_nothing(name, x, parameters, theirs)
             }
+            target = None if out is None else writable(out[0] if isinstance(out, tuple) else out)
+            if (
+                target is not None
+                and "axis" in parameters
+                and "dtype" in parameters
+                and _is_wider(target, arguments)
+            ):
+                arguments = (as_array(arguments[0]).astype(target.dtype), *arguments[1:])
             try:
                 if widens and has_half(*arguments, *options.values()):
                     result = as_the_library(functions[0], body, arguments, options)
@@ -126,7 +141,6 @@ def implements(
                 ) from None
             if not view:
                 result = _fresh(result, ordered and is_ordered(arguments))
-            target = None if out is None else writable(out[0] if isinstance(out, tuple) else out)
             if serves_out and (is_ufunc or "out" in theirs or (functions and target is not None)):
                 check_casts(functions[0], arguments, options, result, target)
             if target is not None and _changes_the_work(result, target):
