@@ -21,6 +21,8 @@ BODIES = [
     MASKED + "return m.compressed().prod() + sum(row.sum() for row in m) + abs(m[:, 1:]).sum()",
     MASKED + "return x[0] * (isinstance(m, np.ndarray) + (type(m) is np.ma.MaskedArray) + len(m) + m.ndim)",
     "return np.ma.masked_invalid(np.log(x - 1)).mean() + np.ma.masked_where(x > 1.5, x).sum()",
+    MASKED + "return m.var() * m.max() + np.std(m, 0, ddof=1).filled(7) @ x + np.min(m, axis=1).sum()",
+    "return np.ma.masked_less(x, x.min() + 0.01).sum() * np.ma.masked_not_equal(x, x[0]).mean()",
     "m = np.ma.masked_array(x); return ((m - 1) ** 0.5).sum() + (m / np.arange(3)).sum()",
     "return np.ma.array([1.0, 2, 4], mask=[0, 1, 0]).std() * x[0]",
     "return statistics.mean(x) * statistics.stdev(x.tolist()) + statistics.pvariance(list(x))",

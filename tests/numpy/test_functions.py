@@ -80,6 +80,13 @@ np.einsum("ij,ij->i", t[0], t[1], out=n[0, :3])
 np.maximum.at(n, (i % 4, 3), v * 9)
 np.minimum.at(i, [0, 0, 4], [2, 1, 9])
 np.cumsum(i, 0, None, i)
+
+np.polyder(v, 0)[0] = 5
+np.ix_(i)[0][0] = 1
+s[0].sort(); np.histogram(v, s[0])[1][0] = -9
+np.multiply.at(m, (i % 4, 1), v); np.divide.at(t, i % 2, v[:4])
+np.fmax.at(n, i % 4, n[0, ::-1])
+np.logical_or.at(b, i, v > 0.5); np.bitwise_xor.at(i, i // 2, i + 4)
 """
 
 ERRORS = """
@@ -88,6 +95,10 @@ np.average(m, 0, weights=v)
 np.average(v, weights=v * 0)
 np.cov(t)
 np.cov(v, aweights=v)
+np.cov(v, fweights=v * v)
+np.histogram(v, s)
+np.vectorize(np.dot, signature="(n),(n)->()")(m, v[:1])
+np.vectorize(abs, signature="(n)->()")(m)
 np.nanargmax(n, 1)
 np.bincount(v)
 np.bincount(i - 1)
@@ -197,6 +208,42 @@ def test_values_and_dtypes_match_numpy(lines, backend):
         assert_same(actual, expected, line)
 
 
+# These must be equal in every bit. They run on the interpreter, where NumPy itself rounds each step.
+CORNERS = """
+np.insert(s, i[3:4].reshape(()), v[:4], axis=1)
+np.gcd.reduce(-i[:1]), np.gcd.reduce(6 * i), np.bitwise_and.reduce(i[:0]), np.bitwise_or.reduce(i, where=~b, initial=8)
+np.hypot.reduceat(-abs(v[:3]), [0, 1, 2]), np.subtract.reduce(v, initial=3), np.maximum.reduce(i, 0, float, None, True)
+np.logaddexp.reduce(i[:1].astype(np.int8))
+np.nanmax(n, 1, initial=NAN), np.fmin.reduce(n, 1, initial=NAN, where=n != 2), np.nanmin(n, 1, initial=k)
+np.sum(abs(f[:2]) * 0 + 3e38, out=np.zeros(())), np.cumsum(f, out=np.zeros(7))
+np.power(i, i - 1, out=i * 0, where=i > 0), np.add(v, 1, where=np.ones((2, 7), bool), out=None)
+np.clip(f, 0.1, np.float64(1)), np.clip(i.astype(np.int8), 200, 300.0), np.clip(v, 0, 1, dtype=np.float32)
+b**2, b**k, b**3
+np.histogram(np.arange(31, dtype=np.float32) * f[0], 30), np.histogram(f, 3, (np.float64(-1), 1))
+np.geomspace(-h, 4, 3, dtype=complex).imag > 1, np.emath.sqrt(-i.astype(np.int8) ** 2), np.ix_(i, [], b)
+np.unique(np.stack([i, b], 1), True, True, True, 0), np.unique(n[:, [0, 3, 0, 3]], axis=-1)
+np.pad(i, (20, 2), "reflect", reflect_type="odd"), np.pad(i, (0, 23), "symmetric", reflect_type="odd")
+np.pad(m, 2, "maximum", stat_length=((1, 2), (9, 3))), np.pad(i, 2, "median", stat_length=k)
+np.quantile(i[:4], [0, 0.25, 0.3, 0.5, 1], method="averaged_inverted_cdf"), np.isfortran(m.T), np.isfortran(v)
+np.zeros(np.broadcast(v, m[:, :1]).shape), [x * y for x, y in np.broadcast(v, h)]
+np.pad(i > 4, 2, "mean"), np.vectorize(abs, [float])(e)
+np.polyval(v[:3], np.poly1d([1.0, 0])).coeffs, np.polyval(h + np.poly1d([1.0, 2]), v)
+"""
+
+
+@pytest.mark.parametrize("line", CORNERS.strip().splitlines())
+def test_corners(line):
+    function = function_of([f"return {line}"])
+    actual, expected = fad.jit(function, backend="numpy")(*arguments()), plainly(function, *arguments())
+    for pair in zip(fad.tree.leaves(actual), fad.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(*pair, strict=True)
+
+
+def test_the_functions_of_polynomials_take_a_poly1d():
+    slope = lambda c: np.polyval(np.polyder(np.poly1d(c)), 2.0) + np.polymul(np.poly1d([1.0, 0]), c)(2.0)
+    np.testing.assert_array_equal(fad.grad(slope, backend="numpy")(np.ones(3)), [4 + 8, 1 + 4, 2])
+
+
 @pytest.mark.parametrize("lines", groups(UPDATES))
 def test_updates_reach_the_arrays_that_they_reach_in_numpy(lines, backend):
     function, actual, expected = function_of(lines), arguments(), arguments()
@@ -225,6 +272,11 @@ return np.maximum.reduce([v, m[1]]), np.hypot.reduce([v, m[2]]), np.hypot.reduce
 return v == None, v != "auto", np.sort(v, order=None), np.array(v, like=None)
 return np.vectorize(lambda x: max(0, x))(9 * m[2]), np.apply_along_axis(lambda x: max(0, 9 * x[0]), 0, m)
 return np.linalg.pinv(m, rtol=0.6), np.linalg.lstsq(m, m[:, 0] ** 2, 0.6)[0], linalg.pinv(m, atol=1.0)
+a = v * 1; np.multiply.at(a, [0, 2, 0, 0], m[1] * [1, 1, 0, 1]); np.logaddexp.at(a, [3, 3, 1, 3], m[2]); return a
+return np.logaddexp.reduce(m, 1, where=m > -0.5, initial=v[0]), np.logaddexp2.reduce(m, None)
+return np.vectorize(lambda a, x, c: (a @ x * c, x[0]), signature="(i,j),(j),()->(i),()")(m, m, v[:2, None])
+return np.unique(m[[2, 0, 2]], axis=0), np.pad(m, 5, "reflect", reflect_type="odd"), np.vecdot(m, v, dtype=float)
+return np.divide.reduce(m, initial=v[1])
 """
 
 

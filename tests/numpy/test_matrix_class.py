@@ -1,4 +1,4 @@
-"""np.matrix, captured or from a sparse matrix, against NumPy."""
+"""np.matrix, made, captured or from a sparse matrix, against NumPy."""
 
 import types
 
@@ -20,6 +20,8 @@ M[:, 0].squeeze(); M.ravel(); M.astype(np.float32); M.tolist(); list(M)[1]; np.s
 np.multiply(M, x); np.dot(M, x); np.dot(x, M); np.vstack([M, x]); np.trace(M); np.diag(M); np.linalg.inv(M)
 np.linalg.solve(M, x); np.linalg.solve(M, M.T); np.linalg.eigvalsh(M); abs(np.linalg.eigh(M)[1]); linalg.expm(M)
 np.asarray(M); np.where(M > 1, M, 0); OUTSIDE * M; x * OUTSIDE; x / OUTSIDE.sum(1); x / sparse.eye(3).sum(1); written(M, x)
+np.matrix([[1, x[0]], [0, 1]]).I; np.matrix(x) * M; np.matrix(M, np.float32); np.bmat([[M, M]]); M.trace(); shared(x)
+np.kron(np.matrix(np.eye(2)), np.eye(2)) * x[0]
 """.replace("\n", ";").strip(";").split(";")  # fmt: skip
 
 
@@ -34,6 +36,14 @@ def written(M, x):
     M[2, 2] = x[0]
     M *= OUTSIDE
     return M
+
+
+def shared(x):
+    a = np.zeros((2, 2))
+    np.asmatrix(a).fill(x[0])
+    np.asmatrix(a)[0, 1] = x[1]
+    np.matrix(a)[1, 1] = x[2]
+    return a
 
 
 @pytest.mark.filterwarnings("error::fad.PerformanceWarning")
@@ -63,7 +73,7 @@ def test_a_captured_matrix_is_read_on_every_call():
 
 @pytest.mark.filterwarnings("ignore::fad.PerformanceWarning")
 def test_any_other_use_gives_the_value_and_refuses_a_derivative():
-    agree(fad.grad(lambda x: x[0] * OUTSIDE.trace()[0, 0], backend="numpy")(X), [16, 0, 0], 0)
+    agree(fad.grad(lambda x: x[0] * OUTSIDE.take([4])[0, 0], backend="numpy")(X), [5, 0, 0], 0)
     with pytest.raises(fad.UnsupportedError, match="matrix"):
         fad.grad(lambda x: made(x).take([1])[0, 0], backend="numpy")(X)
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from fad import ops
-from fad.errors import ArgumentError, ShapeError, UnsupportedError
+from fad.errors import ArgumentError, DTypeError, ShapeError
 from fad.numpy.protocol.core import as_array, as_dtype, as_shape, axis_number, common_shape, fitted
 from fad.numpy.protocol.registry import implements
 from fad.numpy.protocol.undecided import decided
-from fad.tape import BOOL
+from fad.tape import BOOL, Shape
 from fad.trace.lifting import Array, atom, convert, lift, wrap
 from fad.trace.tracer import FUNCTIONS, Kind
 
@@ -87,26 +88,67 @@ def fromfunction(function: Callable[..., Any], shape: Any, *, dtype: Any = float
     return function(*map(wrap, grids), **kwargs)
 
 
+def _over_cores(function: Callable[..., Any], arrays: Sequence[Array], signature: str, otypes: Any) -> Any:
+    """Calls it on the last axes of the arrays, which a signature such as "(m,n),(n)->(m)" names."""
+    inputs, outputs = (
+        [re.findall(r"\w+", names) for names in re.findall(r"\((.*?)\)", side)]
+        for side in signature.split("->")
+    )
+    sizes: dict[str, int] = {}
+
+    def split(values: Sequence[Array], cores: list[list[str]]) -> list[tuple[Shape, Shape]]:
+        """The shape that each is looped over, and that of its core."""
+        if len(values) != len(cores):
+            raise DTypeError(
+                f"the signature {signature} has {len(cores)} arrays where {len(values)} were found."
+            )
+        parts = []
+        for x, names in zip(values, cores, strict=True):
+            core = x.shape[max(x.ndim - len(names), 0) :]
+            if len(core) < len(names) or any(
+                sizes.setdefault(k, n) != n for k, n in zip(names, core, strict=True)
+            ):
+                raise ShapeError(f"an array of shape {x.shape} does not fit the signature {signature}.")
+            parts.append((x.shape[: x.ndim - len(names)], core))
+        return parts
+
+    parts = split(arrays, inputs)
+    shape = common_shape(*[outer for outer, _ in parts])
+    arrays = [np.broadcast_to(x, shape + core) for x, (_, core) in zip(arrays, parts, strict=True)]
+    results = []
+    for at in np.ndindex(shape):
+        given = function(*(x[at] for x in arrays))
+        results.append([wrap(atom(decided(x))) for x in (given if isinstance(given, tuple) else [given])])
+        if any(outer for outer, _ in split(results[-1], outputs)):
+            raise ShapeError(f"the function's result has more axes than the signature {signature} gives it.")
+    stacks = [_gathered([x[k] for x in results], shape, otypes and otypes[k]) for k in range(len(outputs))]
+    return tuple(stacks) if len(stacks) > 1 else stacks[0]
+
+
 def _call_vectorized(vectorized: Any, /, *args: Any, **kwargs: Any) -> Any:
     if vectorized.pyfunc is np._NoValue:  # type: ignore[attr-defined]
         return vectorized(*args, **kwargs)  # as a decorator with arguments
-    if vectorized.signature is not None:
-        raise UnsupportedError("fad cannot trace np.vectorize with a signature.", "Use fad.vmap.")
     given: dict[Any, Any] = dict(enumerate(args)) | kwargs
     arrays = {key: as_array(x) for key, x in given.items() if key not in vectorized.excluded}
-    shape = common_shape(*[x.shape for x in arrays.values()])
-    columns = {key: np.broadcast_to(x, shape).ravel() for key, x in arrays.items()}
 
-    def call(element: Callable[[Array], Array]) -> Any:
-        values = given | {key: element(column) for key, column in columns.items()}
+    def apply(*pieces: Array) -> Any:
+        values = given | dict(zip(arrays, pieces, strict=True))
         return vectorized.pyfunc(*(values[k] for k in range(len(args))), **{k: values[k] for k in kwargs})
 
+    if vectorized.signature is not None:
+        return _over_cores(apply, list(arrays.values()), vectorized.signature, vectorized.otypes)
+    shape = common_shape(*[x.shape for x in arrays.values()])
+    columns = {key: np.broadcast_to(x, shape).ravel() for key, x in arrays.items()}
+    call = lambda element: apply(*map(element, columns.values()))
     # NumPy learns the dtypes from a call on NumPy scalars, and then passes Python numbers.
     results, dtypes = [], vectorized.otypes
     if dtypes is None:
         first = call(lambda column: column[0])
         dtypes = [lift(decided(x)).dtype for x in (first if isinstance(first, tuple) else [first])]
         results = [first] if vectorized.cache else []
+    if 0 in shape:
+        empties = [FUNCTIONS[np.zeros](shape, dtype) for dtype in dtypes]
+        return tuple(empties) if len(empties) > 1 else empties[0]
     is_plain = len(dtypes) == 1 and 0 < len(columns) == len(args) and not (kwargs or results)
     for rolled in ROLLED if is_plain and np.prod(shape) > _SHORT else ():
         if (found := rolled(vectorized.pyfunc, list(columns.values()), as_dtype(dtypes[0]))) is not None:

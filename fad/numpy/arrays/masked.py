@@ -1,4 +1,4 @@
-"""Masked arrays that a function makes of differentiated values: arithmetic, indexing, sums and means."""
+"""Masked arrays that a function makes of differentiated values: arithmetic, indexing and reductions."""
 
 from __future__ import annotations
 
@@ -55,6 +55,24 @@ class Masked(MaskedStandIn):
         count = self.count(axis, keepdims=keepdims)
         return _result(self.filled(0).sum(axis, keepdims=keepdims) / count, count == 0)
 
+    def var(self, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+        freedom = self.count(axis, keepdims=keepdims) - ddof
+        deviations = _elementwise(operator.sub, (self, self.mean(axis, keepdims=True))).filled(0)
+        return _result((deviations * deviations).sum(axis, keepdims=keepdims) / freedom, freedom <= 0)
+
+    def std(self, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+        return _elementwise(np.sqrt, [self.var(axis, ddof=ddof, keepdims=keepdims)], masks_failures=True)
+
+    def max(self, axis: Any = None, *, keepdims: bool = False) -> Any:
+        return _result(
+            self.filled(-np.inf).max(axis, keepdims=keepdims), self._hidden.all(axis, keepdims=keepdims)
+        )
+
+    def min(self, axis: Any = None, *, keepdims: bool = False) -> Any:
+        return _result(
+            self.filled(np.inf).min(axis, keepdims=keepdims), self._hidden.all(axis, keepdims=keepdims)
+        )
+
     def __getitem__(self, key: Any) -> Any:
         return _result(self._values[key], self._hidden[key])
 
@@ -67,7 +85,7 @@ class Masked(MaskedStandIn):
         return _elementwise(FUNCTIONS[ufunc], inputs)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
-        if function not in (np.sum, np.mean):
+        if function not in (np.sum, np.mean, np.var, np.std, np.max, np.min):
             _refuse(f"numpy.{function.__name__}")
         return getattr(self, function.__name__)(*arguments[1:], **options)
 
@@ -147,3 +165,11 @@ FUNCTIONS.update(
         ),
     }
 )
+
+
+def _masked_by(compare: np.ufunc) -> Callable[..., Masked]:
+    return _only_known_options(lambda x, value: _masked_where(FUNCTIONS[compare](x, value), x), "x", "value")
+
+
+for _compare in (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal):
+    FUNCTIONS[getattr(np.ma, f"masked_{_compare.__name__}")] = _masked_by(_compare)

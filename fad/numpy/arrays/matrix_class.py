@@ -1,4 +1,4 @@
-"""np.matrix, which SciPy's sparse matrices give for their dense results, as a wrapper around a traced array."""
+"""np.matrix, which SciPy's sparse matrices also give for their dense results, as a wrapper around a traced array."""
 
 from __future__ import annotations
 
@@ -12,30 +12,21 @@ import numpy as np
 from fad.errors import UnsupportedAttributeError, UnsupportedError
 from fad.numpy.protocol.operators import STAND_INS, StandIn
 from fad.numpy.scipy import objects
-from fad.trace.lifting import lift
+from fad.trace.lifting import has_tracer, lift
 from fad.trace.trace import this_trace
 from fad.trace.tracer import FUNCTIONS
 
 _ADVICE = "Pass it through np.asarray first, or use sparse arrays, whose dense results are plain arrays."
 _REDUCTIONS = ("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var")
 _SHAPING = (
-    "astype",
-    "clip",
-    "conj",
-    "conjugate",
-    "copy",
-    "cumprod",
-    "cumsum",
-    "diagonal",
-    "flatten",
-    "ravel",
+    *("astype", "clip", "conj", "conjugate", "copy", "cumprod", "cumsum", "diagonal", "flatten", "ravel"),
+    *("reshape", "round", "squeeze", "trace", "transpose"),
 )
-_SHAPING += ("reshape", "round", "squeeze", "transpose")  # type: ignore[assignment]
 _WRITING = ("fill", "partition", "put", "resize", "setfield", "setflags", "sort")
 # These give for a matrix what they give for its array.
 _BLIND = (
     *(np.allclose, np.array, np.array_equal, np.asarray, np.ascontiguousarray, np.asfortranarray, np.diag),
-    *(np.ndim, np.outer, np.ravel, np.shape, np.size, np.trace, np.where),
+    *(np.ndim, np.outer, np.ravel, np.shape, np.size, np.trace, np.where, np.matrix, np.asmatrix),
     *(np.linalg.det, np.linalg.eigvals, np.linalg.eigvalsh, np.linalg.norm, np.linalg.slogdet),
 )
 # These give that as a matrix.
@@ -158,7 +149,9 @@ class Matrix(StandIn):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.matrix, name):
             raise AttributeError(f"'matrix' object has no attribute {name!r}")
-        if name in _WRITING or this_trace().carries_derivative(self.A.atom):
+        if name in _WRITING:
+            return getattr(self.A, name)
+        if this_trace().carries_derivative(self.A.atom):
             raise UnsupportedAttributeError(f"fad cannot trace np.matrix.{name}.", _ADVICE)
         return getattr(_real(self), name)
 
@@ -239,5 +232,14 @@ for _name in ("neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne")
     _define(f"__{_name}__", _operated, _name, False)
 for _name in ("add", "sub", "mul", "truediv"):
     _define(f"__i{_name}__", _in_place, _name)
+
+
+def _matrix(data: Any, dtype: Any = None, copy: bool = True) -> Matrix:
+    if not has_tracer(data):
+        _refuse(f"an np.matrix of a {type(data).__name__}")
+    return Matrix(FUNCTIONS[np.array](data, dtype, copy=copy or None))
+
+
+FUNCTIONS.update({np.matrix: _matrix, np.asmatrix: functools.partial(_matrix, copy=False)})
 objects.ARRAYS[Matrix] = plain_array
 STAND_INS[np.matrix] = lambda matrix: Matrix(np.asarray(matrix))

@@ -92,8 +92,9 @@ def outer(a: Array, b: Array) -> Array:
 
 
 @implements(np.vecdot, np.linalg.vecdot)
-def vecdot(x1: Array, x2: Array, *, axis: int = -1, keepdims: bool = False) -> Array:
-    x, y = (ops.move_axis(v, axis_number(axis, v.ndim), -1) for v in _strong(x1, x2))
+def vecdot(x1: Array, x2: Array, *, axis: int = -1, keepdims: bool = False, dtype: Any = None) -> Array:
+    pair = _strong(x1, x2) if dtype is None else [convert(x, as_dtype(dtype)) for x in (x1, x2)]
+    x, y = (ops.move_axis(v, axis_number(axis, v.ndim), -1) for v in pair)
     if agreed(x.shape[-1], y.shape[-1]) is None:
         raise ShapeError(f"vecdot: vectors of {x.shape[-1]} and {y.shape[-1]} elements do not fit together.")
     shape = common_shape(x.shape, y.shape)

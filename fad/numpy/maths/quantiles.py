@@ -79,6 +79,8 @@ def _place(q: Atom, count: Atom, method: str) -> Atom:
         return count * q + (alpha + q * (1 - alpha - beta)) - 1
     if method == "inverted_cdf":
         return table.ceil(count * q - 1)
+    if method == "averaged_inverted_cdf":
+        return (table.ceil(count * q - 1) + table.floor(count * q)) / 2
     place = (count - 1) * q
     if method == "midpoint":
         return (table.floor(place) + table.ceil(place)) / 2

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 from typing import Any
 
@@ -14,7 +16,8 @@ from fad.numpy.arrays.shapes import is_contiguous, transpose, with_layout
 from fad.numpy.maths.complex import reinterpreted
 from fad.numpy.protocol import steps
 from fad.numpy.protocol.casting import stored
-from fad.numpy.protocol.core import as_array
+from fad.numpy.protocol.core import as_array, common_shape
+from fad.numpy.protocol.operators import StandIn
 from fad.numpy.protocol.registry import attribute, implements
 from fad.tape import Type
 from fad.trace.lifting import Array, lift, wrap
@@ -79,6 +82,39 @@ Tracer.flat = property(FlatIterator, _set_flat)  # type: ignore[attr-defined]
 Tracer.shape = Tracer.shape.setter(_set_shape)  # type: ignore[assignment, attr-defined, method-assign]
 
 
+class Broadcast(StandIn):
+    """np.broadcast, which is mostly asked for its shape."""
+
+    plain_type = np.broadcast
+
+    def __init__(self, *arrays: Array) -> None:
+        self._arrays = [as_array(x) for x in arrays]
+        self.shape = common_shape(*[x.shape for x in self._arrays])
+        self.ndim = self.nd = len(self.shape)
+        self.size, self.numiter, self.index = math.prod(self.shape), len(arrays), 0
+
+    @functools.cached_property
+    def iters(self) -> tuple[FlatIterator, ...]:
+        return tuple(FlatIterator(steps.broadcast(x, self.shape)) for x in self._arrays)
+
+    def __iter__(self) -> Broadcast:
+        return self
+
+    def __next__(self) -> tuple[Tracer, ...]:
+        if self.index == self.size:
+            raise StopIteration
+        self.index += 1
+        return tuple(map(next, self.iters))
+
+    def reset(self) -> None:
+        self.index = 0
+        for iterator in self.iters:
+            iterator.index = 0
+
+
+FUNCTIONS[np.broadcast] = Broadcast
+
+
 class Flags:
     """`a.flags`, by attribute or by key."""
 
@@ -96,6 +132,10 @@ class Flags:
         return is_contiguous(with_layout(transpose(self._array)))
 
     contiguous = c_contiguous
+
+    @property
+    def fnc(self) -> bool:
+        return self.f_contiguous and not self.c_contiguous
 
     @property
     def writeable(self) -> bool:
