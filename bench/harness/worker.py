@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import importlib
 import json
-import resource
 import sys
 import time
 from typing import Any
 
 import numpy as np
 
+from bench.harness.memory import peak_bytes
 from bench.harness.tools import TOOLS, Unit
 from bench.workloads.extra import EXTRA
 from bench.workloads.standard import STANDARD
@@ -49,10 +49,6 @@ def _samples(unit: Unit, seconds: float) -> list[float]:
         else:
             samples.append(elapsed / batch)
     return samples
-
-
-def peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def main(tool: str, name: str, scale: str) -> None:

@@ -16,8 +16,8 @@ import numpy as np
 
 from bench.harness import report
 from bench.harness.measure import Result, Timing, process_options
+from bench.harness.memory import peak_bytes
 from bench.harness.tools import TOOLS
-from bench.harness.worker import peak_bytes
 from bench.real.models import MODELS
 from bench.real.tools import LEFT_OUT, STEPS
 

@@ -102,4 +102,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with fad.options(disk_cache=False):  # so that a first call compiles
+        main()

@@ -1,4 +1,4 @@
-"""Memory and time of a first call that branches on a long loop's values: `python -m bench.studies.decisions`. Linux only.
+"""Memory and time of a first call that branches on a long loop's values: `python -m bench.studies.decisions`.
 
 Each case runs in a new process, and its peak is that of the whole process.
 """
@@ -8,13 +8,13 @@ from __future__ import annotations
 import concurrent.futures
 import math
 import multiprocessing
-import resource
 import time
 from typing import Any
 
 import numpy as np
 
 import fad
+from bench.harness.memory import peak_bytes
 
 STEPS, SIZE = 100, 500_000
 TESTS = "none", "isfinite at the end", "math.sqrt at the end", "isfinite at every step"
@@ -36,8 +36,7 @@ def measure(test: str) -> str:
     started = time.process_time()
     with fad.options(disk_cache=False):
         fad.jit(heat)(u, test)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return f"| {test} | {peak / 1e6:.0f} | {time.process_time() - started:.1f} |"
+    return f"| {test} | {peak_bytes() / 1e6:.0f} | {time.process_time() - started:.1f} |"
 
 
 def main() -> None:

@@ -7,11 +7,7 @@ first call, with the program compiled and the parameters and buffer already in m
 from __future__ import annotations
 
 import concurrent.futures
-import ctypes
-import gc
 import multiprocessing
-import pathlib
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +17,7 @@ from typing import Any
 import numpy as np
 
 import fad
+from bench.harness.memory import peak_bytes, reset_peak, status_bytes
 
 WIDTH, BATCH, EMBEDDING = 2048, 8, 64
 LOOKUPS = 32
@@ -66,20 +63,6 @@ def cases() -> Iterator[Case]:
         yield Case(f"{LOOKUPS} rows of {rows:,}", lookup, (rows, EMBEDDING), 1000, keywords={"weight": BATCH})
 
 
-def _status(name: str) -> int:
-    found = re.search(rf"{name}:\s*(\d+) kB", pathlib.Path("/proc/self/status").read_text())
-    assert found is not None
-    return 1024 * int(found[1])
-
-
-def _reset_peak() -> None:
-    """Memory that the compiler freed is handed back first, since reusing it would not show as growth."""
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-    pathlib.Path("/proc/self/clear_refs").write_text("5")
-
-
 def measure(case: Case) -> str:
     """One row of the table."""
     rng = np.random.default_rng(0)
@@ -93,13 +76,13 @@ def measure(case: Case) -> str:
     scratch = fad.explain(backward, buf, params, batch, **case.keywords).scratch_bytes
     backward.compile(buf, params, batch, **case.keywords)
 
-    _reset_peak()
-    before, times = _status("VmRSS"), []
+    reset_peak()
+    before, times = status_bytes("VmRSS"), []
     for _ in range(case.calls):
         started = time.perf_counter()
         _, buf = backward(buf, params, batch, **case.keywords)
         times.append(time.perf_counter() - started)
-    growth = _status("VmHWM") - before
+    growth = peak_bytes() - before
 
     sizes = (f"{size / MB:.1f}" for size in (params.nbytes, scratch, growth))
     return " | ".join(["", case.name, f"{case.calls:,}", *sizes, f"{1e6 * min(times):,.1f}", ""]).strip()

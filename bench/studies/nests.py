@@ -5,20 +5,18 @@ The cost is the time of `value_and_grad` over that of the value alone by `numba.
 
 from __future__ import annotations
 
-import ctypes
-import re
 import statistics
 import sys
 import time
 import timeit
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 
 import fad
+from bench.harness.memory import peak_bytes, reset_peak
 from bench.harness.report import duration, header, row
 from bench.workloads.nests import NESTS
 
@@ -36,12 +34,10 @@ def megabytes(g: Any, *args: Any) -> float:
     g(*args)
     for program in g._programs._loaded.values():
         program.code.release()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    peak = lambda: 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    before = peak()
+    reset_peak()
+    before = peak_bytes()
     g(*args)
-    return (peak() - before + fad.explain(g, *args).scratch_bytes) / 1e6
+    return (peak_bytes() - before + fad.explain(g, *args).scratch_bytes) / 1e6
 
 
 def _measured(name: str, scale: int) -> tuple[float, float, float, float]:
