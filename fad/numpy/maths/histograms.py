@@ -55,7 +55,9 @@ def histogram_bin_edges(a: Array, bins: Any = 10, range: Any = None, weights: Ar
     x = as_array(a)
     low, high = map(lift, range if range is not None else (x.min(), x.max()) if x.size else (0, 1))
     is_valid = np.isfinite(low) & np.isfinite(high) & np.less_equal(low, high) & (int(bins) > 0)
-    require(is_valid.atom, lambda _: ArgumentError("a histogram needs bins over a finite, increasing range."))
+    require(
+        atom(is_valid), lambda _: ArgumentError("a histogram needs bins over a finite, increasing range.")
+    )
     # The edges must have NumPy's rounding, since elements may lie on them.
     dtype, first, last = result_type(low, high, x, 1.0), *promoted(low, high, 1.0)[:2]
     margin = ops.cast(table.equal(first, last), first.dtype) / 2
