@@ -1,5 +1,6 @@
 """NumPy's functions with their keywords and edge cases: dtypes, NaNs, aliasing and errors as in NumPy."""
 
+import operator
 import warnings
 
 import numpy as np
@@ -283,3 +284,16 @@ return np.divide.reduce(m, initial=v[1])
 @pytest.mark.parametrize("body", UNUSUAL_OPERANDS.strip().splitlines())
 def test_unusual_operands(body):
     bodies.check_with_gradient(body)
+
+
+@pytest.mark.parametrize(
+    "name", ["chebyshev.chebval", "legendre.legval", "laguerre.lagval", "hermite.hermval"]
+)
+def test_a_series_at_infinity(name):
+    f, x, c = operator.attrgetter(name)(np.polynomial), np.array([np.inf, -np.inf, 2]), np.array([1.0, 2, 3])
+    np.testing.assert_allclose(fad.jit(f, backend="numpy")(x, c), f(x, c))
+
+
+def test_an_empty_sum_of_products_ignores_nan():
+    f = fad.jit(lambda a, b: np.einsum("i,j->j", a, b), backend="numpy")
+    assert f(np.zeros(0), np.array([np.nan, 1])).tolist() == [0, 0]

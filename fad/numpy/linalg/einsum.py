@@ -16,7 +16,7 @@ from fad.numpy.protocol import steps
 from fad.numpy.protocol.casting import check_casts
 from fad.numpy.protocol.core import as_array, as_dtype, as_order, write_out
 from fad.numpy.protocol.registry import implements
-from fad.tape import Atom
+from fad.tape import Atom, Type, full
 from fad.trace.lifting import Array, wrap, writable
 from fad.trace.tracer import Tracer
 
@@ -87,6 +87,8 @@ def sum_of_products(values: Sequence[Atom], labels: Sequence[Labels], output: La
             elif n not in (1, sizes[label]):
                 shapes = " and ".join(str(x.shape) for x in values)
                 raise ShapeError(f"axes of sizes {sizes[label]} and {n} are paired, in shapes {shapes}.")
+    if any(type(n) is int and n == 0 for n in sizes.values()):  # then no factor counts, not even a NaN
+        return full(Type(tuple(sizes[label] for label in output), values[0].dtype), 0)
     terms = []
     for value, names in zip(values, labels, strict=True):
         kept = [label for label, n in zip(names, value.shape, strict=True) if n == sizes[label]]

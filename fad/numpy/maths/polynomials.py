@@ -128,7 +128,9 @@ def _series_value(growth: Growth, decay: Decay) -> Any:
         points, terms = x if is_weak(x) else as_array(x), as_inexact(_coefficients(c))
         if tensor:
             terms = terms.reshape(terms.shape + (1,) * lift(points).ndim)
-        total, previous = terms[-1] + 0 * points, 0
+        total, previous = terms[-1], 0
+        if len(terms) == 1 or not decay(1):  # only then does NumPy multiply an infinite point by 0
+            total = total + 0 * points
         for k in reversed(range(len(terms) - 1)):
             following = terms[k] + growth(k, points) * total
             total, previous = following - decay(k + 1) * previous if decay(k + 1) else following, total
