@@ -9,7 +9,7 @@ from typing import Any
 
 from fad.numpy.scipy import counts
 from fad.numpy.scipy.special.incomplete import BETA, FISHER, GAMMA, STUDENT, Side
-from fad.numpy.scipy.special.tails import f_log_density, t_log_density
+from fad.numpy.scipy.special.tails import beta_density, f_log_density, t_log_density
 from fad.ops import where
 from fad.ops.special import (
     ROOT_2,
@@ -60,6 +60,7 @@ class Family:
     conditions: Callable[..., list[Atom]] = _all_positive  # on the shape parameters
     tails: Mapping[str, Formula] = field(default_factory=dict)  # cdf and sf, and perhaps logcdf and logsf
     quantiles: Mapping[str, Formula] = field(default_factory=dict)  # ppf and isf, between 0 and 1
+    density: Formula | None = None  # where the logarithm would lose digits, or the slope at a density of 0
 
 
 def _positive(*shapes: Atom) -> tuple[float, float]:
@@ -122,6 +123,12 @@ def _log_choose(n: Atom, k: Atom) -> Atom:
 
 def _is_count(n: Atom) -> Atom:
     return (n >= 0) & equal(n, floor(n))
+
+
+def _poisson_mass(k: Atom, mu: Atom) -> Atom:
+    """At mu = 0 it is a power, which has the right slope there."""
+    rest = -gammaln(k + 1) - mu
+    return where(equal(mu, 0), mu**k, 1) * exp(where(equal(mu, 0), rest, xlogy(k, mu) + rest))
 
 
 _NORMAL_TAILS = _symmetric(ndtr, log_ndtr)
@@ -214,9 +221,13 @@ DISCRETE = {
         conditions=lambda mu: [mu >= 0],
         tails=_tails(GAMMA.upper, GAMMA.lower, lambda k, mu: (floor(k) + 1, mu)),
         quantiles=counts.POISSON,
+        density=_poisson_mass,
     ),
     "bernoulli": Family(
-        lambda k, p: xlogy(k, p) + xlog1py(1 - k, -p), lambda p: (0, 1), conditions=lambda p: [p >= 0, p <= 1]
+        lambda k, p: xlogy(k, p) + xlog1py(1 - k, -p),
+        lambda p: (0, 1),
+        conditions=lambda p: [p >= 0, p <= 1],
+        density=lambda k, p: where(equal(k, 0), 1 - p, p),
     ),
     "binom": Family(
         lambda k, n, p: _log_choose(n, k) + xlogy(k, p) + xlog1py(n - k, -p),
@@ -224,15 +235,20 @@ DISCRETE = {
         conditions=lambda n, p: [_is_count(n), p >= 0, p <= 1],
         tails=_tails(BETA.upper, BETA.lower, lambda k, n, p: (floor(k) + 1, n - floor(k), p)),
         quantiles=counts.BINOMIAL,
+        density=lambda k, n, p: beta_density(k + 1, n - k + 1, p, 1 - p) / (n + 1),
     ),
     "nbinom": Family(
         lambda k, n, p: log_rising(n, k) - gammaln(k + 1) + n * log(p) + xlog1py(k, -p),
         _positive,
         conditions=lambda n, p: [n > 0, p > 0, p <= 1],
         tails=_tails(BETA.lower, BETA.upper, lambda k, n, p: (n, floor(k) + 1, p)),
+        density=lambda k, n, p: beta_density(n, k + 1, p, 1 - p) * p / (n + k),
     ),
     "geom": Family(
-        lambda k, p: xlog1py(k - 1, -p) + log(p), lambda p: (1, INF), conditions=lambda p: [p > 0, p <= 1]
+        lambda k, p: xlog1py(k - 1, -p) + log(p),
+        lambda p: (1, INF),
+        conditions=lambda p: [p > 0, p <= 1],
+        density=lambda k, p: (1 - p) ** (k - 1) * p,
     ),
     "betabinom": Family(
         lambda k, n, a, b: _log_choose(n, k) + log_rising(a, k) + log_rising(b, n - k) - log_rising(a + b, n),

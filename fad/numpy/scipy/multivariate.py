@@ -89,6 +89,7 @@ def dirichlet(x: Array, alpha: Array) -> Atom:
     powers = ops.reshape(weights - 1, weights.shape + (1,) * (points.ndim - 1))
     is_off = (
         (points < 0)
+        | (points > 1)
         | (absolute(ops.reduce("add", points, [0]) - 1) > 1e-9)
         | (equal(points, 0) & (powers < 0))
     )

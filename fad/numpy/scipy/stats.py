@@ -29,6 +29,11 @@ def _bound(end: Any) -> Atom:
     return end if isinstance(end, Atom) else full(Type((), FLOAT), end)
 
 
+def _variate_of(method: Callable[..., Any]) -> inspect.Signature:
+    """The signature of a method's first parameter alone, which is x, k or q."""
+    return inspect.Signature(list(inspect.signature(method).parameters.values())[:1])
+
+
 # ---- Univariate distributions
 
 
@@ -69,7 +74,11 @@ class _Member:
         return exp(self.logpdf(x))
 
     def pmf(self, k: Atom) -> Atom:
-        return exp(self.logpmf(k))
+        if self.family.density is None:
+            return exp(self.logpmf(k))
+        z, (low, high) = self.standard(k), self.ends
+        is_outside = (z < low) | (z > high) | (floor(z) < z)
+        return self.if_valid(where(is_outside, 0, where(isnan(z), z, self.family.density(z, *self.shapes))))
 
     def _tail(self, name: str, x: Atom, below: float, above: float) -> Atom:
         z, (low, high), tails = self.standard(x), self.ends, self.family.tails
@@ -109,8 +118,10 @@ class _Member:
 
 def _univariate(name: str, family: Family, method: str) -> None:
     distribution = getattr(scipy.stats, name)
-    variate = next(iter(inspect.signature(getattr(distribution, method)).parameters))
-    required = [variate, *(distribution.shapes or "").replace(",", " ").split()]
+    required = [
+        *_variate_of(getattr(distribution, method)).parameters,
+        *(distribution.shapes or "").replace(",", " ").split(),
+    ]
     defaults = {"loc": 0.0} if name in DISCRETE else {"loc": 0.0, "scale": 1.0}
     either = inspect.Parameter.POSITIONAL_OR_KEYWORD
     signature = inspect.Signature(
@@ -144,7 +155,9 @@ class Frozen:
         method = None if name.startswith("_") else getattr(self.dist, name, None)
         if inspect.ismethod(method) and method in FUNCTIONS:
             keywords = {key: value for key, value in self.kwds.items() if key != "seed"}
-            return lambda x: FUNCTIONS[method](x, *self.args, **keywords)
+            return lambda *x, **named: FUNCTIONS[method](
+                *_variate_of(method).bind(*x, **named).args, *self.args, **keywords
+            )
         if name.startswith("_"):
             raise AttributeError(name)
 

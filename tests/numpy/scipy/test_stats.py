@@ -176,3 +176,44 @@ def test_scipys_own_functions_for_the_standard(function):
 def test_scipys_array_api_mode():
     program = "import fad, scipy.special as s; assert fad.grad(s.expit, backend='numpy')(0.0) == 0.25"
     subprocess.run([sys.executable, "-c", program], check=True, env={**os.environ, "SCIPY_ARRAY_API": "1"})
+
+
+@pytest.mark.parametrize(
+    ("mass", "at", "slope", "curvature"),
+    [
+        (lambda p: stats.bernoulli.pmf(1, p), 0.0, 1, 0),
+        (lambda p: stats.binom.pmf(1, 3, p), 0.0, 3, -12),
+        (lambda p: stats.binom.pmf(2, 3, p), 1.0, -3, -12),
+        (lambda p: stats.binom.pmf(1000, 10_000, p), 0.0, 0, 0),
+        (lambda p: stats.nbinom.pmf(1, 2, p), 1.0, -2, -8),
+        (lambda p: stats.geom.pmf(2, p), 1.0, -1, -2),
+        (lambda mu: stats.poisson.pmf(1, mu), 0.0, 1, -2),
+        (lambda mu: stats.poisson.pmf(2, mu), 0.0, 0, 1),
+    ],
+)
+def test_a_mass_of_zero_has_its_derivatives(mass, at, slope, curvature):
+    found = *fad.value_and_grad(mass, backend="numpy")(at), fad.hessian(mass, backend="numpy")(at)
+    np.testing.assert_allclose(found, [0, slope, curvature], 1e-13)
+
+
+def test_a_mass_keeps_its_digits_for_many_trials():
+    def f(p):
+        binomial = stats.binom.pmf([5e11, 3], [1e12, 1e10], p)
+        return [*binomial, stats.nbinom.pmf(1e12, 1e12, p[0])]
+
+    p = np.array([0.5, 3e-10])
+    limits = [
+        np.sqrt(2 / (np.pi * 1e12)),
+        4.5 * np.exp(-3),
+        0.5 / np.sqrt(np.pi * 1e12),
+    ]  # normal and Poisson
+    np.testing.assert_allclose(fad.jit(f)(p), limits, 1e-9)
+
+
+def test_a_frozen_method_takes_its_keyword():
+    f = lambda m: [
+        stats.poisson(m).pmf(k=2),
+        stats.norm(m).ppf(q=0.2),
+        stats.dirichlet([m, 2]).pdf(x=[0.3, 0.7]),
+    ]
+    np.testing.assert_allclose(fad.jit(f, backend="numpy")(1.5), f(1.5), 1e-13)

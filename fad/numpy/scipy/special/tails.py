@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from fad.numpy.scipy.special.quadrature import flank, gauss_rule
 from fad.ops import where
+from fad.ops.elementwise import strong_multiply
 from fad.ops.special import betaln, gammaln, log_rising, stirling_rest, xlog1py, xlogy
 from fad.ops.table import absolute, equal, exp, expm1, log, log1p, sqrt
 from fad.tape import Atom, full
@@ -69,7 +70,7 @@ def beta_log_density(a: Atom, b: Atom, x: Atom, y: Atom) -> Atom:
 
 
 def beta_density(a: Atom, b: Atom, x: Atom, y: Atom) -> Atom:
-    at_end = x ** (a - 1) * y ** (b - 1) * exp(-betaln(a, b))
+    at_end = strong_multiply(x ** (a - 1) * y ** (b - 1), exp(-betaln(a, b)))  # the latter may overflow
     return where(equal(x, 0) | equal(y, 0), at_end, exp(beta_log_density(a, b, x, y)))
 
 
