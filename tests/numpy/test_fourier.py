@@ -187,3 +187,12 @@ def test_bad_arguments_raise_as_the_libraries_do(f):
         f(signal(3, 4))
     with pytest.raises(fad.FadError):
         fad.grad(lambda x: abs(f(x)).sum(), backend="numpy")(signal(3, 4))
+
+
+@pytest.mark.parametrize(
+    "f", [scipy.fftpack.diff, lambda x: scipy.fftpack.fftn(x, (3,)), lambda x: scipy.fftpack.dctn(x, 2, (3,))]
+)
+def test_fftpack_refuses_what_scipy_does(f):
+    for call in (f, fad.jit(f, backend="numpy")):
+        with pytest.raises(ValueError, match=r"dimensions|vector|same length"):
+            call(np.eye(4))

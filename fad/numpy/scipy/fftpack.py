@@ -10,8 +10,8 @@ import numpy as np
 import scipy.fft
 import scipy.fftpack
 
-from fad.errors import DTypeError
-from fad.numpy.protocol.core import as_inexact
+from fad.errors import ArgumentError, DTypeError, ShapeError
+from fad.numpy.protocol.core import as_array, as_inexact
 from fad.numpy.protocol.registry import implements
 from fad.numpy.scipy import fft  # noqa: F401
 from fad.trace.lifting import Array
@@ -22,11 +22,20 @@ def _define(name: str, body: Any) -> None:
     implements(getattr(scipy.fftpack, name), takes_complex=True)(body)
 
 
+def _axes(x: Array, shape: Any, axes: Any) -> Any:
+    """Unlike scipy.fft, it wants a length for every axis unless it is told which."""
+    if shape is not None and axes is None and np.size(shape) != as_array(x).ndim:
+        raise ArgumentError("when given, axes and shape arguments have to be of the same length.")
+    return axes
+
+
 def _define_fourier(kind: str) -> None:
     one, many = (FUNCTIONS[getattr(scipy.fft, kind + suffix)] for suffix in ("", "n"))
     _define(kind, lambda x, n=None, axis=-1, overwrite_x=False: one(x, n, axis))
     _define(f"{kind}2", lambda x, shape=None, axes=(-2, -1), overwrite_x=False: many(x, shape, axes))
-    _define(f"{kind}n", lambda x, shape=None, axes=None, overwrite_x=False: many(x, shape, axes))
+    _define(
+        f"{kind}n", lambda x, shape=None, axes=None, overwrite_x=False: many(x, shape, _axes(x, shape, axes))
+    )
 
 
 def _define_trigonometric(name: str) -> None:
@@ -39,7 +48,7 @@ def _define_trigonometric(name: str) -> None:
     _define(
         f"{name}n",
         lambda x, type=2, shape=None, axes=None, norm=None, overwrite_x=False: many(
-            x, own(type), shape, axes, norm
+            x, own(type), shape, _axes(x, shape, axes), norm
         ),
     )
 
@@ -78,11 +87,13 @@ def irfft(x: Array, n: Any = None, axis: int = -1, overwrite_x: Any = False) -> 
 @implements(scipy.fftpack.diff, takes_complex=True)
 def diff(x: Array, order: int = 1, period: Array = None) -> Array:
     """Of a periodic sequence. The mean and the Nyquist frequency are dropped."""
-    signal, power = as_inexact(x), operator.index(order)
-    if signal.dtype.kind == "c":
-        return diff(signal.real, power, period) + 1j * diff(signal.imag, power, period)
+    signal, power = as_array(x), operator.index(order)
     if not power:
         return signal
+    if signal.ndim != 1:
+        raise ShapeError(f"fftpack.diff takes a vector, not an array of shape {signal.shape}.")
+    if signal.dtype.kind == "c":
+        return diff(signal.real, power, period) + 1j * diff(signal.imag, power, period)
     n = len(signal)
     k = np.arange(n // 2 + 1)
     factors = np.where((k == 0) | (2 * k == n), 0, 1j**power * np.maximum(k, 1.0) ** power)

@@ -129,3 +129,9 @@ def test_an_option_with_no_form_gives_scipys_value_and_no_derivative():
         agree(fad.jit(f, backend="numpy")(X), f(X), 1e-12)
     with pytest.raises(fad.UnsupportedError, match="`axes`"):
         fad.grad(f, backend="numpy")(X)
+
+
+def test_an_empty_signal_leaves_the_state_as_it_was():
+    """SciPy gives memory that it has not written."""
+    f = lambda state: signal.lfilter([1, 2, 3], [1, 0.5], np.zeros(0), zi=state)[1]
+    np.testing.assert_equal(fad.jit(f, backend="numpy")(X[:2]), X[:2])

@@ -373,3 +373,15 @@ def test_a_matrix_is_kept_on_an_object():
     for x in (X, 2 * X):
         compiled(x)
         agree(model.K.toarray(), skewed(x).toarray(), 1e-14)
+
+
+@pytest.mark.parametrize("solver", [sla.lsqr, sla.lsmr])
+@pytest.mark.parametrize("options", [{}, {"x0": np.ones(2, np.float32)}], ids=len)
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")  # in SciPy's lsmr
+def test_least_squares_give_the_types_of_scipy(solver, options):
+    a, one = DENSE[:, :2].astype(np.float32), np.float32(1)  # which a Python number does not promote
+    f = lambda b: [one * x for x in solver(a, b, **options)]
+    b = VECTOR.astype(np.float32)
+    for ours, theirs in zip(fad.jit(f, backend="numpy")(b), f(b), strict=True):
+        assert ours.dtype == theirs.dtype
+        np.testing.assert_allclose(ours, theirs, 1e-4, 1e-4)

@@ -151,3 +151,9 @@ assert fad.grad(expit, backend="numpy")(0.0) == 0.25
 assert "scipy.stats" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(("n", "k"), [(np.float32([4, 2.5]), 2), (np.int8([10, 6]), np.int8(3)), (4.5, 2)])
+def test_comb_has_the_dtype_of_scipy(n, k):
+    found = fad.jit(special.comb, backend="numpy")(n, k)
+    np.testing.assert_allclose(found, special.comb(n, k), 1e-6, strict=True)

@@ -180,9 +180,18 @@ def _by_scipy(
     return emit(Callback(name, run, types, refusal), *a.parameters, *others, *numbers.values())
 
 
+def _models(method: Callable[..., Any], a: Any, b: Any, x0: Any, options: Any) -> Any:
+    """SciPy's results for a small problem in these dtypes. Their types follow no simple rule."""
+    start = None if x0 is None else np.ones(2, operand(x0).dtype)
+    matrix, right = np.array([[2, 1], [0, 3], [1, 0]], a), np.array([1, 0, 5], b)
+    with np.errstate(all="ignore"):
+        return method(matrix, right, x0=start, **{**options, "show": False})
+
+
 def _least_squares(method: Callable[..., Any], *args: Any, **named: Any) -> Any:
     name, given = method.__name__, inspect.signature(method).bind(*args, **named).arguments
-    A, b, x0 = given.pop("A"), doubles(given.pop("b")), given.pop("x0", None)
+    A, b, x0 = given.pop("A"), operand(given.pop("b")), given.pop("x0", None)
+    own, b = b.dtype, doubles(b)
     dtype = np.result_type(dtype_in(A), b.dtype, float if x0 is None else operand(x0).dtype)
     a = as_operator(A, dtype, name, is_square=False)
     (m,), (n,) = a.vector.shape, a.product.inputs[-1].shape
@@ -212,7 +221,11 @@ def _least_squares(method: Callable[..., Any], *args: Any, **named: Any) -> Any:
         x if start is None else x - StopGradient()(start), has_converged, *parameters, right
     )
     solution = step if start is None else x + (step + start - StopGradient()(step + start))
-    return wrap(solution), *(wrap(y, Kind.NUMBER) if y.dtype == INDEX else wrap(y) for y in report)
+    models = _models(method, dtype_in(A), own, x0, options)
+    return tuple(
+        wrap(y, Kind.NUMBER) if type(model) in (int, float) else wrap(ops.cast(y, model.dtype))
+        for y, model in zip([solution, *report], models, strict=True)
+    )
 
 
 for _method in (linalg.lsqr, linalg.lsmr):

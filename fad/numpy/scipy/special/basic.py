@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from fad.errors import ArgumentError, UnsupportedError
 from fad.numpy.protocol.core import as_floats, axis_numbers, common_shape, doubles, kept_shape, promoted
 from fad.numpy.protocol.registry import implements
 from fad.numpy.scipy.special.holomorphic import complex_loggamma
-from fad.numpy.scipy.special.registry import define_ufunc
+from fad.numpy.scipy.special.registry import define_ufunc, traced_call
 from fad.ops import softmax as normalised
 from fad.ops import special, table, where
 from fad.ops.elementwise import strong_multiply
@@ -198,11 +199,13 @@ def factorial(n: Array, exact: bool = False) -> Atom:
 @implements(scipy.special.comb)
 def comb(N: Array, k: Array, *, exact: bool = False, repetition: bool = False) -> Atom:
     _inexact("comb", exact)
-    n, picks = map(_real, promoted(N, k))
-    common_shape(n.shape, picks.shape)
-    pool = n + picks - 1 if repetition else n
-    count = where((picks <= pool) & (pool >= 0) & (picks >= 0), in_double(_binom)(pool, picks), 0)
-    return where(equal(picks, 0) & (n >= 0), 1, count) if repetition else count
+
+    def rule(n: Atom, picks: Atom) -> Atom:
+        pool = n + picks - 1 if repetition else n
+        count = where((picks <= pool) & (pool >= 0) & (picks >= 0), _binom(pool, picks), 0)
+        return where(equal(picks, 0) & (n >= 0), 1, count) if repetition else count
+
+    return traced_call(functools.partial(scipy.special.comb, repetition=repetition), rule, N, k)
 
 
 @implements(scipy.special.multigammaln)
