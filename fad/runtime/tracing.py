@@ -138,7 +138,9 @@ def _run(
         results = Results(signature, caller, result, captured.stored)
         if not attempt.holds(signature.inputs):
             raise Retrace(conditions)
-        recorded, escaped = trace.finish([tracer.atom for tracer in results.outputs])
+        returned = [tracer.atom for tracer in results.tracers]
+        updated = [tracer.unchecked() for tracer in results.outputs[len(returned) :]]
+        recorded, escaped = trace.finish(returned + updated)
         assert not escaped, "a value has outlived the step or the arm that computed it"
         stacks, room = stacks_of(recorded), _room_left(recorded, budget, conditions)
         concerns = [] if definition.warned is None else concerns_of(recorded)

@@ -17,7 +17,21 @@ from fad.ops.movement import or_zeros
 from fad.ops.window import Window
 from fad.runtime.compiled import Compiled
 from fad.solvers.base import for_each, row, scan, stack
-from fad.tape import Atom, Const, Equation, Maybe, Tape, Type, Var, building, current, emit, inline, subtape
+from fad.tape import (
+    Atom,
+    Builder,
+    Const,
+    Equation,
+    Maybe,
+    Tape,
+    Type,
+    Var,
+    building,
+    current,
+    emit,
+    inline,
+    subtape,
+)
 from fad.tape.builder import Names, close, keeping_source, replay, state
 from fad.tape.caching import cached_property
 from fad.trace.lifting import atom, wrap
@@ -129,17 +143,40 @@ def _picks_a_part(equation: Equation) -> bool:
     return is_pick and 4 * equation.outputs[0].size <= equation.inputs[0].size
 
 
+class _Evaluation(Region):
+    """Of a solver's function that may fill work arrays."""
+
+    def __init__(self, parent: Builder) -> None:
+        super().__init__(parent)
+        self.unchecked: dict[Cell, None] = {}
+
+
+def defers_check(cell: Cell) -> bool:
+    """In such a function a cell's `on_read` waits, since it does not apply if the function fills the array."""
+    builder: Builder | None = current()
+    while builder and builder is not cell.scope:
+        if isinstance(builder, _Evaluation):
+            builder.unchecked[cell] = None
+            return True
+        builder = builder.parent
+    return False
+
+
 def _with_writes(
     written: list[Cell], body: Callable[..., Sequence[Atom]], types: Sequence[Type]
 ) -> tuple[Tape, list[Var]]:
     """`subtape`, for a body that may write into arrays from outside it. Those are put back, and listed."""
-    region = Region(current())
+    region = _Evaluation(current())
     try:
         with building(region):
-            return region.finish(body(*map(region.new_input, types)))
+            found = region.finish(body(*map(region.new_input, types)))
     finally:
         region.is_open, written[:] = False, region.journal
         region.swap()
+    for cell in region.unchecked:
+        if cell.on_read and cell not in region.journal:
+            cell.on_read(cell.value)
+    return found
 
 
 def record(

@@ -94,6 +94,13 @@ class Tracer(Typed):
     def atom(self) -> Atom:
         """The present value."""
         value = self.cell.read(self.steps)
+        if self.cell.on_read:
+            self.cell.on_read(value)
+        return settled(value) if type(value) is Ragged else value
+
+    def unchecked(self) -> Atom:
+        """The present value, for a caller that does not use its elements: it may only hand them back."""
+        value = self.cell.read(self.steps)
         return settled(value) if type(value) is Ragged else value
 
     def write(self, value: Atom) -> None:

@@ -32,6 +32,7 @@ class Cell:
     __slots__ = (
         "is_aliased",
         "is_input",
+        "on_read",
         "on_write",
         "original",
         "outdated_by",
@@ -50,6 +51,7 @@ class Cell:
         self.scope: Builder = current()
         self.version = 0
         self.read_only = False
+        self.on_read: Callable[[Atom], None] | None = None  # checks what a tracer takes from it
         self.on_write: Callable[[Cell], None] | None = None  # tells inputs that overlap this one
         self.is_aliased: Callable[[], bool] = bool  # whether there are any
         self.original: Any = None  # the array that this one stands for while that is differentiated

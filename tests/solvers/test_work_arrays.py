@@ -95,3 +95,57 @@ def test_an_event_that_reads_a_work_array_is_not_compiled():
 
     with pytest.raises((fad.GradientWarning, fad.UnsupportedError), match="an event that reads"):
         fad.grad(f, backend="numpy")(np.ones(2))
+
+
+def _used_afterwards(use, slope=None):
+    def f(p):
+        work = np.ones(3) if slope is None else slope
+        rhs = lambda t, y: swing(y, t, p, work)[:2].copy()
+        end = solve_ivp(rhs, (0, 1), [p[1], 0], **TIGHT).y[:, -1]
+        return end[0] + use(work, lambda: rhs(1, end))
+
+    return f
+
+
+def _overwritten(work, again):
+    work[:1].fill(3)
+    np.copyto(work[1:2], 4)
+    return work.sum()
+
+
+def _solved_again(work, again):
+    def rhs(y, t):
+        work.fill(0)
+        work[:1] -= y
+        return work[:1]
+
+    return odeint(rhs, 1.0, [0, 1], **TIGHT)[-1, 0]
+
+
+def _read_by_a_solver(work, again):
+    return odeint(lambda y, t: work[0] * y, 1.0, [0, 1])[-1, 0]
+
+
+@pytest.mark.parametrize("slope", [None, np.ones(3)], ids=["local", "captured"])
+@pytest.mark.parametrize(
+    "use", [lambda work, _: work[1], lambda work, _: np.where(work > 0, 1, 2).sum(), _read_by_a_solver]
+)
+def test_a_use_of_what_is_left_in_a_work_array_is_refused(use, slope):
+    with pytest.raises(fad.UnsupportedError, match="has left in a work array"):
+        fad.value_and_grad(_used_afterwards(use, slope), backend="numpy")(np.array([2.0, 0.7]))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda work, _: work[2],
+        lambda work, _: np.zeros_like(work).sum(),
+        lambda _, again: again()[1],
+        _overwritten,
+        _solved_again,
+    ],
+    ids=["untouched", "its shape", "filled again", "overwritten", "solved again"],
+)
+def test_the_rest_of_a_work_array_may_be_used(use):
+    f, p = _used_afterwards(use), np.array([2.0, 0.7])
+    np.testing.assert_allclose(fad.jit(f, backend="numpy")(p), f(p), 1e-7)

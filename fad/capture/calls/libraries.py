@@ -69,7 +69,7 @@ def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     found += objects.held_by(watcher, found)
     watcher.refuse_stale(found)
     tracers = [item for item in found if issubclass(type(item), Tracer)]
-    varies = not all(watcher.trace.is_static(tracer.atom) for tracer in tracers)
+    varies = not all(watcher.trace.is_static(tracer.unchecked()) for tracer in tracers)
     outside = [item for item in found if id(item) in watcher.captured and not _is_distribution(item)]
     has_callback = any(map(_is_callback, found))
     hooked = mapped(lambda item: watcher.callee(item) if _is_callback(item) else item, (args, kwargs))

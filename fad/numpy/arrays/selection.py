@@ -150,7 +150,7 @@ def copyto(dst: Array, src: Array, casting: Any = "same_kind", where: Any = True
     if not np.can_cast(source, target.dtype, casting):
         raise DTypeError(f"cannot cast from {source} to {target.dtype} by the rule {casting!r}.")
     new, chosen = (fitted(x, target.shape) for x in (convert(src, target.dtype), convert(where, BOOL)))
-    target.write(ops.where(chosen, new, target.atom))
+    target.write(ops.where(chosen, new, target.unchecked()))
 
 
 # ---- Choosing by conditions

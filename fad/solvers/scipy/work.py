@@ -1,11 +1,13 @@
 """Right-hand sides that fill work arrays from outside themselves.
 
 The solver gives each evaluation the arrays as they were before it. That is right unless one evaluation reads what
-another has left, which is tested along the solution. What the last one leaves depends on SciPy's steps, and becomes NaN.
+another has left, which is tested along the solution. What the last one leaves depends on SciPy's steps, and becomes NaN,
+which the function may overwrite but not use.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +19,7 @@ from fad.errors import UnsupportedError
 from fad.ops.complex.parts import apart, together
 from fad.ops.table import equal, isnan
 from fad.solvers.base import expect, ravel, row, rows, scan, solved, stack, unravel
-from fad.solvers.functions import Function
+from fad.solvers.functions import Function, defers_check
 from fad.solvers.ode.march import Solution
 from fad.solvers.ode.method import Segment
 from fad.solvers.scipy.common import refuse, traced
@@ -36,6 +38,15 @@ def _contents(cells: Sequence[Cell]) -> Atom:
 def _as_contents(vector: Atom, cells: Sequence[Cell]) -> list[Atom]:
     models = [cell.value for cell in cells]
     return together(unravel(vector, apart(models)), models)
+
+
+def _expect_numbers(label: str, cell: Cell, value: Atom) -> None:
+    error = lambda _: UnsupportedError(
+        f"this uses what the function given to {label} has left in a work array, which depends on SciPy's steps.",
+        "Call that function once more, at the time and state that you want, or overwrite the array.",
+    )
+    if value.is_inexact and not defers_check(cell):
+        expect(~isnan(value), error)
 
 
 @dataclass(frozen=True)
@@ -101,3 +112,4 @@ class Work:
         last = ops.where(solved(changed_elements), np.nan, first)
         for cell, value in zip(self.cells, _as_contents(last, self.cells), strict=True):
             cell.write((), value)
+            cell.on_read = functools.partial(_expect_numbers, self.label, cell)
