@@ -14,12 +14,13 @@ from fad.ops.movement import or_zeros, with_batch
 from fad.runtime.compiled import name_of
 from fad.runtime.recording import Recording, record, with_aux
 from fad.runtime.typed import Argnums, Function
-from fad.tape import INDEX, Atom, Maybe, Type, constant, current, full, subtape
+from fad.tape import INDEX, Atom, Equation, Maybe, Type, constant, current, full, subtape
 from fad.tape.builder import close
 from fad.trace.lifting import wrap
 from fad.trace.trace import this_trace
 from fad.trace.tracer import Kind, load_deferred
 from fad.transforms.batch import over_lanes
+from fad.transforms.control.custom import Custom
 from fad.transforms.sparsity import colouring
 from fad.transforms.sparsity.pattern import pattern_of
 
@@ -109,6 +110,13 @@ def _data(recording: Recording, pattern: Any, x: Type, y: Type, mode: str) -> At
     return _entries(reverse, y, x, colours, colours[rows], columns)
 
 
+def _has_rule(equations: Sequence[Equation]) -> bool:
+    return any(
+        isinstance(e.op, Custom) or any(_has_rule(tape.equations) for tape in e.op.subtapes)
+        for e in equations
+    )
+
+
 def _one_array(value: Any, what: str) -> Type:
     if not tree.is_numeric(value) or objects.operand(value).dtype.kind != "f":
         raise ArgumentError(
@@ -124,15 +132,18 @@ def sparse_jacobian_of(argnums: Argnums, has_aux: bool, mode: str, f: Function) 
         raise ArgumentError(f"with sparse=True, argnums must be one int, not {argnums}.")
 
     def jacobian(*args: Any, **kwargs: Any) -> Any:
+        start = len(current().equations)
         recording = record(f, args, kwargs, argnums, with_aux(has_aux, f))
         (value, aux), (given,) = recording.result.with_numbers(recording.result.numbers), recording.arguments
         x, y = (
             _one_array(given.with_numbers(given.numbers), "the argument"),
             _one_array(value, f"the result of {name_of(f)}"),
         )
+        # A user's rule need not be a true derivative, so the Hessian that it leads to need not be symmetric.
+        way = "cheaper" if mode == "symmetric" and _has_rule(current().equations[start:]) else mode
         pattern = _pattern(recording, x, y)
         indices = {name: wrap(constant(getattr(pattern, name))) for name in ("indices", "indptr")}
-        matrix = objects.with_fields(pattern, data=wrap(_data(recording, pattern, x, y, mode)), **indices)
+        matrix = objects.with_fields(pattern, data=wrap(_data(recording, pattern, x, y, way)), **indices)
         return (matrix, aux) if has_aux else matrix
 
     return jacobian

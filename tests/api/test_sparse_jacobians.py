@@ -216,3 +216,10 @@ def test_a_newton_step_is_differentiated():
 def test_trees_are_refused():
     with pytest.raises(fad.ArgumentError, match="one array"):
         fad.jacobian(lambda x: [x, x], sparse=True)(X)
+
+
+def test_a_hessian_through_a_custom_rule_is_not_taken_to_be_symmetric():
+    reversal = fad.custom_vjp(lambda x: x)
+    reversal.defvjp(lambda x: (x, None), lambda _, cotangent: (-cotangent,))
+    hessian = fad.hessian(lambda x: np.sum(reversal(x[:1]) * x[1:]), sparse=True, backend="numpy")
+    np.testing.assert_equal(hessian(np.ones(3)).toarray(), [[0, -1, -1], [1, 0, 0], [1, 0, 0]])
