@@ -157,3 +157,17 @@ assert "scipy.stats" not in sys.modules
 def test_comb_has_the_dtype_of_scipy(n, k):
     found = fad.jit(special.comb, backend="numpy")(n, k)
     np.testing.assert_allclose(found, special.comb(n, k), 1e-6, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "slope"),
+    [
+        (lambda x: special.boxcox(x, 1.0), 0.0, 1),
+        (lambda x: special.boxcox1p(x, 1.0), -1.0, 1),
+        (lambda x: special.boxcox(x, 0.5), 0.0, np.inf),
+        (lambda delta: special.pseudo_huber(delta, -3.0), 0.0, 3),
+        (lambda a: special.beta(a, -0.5), 0.5, -2 * np.pi),
+    ],
+)
+def test_slopes_at_the_ends_and_zeros_of_formulas(f, x, slope):
+    np.testing.assert_allclose(fad.value_and_grad(f, backend="numpy")(x), (f(x), slope), 1e-13)

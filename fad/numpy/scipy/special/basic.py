@@ -69,6 +69,14 @@ def _beta(a: Atom, b: Atom) -> Atom:
     return sign * exp(size)
 
 
+def _beta_through_zeros(a: Atom, b: Atom) -> Atom:
+    """Where only a + b is a pole, the reflection formula gives the zero its slope."""
+    is_zero = _is_pole(a + b) & ~_is_pole(a) & ~_is_pole(b) & table.isfinite(a + b)
+    x, y = where(is_zero, a, -0.5), where(is_zero, b, -0.5)
+    size = _gamma_sign(x) * _gamma_sign(y) * exp(gammaln(x) + gammaln(y) + gammaln(1 - x - y))
+    return where(is_zero, strong_multiply(sin_pi(x + y), size) / math.pi, _beta(a, b))
+
+
 def _binom(n: Atom, k: Atom) -> Atom:
     """Exact for whole numbers while the result allows it."""
     is_inside = (k > -1) & (n - k > -1)
@@ -110,8 +118,8 @@ def _exprel(x: Atom) -> Atom:
     return where(is_small, series, where(equal(x, math.inf), x, table.expm1(far) / far))
 
 
-def _boxcox(logarithm: Atom, power: Atom) -> Atom:
-    at_edge = where(equal(power, 0), logarithm, table.expm1(power * logarithm) / power)
+def _boxcox(x: Atom, logarithm: Atom, power: Atom) -> Atom:
+    at_edge = where(equal(power, 0) | isnan(logarithm), logarithm, ((x + 0.0) ** power - 1) / power)
     return where(table.isfinite(logarithm), logarithm * _exprel(power * logarithm), at_edge)
 
 
@@ -122,7 +130,8 @@ def _huber(delta: Atom, r: Atom) -> Atom:
 
 def _pseudo_huber(delta: Atom, r: Atom) -> Atom:
     value = where(table.isfinite(r), r * (r / (table.hypot(r / delta, 1) + 1)), table.absolute(r) + delta)
-    return where(delta < 0, math.inf, where(equal(delta, 0) | (isnan(delta) & equal(r, 0)), 0, value))
+    at_zero = where(equal(delta, 0) & table.isfinite(r), delta * (table.hypot(r, delta) - delta), 0)
+    return where(delta < 0, math.inf, where(equal(delta, 0) | (isnan(delta) & equal(r, 0)), at_zero, value))
 
 
 _UFUNCS: dict[str, Callable[..., Atom]] = {
@@ -143,7 +152,7 @@ _UFUNCS: dict[str, Callable[..., Atom]] = {
     "gammasgn": _gamma_sign,
     "rgamma": in_double(_rgamma),
     "digamma": special.digamma,
-    "beta": in_double(_beta),
+    "beta": in_double(_beta_through_zeros),
     "betaln": in_double(lambda a, b: _log_beta_and_sign(a, b)[0]),
     "binom": in_double(_binom),
     "xlogy": special.xlogy,
@@ -159,8 +168,8 @@ _UFUNCS: dict[str, Callable[..., Atom]] = {
     "exp10": lambda x: table.power(10, x),
     "cbrt": table.cbrt,
     "exprel": _exprel,
-    "boxcox": lambda x, power: _boxcox(log(x), power),
-    "boxcox1p": lambda x, power: _boxcox(table.log1p(x), power),
+    "boxcox": lambda x, power: _boxcox(x, log(x), power),
+    "boxcox1p": lambda x, power: _boxcox(1 + x, table.log1p(x), power),
     "i0": special.bessel(0, False),
     "i1": special.bessel(1, False),
     "i0e": special.bessel(0, True),
