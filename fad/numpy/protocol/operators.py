@@ -16,6 +16,7 @@ from fad.errors import UnsupportedError
 from fad.numpy.protocol import numbers, undecided
 from fad.numpy.protocol.core import promotion_type, write_out
 from fad.ops import table
+from fad.tape import Atom
 from fad.tape.dtypes import dtype_kind
 from fad.trace.lifting import is_ordered, is_weak, lift, wrap
 from fad.trace.trace import this_trace
@@ -185,11 +186,23 @@ def _round(x: Tracer, digits: Any = None) -> Tracer:
     return FUNCTIONS[np.round](x, digits)
 
 
+def _round_exactly(x: Atom, scale: float) -> Atom:
+    """The scale has at most 24 bits, so its products with the two parts of x are exact, and tell the side of a tie."""
+    scaled, high = x * scale, ops.cast(ops.cast(x, np.dtype(np.float32)), x.dtype)
+    below = table.floor(scaled)
+    excess = (high * scale - (below + 0.5)) + (x - high) * scale
+    is_plain = table.equal(excess, 0) | (table.absolute(scaled) >= 2.0**52)
+    nearest = ops.where(is_plain, table.rint(scaled), ops.where(excess > 0, below + 1, below))
+    return ops.where(table.absolute(scaled) < 2.0**53, table.copysign(nearest, x) / scale, x)
+
+
 def _round_decimal(x: Tracer, digits: int) -> Tracer:
     """Python rounds the exact decimal value. Scaling gives the same, except next to a tie."""
     value, trace = x.atom, this_trace()
     if not value.is_float and digits >= 0:
         return numbers.whole(x)
+    if value.is_float and 0 <= digits <= 10:
+        return numbers.number(_round_exactly(value, 10.0**digits))
     if value.is_float and 0 <= digits <= 15:
         scaled = value * 10.0**digits
         nearest = table.rint(scaled)
