@@ -46,7 +46,8 @@ class Text:
         return _text(None, [number(code)])
 
     def __str__(self) -> str:
-        return list(_TEXTS)[int(self.code)]
+        show = lambda code: list(_TEXTS)[int(code)]
+        return (type(self.code) is Tracer and self.code.shown_later(show)) or show(self.code)
 
     __repr__ = __str__
 
@@ -54,10 +55,10 @@ class Text:
         return format(str(self), spec)
 
     def __eq__(self, other: object) -> bool:
-        return str(self) == other
+        return list(_TEXTS)[int(self.code)] == other
 
     def __hash__(self) -> int:
-        return hash(str(self))
+        return hash(list(_TEXTS)[int(self.code)])
 
 
 def _text(_: None, children: Sequence[Any]) -> Any:
