@@ -18,7 +18,7 @@ from typing import Any
 from fad import tree
 from fad.capture.bytecode import hooks  # noqa: F401
 from fad.capture.bytecode.audit import auditing
-from fad.capture.calls import elements  # noqa: F401
+from fad.capture.calls import elements, seeding  # noqa: F401
 from fad.capture.calls.caller import Caller
 from fad.capture.calls.stdlib import reports
 from fad.capture.calls.stdlib.substitutes import note_scalar_types
@@ -89,6 +89,7 @@ class Capture:
                 "Do that outside the function, and pass the array in as an argument.",
                 watcher.trace.volatile.source if watcher.trace.volatile else None,
             )
+        seeding.finish(watcher)
         effects = Replay(watcher)
         replay = effects.function()
         return Captured(watcher.script.loader(watcher.hidden), effects.stored, replay)

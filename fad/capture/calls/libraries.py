@@ -40,6 +40,8 @@ _COPY_MODES = {"ALWAYS": True, "NEVER": False, "IF_NEEDED": None}
 
 def call(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Tries each way to call `function`, beginning with the one that gives the best program."""
+    if sampling.selects_objects(function, args):
+        return sampling.selected(watcher, function, *args, **kwargs)
     function, args, kwargs = filled.with_arrays(watcher, function, args, kwargs)
     given = inside((args, kwargs))
     texts.refuse_reading(given)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,7 @@ from fad.capture.calls.untraced import is_generator, is_pythons_generator, shown
 from fad.capture.state.values import inside
 from fad.capture.state.watcher import Watcher
 from fad.errors import ArgumentError, UnsupportedError
+from fad.tape.dtypes import NUMBERS
 from fad.trace.lifting import has_tracer, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import REWRITE, Kind, Tracer
@@ -26,6 +29,21 @@ def _shuffle(watcher: Watcher, shuffle: Any, /, *args: Any, **kwargs: Any) -> No
     order = list(range(len(args[0])))
     watcher.callee(shuffle)(order)
     args[0][:] = [args[0][k] for k in order]
+
+
+def selects_objects(function: Any, args: Any) -> bool:
+    """Whether this call of one of Python's generators gives back some of its items, and they may be changed."""
+    is_method = type(function) is types.MethodType and is_pythons_generator(function.__self__)
+    if not (is_method and function.__name__ in ("choice", "choices", "sample") and args):
+        return False
+    return type(args[0]) in (list, tuple) and not all(type(x) in (*NUMBERS, str) for x in args[0])
+
+
+def selected(watcher: Watcher, function: Any, items: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """It draws their positions, which takes the same random numbers."""
+    drawn = watcher.callee(function)(range(len(items)), *args, **kwargs)
+    item = functools.partial(watcher.callee(operator.getitem), items)
+    return item(drawn) if function.__name__ == "choice" else list(map(item, watcher.materialised(drawn)))
 
 
 def _numpys(watcher: Watcher, function: Any, bound: Any) -> Forms:

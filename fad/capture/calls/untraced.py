@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from fad.capture.calls import trusted
+from fad.capture.calls import seeding, trusted
 from fad.capture.calls.loans import Loan
 from fad.capture.calls.numba import randomness
 from fad.capture.calls.stdlib import reports
@@ -63,15 +63,18 @@ def is_pythons_generator(value: Any) -> bool:
 
 
 def _makes_generator(function: Any) -> bool:
-    return origins.module_name(function).startswith("numpy.random") and function.__name__ in _SEEDED
+    is_numpys = origins.module_name(function).startswith("numpy.random") and function.__name__ in _SEEDED
+    return is_numpys or function is random.Random
 
 
 def is_pure(watcher: Watcher, function: Any, bound: Any, arguments: list[Any]) -> bool:
     """Whether the result depends on the arguments alone. So do the draws of a generator seeded in this trace."""
     if isinstance(function, Member):
         return type(arguments[0]) is Tracer and function.__name__ not in ("tofile", "dump")
-    if is_generator(bound):
-        return id(bound) in watcher.seeded
+    if seeding.seeded_by(watcher, function, arguments) is not None:
+        return True
+    if is_generator(bound) or is_pythons_generator(bound):
+        return id(bound) in watcher.seeded and not (function.__name__ == "seed" and seeding.is_global(bound))
     if _makes_generator(function):
         seeds = list(inside(arguments))
         is_fixed = lambda seed: isinstance(seed, int | np.integer | Tracer) or id(seed) in watcher.seeded
@@ -120,7 +123,10 @@ def evaluate(watcher: Watcher, function: Any, arguments: Any, is_pure: bool, out
     copies = {key: x.plain_copy(read(x.atom, f"an argument of {name}")) for key, x in tracers.items()}
     if not is_guarded:
         watcher.only_this_call(f"it calls {name}, which fad cannot {'trace' if is_pure else 'watch'}")
-    if not is_pure or (is_generator(bound) and not is_local):
+    seeded = seeding.seeded_by(watcher, function, [*arguments[0], *arguments[1].values()])
+    if seeded is not None:
+        watcher.seeded[id(seeded)] = trace
+    if not is_pure or ((is_generator(bound) or is_pythons_generator(bound)) and not is_local):
         watcher.note_effect(f"{name} is called")
     if not is_pure:
         reports.flush(watcher)  # it may write to the same place

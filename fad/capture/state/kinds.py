@@ -10,6 +10,7 @@ import enum
 import functools
 import gc
 import logging
+import random
 import sys
 import threading
 import types
@@ -29,6 +30,8 @@ from fad.trace.tracer import Tracer
 MISSING: Any = object()
 MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 CONTAINERS = (*MAPPINGS, list, set, collections.deque)
+# As with NumPy's global generator, each call of its methods decides whether the trace can be kept.
+PYTHONS_GENERATOR: Any = random.random.__self__  # type: ignore[attr-defined]
 MAX_NUMBERS = 32  # a list or tuple of more Python numbers than this is guarded, not loaded
 
 _MAX_LOADED = 256  # likewise of floats that are NumPy's, or stand among texts

@@ -135,7 +135,7 @@ class Watcher:
 
     def note_captured(self, value: Any) -> None:
         """Notes an object from outside the trace."""
-        if id(value) in self.owned or kinds.is_inert(value):
+        if id(value) in self.owned or kinds.is_inert(value) or value is kinds.PYTHONS_GENERATOR:
             return
         self.captured[id(value)] = value
         self.has_namespaces |= issubclass(type(value), types.SimpleNamespace)

@@ -8,12 +8,14 @@ from __future__ import annotations
 import copy
 import functools
 import math
+import random
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
 from fad import ops
+from fad.capture.calls import seeding
 from fad.capture.rolling.heap import Snapshot
 from fad.capture.rolling.state import Scope
 from fad.capture.state.watcher import Watcher
@@ -76,7 +78,12 @@ def begin(watcher: Watcher, function: Any, args: Any, kwargs: Any, around: list[
     if watcher.seeded.get(id(generator)) is not trace or trace.volatile or around[0].counter is None:
         refuse()
     is_kept = id(generator) in Snapshot(watcher, ()).seen  # in captured state, which outlasts the call
-    if is_kept or any(_bits(x.generator) is _bits(generator) for x in watcher.rolling.streams.values()):
+    if (
+        is_kept
+        or seeding.is_global(generator)
+        or type(generator) is random.Random
+        or any(_bits(x.generator) is _bits(generator) for x in watcher.rolling.streams.values())
+    ):
         refuse()
     most = math.prod(x.most for x in around) * int(np.prod(size or 1))
     count = _UNBOUNDED if math.isinf(most) else int(min(max(_SPARE * most, 1), _LONGEST))
