@@ -20,7 +20,7 @@ from fad.capture.pandas import frames
 from fad.capture.pandas.labelled import Labelled
 from fad.capture.rolling.iteration import sequences
 from fad.capture.rolling.iteration.sequences import Span, Walk
-from fad.capture.rolling.lists import tables
+from fad.capture.rolling.lists import ledgers, tables
 from fad.capture.rolling.lists.stacked import StandIn
 from fad.capture.rolling.state import Outgrown, scope
 from fad.capture.rolling.values import cases, choices, forms, numbers, texts
@@ -35,7 +35,7 @@ from fad.errors import UnsupportedError
 from fad.numpy.protocol.operators import UFUNCS
 from fad.numpy.protocol.undecided import decided
 from fad.tape.dtypes import dtype_kind
-from fad.trace.lifting import has_tracer, lift
+from fad.trace.lifting import has_tracer, lift, wrap
 from fad.trace.tracer import Kind, Tracer
 
 # The special methods of these run no code of the user's. `note_scalar_types` adds NumPy's.
@@ -167,6 +167,7 @@ def load_item(watcher: Watcher, container: Any, key: Any, site: Site | None = No
     container, key = _held(watcher, container), mapped(decided, key)
     if (place := cases.key_among(watcher, container, key)) is not None:
         return cases.entry(watcher, container, key, place)
+    ledgers.ask_for(watcher, container, key)
     kind = type(container)
     if kind is Tracer or kind is np.ndarray:
         key = frames.unlabelled(watcher, key)
@@ -187,6 +188,8 @@ def load_item(watcher: Watcher, container: Any, key: Any, site: Site | None = No
     elif kind in (list, tuple, str) and type(key) is Tracer and key.atom.depth > 0:
         texts.refuse_reading(container)
         return tables.picked(watcher, container, key) if scope() else _pick(container, key)
+    elif kind is collections.defaultdict:
+        key = _key(key)
     texts.refuse_reading(container if kind in (str, dict) else None)
     texts.refuse_reading(key)
     if kind in SIMPLE or issubclass(kind, StandIn) or isinstance(container, type):
@@ -232,7 +235,10 @@ def store_item(watcher: Watcher, container: Any, key: Any, value: Any) -> None:
         return
     if type(container) is Tracer or (type(container) is np.ndarray and container.dtype != object):
         key, value = frames.unlabelled(watcher, (key, value))
+    if value is not MISSING:
+        ledgers.ask_for(watcher, container, key, value)
     if type(container) is list and scope():
+        tables.refuse_move(watcher, container, value)
         tables.refuse_write(watcher, container, value)
     if type(container) is list and type(key) is Tracer and key.atom.depth > 0 and scope():
         raise Outgrown(container, forms.generalised(watcher, value))
@@ -246,7 +252,7 @@ def store_item(watcher: Watcher, container: Any, key: Any, value: Any) -> None:
     if id(container) in watcher.names and type(container) not in (Tracer, Labelled):
         watcher.note_effect(can_undo=type(container) in CONTAINERS)
     name, given = ("__delitem__", ()) if value is MISSING else ("__setitem__", (value,))
-    if type(container) is dict:
+    if type(container) in (dict, collections.defaultdict):
         key = _key(key)
     is_untracked = type(container) is np.ndarray and container.dtype != object
     if is_untracked and has_tracer(value) and watcher.trace.carries_derivative(lift(value).atom):
@@ -271,6 +277,9 @@ def _store_in(watcher: Watcher, value: list[Any], container: Any, key: Any) -> N
 def iterable(watcher: Watcher, value: Any) -> Any:
     """Something that yields what `value` does, without running any code that is not hooked."""
     kind = type(value)
+    if kind is Choice and set(map(type, value.options)) in ({list}, {tuple}):
+        watcher.trace.ranges[value.code] = 0, len(value.options) - 1
+        return tables.picked(watcher, list(value.options), wrap(value.code, Kind.NUMBER))
     if kind is Choice:
         return choices.refuse() if (known := cases.present(value)) is value else iterable(watcher, known)
     if kind is Tracer:

@@ -146,6 +146,10 @@ class _Plain:
                 return [item.copy(), *_hook("new_list", 1)]
             case "LIST_APPEND":
                 return [Instr("COPY", arg + 1), *_hook("collect", 2), Instr("POP_TOP")]
+            case "SET_ADD":
+                return [Instr("COPY", arg + 1), *_hook("collect_member", 2), Instr("POP_TOP")]
+            case "MAP_ADD":
+                return [Instr("COPY", arg + 2), *_hook("collect_entry", 3), Instr("POP_TOP")]
             case "BEFORE_WITH" | "COPY" if name != "COPY" or following[0].name == "LOAD_SPECIAL":
                 return [*_hook("managed", 1), item.copy()]
         if name == "LOAD_CONST" and _loads_super(arg) and "__class__" in self.entry.code.co_freevars:

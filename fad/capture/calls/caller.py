@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextvars
 import functools
 import inspect
@@ -15,7 +16,7 @@ import numpy as np
 
 from fad import tree
 from fad.capture.bytecode import rewrite
-from fad.capture.calls import libraries
+from fad.capture.calls import libraries, seeding
 from fad.capture.calls.numba import jitted, randomness
 from fad.capture.calls.stdlib import reflection, reports, standard
 from fad.capture.calls.stdlib.maths import MATHS, call_maths
@@ -24,7 +25,7 @@ from fad.capture.pandas import frames, queries
 from fad.capture.pandas.labelled import Labelled, is_pandas
 from fad.capture.rolling.effects import reporting
 from fad.capture.rolling.iteration import sequences
-from fad.capture.rolling.lists import tables
+from fad.capture.rolling.lists import ledgers, tables
 from fad.capture.rolling.state import scope
 from fad.capture.rolling.values import cases, texts
 from fad.capture.state import attributes, jitclasses, origins, trees
@@ -184,8 +185,11 @@ class Caller(Watcher):
             unbound: Any = vars(base).get(name)
             if standard.is_among(unbound, SUBSTITUTES) and method == unbound.__get__(bound):
                 return functools.partial(SUBSTITUTES[unbound], self, bound)
-        if type(bound) is dict and name == "get" and scope() and id(bound) not in self.captured:
+        is_own = scope() and id(bound) not in self.captured
+        if is_own and type(bound) in (dict, collections.defaultdict) and name == "get":
             return functools.partial(self._get, bound)
+        if is_own and type(bound) is set and name == "add" and id(bound) not in self.names:
+            return functools.partial(self._add, bound)
         if type(bound) is contextvars.ContextVar and name == "get":
             return functools.partial(self._variable, bound)
         if name == "__call__" and type(bound) in _HOLDING_CODE:
@@ -259,6 +263,7 @@ class Caller(Watcher):
         args, kwargs = mapped(lambda x: x.assumed("a cache key") if type(x) is Tracer else x, (args, kwargs))
         names = getattr(getattr(function.__wrapped__, "__code__", None), "co_names", ())
         self.refuse_pending(names.__contains__, function.__name__)
+        seeding.note_unwatched(self)
         with suspended():
             value = function(*args, **kwargs)
         constant = self.script.constant
@@ -267,10 +272,17 @@ class Caller(Watcher):
         )
 
     def _get(self, mapping: dict[Any, Any], key: Any, default: Any = None, /) -> Any:
-        if (place := cases.key_among(self, mapping, key)) is not None:
+        if (place := cases.key_among(self, mapping, key, only_asks=True)) is not None:
             return cases.entry(self, mapping, key, place, default)
         texts.refuse_reading((mapping, key))
+        if not mapping and ledgers.differs(key):
+            return default
+        ledgers.ask_for(self, mapping, key)
         return mapping.get(key, default)
+
+    def _add(self, members: set[Any], key: Any, /) -> None:
+        ledgers.ask_for(self, members, key, None)
+        standard.call(self, members.add, key)
 
     def _variable(self, variable: contextvars.ContextVar[Any], *default: Any) -> Any:
         value = self.asked(variable.get, MISSING) if default else self.asked(variable.get)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import operator
 import sys
@@ -15,6 +16,7 @@ from fad.capture.rolling.effects.managers import Managed
 from fad.capture.rolling.frames import Frame, traced_truth
 from fad.capture.rolling.iteration import generators, sequences
 from fad.capture.rolling.iteration.generators import Fold, folded, may_branch
+from fad.capture.rolling.lists import ledgers
 from fad.capture.rolling.state import scope
 from fad.capture.rolling.values import cases
 from fad.capture.rolling.values.choices import Choice
@@ -95,9 +97,15 @@ def contains(site: Site, item: Any, container: Any) -> Any:
     if watcher and watcher.rolling.has_choices and (cases.among(item) or type(container) is Choice):
         found = cases.contains(watcher, container, item)
         return negated(site, found) if site.name else found
-    if watcher and (place := cases.key_among(watcher, container, item)) is not None:
+    if watcher and (place := cases.key_among(watcher, container, item, only_asks=True)) is not None:
         found = wrap(place.code < len(place.options) - 1, Kind.NUMBER)
         return negated(site, found) if site.name else found
+    if issubclass(type(container), ledgers.Ledger):
+        return negated(site, container.has(item)) if site.name else container.has(item)
+    if type(container) in (dict, set, collections.defaultdict) and not container and ledgers.differs(item):
+        return site.name
+    if watcher and (type(container) is not set or type(item) is tuple):
+        ledgers.ask_for(watcher, container, item)
     is_whole = type(item) is Tracer and item.kind is not Kind.ARRAY and item.dtype == INDEX
     if is_whole and type(container) is range and scope() and sequences.of_collection(container):
         low, high = sorted((container[0], container[-1])) if container else (1, 0)
@@ -193,6 +201,20 @@ def new_list(site: Site, items: list[Any]) -> list[Any]:
 @hook
 def collect(site: Site, item: Any, items: Any) -> None:
     items.append(item)
+
+
+@hook
+def collect_member(site: Site, item: Any, members: Any) -> None:
+    if watcher := active_watcher():
+        ledgers.ask_for(watcher, members, item, None)
+    members.add(item)
+
+
+@hook
+def collect_entry(site: Site, key: Any, value: Any, mapping: Any) -> None:
+    if watcher := active_watcher():
+        ledgers.ask_for(watcher, mapping, key, value)
+    mapping[key] = value
 
 
 @hook

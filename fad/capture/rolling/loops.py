@@ -121,14 +121,15 @@ class Roll:
         """`is_worthwhile(trial, paths)` sees the first trace of a step, and may raise Declined."""
         key = self._signature()
         self._recall(key)
-        after = None
+        after, is_judged = None, False
         try:
             for attempt in range(_MOST_PASSES):
                 trial = Trial(self._snapshot(), Scope(current(), self.count or 0, self.most), self.source)
                 try:
                     step = self._traced(trial)
-                    if not attempt:
+                    if not attempt or (not is_judged and self.lists.are_dicts):
                         is_worthwhile(trial, step.end)
+                    is_judged = True
                     if (
                         self._has_settled(step)
                         and self.lists.suffice(trial.scope)
@@ -236,6 +237,8 @@ class Roll:
         read = {*slots_at([self.header]), *places}
         for slot, value in first.items():
             before = step.fed.get(slot, None if value is MISSING else Same(value))
+            if isinstance(slot, Place) and value is MISSING and not (is_settled or slot.may_be_empty):
+                continue  # a new key, which may prove to differ between steps
             with naming(slot, self.source):
                 check_present(slot, value, step.ends.get(slot, MISSING))
                 pair = before, step.end_forms.get(slot)
@@ -359,7 +362,8 @@ class Roll:
 
     def _read_afterwards(self, exits: list[Block]) -> list[Slot]:
         at_end = self.header if self.stop else self.header.target if self.length else None
-        return slots_at({*exits, *([at_end] if at_end else [])})
+        held = [slot for slot in slots_at([self.header]) if not isinstance(slot, str)]  # on the stack
+        return [*slots_at({*exits, *([at_end] if at_end else [])}), *held]
 
     def _without_idle_choices(
         self, step: _Step, slots: list[Slot], results: list[Atom], exits: list[Block]

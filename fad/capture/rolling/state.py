@@ -53,11 +53,18 @@ class Outgrown(UnsupportedError):
     """A list has to be held in arrays, with room for these items. A loop around it will see to that."""
 
     def __init__(
-        self, real: Any, form: Any, growth: float = 0, is_table: bool = False, shrinks: bool = False
+        self,
+        real: Any,
+        form: Any,
+        growth: float = 0,
+        is_table: bool = False,
+        shrinks: bool = False,
+        moves_rows: bool = False,
     ) -> None:
         super().__init__("a list that is made inside the loop has a length or items that depend on values.")
         self.real, self.form, self.growth, self.is_table = real, form, growth, is_table
         self.shrinks = shrinks  # items are also taken out of it
+        self.moves_rows = moves_rows  # whole rows of a table are assigned
 
 
 class Record(list[Any]):

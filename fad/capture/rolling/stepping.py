@@ -12,6 +12,7 @@ from fad.capture.rolling.heap import Snapshot
 from fad.capture.rolling.iteration import generators, sequences
 from fad.capture.rolling.iteration.sequences import Sequence
 from fad.capture.rolling.lists import uneven
+from fad.capture.rolling.lists.ledgers import Ledger
 from fad.capture.rolling.loops import Declined, Roll, begin_step, exhausted
 from fad.capture.rolling.paths import Paths, both
 from fad.capture.rolling.state import (
@@ -275,8 +276,12 @@ class _Stepper:
         is_open_ended = len(start.flags) > 1 or len(end.flags) > 1 or (count is None and self.loop.is_for)
         operands = (x for equation in inner.equations for x in equation.inputs)
         own = {*inner.inputs, *(x for equation in inner.equations for x in equation.outputs)}
-        is_plain = not any(isinstance(x, Var) and x not in own for x in operands) and not inner.journal
-        is_plain &= (inner.fills_lists or not any(x.shape for x in own)) and not inner.draws
+        is_plain = not any(isinstance(x, Var) and x not in own for x in operands)
+        dicts = {cell for x in self.rolling.stacked.values() if isinstance(x, Ledger) for cell in x.cells}
+        is_plain &= all(cell in dicts and cell.value.depth < 0 for cell in inner.journal)
+        is_plain &= (
+            bool(inner.fills_lists or inner.journal or not any(x.shape for x in own)) and not inner.draws
+        )
         if (
             count is None
             and not is_open_ended

@@ -70,7 +70,7 @@ class Holder:
     def get_or(self, key: Any, default: Any = None) -> Any:
         """`dict.get`."""
         texts.refuse_reading(key)
-        if type(key) is Tracer and key.atom.depth > 0:
+        if any(type(x) is Tracer and x.atom.depth > 0 for x in (key if type(key) is tuple else [key])):
             return self.watcher.callee(self.whole().get)(key, default)
         found = self.get(key.assumed("a key") if type(key) is Tracer else key)
         return default if found is MISSING else self.watcher.materialised(found)

@@ -423,10 +423,12 @@ def test_a_long_loop_that_cannot_be_rolled_names_the_line():
     def f(x):
         seen, total = {}, 0.0
         for k in range(10**7):
-            seen[k] = total = np.sin(total * x) + x
+            seen[str(k)] = total = np.sin(total * x) + x
         return total
 
-    with pytest.raises(fad.UnsupportedError, match=r"(?s)cannot be compiled as a loop.*seen\[k\] = total"):
+    with pytest.raises(
+        fad.UnsupportedError, match=r"(?s)cannot be compiled as a loop.*seen\[str\(k\)\] = total"
+    ):
         fad.grad(f)(1.0)
 
 

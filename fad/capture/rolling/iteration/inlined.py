@@ -255,6 +255,16 @@ def taken(cursor: Any, default: tuple[Any, ...]) -> Any:
     return default[0]
 
 
+def extended(items: Any, more: Any) -> None:
+    for item in more:
+        items.append(item)
+
+
+def entry_or(ledger: Any, key: Any, default: Any) -> Any:
+    """`dict.get`."""
+    return ledger.existing(key) if ledger.has(key) else default
+
+
 def bisected(items: Any, x: Any, is_left: bool) -> Any:
     low, high = 0, len(items)
     while low < high:

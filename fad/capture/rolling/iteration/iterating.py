@@ -13,6 +13,7 @@ from typing import Any
 from fad.capture.rolling.iteration import inlined, sequences, sorting
 from fad.capture.rolling.iteration.generators import is_fresh
 from fad.capture.rolling.iteration.sequences import Span
+from fad.capture.rolling.lists import stacked
 from fad.capture.rolling.lists.stacked import StandIn
 from fad.capture.rolling.state import SHORT, Outgrown, scope
 from fad.capture.rolling.values import forms
@@ -41,6 +42,11 @@ def call(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> Any:
     )
     if is_index and scope() and len(args) == 1 and not kwargs and has_tracer([args[0], *function.__self__]):
         return inlined.call(watcher, inlined.index, function.__self__, args[0])
+    is_extend = (
+        getattr(function, "__name__", "") == "extend" and type(getattr(function, "__self__", 0)) is list
+    )
+    if is_extend and len(args) == 1 and not kwargs and stacked.is_uncounted(args[0]):
+        return inlined.call(watcher, inlined.extended, function.__self__, args[0])
     if scope() and kwargs.keys() <= {"key", "reverse"}:
         if function is sorted and len(args) == 1:
             return sorting.in_order(watcher, args[0], **kwargs)

@@ -9,9 +9,10 @@ from typing import Any
 from fad.capture.rolling.effects import reporting
 from fad.capture.rolling.heap import Place, Snapshot
 from fad.capture.rolling.lists import grown
+from fad.capture.rolling.lists.ledgers import Ledger, Members
 from fad.capture.rolling.lists.queues import Queue, kind_for
 from fad.capture.rolling.lists.stacked import Stacked
-from fad.capture.rolling.lists.tables import Table
+from fad.capture.rolling.lists.tables import ShuffledTable, Table
 from fad.capture.rolling.paths import TRUE, Paths, Slot, both
 from fad.capture.rolling.state import Outgrown, Record, Scope, Unsettled, scope, scopes
 from fad.capture.rolling.values import forms
@@ -23,6 +24,15 @@ from fad.trace.views import Cell
 _FIRST_GUESS = 256  # items, for a list whose growth has no known bound
 _MOST_RESERVED = 2**27  # bytes. Beyond that, a bound that may not be reached is no better than a guess
 _MOST_BYTES = 2**34
+
+
+def _kind_for(outgrown: Outgrown) -> type[Stacked] | None:
+    """None if the list keeps the kind of stand-in that it has."""
+    if isinstance(outgrown.real, dict | set):
+        return Members if type(outgrown.real) is set else Ledger
+    if outgrown.is_table:
+        return ShuffledTable if outgrown.moves_rows else Table
+    return kind_for(outgrown.real) if outgrown.shrinks else None
 
 
 class Lists:
@@ -45,6 +55,10 @@ class Lists:
     def are_guessed(self) -> bool:
         return bool(self._guessed)
 
+    @property
+    def are_dicts(self) -> bool:
+        return bool(self.own) and all(isinstance(x, Ledger) for x in self.own.values())
+
     def open(self, outgrown: Outgrown, snapshot: Snapshot) -> None:
         """Raises it again unless this is the outermost loop that the list outlasts."""
         real = outgrown.real
@@ -66,19 +80,22 @@ class Lists:
         is_alike = (
             known is not None and outgrown.form == known.form and (known.may_grow or not outgrown.growth)
         )
+        is_alike &= type(known) is ShuffledTable or not outgrown.moves_rows
         if is_alike and (isinstance(known, Queue) or not outgrown.shrinks):
             raise UnsupportedError(
                 "it changes a list in a way that arrays cannot follow.", "", outgrown.source
             )
         form = forms.joined(self.watcher, outgrown.form, None if known is None else known.form)
         capacity = self._room_for(real, form, outgrown.growth, False)
-        kind = Table if outgrown.is_table else kind_for(real) if outgrown.shrinks else None
+        kind = _kind_for(outgrown)
         self._replace(real, form, capacity if known is None else max(capacity, known.capacity), kind)
         named = Snapshot(self.watcher, (x for slot, x in self.paths.live().items() if isinstance(slot, str)))
         if id(real) in named.seen:
             raise UnsupportedError(
                 "it changes a list that a tuple or a method also holds.", "", outgrown.source
             )
+        if kind in (Ledger, Members) and any(real is x for x in self.iterated):
+            raise UnsupportedError("it computes keys of the dict that it goes through.", "", outgrown.source)
         others = [*named.seen, *map(id, self.iterated)]
         if len(set(map(id, rows)).difference(others)) < len(rows):
             raise UnsupportedError(
@@ -172,9 +189,12 @@ class Lists:
     def _give_back(self, stacked: Stacked, arguments: Iterable[Any], live: Iterable[Any]) -> None:
         real, length, trace = stacked.real, stacked.length.value, self.watcher.trace
         stacked.settle()
+        is_read = lambda: id(real) in Snapshot(self.watcher, [*live, *arguments]).seen
+        if isinstance(stacked, Ledger) and not is_read():
+            return  # so its keys need no guard
         if id(real) in self._lengths:
             stacked.finish(self._lengths[id(real)])
-        elif isinstance(stacked, Queue) and id(real) not in Snapshot(self.watcher, [*live, *arguments]).seen:
+        elif isinstance(stacked, Queue) and not is_read():
             real.clear()  # nothing reads it again, so its length needs no guard
             real.append(stacked)
         elif length.depth == 0 and self._stays_apart(stacked, arguments):

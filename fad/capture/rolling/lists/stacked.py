@@ -23,6 +23,7 @@ from fad.ops import table
 from fad.tape import INDEX, Atom, Type, constant, full
 from fad.tape.dtypes import NUMBERS
 from fad.trace.lifting import lift, wrap
+from fad.trace.sizes.symbols import is_found_here
 from fad.trace.trace import require, this_trace
 from fad.trace.tracer import Kind, Tracer
 from fad.trace.views import Cell, Row
@@ -153,6 +154,11 @@ def picked(watcher: Watcher, items: Sequence[Any], key: Tracer) -> Any:
     return item_at(watcher, form, watcher.unaudited(columns_of, watcher, form, items), at)
 
 
+def is_uncounted(items: Any) -> bool:
+    """Whether this is an array whose length differs between the steps of a loop."""
+    return type(items) is Tracer and bool(items.shape) and is_found_here(items.shape[0])
+
+
 class StandIn:
     """Takes a list's place inside a rolled loop. What it does not offer is not rolled."""
 
@@ -264,6 +270,9 @@ class Stacked(StandIn):
         self._write(self._advance(1), item)
 
     def extend(self, items: Iterable[Any]) -> None:
+        if is_uncounted(items):
+            inlined.call(self._watcher, inlined.extended, self, items)
+            return
         for item in items:
             self.append(canonical(item))
 

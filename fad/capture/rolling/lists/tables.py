@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fad import ops
+from fad import ops, tree
 from fad.capture.rolling.iteration import sequences
 from fad.capture.rolling.lists import stacked
 from fad.capture.rolling.lists.stacked import Stacked, StandIn
@@ -18,14 +18,18 @@ from fad.capture.rolling.state import SHORT, Outgrown
 from fad.capture.rolling.values import forms
 from fad.capture.rolling.values.choices import looked_up
 from fad.capture.rolling.values.forms import Form, Number
+from fad.capture.state import origins
 from fad.capture.state.values import canonical
 from fad.capture.state.watcher import Watcher
 from fad.errors import Source, UnsupportedError, logging_refusals
 from fad.ops import table
-from fad.tape import INDEX, Atom, constant
+from fad.ops.check import Check
+from fad.tape import INDEX, Atom, Type, constant, emit, full
 from fad.tape.sizes import varies
 from fad.trace.lifting import lift, wrap
+from fad.trace.trace import require
 from fad.trace.tracer import Kind, Tracer
+from fad.trace.views import Cell
 
 _MOST_JOINED = 2**12
 _NARROW = 16  # a row of up to this many numbers is read as a whole
@@ -55,6 +59,8 @@ def picked(watcher: Watcher, items: Any, key: Tracer) -> Any:
         return stacked.picked(watcher, list(items), key)
     if (row := _ragged_row(watcher, items, key)) is not None:
         return row
+    if columns := _ragged_columns(items):
+        return tuple(picked(watcher, column, key) for column in columns)
     if not is_table(watcher, items):
         return stacked.picked(watcher, items, key)
     if len(items[0]) > _NARROW:
@@ -62,6 +68,15 @@ def picked(watcher: Watcher, items: Any, key: Tracer) -> Any:
     row = stacked.picked(watcher, items, key)
     watcher.rolling.rows[id(row)] = row, items
     return row
+
+
+def _ragged_columns(rows: Any) -> list[list[Any]] | None:
+    """For tuples, such as a dict's items, with lists of differing lengths in one place."""
+    if set(map(type, rows)) != {tuple} or list not in map(type, rows[0]) or len(set(map(len, rows))) > 1:
+        return None
+    columns = list(map(list, zip(*rows, strict=True)))
+    is_ragged = any(set(map(type, x)) == {list} and len(set(map(len, x))) > 1 for x in columns)
+    return columns if is_ragged else None
 
 
 def _ragged_row(watcher: Watcher, rows: Any, key: Tracer) -> Any:
@@ -142,6 +157,13 @@ def refuse_write(watcher: Watcher, row: list[Any], value: Any) -> None:
         raise Outgrown(found[1], forms.generalised(watcher, value), is_table=True)
 
 
+def refuse_move(watcher: Watcher, rows: list[Any], value: Any) -> None:
+    """For an assignment to an item of `rows`. To put one of its own rows there, the loop needs a ShuffledTable."""
+    home = value.rows if type(value) is TableRow else watcher.rolling.rows.get(id(value), (None, None))[1]
+    if home is rows:
+        raise Outgrown(rows, forms.generalised(watcher, rows[0][0]), is_table=True, moves_rows=True)
+
+
 class Table(Stacked):
     def __init__(
         self, watcher: Watcher, real: list[Any], form: Form, capacity: int, source: Source | None
@@ -158,9 +180,19 @@ class Table(Stacked):
     def __getitem__(self, key: Any) -> Any:
         if type(key) is slice:
             self._refuse()
-        return TableRow(self._watcher, self.real, self, stacked.position(key, constant(len(self.real))))
+        return TableRow(self._watcher, self.real, self, self._place_of(key))
 
-    __setitem__ = append = as_array = pop = StandIn._refuse
+    def _place_of(self, key: Any) -> Atom:
+        return stacked.position(key, constant(len(self.real)))
+
+    def stamp(self, at: Atom) -> Atom | None:
+        """Changes when another row takes this one's place in the flat list."""
+        return None
+
+    def __setitem__(self, key: Any, row: Any) -> None:
+        raise Outgrown(self.real, self.form, is_table=True, moves_rows=True)
+
+    append = as_array = pop = StandIn._refuse
 
     def finish(self, length: int) -> None:
         rows, self.real = self.real, self._items
@@ -169,9 +201,95 @@ class Table(Stacked):
             row[:] = self._items[k * len(row) : (k + 1) * len(row)]
 
 
+class Moved(StandIn):
+    """Fills a list whose numbers a table has taken over. No change to the one would reach the other."""
+
+    plain_type = float
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise UnsupportedError("a row that a loop moves in a list of lists is used by another name.")
+
+
+for _name in origins.names(
+    "abs add array bool complex eq float format ge gt index int le lt mul ne neg pos pow radd repr rmul round rpow "
+    "rsub rtruediv sub truediv"
+):
+    setattr(Moved, f"__{_name}__", Moved._refuse)
+tree.register(Moved, Moved._refuse, lambda _, items: items)
+
+
+def _has_two_names(_: float) -> Exception:
+    return UnsupportedError("a compiled loop moves or replaces a row of a list of lists that has two names.")
+
+
+class ShuffledTable(Table):
+    """Its rows are also swapped or replaced. `_order` says where the flat list has each."""
+
+    def __init__(self, watcher: Watcher, real: list[Any], *rest: Any) -> None:
+        super().__init__(watcher, real, *rest)
+        self._order = Cell(ops.iota((len(real),)))
+        self._stamps = Cell(full(Type((len(real),), INDEX), 0))
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [*super().cells, self._order, self._stamps]
+
+    def _place_of(self, key: Any) -> Atom:
+        return ops.gather(self._order.read(()), [super()._place_of(key)], [0])
+
+    def stamp(self, at: Atom) -> Atom:
+        return ops.gather(self._stamps.read(()), [at], [0])
+
+    def __setitem__(self, key: Any, row: Any) -> None:
+        watcher, width = self._watcher, len(self.real[0])
+        watcher.rolling.has_gaps = self.is_rewritten = True
+        if type(row) is TableRow and row.table is self:
+            self._order.write(
+                (), ops.scatter(self._order.read(()), row.place(), [super()._place_of(key)], [0])
+            )
+            return
+        if type(key) is slice or type(row) is not list or len(row) != width or id(row) in watcher.names:
+            self._refuse()
+        if (form := forms.joined(watcher, self.form, stacked.common_form(watcher, row))) != self.form:
+            raise Outgrown(self.real, form)
+        at, (column,) = self._place_of(key), self.columns
+        names = ops.reduce("add", ops.cast(table.equal(self._order.read(()), at), INDEX))
+        require(table.equal(names, 1), _has_two_names)
+        ((numbers, _),) = stacked.columns_of(watcher, form, row)
+        column.write(
+            (), ops.scatter(column.read(()), numbers, [at * width + ops.iota((width,))], [0], unique=True)
+        )
+        self._stamps.write((), ops.scatter(self._stamps.read(()), self.stamp(at) + 1, [at], [0]))
+        row[:] = [Moved()] * width
+        forms.keep_unchanged(watcher, [row], self.source)
+
+    def finish(self, length: int) -> None:
+        rows, order, (column,) = self.real, self._order.read(()), self.columns
+        shape = len(rows), len(rows[0])
+        names = ops.scatter(full(order.type, 0), full(order.type, 1), [order], [0], "add")
+        emit(Check(False, _has_two_names, self.source), table.equal(names, 1))
+        ordered = ops.gather(ops.reshape(column.read(()), shape), [order], [0])
+        column.write((), ops.reshape(ordered, (ordered.size,)))
+        old, rows[:] = rows[:], [[None] * shape[1] for _ in rows]
+        super().finish(length)
+        for row in old:
+            row[:] = [Moved()] * shape[1]
+        forms.keep_unchanged(self._watcher, old, self.source)
+
+
 class TableRow(StandIn):
     def __init__(self, watcher: Watcher, rows: list[Any], table: Table | None, at: Atom) -> None:
-        self._watcher, self._rows, self._table, self._at = watcher, rows, table, at
+        self._watcher, self.rows, self.table, self._at = watcher, rows, table, at
+        self._rows = rows[:]  # which may be moved later
+        self._stamp = None if table is None else table.stamp(at)
+
+    def place(self) -> Atom:
+        """Among the rows of the flat list."""
+        if self.table is None and id(self.rows) in self._watcher.rolling.stacked:
+            raise UnsupportedError("it writes into a list of lists, one of which has another name.")
+        if self.table is not None and (stamp := self.table.stamp(self._at)) is not self._stamp:
+            require(table.equal(stamp, self._stamp), _has_two_names)
+        return self._at
 
     def size(self) -> int:
         return len(self._rows[0])
@@ -181,20 +299,20 @@ class TableRow(StandIn):
     def _place(self, key: Any) -> Tracer:
         if type(key) is slice:
             self._refuse()
-        place = self._at * self.size() + stacked.position(key, constant(self.size()))
+        place = self.place() * self.size() + stacked.position(key, constant(self.size()))
         if place.fill is None:
             self._watcher.trace.ranges[place] = 0, len(self._rows) * self.size() - 1
         return wrap(place, Kind.NUMBER)
 
     def __getitem__(self, key: Any) -> Any:
-        if self._table is None:
+        if self.table is None:
             return stacked.picked(self._watcher, _flat(self._rows), self._place(key))
-        return Stacked.__getitem__(self._table, self._place(key))
+        return Stacked.__getitem__(self.table, self._place(key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if self._table is None:
-            raise Outgrown(self._rows, forms.generalised(self._watcher, value), is_table=True)
-        Stacked.__setitem__(self._table, self._place(key), value)
+        if self.table is None:
+            raise Outgrown(self.rows, forms.generalised(self._watcher, value), is_table=True)
+        Stacked.__setitem__(self.table, self._place(key), value)
 
     def __iter__(self) -> Any:
         return sequences.Walk(self._watcher, Along(self))

@@ -7,14 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 from fad.capture.rolling.heap import Snapshot
 from fad.capture.rolling.iteration import sequences
-from fad.capture.rolling.lists.stacked import Stacked
+from fad.capture.rolling.lists.stacked import Stacked, StandIn, item_at, position
 from fad.capture.rolling.lists.tables import Along
 from fad.capture.rolling.paths import Paths
-from fad.capture.rolling.state import Outgrown, scopes
+from fad.capture.rolling.state import Outgrown, scope, scopes
 from fad.capture.rolling.values import forms
+from fad.capture.rolling.values.forms import Listed, Number
+from fad.capture.state.values import canonical
+from fad.capture.state.watcher import Watcher
 from fad.errors import UnsupportedError
-from fad.tape import Atom, current
+from fad.tape import FLOAT, Atom, current
+from fad.trace.lifting import as_rows, wrap
 from fad.trace.trace import require
+from fad.trace.tracer import Kind
 
 if TYPE_CHECKING:
     from fad.capture.rolling.frames import Frame
@@ -40,6 +45,58 @@ class Uneven(Stacked):
 
     def __iter__(self) -> Any:
         return sequences.Walk(self._watcher, Along(self, [self.real]))
+
+    def listed_form(self, is_old: bool) -> Listed | None:
+        """One from before the present step or arm may yet be changed by another name."""
+        return (
+            Listed(self.form, self.capacity, _carried)
+            if isinstance(self.form, Number) and not is_old
+            else None
+        )
+
+    def listed_leaves(self) -> tuple[Atom, Atom]:
+        return self.columns[0].read(()), self._length()
+
+
+class Carried(StandIn):
+    """Such a list, as a later step or what follows a branch finds it. It can only be read."""
+
+    def __init__(self, watcher: Watcher, form: Listed, items: Atom, length: Atom) -> None:
+        self._watcher, self._form, self._items, self._length = watcher, form, items, length
+        if length.fill is None:
+            watcher.trace.ranges[length] = 0, form.room
+
+    def listed_form(self, is_old: bool) -> Listed:
+        return self._form
+
+    def listed_leaves(self) -> tuple[Atom, Atom]:
+        return self._items, self._length
+
+    def size(self) -> Any:
+        return canonical(wrap(self._length, Kind.NUMBER))
+
+    def as_array(self) -> Any:
+        if self._form.number.dtype != FLOAT:  # which an empty list would give
+            self._refuse()
+        return wrap(self._items)[: self.size()].copy()  # type: ignore[index]
+
+    def __getitem__(self, key: Any) -> Any:  # type: ignore[override]
+        if type(key) is slice:
+            self._refuse()
+        return item_at(self._watcher, self._form.number, [(self._items, ())], position(key, self._length))
+
+    def __iter__(self) -> Any:  # type: ignore[override]
+        return sequences.Walk(self._watcher, Along(self))
+
+
+def _carried(watcher: Watcher, form: Listed, items: Atom, length: Atom) -> Any:
+    """Outside all loops it is a real list, whose length has a guard."""
+    if scope():
+        return Carried(watcher, form, items, length)
+    count = int(watcher.trace.assume(length, "the length of a list"))
+    real = as_rows(items, form.number.kind)[:count]
+    forms.keep_unchanged(watcher, [real], None)
+    return real
 
 
 def adopt(frame: Frame, paths: Paths, error: Exception) -> bool:

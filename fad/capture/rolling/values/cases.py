@@ -21,8 +21,8 @@ import numpy as np
 from fad import ops
 from fad.capture.bytecode.rewrite import is_hooked
 from fad.capture.rolling.iteration import inlined
-from fad.capture.rolling.lists import stacked
-from fad.capture.rolling.state import Early, scope
+from fad.capture.rolling.lists import ledgers, stacked
+from fad.capture.rolling.state import Early
 from fad.capture.rolling.values import choices, forms, texts
 from fad.capture.rolling.values.choices import Choice, looked_up, refuse
 from fad.capture.rolling.values.numbers import is_number
@@ -34,7 +34,7 @@ from fad.errors import FadError, UnsupportedError
 from fad.ops import table
 from fad.tape import INDEX
 from fad.tape.dtypes import NUMBERS
-from fad.trace.lifting import convert, wrap
+from fad.trace.lifting import convert, has_tracer, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import Kind, Tracer
 
@@ -344,20 +344,27 @@ def _missing(key: float) -> KeyError:
     return KeyError(int(key))
 
 
-def entry(watcher: Watcher, mapping: Any, key: Tracer, place: Choice, default: Any = kinds.MISSING) -> Any:
+def entry(watcher: Watcher, mapping: Any, key: Any, place: Choice, default: Any = kinds.MISSING) -> Any:
     """`mapping[key]` or `mapping.get(key, default)`, given what `key_among` has made of the key."""
     real, keys, code = watcher.materialised(mapping), place.options[:-1], place.code
     if default is not kinds.MISSING:
         return _chosen(watcher, [*(real[k] for k in keys), default], code)
-    require(code < len(keys), _missing, key.atom)
-    watcher.rolling.entries[id(real), key.atom] = real
+    if type(key) is tuple:
+        watcher.rolling.has_gaps = True  # Python's own error names the whole key
+        require(code < len(keys), _missing)
+    else:
+        require(code < len(keys), _missing, key.atom)
+        watcher.rolling.entries[id(real), key.atom] = real
     return _chosen(watcher, [real[k] for k in keys], table.minimum(code, len(keys) - 1))
 
 
-def set_entry(watcher: Watcher, mapping: Any, key: Tracer, place: Choice, value: Any) -> None:
+def set_entry(watcher: Watcher, mapping: Any, key: Any, place: Choice, value: Any) -> None:
     """Only an entry that has been read is known to be there."""
     real, keys = watcher.materialised(mapping), place.options[:-1]
-    if (id(real), key.atom) not in watcher.rolling.entries:
+    is_known = type(key) is Tracer and (id(real), key.atom) in watcher.rolling.entries
+    if not is_known or len(keys) > _MOST_ARMS:
+        ledgers.ask_for(watcher, mapping, key, value)
+    if not is_known:
         raise UnsupportedError("it may add keys to a dict.")
     watcher.rolling.has_gaps = True  # it may have been read on another path
     require(place.code < len(keys), lambda _: UnsupportedError("a compiled loop adds a key to a dict."))
@@ -368,25 +375,52 @@ def _set(mapping: dict[Any, Any], value: Any, key: Any) -> None:
     mapping[key] = value
 
 
-def key_among(watcher: Watcher, mapping: Any, key: Any) -> Choice | None:
-    """A traced int, as one of a dict's keys or else `MISSING`. None for any other key or dict."""
-    is_whole = (
-        scope()
-        and type(key) is Tracer
-        and key.kind is not Kind.ARRAY
-        and key.dtype.kind == "i"
-        and key.atom.depth > 0
-    )
+def _is_whole(key: Any) -> bool:
+    if type(key) is Tracer:
+        return key.kind is not Kind.ARRAY and key.dtype.kind == "i"
+    return type(key) in (int, np.int64) and abs(key) < 2**62
+
+
+def _numbered(keys: list[Any], key: tuple[Any, ...]) -> tuple[Any, Any] | None:
+    """Tuples of ints as ints in the same order. `key` gets -1 if it lies outside the box around the others."""
+    rows = np.array(keys, INDEX)
+    low, high = rows.min(0).tolist(), rows.max(0).tolist()
+    sizes = [b - a + 1 for a, b in zip(low, high, strict=True)]
+    if math.prod(sizes) >= 2**62:
+        return None
+    code, is_inside = 0, True
+    for x, a, b, size in zip(key, low, high, sizes, strict=True):
+        x = wrap(convert(x, INDEX))
+        code, is_inside = code * size + (np.clip(x, a, b) - a), is_inside & (x >= a) & (x <= b)
+    return np.ravel_multi_index(tuple((rows - low).T), sizes), np.where(is_inside, code, -1)
+
+
+def key_among(watcher: Watcher, mapping: Any, key: Any, only_asks: bool = False) -> Choice | None:
+    """A traced int, or a tuple of ints, as one of a dict's keys or else `MISSING`. None for any other key or dict.
+
+    A defaultdict will do for a caller that `only_asks`.
+    """
     real = mapping.real if type(mapping) is Holder else mapping
-    if not (
-        is_whole and type(real) is dict and real and all(type(k) is int and abs(k) < 2**62 for k in real)
-    ):
+    is_dict = type(real) is dict or (only_asks and type(mapping) is collections.defaultdict)
+    if not (is_dict and real and ledgers.differs(key)):
+        return None
+    is_tuple = type(key) is tuple
+
+    def is_like(x: Any) -> bool:
+        return (
+            type(x) is tuple and len(x) == len(key) and all(map(_is_whole, x)) if is_tuple else _is_whole(x)
+        )
+
+    if not (is_like(key) and is_like(next(iter(real)))):
         return None
     watcher.rolling.refuse_if_short()
-    keys = sorted(watcher.materialised(mapping))
-    if not all(type(k) is int for k in keys):
+    keys = list(watcher.materialised(mapping))
+    if not all(map(is_like, keys)) or has_tracer(keys):
         return None
-    known: Any = canonical(np.array(keys, INDEX))
-    at: Any = np.minimum(np.searchsorted(known, key), len(keys) - 1)
-    code: Any = np.where(known[at] == key, at, len(keys))
+    keys.sort()
+    if (numbers := _numbered(keys, key) if is_tuple else (np.array(keys, INDEX), key)) is None:
+        return None
+    known, wanted = canonical(numbers[0]), numbers[1]
+    at: Any = np.minimum(np.searchsorted(known, wanted), len(keys) - 1)
+    code: Any = np.where(known[at] == wanted, at, len(keys))
     return Choice(watcher, [*keys, kinds.MISSING], code.atom)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fad import ops
 from fad.capture.rolling.heap import are_same, contents_of, is_record
 from fad.capture.rolling.state import Copies, Mismatch, scope
 from fad.capture.rolling.values import texts
@@ -24,7 +25,7 @@ from fad.loops.index import row_major
 from fad.tape import FLOAT, INDEX, Atom, Shape, Type, constant, full
 from fad.tape.dtypes import NUMBERS, is_supported, promote, yields_to
 from fad.tape.sizes import Extent, as_atom, capacities, capacity, is_same_shape, padded, ragged
-from fad.trace.lifting import convert, wrap
+from fad.trace.lifting import convert, lift, wrap
 from fad.trace.sizes.padding import fit
 from fad.trace.sizes.symbols import is_found_here
 from fad.trace.statics import static_key
@@ -96,6 +97,15 @@ class Varying:
 
 
 @dataclass(frozen=True)
+class Listed:
+    """A list of up to `room` numbers. Its leaves are an array and a length, of which `make` gives a list again."""
+
+    number: Number
+    room: int
+    make: Callable[..., Any] = field(compare=False)
+
+
+@dataclass(frozen=True)
 class Node:
     """A container or a record that is made anew."""
 
@@ -123,7 +133,7 @@ class Either:
 
 
 # None where there is no value, or none that is read.
-Form = Same | Number | Array | Varying | Node | Either | None
+Form = Same | Number | Array | Varying | Listed | Node | Either | None
 
 
 class Leaf(NamedTuple):
@@ -185,6 +195,8 @@ def _opened(watcher: Watcher, value: Any, part: Callable[[Any], Form]) -> Form:
             raise Mismatch("it holds one of several objects, depending on the step.")
         symbols = (x for x in value.options if is_symbol(watcher, x))
         return Either.of(symbols, part(others[0]) if others else None)
+    if hasattr(kind, "listed_form"):
+        return value.listed_form(is_old=part is Same)
     found = parts_of(watcher, value)
     if found is None or len(found[1]) > MOST_PARTS:
         return None
@@ -221,7 +233,7 @@ def form_of(watcher: Watcher, value: Any, is_old: Callable[[Any], bool]) -> Form
 def generalised(watcher: Watcher, value: Any) -> Form:
     """The form of an item of a list, in which every number and array may differ from those of the others."""
     form = _opened(watcher, value, lambda item: generalised(watcher, item))
-    if isinstance(form, Varying):
+    if isinstance(form, Varying | Listed):
         raise UnsupportedError("it keeps arrays whose lengths differ between steps or branches.")
     return form or form_of(watcher, value, lambda _: False)
 
@@ -236,6 +248,8 @@ def shown(form: Form) -> str:
             return f"a number of {dtype}"
         case Array() | Varying():
             return str(form.type)
+        case Listed():
+            return "a list of numbers"
         case Node(kind, _, parts):
             return f"a {kind.__name__} of {len(parts)}"
         case Either(_, symbols, other):
@@ -280,6 +294,22 @@ def keeps_growing(before: Form, after: Form) -> bool:
     return len(before.keys) > MOST_PARTS or any(part in text for text in new for part in old)
 
 
+def _including(watcher: Watcher, listed: Listed, other: Form) -> Listed | None:
+    if isinstance(other, Listed):
+        parts: list[Any]
+        parts, room = [other.number], other.room
+    elif isinstance(other, Node) and other.kind is list:
+        parts, room = list(other.parts), len(other.parts)
+    elif isinstance(other, Same) and type(other.value) is list:
+        parts, room = list(map(Same, other.value)), len(other.value)
+    else:
+        return None
+    number: Form = listed.number
+    for part in parts:
+        number = joined(watcher, number, part)
+    return Listed(number, max(room, listed.room), listed.make) if isinstance(number, Number) else None
+
+
 def joined(watcher: Watcher, first: Form, second: Form, may_mix: bool = False) -> Form:
     """`may_mix` lets a symbol, such as None, meet a value of another form for the first time."""
     if first is None or second is None or first == second:
@@ -299,6 +329,9 @@ def joined(watcher: Watcher, first: Form, second: Form, may_mix: bool = False) -
     if isinstance(a, Node) and isinstance(b, Node) and (a.kind, a.keys) == (b.kind, b.keys):
         parts = (joined(watcher, x, y, may_mix) for x, y in zip(a.parts, b.parts, strict=True))
         return dataclasses.replace(a, parts=tuple(parts))
+    for listed, other in ((a, b or second), (b, a or first)):
+        if isinstance(listed, Listed) and (wider := _including(watcher, listed, other)):
+            return wider
     x, y = _as_either(watcher, first), _as_either(watcher, second)
     if (x.symbols or y.symbols) and (may_mix or not (x.other or y.other) or Either in (type(a), type(b))):
         return Either.of([*x.symbols, *y.symbols], joined(watcher, x.other, y.other, may_mix))
@@ -313,6 +346,8 @@ def types_of(form: Form) -> list[Type]:
             return [Type(capacities(type.shape), type.dtype)]
         case Varying(type, axes):
             return [Type(capacities(type.shape), type.dtype), *[Type((), INDEX)] * len(axes)]
+        case Listed(number, room):
+            return [Type((room,), number.dtype), Type((), INDEX)]
         case Node(_, _, parts):
             return [type for part in parts for type in types_of(part)]
         case Either(_, _, other):
@@ -343,6 +378,14 @@ def leaves_of(watcher: Watcher, form: Form, value: Any, objects: list[Any]) -> l
         case Varying(room, axes):
             lengths = (Leaf(as_atom(value.shape[d]), None) for d in axes)
             return [Leaf(fit(value.atom, room.shape), value.cell), *lengths]
+        case Listed(number, room):
+            if type(value) is list:
+                keep_unchanged(watcher, [value], None)
+                items, length = lift(value or np.zeros(0, number.dtype)).atom, constant(len(value))
+            else:
+                items, length = value.listed_leaves()
+            spare = full(Type((room - items.size,), number.dtype), 0)
+            return [Leaf(ops.concatenate([ops.cast(items, number.dtype), spare]), None), Leaf(length, None)]
         case Either(_, _, other):
             options, code = (value.options, value.code) if type(value) is Choice else ([value], constant(0))
             rest = leaves_of(watcher, other, (*_others(watcher, value), MISSING)[0], objects)
@@ -383,6 +426,9 @@ def built(watcher: Watcher, form: Form, atoms: Iterator[Atom], cells: list[Any],
             shape = form.shape_with([watcher.trace.sizes.found(next(atoms), type.shape[d]) for d in axes])
             cells += [cell := Cell(ragged(data, shape)), *[None] * len(axes)]
             return Tracer(cell, (), cell.value.type, Kind.ARRAY, row_major(shape) if is_dense else None)
+        case Listed():
+            cells += [None, None]
+            return form.make(watcher, form, next(atoms), next(atoms))
         case Node(kind, keys, parts):
             made = rebuilt(watcher, kind, keys, [built(watcher, x, atoms, cells, objects) for x in parts])
             objects += [made] if is_mutable(kind) else []
