@@ -20,6 +20,7 @@ from fad.loops.statements import (
     Routine,
     Statement,
     axes_inside,
+    leaves,
     with_blocks,
 )
 from fad.ops.contract import Matmul
@@ -108,6 +109,22 @@ def _pays(product: Call) -> bool:
     return b.strides[1] != 1 or is_spread(b.shape[0], abs(b.strides[0]) * itemsize)
 
 
+def _is_recurrent(loop: Loop) -> bool:
+    """Whether a product's result comes back as its own first operand.
+
+    Any other loop, as over micro-batches, may be there to save memory, and gets no copy of its weights.
+    """
+    statements = [statement for statement, _ in leaves(loop.body)]
+
+    def feeds_back(product: Call) -> bool:
+        reached = set(product.written)
+        while more := {b for s in statements if not reached.isdisjoint(s.touched) for b in s.written} - reached:
+            reached |= more
+        return product.inputs[0].buffer in reached
+
+    return any(isinstance(s, Call) and isinstance(s.routine, Matmul) and feeds_back(s) for s in statements)
+
+
 def _hoisted(loop: Loop) -> Block:
     packed: dict[Region, _Panels] = {}
 
@@ -130,7 +147,9 @@ def _hoisted(loop: Loop) -> Block:
                     yield statement
 
     (result,) = changed((loop,), ())
-    return (*(s for panels in packed.values() for s in panels.packing()), result) if packed else (loop,)
+    if not (packed and _is_recurrent(loop)):
+        return (loop,)
+    return (*(s for panels in packed.values() for s in panels.packing()), result)
 
 
 def with_packed_invariants(block: Block) -> Block:
