@@ -187,10 +187,8 @@ class Optimiser:
                 isinstance(own, tuple | list) and [traced(x).type for x in own] == expected
             ):
                 where = tree.show_path(structure.paths()[place])
-                raise ShapeError(
-                    mismatch or f"the optimiser's state does not fit the parameter {type} at {where}.",
-                    _FROM_INIT,
-                )
+                what = f"the optimiser's state does not fit the parameter {type} at {where}"
+                raise ShapeError(f"{what}: {mismatch}" if mismatch else f"{what}.", _FROM_INIT)
         if np.shape(steps) != (len(types) + 1,):
             raise ShapeError("the optimiser's state is for another number of parameters.", _FROM_INIT)
         if mismatch:
