@@ -13,7 +13,6 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from fad import config, tree
-from fad.backends.cpu import machine
 from fad.backends.cpu.machine import Shortcuts, install
 from fad.errors import Source, user_source, warn_slow
 from fad.runtime import collector, embedding, pickling
@@ -223,7 +222,7 @@ class Compiled(Shortcuts):
     def _compile(self, variant: Variant) -> None:
         variant.bind(self._programs.runner(variant), takes_any_input=False)
         if variant.shortcut and Compiled.__call__ is _OWN_CALL:  # a patch of it is to see every call
-            install(Compiled, fixed_code(machine.generate).code)
+            install(Compiled, fixed_code().code)
 
     def _drop_obsolete(self) -> None:
         """This runs wherever an object dies, so it takes no lock. A lost update costs a trace at most."""

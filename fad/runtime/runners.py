@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
 from fad import config
-from fad.backends.cpu import caller, native
+from fad.backends.cpu import native
 from fad.backends.cuda.device import Device
 from fad.backends.failure import NO_MEMORY, Failure
 from fad.errors import ArgumentError, OutOfMemoryError
@@ -91,9 +90,9 @@ def _cached(key: str, compile: Callable[[], native.Native], info: CacheInfo) -> 
 
 
 @functools.cache
-def fixed_code(generate: Callable[[], ir.Module]) -> native.Native:
+def fixed_code() -> native.Native:
     """Native code that is the same for all programs."""
-    return _cached(generate.__module__, lambda: native.Native.compile(generate()), CacheInfo())
+    return _cached("fixed", native.compile_fixed_code, CacheInfo())
 
 
 class Programs:
@@ -139,7 +138,7 @@ class Programs:
         job = Job(simplify(tape), (None,) * len(tape.outputs), room=memory_limit())
         self._evaluated = program = self.program(job)
         run = native.as_function(
-            fixed_code(caller.generate),
+            fixed_code(),
             program,
             job,
             [Kind.ARRAY] * len(inputs),
@@ -161,5 +160,5 @@ class Programs:
 def native_runner(program: native.Native, variant: Variant) -> Runner:
     kinds, ragged = [x.kind for x in variant.expected], [x.ragged for x in variant.expected]
     return native.as_function(
-        fixed_code(caller.generate), program, variant.job, kinds, variant.result_kinds, ragged
+        fixed_code(), program, variant.job, kinds, variant.result_kinds, ragged
     )

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import fad
-from fad.backends.cpu import caller, machine
 from fad.runtime import disk, runners
 from tests.support.subprocesses import finish, start
 
@@ -20,8 +19,7 @@ on_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permi
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    for module in (caller, machine):  # the process has one of each, so they are not among the entries
-        runners.fixed_code(module.generate)
+    runners.fixed_code()
     monkeypatch.setenv("FAD_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
 

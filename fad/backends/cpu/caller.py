@@ -17,7 +17,7 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from fad.backends import llvm
-from fad.backends.cpu import codegen, interrupts, jit
+from fad.backends.cpu import codegen, interrupts
 from fad.backends.failure import NO_MEMORY
 from fad.backends.llvm import BYTES, F64, I8, I32, I64, VOID, i64
 
@@ -268,10 +268,8 @@ class _Caller(Objects):
         b.ret(self.head(Head.NONE))
 
 
-def generate() -> ir.Module:
-    """A METH_FASTCALL function, whose `self` is the table as a bytes object."""
-    module = jit.new_module()
+def define(module: ir.Module) -> None:
+    """Adds a METH_FASTCALL function, whose `self` is the table as a bytes object."""
     function = ir.Function(module, ir.FunctionType(I64, [I64, I64, I64]), ENTRY)
     ir.Function(module, ir.FunctionType(I64, [I64, I64], var_arg=True), "fad_PyObject_CallFunction")
     _Caller(ir.IRBuilder(function.append_basic_block("entry"))).emit()
-    return module

@@ -250,10 +250,8 @@ class _Entry(Objects):
         b.ret(llvm.call(b, _PYTHONS_CALL, I64, *given))
 
 
-def generate() -> ir.Module:
-    module = jit.new_module()
+def define(module: ir.Module) -> None:
     machine = _Machine(llvm.internal_function(module, "follow", I64, [I64] * 4, "noinline"))
     machine.emit()
     entry = ir.Function(module, ir.FunctionType(I64, [I64] * 3), _ENTRY)
     _Entry(ir.IRBuilder(entry.append_basic_block("entry"))).emit(machine.b.function)
-    return module

@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 from numpy._core.multiarray import _get_madvise_hugepage  # type: ignore[attr-defined]
 
-from fad.backends.cpu import blas, caller, codegen, fourier, jit, pool, special
+from fad.backends.cpu import blas, caller, codegen, fourier, jit, machine, pool, special
 from fad.backends.cpu.caller import ANY_LENGTH, DENSE, WRITEABLE, Field, Form, Head
 from fad.backends.cpython import link_python, python_function
 from fad.backends.failure import Failure
@@ -64,6 +64,13 @@ class Native:
         symbols, *facts = json.loads(head)
         _link(symbols)
         return Native(jit.Code.from_bytes(code), symbols, *facts)
+
+
+def compile_fixed_code() -> Native:
+    module = jit.new_module()
+    caller.define(module)
+    machine.define(module)
+    return Native.compile(module)
 
 
 def compile_job(job: Job) -> Native:
