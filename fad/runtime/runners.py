@@ -159,6 +159,4 @@ class Programs:
 
 def native_runner(program: native.Native, variant: Variant) -> Runner:
     kinds, ragged = [x.kind for x in variant.expected], [x.ragged for x in variant.expected]
-    return native.as_function(
-        fixed_code(), program, variant.job, kinds, variant.result_kinds, ragged
-    )
+    return native.as_function(fixed_code(), program, variant.job, kinds, variant.result_kinds, ragged)

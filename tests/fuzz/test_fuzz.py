@@ -47,7 +47,7 @@ NOT_GENERATED = {
     "Missing": "it stands for a derivative that is refused",
     **dict.fromkeys(["Callback", "Flow", "Pullback", "Quadrature", "Root"], "tests/fuzz/solvers.py has them"),
     **dict.fromkeys(
-        ["Eigenpairs", "LinearSolve"],
+        ["Eigenpairs", "LinearSolve", "LeastSquares"],
         "a solver agrees with SciPy to its tolerance, and not to rounding",
     ),
 }

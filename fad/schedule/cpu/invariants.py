@@ -118,7 +118,9 @@ def _is_recurrent(loop: Loop) -> bool:
 
     def feeds_back(product: Call) -> bool:
         reached = set(product.written)
-        while more := {b for s in statements if not reached.isdisjoint(s.touched) for b in s.written} - reached:
+        while (
+            more := {b for s in statements if not reached.isdisjoint(s.touched) for b in s.written} - reached
+        ):
             reached |= more
         return product.inputs[0].buffer in reached
 

@@ -60,7 +60,7 @@ class Matrix:
         types, inputs = (self.product.inputs[-1].type, Type((), BOOL)), [*parameters, b]
         op = Callback(self.label, self._solve, types, NO_RULE, frozenset({len(parameters)}))
         x, has_converged = emit(op, *map(StopGradient(), inputs))
-        return _nan_unless(has_converged, self.label, Solution(self)(x, has_converged, *inputs))
+        return _nan_unless(has_converged, self.label, LeastSquares(self)(x, has_converged, *inputs))
 
     def _solve(self, *values: np.ndarray) -> tuple[np.ndarray, bool]:
         a, b = self.plain(*values[:-1]), values[-1]
@@ -81,7 +81,7 @@ def _nan_unless(has_converged: Atom, label: str, x: Atom) -> Atom:
 
 
 @dataclass(frozen=True)
-class Solution(LaneByLane):
+class LeastSquares(LaneByLane):
     """Takes x, whether it is the pseudo-inverse times b, the parameters and b. Gives x, with that derivative.
 
     The rules are Golub and Pereyra's. Of their three terms, one moves x, one the residual and one the null space.
@@ -217,7 +217,7 @@ def _least_squares(method: Callable[..., Any], *args: Any, **named: Any) -> Any:
         damp = numbers["damp"] if method is linalg.lsmr else ops.table.maximum(numbers["damp"], 0)
         matrix, right = _damped(matrix, len(parameters)), ops.concatenate([right, full(x.type, 0)])
         parameters.append(damp)
-    step = Solution(matrix)(
+    step = LeastSquares(matrix)(
         x if start is None else x - StopGradient()(start), has_converged, *parameters, right
     )
     solution = step if start is None else x + (step + start - StopGradient()(step + start))
