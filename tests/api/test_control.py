@@ -376,7 +376,7 @@ def test_an_index_out_of_range_inside_a_loop(backend):
         (lambda x: fad.cond(x > 0, lambda: 1, lambda: 2), ValueError, "one truth value"),
         (lambda x: fad.scan(lambda c, t: (c, t), 0, (x, x[1:])), ValueError, r"\[1\]"),
         (
-            lambda x: fad.scan(lambda c, t: ({1: c}[int(t)], t), 0, x),
+            lambda x: fad.scan(lambda c, t: (c + math.factorial(int(t)), t), 0, x),
             TypeError,
             "differs between the steps",
         ),
@@ -386,6 +386,13 @@ def test_mistakes_name_the_leaf_and_the_line(f, error, words):
     with pytest.raises(error, match=rf"(?s){words}.*test_control.py:\d+") as caught:
         fad.jit(f)(np.ones(3))
     assert isinstance(caught.value, fad.FadError)
+
+
+def test_a_step_reads_a_dict_by_a_traced_key():
+    f = fad.jit(lambda x: fad.scan(lambda c, t: ({1: c + 1, 2: 3 * c}[int(t)], t), 0, x)[0])
+    assert f(np.array([1.0, 2, 1])) == 4
+    with pytest.raises(KeyError):
+        f(np.array([1.0, 5, 1]))
 
 
 def test_a_loop_keeps_only_the_distinct_values_of_a_broadcast_constant():
