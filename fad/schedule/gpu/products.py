@@ -184,9 +184,9 @@ def _kernel(product: Contraction, part: Axis, depth: int) -> Kernel:
         stage, (*copying, Barrier(), Loop(inner, tuple(steps), Order.SERIAL), Barrier()), Order.SERIAL, stop
     )
     if product.zero_wins or product.is_term:
-        rows = [top + high + offset for offset in range(0, tall * _SIDE, _SIDE)]
-        columns = [left + low + offset for offset in range(0, wide * _SIDE, _SIDE)]
-        ends.insert(0, _summed_again(product, sums, rows, columns, Index.of(part) * depth, depth))
+        again, corner = Buffer(1, dtype, "an element that is summed again"), (top + high, left + low)
+        ends.insert(0, _summed_again(product, sums, again, corner, wide, Index.of(part) * depth, depth))
+        sums.append(again)
     body = (*(Store(total, ZERO, zero) for total in sums), stages, *rewrite(ends, in_block))
     return Kernel(only_if(tests, body), block, thread, BLOCK, tuple(sums), (a, b))
 
@@ -194,24 +194,29 @@ def _kernel(product: Contraction, part: Axis, depth: int) -> Kernel:
 def _summed_again(
     product: Contraction,
     sums: Sequence[Buffer],
-    rows: Sequence[Index],
-    columns: Sequence[Index],
+    total: Buffer,
+    corner: tuple[Index, Index],
+    wide: int,
     front: Index,
     depth: int,
 ) -> If:
-    """The tiles multiply plainly. A thread with a NaN among its results sums them again by the definition."""
-    (m, n, k), dtype, term = product.shape, product.dtype, Axis.fresh(depth)
+    """The tiles multiply plainly. A thread with a NaN among its results sums them again by the definition.
+
+    It takes them one at a time, since the registers that this rare path needs are denied to all threads.
+    """
+    (m, n, k), dtype = product.shape, product.dtype
+    result, term = Axis.fresh(len(sums)), Axis.fresh(depth)
+    i = at_most(corner[0] + Index.of(result) // wide * _SIDE, m - 1)
+    j = at_most(corner[1] + Index.of(result) % wide * _SIDE, n - 1)
     along, name = front + Index.of(term), "strong_multiply" if product.zero_wins else "multiply"
-    steps = []
-    for total, (i, j) in zip(sums, itertools.product(rows, columns), strict=True):
-        i, j = at_most(i, m - 1), at_most(j, n - 1)
-        value = apply(name, dtype, product.left(i, along), product.right(along, j))
-        if product.is_term:
-            value = apply("where", dtype, product.is_term(along, j), value, literal(0, dtype))
-        steps.append(Store(total, ZERO, apply("add", dtype, load(total, ZERO), value)))
-    whole = functools.reduce(lambda a, b: apply("add", dtype, a, b), (load(total, ZERO) for total in sums))
-    zeros = (Store(total, ZERO, literal(0, dtype)) for total in sums)
-    return If(
-        apply("not_equal", BOOL, whole, whole),
-        (*zeros, Loop(term, tuple(steps), Order.SERIAL, Index(k) - front)),
+    value = apply(name, dtype, product.left(i, along), product.right(along, j))
+    if product.is_term:
+        value = apply("where", dtype, product.is_term(along, j), value, literal(0, dtype))
+    again = load(total, ZERO)
+    one = (
+        Store(total, ZERO, literal(0, dtype)),
+        Loop(term, (Store(total, ZERO, apply("add", dtype, again, value)),), Order.SERIAL, Index(k) - front),
+        *(Store(own, ZERO, again, when=inside(Index.of(result) - e, 1)) for e, own in enumerate(sums)),
     )
+    whole = functools.reduce(lambda a, b: apply("add", dtype, a, b), (load(own, ZERO) for own in sums))
+    return If(apply("not_equal", BOOL, whole, whole), (Loop(result, one, Order.SERIAL),))
