@@ -56,7 +56,9 @@ def _next_half(x: Atom, towards: Atom) -> Atom:
         table.isfinite(a), a + StopGradient()(table.copysign(step, b - a)), table.copysign(largest, a)
     )
     moved = ops.where(table.equal(moved, 0), table.copysign(0, a), moved)
-    keeps = table.isnan(a) if is_bfloat16(x.dtype) else ~table.isnan(b)  # they differ on which zero to give
+    # Which of two zeros is given differs between the dtypes, and between versions of NumPy.
+    gives_first = np.signbit(np.nextafter(*np.array([-0.0, 0.0], x.dtype)))
+    keeps = ~table.isnan(b) if gives_first else table.isnan(a)
     return ops.cast(ops.where((a < b) | (a > b), moved, ops.where(keeps, a, b)), x.dtype)
 
 
