@@ -224,3 +224,9 @@ def test_a_float32_parameter_gets_a_float32_gradient_through_halves():
 def test_numba_is_refused_by_name():
     with pytest.raises(fad.UnsupportedError, match="numba has no float16"):
         fad.jit(lambda x: x + 1).as_numba(np.ones(2, np.float16))
+
+
+@halves
+def test_nan_to_num_replaces_what_numpy_replaces(half):
+    x = np.array([np.inf, -np.inf, np.nan, 1], half)
+    assert_same(fad.jit(np.nan_to_num, backend="numpy")(x), np.nan_to_num(x))

@@ -97,7 +97,7 @@ def nan_to_num(
     result = value = array.atom
     if value.is_complex:
         result = partwise(lambda part: atom(nan_to_num(wrap(part), True, nan, posinf, neginf)), value)
-    if value.is_float:
+    if value.dtype.kind == "f":  # NumPy leaves bfloat16 as it is
         largest = float_limits(value.dtype).max
         for is_special, replacement in (
             (table.isnan(value), nan),
