@@ -5,7 +5,6 @@ Importing ml_dtypes takes as long as importing all of fad, so bfloat16 is known 
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -70,9 +69,17 @@ TABLE = _Table(
 _CANONICAL = {spelling: dtype for dtype in TABLE for spelling in (dtype.newbyteorder(), dtype)}
 
 
-def float_limits(dtype: np.dtype) -> Any:
-    """`np.finfo`, for bfloat16 too."""
-    return sys.modules["ml_dtypes"].finfo(dtype) if is_bfloat16(dtype) else np.finfo(dtype)
+class Limits(NamedTuple):
+    eps: float
+    max: float
+    smallest_subnormal: float
+
+
+def float_limits(dtype: np.dtype) -> Limits:
+    """As by `np.finfo`. That of ml_dtypes is Python that a trace could not watch."""
+    if is_bfloat16(dtype):
+        return Limits(2.0**-7, (2 - 2.0**-7) * 2.0**127, 2.0**-133)
+    return Limits(*(float(getattr(np.finfo(dtype), name)) for name in Limits._fields))
 
 
 def is_supported(dtype: np.dtype) -> bool:

@@ -50,8 +50,8 @@ def _resolved(ufunc: np.ufunc, dtype: np.dtype | None, casting: Any, *kinds: Any
 def _next_half(x: Atom, towards: Atom) -> Atom:
     """A step of just over half a unit in the last place rounds to the neighbour."""
     limits, a, b = float_limits(x.dtype), ops.cast(x, FLOAT), ops.cast(towards, FLOAT)
-    unit, largest = float(limits.eps) / 2, float(limits.max)
-    step = table.maximum(table.absolute(a) * (unit * (1 + 2 * unit)), float(limits.smallest_subnormal))
+    unit, largest = limits.eps / 2, limits.max
+    step = table.maximum(table.absolute(a) * (unit * (1 + 2 * unit)), limits.smallest_subnormal)
     moved = ops.where(
         table.isfinite(a), a + StopGradient()(table.copysign(step, b - a)), table.copysign(largest, a)
     )

@@ -207,9 +207,7 @@ def confirm(watcher: Watcher, compiled: Any, given: Any, outcome: Any, twin: Fro
     for a, b in zip(inside(traced), inside(actual), strict=False):
         a, b = np.asarray(a), np.asarray(b)
         if dtype_kind(a.dtype) in "biufc" and dtype_kind(b.dtype) in "biufc":
-            slack = (
-                float(float_limits(checked_dtype(b.dtype)).eps) ** 0.5 if dtype_kind(b.dtype) in "fc" else 0
-            )
+            slack = float_limits(checked_dtype(b.dtype)).eps ** 0.5 if dtype_kind(b.dtype) in "fc" else 0
             scale = np.max(np.abs(b[np.isfinite(b)] + 0.0), initial=0)
             if a.shape != b.shape or not np.allclose(a, b, 0, slack * scale, equal_nan=True):
                 _refuse(compiled, twin.doubtful, "seems to have changed")
