@@ -105,8 +105,9 @@ CALLS = {
     "zoom": lambda x: ndimage.zoom(plane(x), (1.5, 0.7)),
     "zoom, whole pixels": lambda x: ndimage.zoom(plane(x), 1.3, mode="reflect", grid_mode=True),
     "affine_transform": lambda x: ndimage.affine_transform(plane(x), x.reshape(2, 3) / 3, output_shape=(4, 5), order=2),
-    "affine_transform, offset": lambda x: ndimage.affine_transform(IMAGE, x[:4].reshape(2, 2), -x[4:], mode="mirror"),
+    "affine_transform, offset": lambda x: ndimage.affine_transform(IMAGE, x[:4].reshape(2, 2), 0.03 - x[4:], mode="mirror"),
     "rotate": lambda x: ndimage.rotate(plane(x)[:4], 30 * x[0]),
+    "rotate, same shape": lambda x: ndimage.rotate(plane(x)[:4], 30 * x[0], reshape=False),
     "rotate, planes": lambda x: ndimage.rotate(plane(x).reshape(3, 2, 6), 90, (2, 0)),
     "map_coordinates": lambda x: ndimage.map_coordinates(plane(x), points(x)),
 }  # fmt: skip
@@ -118,6 +119,7 @@ SLOW = (
     "zoom, whole pixels",
     "affine_transform",
     "rotate, planes",
+    "rotate, same shape",
 )
 
 
@@ -128,7 +130,11 @@ def test_value_and_slope(name):
 
 @pytest.mark.parametrize("name", mostly_exhaustive(CALLS, THOROUGH))
 def test_second_order_batches_and_loops(name):
-    check_everywhere(CALLS[name], X, tolerance=1e-6)
+    if name == "rotate":  # the angle decides the shape, which the lanes of a batch must share
+        with pytest.raises(fad.FadError, match=r"ndimage\.rotate"):
+            fad.vmap(CALLS[name])(np.stack([X, 2 * X]))
+    else:
+        check_everywhere(CALLS[name], X, tolerance=1e-6)
 
 
 @pytest.mark.parametrize(
