@@ -223,3 +223,11 @@ def test_a_hessian_through_a_custom_rule_is_not_taken_to_be_symmetric():
     reversal.defvjp(lambda x: (x, None), lambda _, cotangent: (-cotangent,))
     hessian = fad.hessian(lambda x: np.sum(reversal(x[:1]) * x[1:]), sparse=True, backend="numpy")
     np.testing.assert_equal(hessian(np.ones(3)).toarray(), [[0, -1, -1], [1, 0, 0], [1, 0, 0]])
+
+
+@pytest.mark.parametrize("width", [20, 21, 23])
+def test_a_five_point_stencil_takes_five_colours(width):
+    line = lambda n: sparse.diags_array([1.0, 1, 1], offsets=[-1, 0, 1], shape=(n, n))
+    pattern = sparse.csr_array(sparse.kronsum(line(width), line(17)).toarray() != 0)
+    colours = colouring.by_columns(pattern)
+    assert colours.max() == 4 and (pattern @ np.eye(5)[colours]).max() == 1

@@ -1,13 +1,16 @@
-"""Greedy colourings of a pattern. All columns of one colour are found in one sweep.
+"""Colourings of a pattern. All columns of one colour are found in one sweep.
 
 A set of colours is an int with one bit for each.
 """
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
+
+_MOST_TURNS, _MOST_TRIALS = 27, 12
 
 
 def _lowest_free(taken: int) -> int:
@@ -18,8 +21,33 @@ def _numbers(bits: list[int]) -> np.ndarray:
     return np.array([bit.bit_length() - 1 for bit in bits], np.int64)
 
 
+def _in_turns(pattern: Any) -> np.ndarray | None:
+    """Colours that repeat along a grid's lines, shifted from line to line, if as few do as the fullest row has entries.
+
+    Greed gives a five-point stencil seven.
+    """
+    rows, columns = (index.astype(np.int64) for index in pattern.tocoo().coords)
+    if not rows.size or (count := int((entries := np.bincount(rows)).max())) > _MOST_TURNS:
+        return None
+    fullest = np.sort(columns[rows == entries.argmax()])
+    trials = (
+        (pitch, shift)
+        for pitch in np.unique(abs(fullest - fullest[count // 2])).clip(1).tolist()
+        for shift in range(count)
+        if len(set(((fullest + fullest // pitch * shift) % count).tolist())) == count
+    )
+    for pitch, shift in itertools.islice(trials, _MOST_TRIALS):
+        every = np.arange(pattern.shape[1])
+        colours = (every + every // pitch * shift) % count
+        if np.bincount(rows * count + colours[columns]).max() == 1:
+            return colours
+    return None
+
+
 def by_columns(pattern: Any) -> np.ndarray:
     """Columns that meet in a row get different colours."""
+    if (colours := _in_turns(pattern)) is not None:
+        return colours
     csc = pattern.tocsc()
     rows, starts, in_row, bits = csc.indices.tolist(), csc.indptr.tolist(), [0] * csc.shape[0], []
     for j in range(csc.shape[1]):
