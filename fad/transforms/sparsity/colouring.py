@@ -36,8 +36,8 @@ def _in_turns(pattern: Any) -> np.ndarray | None:
         for shift in range(count)
         if len(set(((fullest + fullest // pitch * shift) % count).tolist())) == count
     )
+    every = np.arange(pattern.shape[1])
     for pitch, shift in itertools.islice(trials, _MOST_TRIALS):
-        every = np.arange(pattern.shape[1])
         colours = (every + every // pitch * shift) % count
         if np.bincount(rows * count + colours[columns]).max() == 1:
             return colours

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from fad import ops
-from fad.capture.calls.stdlib.maths import MATHS, domain_error, range_error, real
-from fad.errors import DTypeError
+from fad.capture.calls.stdlib.maths import MATHS, converted, domain_error, range_error, real
 from fad.numpy.protocol.numbers import number
 from fad.ops import table
 from fad.ops.complex.parts import from_parts, parts
@@ -23,13 +22,7 @@ from fad.trace.tracer import Tracer
 
 
 def _value(x: Any) -> Atom:
-    """The value that `complex(x)` has."""
-    value = lift(float(x) if type(x) is int else x).atom
-    if value.size != 1:
-        raise DTypeError(
-            f"only an array of one element can be converted to a Python complex, not a {value.type}."
-        )
-    return ops.cast(ops.reshape(value, ()), COMPLEX)
+    return converted(x, COMPLEX)
 
 
 def make_complex(real: Any = 0.0, imag: Any = None) -> Tracer:

@@ -21,6 +21,7 @@ from fad.numpy import lookup
 from fad.numpy.protocol import numbers
 from fad.ops import table
 from fad.tape import FLOAT, Atom
+from fad.tape.dtypes import TABLE
 from fad.trace.lifting import is_row, lift, wrap
 from fad.trace.trace import require
 from fad.trace.tracer import FUNCTIONS, Tracer, implementation
@@ -40,14 +41,19 @@ def call_maths(watcher: Watcher, function: Any, /, *args: Any, **kwargs: Any) ->
     return mapped(canonical, MATHS[function](*args, **kwargs))
 
 
-def real(x: Any) -> Atom:
-    """The value that `float(x)` has."""
+def converted(x: Any, dtype: np.dtype) -> Atom:
+    """The value that `x` has as the Python number of this dtype."""
     value = lift(float(x) if type(x) is int else x).atom
     if value.size != 1:
+        kind = TABLE[dtype].number.__name__
         raise DTypeError(
-            f"only an array of one element can be converted to a Python float, not a {value.type}."
+            f"only an array of one element can be converted to a Python {kind}, not a {value.type}."
         )
-    return ops.cast(ops.reshape(value, ()), FLOAT)
+    return ops.cast(ops.reshape(value, ()), dtype)
+
+
+def real(x: Any) -> Atom:
+    return converted(x, FLOAT)
 
 
 def domain_error(_: float) -> ArgumentError:
